@@ -1,0 +1,15 @@
+"""Where things are. Relative paths start at the working folder; input/README.md shows the layouts."""
+
+# The tables and, unless they are named below, the audio. `--data DIR` replaces these four.
+DATA_PATH = "input"
+
+# Each is a folder, a list of folders, or None to look inside DATA_PATH.
+AUDIO_PATH = None
+EXTRA_AUDIO_PATH = None
+BACKGROUND_PATH = None
+
+# Runs go to OUTPUT_PATH/<config name> unless `--out` says otherwise.
+OUTPUT_PATH = "output"
+
+# Decoded audio. It can be deleted whenever nothing is training.
+CACHE_PATH = "output/cache"

@@ -1,0 +1,1 @@
+"""Identify birds in field recordings. docs/python.md lists the public names."""

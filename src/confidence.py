@@ -1,0 +1,110 @@
+"""The `confidence` job: where in each recording a model that never trained on it hears its species."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from . import corpus as corpora
+from . import plots, run_folder
+from .audio_cache import Sound
+from .augment import draw_crop_start_s
+from .corpus import Corpus
+from .errors import UserError, did_you_mean
+from .hardware import choose
+from .infer import batches, predict
+from .journal import log, progress
+from .predictor import Predictor
+from .project import in_folder, load_paths
+from .recordings import Collection
+from .run_folder import Run, open_run
+from .run_predictor import RunPredictor
+from .schema import Device
+from .spectrogram import Spectrogram
+from .tables import read_table
+from .training_data import read_collection
+
+LONGEST_DRAWN_S, CROPS_DRAWN = 120, 20
+
+
+@dataclass(frozen=True)
+class Confidence:
+    """`curves[key][s]` is the probability of the recording's species in the window that starts at second s."""
+
+    run: Run
+    curves: dict[str, np.ndarray]
+    corpus: Corpus
+
+    def plot_peaks(self) -> plots.Picture:
+        peaks: dict[str, list[float]] = {}
+        for recording in self.corpus.recordings:
+            if recording.key in self.curves:
+                peaks.setdefault("extra" if recording.extra else "main", []).append(self.curves[recording.key].max())
+        return plots.curve_peaks(peaks)
+
+    def most_uneven(self, *, extra: bool) -> str | None:
+        """The recording whose crops the curve changes most, if there is one of that kind."""
+        keys = [each.key for each in self.corpus.recordings if each.extra == extra and each.key in self.curves]
+        return max(keys, key=lambda key: self.curves[key][:LONGEST_DRAWN_S].std(), default=None)
+
+    def plot_recording(self, key: str) -> plots.Picture:
+        """Its first two minutes: the spectrogram, the curve, and crops drawn as training draws them."""
+        if key not in self.curves:
+            raise UserError(f"There is no curve for '{key}'.{did_you_mean(key, self.curves)}")
+        front_end, curve, rng = self.run.config.front_end, self.curves[key], np.random.default_rng(0)
+        sound = self.corpus.items[[each.key for each in self.corpus.recordings].index(key)].sound
+        shown = sound.read(0, max(min(sound.samples, LONGEST_DRAWN_S * front_end.rate_hz), front_end.window_samples))
+        picture = Spectrogram(front_end)(torch.from_numpy(shown)[None])[0, 0].numpy()
+        duration_s = sound.samples / front_end.rate_hz
+        starts_s = [draw_crop_start_s(rng, duration_s, front_end.window_s, curve) for _ in range(CROPS_DRAWN)]
+        return plots.confidence_crops(key, picture, front_end, curve, np.array(starts_s))
+
+
+def compute_confidence(model: Path | str, data: Path | str | None = None, *, device: Device = "auto") -> Confidence:
+    """Score the main and the extra recordings of the run `model`, and store the curves in it."""
+    run = open_run(model)
+    if run.paths is None or run.folds == (None,):
+        why = "was imported without its folds" if run.paths is None else "trained on every recording (folds=none)"
+        raise UserError(f"{run.folder} {why}, so nothing is out of fold for it. Train a run with folds.")
+    paths = run.paths if data is None else in_folder(load_paths(), Path(data))
+    table = read_table(run.folder / run_folder.FOLDS, "recording", "fold")
+    folds = dict(zip(table.filled("recording"), table.optional("fold"), strict=True))
+    collection = read_collection(paths, extra="auto", needs_noise=False)
+    known = {species.code for species in run.species}
+    # Left out: the folds that were not trained. Those without a fold are shared out among the networks.
+    usable = ("", *map(str, run.folds))
+    wanted = tuple(each for each in collection.recordings if each.code in known and folds.get(each.key, "") in usable)
+    if not any(folds.get(recording.key) for recording in wanted):
+        raise UserError(f"{paths.data} has none of the recordings that {run.folder} held out.")
+    corpus = corpora.prepare(Collection(run.species, wanted), run.config.front_end.rate_hz, paths.cache, {})
+    if trained_on := sum(folds.get(recording.key) == "" for recording in corpus.recordings):
+        log.warning(f"every fold trained on {trained_on:,} of the recordings, so their curves are not out of fold")
+
+    hardware, curves = choose(device), {}
+    log.info(f"Using {hardware}")
+    owners = [
+        int(folds[each.key]) if folds.get(each.key) else run.folds[at % len(run.folds)]
+        for at, each in enumerate(corpus.recordings)
+    ]
+    with progress(what="Confidence", unit="recording", total=len(owners)) as bar:
+        for fold in run.folds:
+            predictor = RunPredictor.load(run, hardware, [fold])
+            for recording, item, owner in zip(corpus.recordings, corpus.items, owners, strict=True):
+                if owner == fold:
+                    curves[recording.key] = np.concatenate(list(_curve(predictor, item.sound, item.label)))
+                    bar.update()
+    run_folder.write_curves(run.folder, curves)
+    log.info(
+        f"Wrote curves for {len(curves):,} of {len(collection.recordings):,} recordings to "
+        f"{run.folder / run_folder.CONFIDENCE}"
+    )
+    return Confidence(run, curves, corpus)
+
+
+def _curve(predictor: Predictor, sound: Sound, column: int) -> Iterator[np.ndarray]:
+    latest = max(sound.samples - round(predictor.window_s * predictor.rate_hz), 0)
+    starts = range(0, latest + 1, predictor.rate_hz)
+    for _, waveforms in batches(sound.blocks(), starts, predictor.rate_hz, predictor.window_s):
+        yield predict(predictor, waveforms).probabilities[:, column]

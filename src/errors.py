@@ -1,0 +1,26 @@
+"""The one error that users are meant to see, and the phrases that messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the way out."""
+
+
+def did_you_mean(typed: str, names: Iterable[str]) -> str:
+    """A sentence with the nearest name, led by a space; empty when nothing is near."""
+    nearest = get_close_matches(typed, list(names), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def some(names: Iterable[object], most: int = 8) -> str:
+    """The first few names, and how many more there are."""
+    texts = [str(name) for name in names]
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, without its advice to programmers."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

@@ -1,0 +1,55 @@
+"""Where messages and progress go: the terminal, and a run's log file while it trains."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        write = tqdm.write if sys.stderr.isatty() else print
+        write(self.format(record), file=stream)
+        stream.flush()
+
+
+class _Lines(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:
+            print(self, file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("fieldmark")
+log.setLevel(logging.INFO)
+log.propagate = False
+log.addHandler(_AboveProgressBars())
+log.handlers[0].setFormatter(_Plain())
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, mode="w", encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(_Plain())
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+def progress(items: Any = None, *, what: str, unit: str, total: int | None = None) -> Any:
+    """A progress bar on a terminal. In a file or a notebook, a line now and then."""
+    if sys.stderr.isatty():
+        return tqdm(items, desc=what, unit=unit, total=total, leave=False)
+    return _Lines(items, desc=what, unit=unit, total=total, delay=30, mininterval=30, maxinterval=60, leave=False)

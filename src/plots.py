@@ -1,0 +1,84 @@
+"""Pictures of arrays. Each function returns a figure, which a notebook shows and `save` writes."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from .schema import FrontEnd
+from .storage import replacing
+
+MOST_SPECIES_DRAWN = 40
+
+
+class Picture(Figure):
+    """A figure that notebooks display without pyplot and its global state."""
+
+    def __init__(self, width: float, height: float) -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        return buffer.getvalue()
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as draft:
+            self.savefig(draft, dpi=100)
+
+
+def as_text(name: object) -> str:
+    """Matplotlib reads what lies between dollar signs as a formula."""
+    return str(name).replace("$", r"\$")
+
+
+def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> Picture:
+    """One panel for each figure of an epoch, one line for each network."""
+    names = [name for name in next(iter(histories.values()))[0] if name != "epoch"]
+    picture = Picture(3.2 * len(names) + 1, 3.2)
+    panels = picture.subplots(1, len(names), squeeze=False)[0]
+    for axes, name in zip(panels, names, strict=True):
+        for label, history in histories.items():
+            axes.plot([row["epoch"] for row in history], [row[name] for row in history], ".-", ms=3, label=label)
+        axes.set(title=name, xlabel="epoch", yscale="log" if "loss" in name else "linear")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.grid(alpha=0.3)
+    panels[0].legend()
+    return picture
+
+
+def confidence_crops(
+    title: str, spectrogram: np.ndarray, front_end: FrontEnd, curve: np.ndarray, starts_s: np.ndarray
+) -> Picture:
+    """A recording (mels, frames) above its confidence curve and a sample of the crops drawn from it."""
+    picture = Picture(11, 5.5)
+    above, middle, below = picture.subplots(3, sharex=True, height_ratios=[3, 1.3, 1.3])
+    duration_s = spectrogram.shape[1] / front_end.frames_per_s
+    above.imshow(spectrogram, origin="lower", aspect="auto", cmap="magma", extent=(0, duration_s, 0, len(spectrogram)))
+    above.set(title=as_text(title), ylabel="mel band")
+    middle.bar(np.arange(len(curve)), curve, width=1, align="edge", edgecolor="white")
+    middle.set(ylabel=f"probability in the\nnext {front_end.window_s:g} s", ylim=(0, 1))
+    below.barh(np.arange(len(starts_s)), front_end.window_s, left=np.sort(starts_s), color="tab:orange")
+    below.set(ylabel="crops drawn", yticks=[], xlabel="seconds", xlim=(0, max(duration_s, front_end.window_s)))
+    return picture
+
+
+def curve_peaks(peaks: Mapping[str, Sequence[float]]) -> Picture:
+    """How sure a model was at best, for each group of recordings."""
+    picture = Picture(7, 3)
+    axes = picture.subplots()
+    axes.hist(list(peaks.values()), bins=20, range=(0, 1), stacked=True, label=list(peaks))
+    axes.set(xlabel="highest probability of the labelled species", ylabel="recordings")
+    axes.legend()
+    return picture
+
+
+def species_counts(counts: Mapping[str, int], title: str) -> Picture:
+    commonest = sorted(counts, key=counts.__getitem__)[-MOST_SPECIES_DRAWN:]
+    picture = Picture(7, 1.2 + 0.25 * len(commonest))
+    axes = picture.subplots()
+    axes.bar_label(axes.barh(list(map(as_text, commonest)), [counts[name] for name in commonest]), padding=2)
+    axes.set(title=as_text(title), xlabel="rows")
+    return picture

@@ -1,0 +1,16 @@
+"""Open what `--model` names. torch is imported only to open a run."""
+
+from pathlib import Path
+
+from .predictor import Predictor
+from .run_folder import open_run
+from .schema import Device
+
+
+def open_model(path: Path | str, device: Device = "auto") -> Predictor:
+    run = open_run(Path(path).expanduser())
+
+    from .hardware import choose
+    from .run_predictor import RunPredictor
+
+    return RunPredictor.load(run, choose(device), run.folds)

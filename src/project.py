@@ -1,0 +1,75 @@
+"""Read the user's params.py and configs.py: the working folder's copies, else the shipped ones."""
+
+import runpy
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError, did_you_mean, first_line
+from .schema import AudioConfig, Paths
+from .settings import override
+from .storage import write_text
+
+USER_FILES = ("params.py", "configs.py")
+SINGLE_PATHS = {"DATA_PATH": "data", "OUTPUT_PATH": "output", "CACHE_PATH": "cache"}
+PATH_LISTS = {"AUDIO_PATH": "audio", "EXTRA_AUDIO_PATH": "extra_audio", "BACKGROUND_PATH": "background"}
+
+
+def shipped(name: str) -> Path:
+    """A file from the top level of the checkout, or its copy in the installed wheel."""
+    spec = find_spec("fieldmark.defaults.params")
+    assert spec and spec.origin
+    return Path(spec.origin).parent / name
+
+
+def load_config(name: str, changes: Sequence[str] = ()) -> AudioConfig:
+    """The config called `name`, with `FIELD=VALUE` changes applied, checked."""
+    configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, AudioConfig)}
+    if name not in configs:
+        raise UserError(
+            f"There is no config '{name}'.{did_you_mean(name, configs)} configs.py has: {', '.join(configs)}."
+        )
+    return override(configs[name], changes)
+
+
+def load_paths(data: Path | str | None = None) -> Paths:
+    """The paths of params.py. With `data`, every part of the data is looked for in that folder instead."""
+    names = _run("params.py")
+    values: dict[str, Any] = {}
+    for name, value in names.items():
+        try:
+            if name in SINGLE_PATHS:
+                values[SINGLE_PATHS[name]] = Path(value).expanduser()
+            elif name in PATH_LISTS and value is not None:
+                folders = value if isinstance(value, list | tuple) else [value]
+                values[PATH_LISTS[name]] = tuple(Path(folder).expanduser() for folder in folders)
+        except TypeError:
+            raise UserError(f"params.py: {name} must be a path in quotes, not {value!r}.") from None
+    paths = Paths(**values)
+    return paths if data is None else in_folder(paths, Path(data))
+
+
+def in_folder(paths: Paths, data: Path) -> Paths:
+    return replace(paths, data=data.expanduser(), audio=(), extra_audio=(), background=())
+
+
+def write_user_files() -> list[str]:
+    """Copy the shipped files into the working folder, keeping any that are there. Returns those written."""
+    missing = [name for name in USER_FILES if not Path(name).exists()]
+    for name in missing:
+        write_text(Path(name), shipped(name).read_text(encoding="utf-8"))
+    return missing
+
+
+def _run(name: str) -> dict[str, Any]:
+    path = Path(name) if Path(name).is_file() else shipped(name)
+    try:
+        return runpy.run_path(str(path))
+    except Exception as error:  # the user's own Python can fail in any way
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename).name == name]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{where}: {type(error).__name__}: {first_line(error)}") from None

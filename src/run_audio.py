@@ -1,0 +1,204 @@
+"""The `train` job for audio: check everything, train a network per fold, and write the run folder."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from . import corpus as corpora
+from . import hardware as hardwares
+from . import plots, run_folder, synthetic, validation
+from .augment import Noise
+from .corpus import Corpus
+from .data import START, Batches, Crops, Seed, make_loader
+from .errors import UserError
+from .folds import NEVER_VALIDATED, assign_folds
+from .hardware import Hardware
+from .journal import log, logging_to
+from .model_zoo import AudioNetwork, Weights, check_backbone, starting_weights, write_weights
+from .objectives import PublishedObjective
+from .project import in_folder
+from .run_folder import Run
+from .run_predictor import RunPredictor
+from .schema import AudioConfig, Paths
+from .scores import Scores, concatenate
+from .settings import differences, override
+from .spectrogram import Spectrogram
+from .tables import write_table
+from .train import Schedule, fit
+from .training_data import read_collection
+
+History = list[dict[str, float]]
+
+
+def train_audio(
+    config: AudioConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
+) -> Run:
+    """Train `config` on the data at `paths` into the folder `out`."""
+    began, began_cpu, out = time.perf_counter(), time.process_time(), Path(out)
+    config = override(config)
+    run_folder.check_free(out, overwrite=overwrite)
+    if config.generated_data:
+        paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
+    needs_noise = config.augment.background_p > 0
+    collection = read_collection(paths, extra=config.extra, needs_noise=needs_noise)
+    if not needs_noise:
+        collection = replace(collection, noise=())
+    curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
+    if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
+        assign_folds(collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
+    hardware = hardwares.choose(config.device, config.precision)
+    check_backbone(config.backbone)
+    AudioNetwork(config, 1)
+    start = starting_weights(config)
+
+    corpus = corpora.prepare(collection, config.front_end.rate_hz, paths.cache, curves)
+    if needs_noise and not corpus.noise:
+        raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
+    folds = np.full(len(corpus.recordings), NEVER_VALIDATED)
+    if config.folds is not None:
+        folds = assign_folds(corpus.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
+
+    run = Run(out, name or out.absolute().name, config, corpus.species, config.trained_folds, _absolute(paths))
+    run_folder.start(out)
+    with logging_to(out / run_folder.LOG):
+        _describe(run, corpus, folds, hardware)
+        histories, held_out = {}, []
+        for fold in run.folds:
+            history, scores = _train_fold(run, corpus, folds, fold, hardware, start)
+            histories["all" if fold is None else f"fold {fold}"] = history
+            held_out += [scores] if scores else []
+        run = _summarise(run, corpus, histories, held_out)
+        log.info(
+            f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
+            f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): {out}"
+        )
+        run_folder.finish(run)
+    return run
+
+
+def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[str]) -> dict[str, np.ndarray]:
+    if config.confidence_from is None:
+        return {}
+    name = Path(config.confidence_from).expanduser()
+    places = list(dict.fromkeys([name, out.parent / name, paths.output / name]))
+    source = next((place for place in places if (place / run_folder.MANIFEST).is_file()), None)
+    if source is None:
+        raise UserError(
+            f"This config crops by the confidence of the run '{name}', which is not in "
+            f"{' or '.join(map(str, places))}. Train it and run `fieldmark confidence --model RUN`, "
+            "or name another with --set confidence_from=RUN."
+        )
+    if source.resolve() == out.resolve():
+        raise UserError(f"Training into {out} would replace the run that its curves come from.")
+    curves = run_folder.read_curves(source)
+    if not keys & curves.keys():
+        raise UserError(f"The confidence curves in {source} are of other recordings than these.")
+    return curves
+
+
+def _absolute(paths: Paths) -> Paths:
+    values = {field.name: getattr(paths, field.name) for field in fields(paths)}
+    return Paths(
+        **{
+            name: tuple(map(Path.absolute, value)) if isinstance(value, tuple) else value.absolute()  # type: ignore[arg-type]
+            for name, value in values.items()
+        }
+    )
+
+
+def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -> None:
+    config, extra = run.config, sum(recording.extra for recording in corpus.recordings)
+    log.info(f"Run {run.name}, changed from the defaults: {differences(config)}")
+    log.info(f"Using {hardware}, torch {torch.__version__}")
+    log.info(
+        f"{len(corpus.species)} species, {len(corpus.recordings) - extra:,} recordings, {extra:,} extra, "
+        f"{len(corpus.noise):,} noise clips, {len(corpus.problems):,} files with problems"
+    )
+    if not config.pretrained:
+        log.info("Starting from random weights, as pretrained is false")
+    if config.confidence_from:
+        curved = sum(item.curve is not None for item in corpus.items)
+        log.info(f"Confidence cropping for {curved:,} recordings, uniform for {len(corpus.items) - curved:,}")
+    write_table(run.folder / run_folder.SKIPPED, ["file", "status", "message"], corpus.problems)
+    write_table(
+        run.folder / run_folder.FOLDS,
+        ["recording", "species_code", "extra", "fold"],
+        [
+            (recording.key, recording.code, int(recording.extra), "" if fold == NEVER_VALIDATED else fold)
+            for recording, fold in zip(corpus.recordings, folds.tolist(), strict=True)
+        ],
+    )
+
+
+def _train_fold(
+    run: Run, corpus: Corpus, folds: np.ndarray, fold: int | None, hardware: Hardware, start: Weights | None
+) -> tuple[History, Scores | None]:
+    config, seed = run.config, Seed(run.config.seed, fold)
+    held_out = [at for at, each in enumerate(folds) if each == fold]
+    items = [item for item, each in zip(corpus.items, folds, strict=True) if each != fold]
+    if len(items) < 2:
+        raise UserError(f"Fold {fold} leaves one recording to train on. Add recordings, or --set folds=none.")
+
+    torch.manual_seed(seed.rng(START).integers(2**32))
+    network = AudioNetwork(config, len(corpus.species))
+    if start is not None:
+        network.backbone.load_state_dict(start)
+    network.on(hardware.device)
+    log.info(
+        f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items):,} to train on, "
+        f"{len(held_out):,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
+    )
+
+    noise = Noise(config.augment, [sound.wav for sound in corpus.noise], config.front_end.rate_hz)
+    examples = Crops(items, len(corpus.species), config.front_end, noise, seed)
+    objective = PublishedObjective(Spectrogram(config.front_end), config.augment)
+    batches = Batches(len(examples), config.batch_size, config.epochs, seed)
+    schedule = Schedule(
+        epochs=config.epochs,
+        steps_per_epoch=len(batches.starts),
+        learning_rate=config.learning_rate,
+        warmup=config.warmup,
+        weight_decay=config.weight_decay,
+    )
+    predictor, latest = RunPredictor(run, hardware, [network]), None
+
+    def validate() -> dict[str, float]:
+        nonlocal latest
+        if not held_out:
+            return {}
+        recordings, sounds = [corpus.recordings[at] for at in held_out], [corpus.items[at] for at in held_out]
+        latest = validation.first_windows(predictor, recordings, sounds)
+        return validation.figures(latest)
+
+    loader = make_loader(examples, batches, hardware, config.workers)
+    history = fit(network, objective, loader, schedule, validate, hardware=hardware, seed=seed)
+    write_weights(run.weights(fold), network)
+    return history, latest
+
+
+def _summarise(run: Run, corpus: Corpus, histories: Mapping[str, History], held_out: Sequence[Scores]) -> Run:
+    epochs = [{"network": name, **row} for name, history in histories.items() for row in history]
+    write_table(run.folder / run_folder.HISTORY, list(epochs[0]), [list(row.values()) for row in epochs])
+    plots.learning_curves(histories).save(run.folder / run_folder.LEARNING_CURVES)
+
+    counts = Counter(recording.code for recording in corpus.recordings)
+    columns: dict[str, Sequence[object]] = {
+        "species_code": [species.code for species in run.species],
+        "scientific_name": [species.scientific_name for species in run.species],
+        "common_name": [species.common_name for species in run.species],
+        "recordings": [counts[species.code] for species in run.species],
+    }
+    if held_out:
+        scores = concatenate(held_out)
+        run_folder.write_scores(run.folder / run_folder.OUT_OF_FOLD, scores)
+        columns |= validation.per_species(scores)
+        figures = validation.figures(scores)
+        log.info("Out of fold: " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
+        run = replace(run, metrics=figures)
+    write_table(run.folder / run_folder.PER_SPECIES, list(columns), zip(*columns.values(), strict=True))
+    return run

@@ -1,0 +1,40 @@
+"""A run as a predictor: its front end, and the mean of its folds' networks."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from .hardware import Hardware
+from .model_zoo import AudioNetwork, load_into, read_weights
+from .predictor import Prediction
+from .run_folder import Run
+from .spectrogram import Spectrogram
+
+
+class RunPredictor:
+    def __init__(self, run: Run, hardware: Hardware, networks: Sequence[AudioNetwork]) -> None:
+        self.path, self.name, self.species = run.folder, run.name, run.species
+        self.rate_hz, self.window_s = run.config.front_end.rate_hz, run.config.front_end.window_s
+        self.postprocess = run.config.postprocess
+        self.networks = len(networks)
+        self._networks, self._hardware = networks, hardware
+        self._spectrogram = Spectrogram(run.config.front_end).to(hardware.device)
+
+    @classmethod
+    def load(cls, run: Run, hardware: Hardware, folds: Iterable[int | None]) -> "RunPredictor":
+        networks = []
+        for fold in folds:
+            network = AudioNetwork(run.config, len(run.species))
+            load_into(network, read_weights(run.weights(fold)), run.weights(fold), run.config.backbone)
+            networks.append(network.on(hardware.device).eval())
+        return cls(run, hardware, networks)
+
+    @torch.no_grad()
+    def predict(self, waveforms: np.ndarray) -> Prediction:
+        pictures = self._spectrogram(torch.from_numpy(waveforms).to(self._hardware.device))
+        with self._hardware.autocast():
+            outputs = [network(pictures) for network in self._networks[: self.networks]]
+        probabilities = torch.stack([logits.float().sigmoid() for logits, _ in outputs]).mean(dim=0)
+        # Each fold has an embedding space of its own, so those cannot be averaged.
+        return Prediction(probabilities.cpu().numpy(), outputs[0][1].float().cpu().numpy())

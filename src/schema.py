@@ -1,0 +1,122 @@
+"""The settings that users write in configs.py and params.py.
+
+Runs store their config, so a new field's default must keep the behaviour from before it existed.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Interval
+
+Share = Annotated[float, Interval(ge=0, le=1)]
+Count = Annotated[int, Gt(0)]
+Whole = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NotNegative = Annotated[float, Ge(0)]
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontEnd:
+    """How a waveform becomes the picture that the network sees."""
+
+    rate_hz: Annotated[int, Interval(ge=4_000, le=384_000)] = 32_000
+    window_s: Annotated[float, Interval(ge=1, le=60)] = 5.0
+    n_fft: Annotated[int, Ge(64)] = 2048
+    hop: Annotated[int, Ge(16)] = 512
+    n_mels: Annotated[int, Interval(ge=16, le=1024)] = 128
+    fmin_hz: NotNegative = 20
+    fmax_hz: Positive = 16_000
+    scaling: Literal["grey", "median"] = "grey"
+
+    @property
+    def window_samples(self) -> int:
+        return round(self.window_s * self.rate_hz)
+
+    @property
+    def window_frames(self) -> int:
+        return 1 + self.window_samples // self.hop
+
+    @property
+    def frames_per_s(self) -> float:
+        return self.rate_hz / self.hop
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.scaling == "grey" else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augment:
+    """The published augmentation of single clips."""
+
+    gaussian_p: Share = 0.5
+    gaussian_ratio: tuple[Positive, Positive] = (0.001, 0.5)
+    background_p: Share = 0.5
+    background_snr_db: tuple[float, float] = (0.0, 2.0)
+    mixup_p: Share = 0.5
+    mixup_alpha: Positive = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostProcess:
+    """How window scores become lists of species."""
+
+    threshold: Annotated[float, Interval(gt=0, le=1)] = 0.5
+    neighbour_sum: bool = True
+    top_n: Count = 3
+    smoothing: Share = 0.0
+    file_context: Share = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioConfig:
+    """One audio run. The defaults are the published Cornell recipe."""
+
+    backbone: str = "resnext50_32x4d.tv_in1k"
+    pretrained: bool = True
+    weights: str | None = None
+    pooling: Literal["mean", "mean_max"] = "mean"
+
+    epochs: Count = 30
+    batch_size: Annotated[int, Ge(2)] = 64
+    learning_rate: Positive = 1e-3
+    warmup: Annotated[float, Interval(ge=0, lt=1)] = 0.05
+    weight_decay: NotNegative = 0.0
+
+    n_folds: Annotated[int, Ge(2)] = 5
+    folds: tuple[Whole, ...] | Literal["all"] | None = "all"
+    group_by_recordist: bool = False
+    extra: bool | Literal["auto"] = False
+    confidence_from: str | None = None
+    generated_data: bool = False
+
+    front_end: FrontEnd = FrontEnd()
+    augment: Augment = Augment()
+    postprocess: PostProcess = PostProcess()
+
+    seed: Annotated[int, Interval(ge=0, lt=2**32)] = 2020
+    device: Device = "auto"
+    precision: Precision = "auto"
+    workers: Whole | None = None
+
+    @property
+    def trained_folds(self) -> tuple[int | None, ...]:
+        """The folds to hold out, one per network. None stands for a network that trains on everything."""
+        if self.folds is None:
+            return (None,)
+        return tuple(range(self.n_folds)) if self.folds == "all" else tuple(sorted(set(self.folds)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paths:
+    """The contents of params.py. An empty tuple means: look inside `data`."""
+
+    data: Path = Path("input")
+    audio: tuple[Path, ...] = ()
+    extra_audio: tuple[Path, ...] = ()
+    background: tuple[Path, ...] = ()
+    output: Path = Path("output")
+    cache: Path = Path("output/cache")

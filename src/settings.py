@@ -1,0 +1,97 @@
+"""Check settings, and change them from text such as `front_end.n_mels=64`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from math import isfinite
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from .errors import UserError, did_you_mean
+from .schema import AudioConfig
+
+Settings = TypeVar("Settings")
+
+
+def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """A checked dataclass from plain values, which may be text."""
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        known = dict(_flatten(values))
+        steps = [str(step) for step in problem["loc"]]
+        # pydantic's location also names list positions and union members; keep the part that is a field.
+        names = [".".join(steps[:depth]) for depth in range(len(steps), 0, -1)]
+        field = next((name for name in names if name in known), ".".join(steps))
+        raise UserError(f"{field} cannot be {known.get(field)!r}: {problem['msg'].lower()}.") from None
+
+
+def override(config: AudioConfig, changes: Sequence[str] = ()) -> AudioConfig:
+    """Apply `FIELD=VALUE` changes, then check the whole config."""
+    values = asdict(config)
+    for change in changes:
+        field, equals, text = (part.strip() for part in change.partition("="))
+        if not equals:
+            raise UserError(f"--set takes FIELD=VALUE, such as epochs=1, not '{change}'.")
+        _assign(values, field, text)
+    changed = build(AudioConfig, values)
+    _check_together(changed)
+    return changed
+
+
+def differences(config: AudioConfig) -> str:
+    """The fields that are not at their defaults, as `--set` would take them."""
+    defaults = dict(_flatten(asdict(AudioConfig())))
+    changed = [(field, value) for field, value in _flatten(asdict(config)) if defaults.get(field) != value]
+    return " ".join(f"{field}={value}".replace(", ", ",") for field, value in changed) or "nothing"
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _assign(values: dict[str, Any], field: str, text: str) -> None:
+    known = dict(_flatten(values))
+    *groups, leaf = field.split(".")
+    if field not in known:
+        if groups and groups[0] in known and known[groups[0]] is None:
+            raise UserError(f"This config has no {groups[0]}, so {field} cannot be set.")
+        related = [name for name in known if field in name.split(".")]
+        hint = f" Did you mean '{related[0]}'?" if related else did_you_mean(field, known)
+        raise UserError(f"There is no field '{field}'.{hint} docs/configs.md lists them all.")
+    for group in groups:
+        values = values[group]
+    if text.lower() in ("none", "null"):
+        values[leaf] = None
+    elif field == "folds" and text.lower() == "all":
+        values[leaf] = "all"
+    elif field == "folds" or isinstance(known[field], tuple | list):
+        values[leaf] = [part.strip() for part in text.strip("()[]").split(",") if part.strip()]
+    else:
+        values[leaf] = text
+
+
+def _check_together(config: AudioConfig) -> None:
+    front_end = config.front_end
+    for field, value in _flatten(asdict(config)):
+        numbers = value if isinstance(value, tuple) else (value,)
+        if any(isinstance(number, float) and not isfinite(number) for number in numbers):
+            raise UserError(f"{field} must be finite, not {value}.")
+        if field.endswith(("_db", "_ratio")) and numbers[0] > numbers[-1]:
+            raise UserError(f"{field} is a range, low first, so it cannot be {value}.")
+    if not config.trained_folds or any(fold and fold >= config.n_folds for fold in config.trained_folds):
+        raise UserError(f"folds takes numbers from 0 to {config.n_folds - 1}, all or none: {config.folds}.")
+    if not front_end.fmin_hz < front_end.fmax_hz <= front_end.rate_hz / 2:
+        raise UserError(
+            f"front_end.fmax_hz must lie above fmin_hz and at most at half of rate_hz "
+            f"({front_end.rate_hz // 2}), not at {front_end.fmax_hz:g}."
+        )
+    if max(front_end.n_fft, front_end.hop) > front_end.window_samples:
+        raise UserError(f"front_end.n_fft and hop must fit in a window of {front_end.window_samples} samples.")
+    if config.weights and not config.pretrained:
+        raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")

@@ -1,0 +1,77 @@
+"""Atomic writes, and the version that every stored format carries."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from .errors import UserError, first_line
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft beside `path`, which takes its place only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid4().hex}{path.suffix}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Fail before long work, rather than after it, if the file `path` cannot be written."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file, such as {path / 'submission.csv'}.")
+    with replacing(probe := path.with_name(f".{uuid4().hex}")) as draft:
+        draft.touch()
+    probe.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    document = {"format_version": FORMAT_VERSION, **values}
+    write_text(path, json.dumps(document, indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from None
+    _check_version(path, values.pop("format_version", None))
+    return values
+
+
+def write_arrays(path: Path, **arrays: Any) -> None:
+    with replacing(path) as draft:
+        np.savez(draft, format_version=FORMAT_VERSION, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from None
+    _check_version(path, np.asarray(arrays.pop("format_version", None)).tolist())
+    return arrays
+
+
+def _check_version(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise UserError(f"{path} has no format version, so fieldmark did not write it.")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}, from a newer fieldmark. Upgrade to open it.")
