@@ -1,6 +1,5 @@
 """Make recordings seekable at the model's rate, so that training reads only the crop it needs."""
 
-import hashlib
 import os
 import shutil
 import tempfile
@@ -16,7 +15,7 @@ import soundfile
 from .audio import Decoder, UnreadableAudio, padded, stated_seconds, to_mono, uncounted_wav_bytes
 from .errors import UserError
 from .journal import log, progress
-from .storage import FORMAT_VERSION, replacing
+from .storage import FORMAT_VERSION, digest, replacing
 
 BYTES_PER_SAMPLE = 2
 BLOCK_SAMPLES = 1 << 20
@@ -50,8 +49,8 @@ class Sound:
 def cache_entry(folder: Path, source: Path, settings: object, suffix: str) -> Path:
     """Where what is derived from `source` with `settings` is kept. The name changes when the file does."""
     status = source.stat()
-    which = _digest(str(source.resolve()), settings, FORMAT_VERSION)
-    return folder / which[:2] / f"{which}-{_digest(status.st_size, status.st_mtime_ns)}{suffix}"
+    which = digest(str(source.resolve()), settings, FORMAT_VERSION)
+    return folder / which[:2] / f"{which}-{digest(status.st_size, status.st_mtime_ns)}{suffix}"
 
 
 def drop_outdated(entry: Path) -> None:
@@ -101,10 +100,6 @@ def prepare(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[dict[Pa
     finally:
         pool.shutdown(cancel_futures=True)
     return sounds, failures
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
 
 
 def _open_wav(source: Path, wav: Path, rate_hz: int) -> Sound | None:

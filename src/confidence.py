@@ -83,7 +83,6 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
         log.warning(f"every fold trained on {trained_on:,} of the recordings, so their curves are not out of fold")
 
     hardware, curves = choose(device), {}
-    log.info(f"Using {hardware}")
     owners = [
         int(folds[each.key]) if folds.get(each.key) else run.folds[at % len(run.folds)]
         for at, each in enumerate(corpus.recordings)

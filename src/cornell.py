@@ -8,6 +8,7 @@ from .recordings import NOCALL, ROW_S, Row
 from .tables import read_table, write_table
 
 CODE_COLUMN = "ebird_code"
+TEST_TABLE, TEST_AUDIO, SOLUTION = "test.csv", "test_audio", "solution.csv"
 WHOLE_FILE_SITE = "site_3"
 
 

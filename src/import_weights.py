@@ -46,8 +46,7 @@ def import_weights(
         write_weights(run.weights(fold), network)
     with logging_to(out / run_folder.LOG):
         log.info(f"{note}: {name}, {len(species)} species, in {out}")
-    run_folder.finish(run)
-    return run
+    return run_folder.finish(run)
 
 
 def _read_network(file: Path, config: AudioConfig, n_species: int) -> AudioNetwork:

@@ -50,14 +50,18 @@ class Heard:
 
 @dataclass
 class Listener:
-    """Several models that score files for one list of species."""
+    """Several models that score files for one list of species. Those not `wanted` get no vote."""
 
     predictors: Sequence[Predictor]
     species: tuple[Species, ...]
+    wanted: frozenset[Species]
     _columns: list[list[int | None]] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._columns = [match(self.species, predictor.species) for predictor in self.predictors]
+        self._columns = [
+            [at if each in self.wanted else None for each, at in zip(self.species, columns, strict=True)]
+            for columns in (match(self.species, predictor.species) for predictor in self.predictors)
+        ]
 
     def nothing(self) -> Heard:
         return Heard([no_scores(self.species)] * len(self.predictors))

@@ -51,6 +51,15 @@ def macro_auc(truth: np.ndarray, scores: np.ndarray) -> float:
     return _mean_of_known(_per_species(roc_auc_score, truth, scores, truth.any(axis=0) & ~truth.all(axis=0)))
 
 
+def confusions(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Counts of (true, answered), with `nocall` last. A row's misses pair with its wrong answers, else `nocall`."""
+    missed, wrong = truth & ~chosen, chosen & ~truth
+    sides = [np.column_stack([side, ~side.any(axis=1)]).astype(int) for side in (missed, wrong)]
+    counts = sides[0].T @ sides[1]
+    np.fill_diagonal(counts, [*(truth & chosen).sum(axis=0), (~(truth | chosen).any(axis=1)).sum()])
+    return counts
+
+
 def as_matrix(label_sets: Sequence[Set[str]], labels: Sequence[str]) -> np.ndarray:
     """Which of `labels` each row has. Other labels are passed over."""
     columns = {label: column for column, label in enumerate(labels)}

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import precision_recall_curve
 
 from .schema import FrontEnd
 from .storage import replacing
@@ -81,4 +82,40 @@ def species_counts(counts: Mapping[str, int], title: str) -> Picture:
     axes = picture.subplots()
     axes.bar_label(axes.barh(list(map(as_text, commonest)), [counts[name] for name in commonest]), padding=2)
     axes.set(title=as_text(title), xlabel="rows")
+    return picture
+
+
+def precision_recall(
+    names: Sequence[str], truth: np.ndarray, scores: np.ndarray, precision: np.ndarray, recall: np.ndarray
+) -> Picture:
+    """A curve for each species that has an example, with a dot where the post-processing puts it."""
+    drawn, across = np.flatnonzero(truth.any(axis=0)), 6
+    down = max(-(-len(drawn) // across), 1)
+    picture = Picture(12, 1.7 * down + 0.6)
+    panels = picture.subplots(down, across, squeeze=False, sharex=True, sharey=True).ravel()
+    for axes, at in zip(panels, drawn, strict=False):
+        precisions, recalls, _ = precision_recall_curve(truth[:, at], scores[:, at])
+        axes.plot(recalls, precisions, drawstyle="steps-post")
+        axes.plot(recall[at], precision[at], "o", color="tab:orange")
+        axes.set_title(f"{as_text(names[at])} ({truth[:, at].sum()})", fontsize=9)
+        axes.set(xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
+    for axes in panels[len(drawn) :]:
+        axes.set_visible(False)
+    picture.supxlabel("recall" if len(drawn) else "no species has an example")
+    picture.supylabel("precision")
+    return picture
+
+
+def confusion(names: Sequence[str], counts: np.ndarray) -> Picture:
+    """Rows are the truth, coloured by their share of the row."""
+    side = 3.5 + 0.22 * len(names)
+    picture = Picture(side, side)
+    axes, shares = picture.subplots(), counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", fontsize=7, color=colour)
+    axes.set_xticks(range(len(names)), list(map(as_text, names)), rotation=90, fontsize=8)
+    axes.set_yticks(range(len(names)), list(map(as_text, names)), fontsize=8)
+    axes.set(xlabel="answered", ylabel="labelled")
     return picture

@@ -19,6 +19,8 @@ class Prediction:
 class Predictor(Protocol):
     path: Path
     name: str
+    fingerprint: str  # the same for a copy, and another for other weights
+    terms: str  # a licence that may reach what it teaches; empty if none
     species: tuple[Species, ...]
     rate_hz: int
     window_s: float

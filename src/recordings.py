@@ -43,8 +43,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Soundscape:
-    """A file and the rows asked about it. Without rows, every 5 s of it is one."""
+    """A file and the rows asked about it."""
 
     name: str
     path: Path | None
-    rows: tuple[Row, ...] = ()
+    rows: tuple[Row, ...]

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from .schema import AudioConfig, Paths
 from .scores import Scores
 from .settings import build
 from .species import Species
-from .storage import read_arrays, read_json, write_arrays, write_json
+from .storage import fingerprint, read_arrays, read_json, write_arrays, write_json
 
 MANIFEST = "run.json"  # written last: a run is finished once it exists
 STARTED = ".fieldmark-run"  # marks a folder as ours to clear
@@ -37,6 +37,8 @@ class Run:
     paths: Paths | None = None
     metrics: dict[str, float] | None = None
     notes: tuple[str, ...] = ()
+    terms: str = ""
+    fingerprint: str = ""
 
     def weights(self, fold: int | None) -> Path:
         return weights_path(self.folder, fold)
@@ -84,10 +86,12 @@ def start(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def finish(run: Run) -> None:
+def finish(run: Run) -> Run:
+    run = replace(run, fingerprint=fingerprint(map(run.weights, run.folds)))
     values = asdict(run)
     del values["folder"]
     write_json(run.folder / MANIFEST, {"kind": "audio", **values})
+    return run
 
 
 def write_scores(path: Path, scores: Scores) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from .hardware import Hardware
+from .journal import log
 from .model_zoo import AudioNetwork, load_into, read_weights
 from .predictor import Prediction
 from .run_folder import Run
@@ -16,6 +17,7 @@ class RunPredictor:
     def __init__(self, run: Run, hardware: Hardware, networks: Sequence[AudioNetwork]) -> None:
         self.path, self.name, self.species = run.folder, run.name, run.species
         self.rate_hz, self.window_s = run.config.front_end.rate_hz, run.config.front_end.window_s
+        self.fingerprint, self.terms = run.fingerprint, run.terms
         self.postprocess = run.config.postprocess
         self.networks = len(networks)
         self._networks, self._hardware = networks, hardware
@@ -28,6 +30,7 @@ class RunPredictor:
             network = AudioNetwork(run.config, len(run.species))
             load_into(network, read_weights(run.weights(fold)), run.weights(fold), run.config.backbone)
             networks.append(network.on(hardware.device).eval())
+        log.info(f"{run.name}: {len(networks)} x {run.config.backbone} on {hardware}")
         return cls(run, hardware, networks)
 
     @torch.no_grad()

@@ -1,8 +1,9 @@
 """Atomic writes, and the version that every stored format carries."""
 
+import hashlib
 import json
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,20 @@ def check_writable(path: Path) -> None:
     with replacing(probe := path.with_name(f".{uuid4().hex}")) as draft:
         draft.touch()
     probe.unlink()
+
+
+def digest(*values: object) -> str:
+    """A short name for plain values."""
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:20]
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """A short digest of the files' contents."""
+    parts = []
+    for path in files:
+        with path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(*parts)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -27,14 +27,14 @@ class Table:
     lines: list[int]
     separator: str
 
-    def find(self, *names: str) -> str | None:
-        """The first of `names` that is a column."""
-        columns = set(map(_plain, self.header))
-        return next((name for name in names if _plain(name) in columns), None)
+    def title(self, *names: str) -> str | None:
+        """The first of `names` that is a column, as the file spells it."""
+        titles = {_plain(title): title for title in self.header}
+        return next((titles[_plain(name)] for name in names if _plain(name) in titles), None)
 
     def optional(self, *names: str) -> list[str]:
         """The first of these columns that exists, or empty cells."""
-        name = self.find(*names)
+        name = self.title(*names)
         if name is None:
             return [""] * len(self.rows)
         positions = [at for at, title in enumerate(self.header) if _plain(title) == _plain(name)]
@@ -89,12 +89,12 @@ def read_text(path: Path) -> str:
 
 
 def has_columns(path: Path, *required: str) -> bool:
-    return _find_header(_lines(path), required) is not None
+    return _find_header(read_lines(path), required) is not None
 
 
 def read_table(path: Path, *required: str) -> Table:
     """Read the table whose header has the `required` columns, whatever its separator and letter case."""
-    lines = _lines(path)
+    lines = read_lines(path)
     found = _find_header(lines, required)
     if found is None:
         start = next((line.strip() for line in lines if line.strip()), None)
@@ -128,7 +128,7 @@ def write_table(
         writer.writerows(rows if verbatim else (map(_guarded, row) for row in rows))
 
 
-def _lines(path: Path) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     return io.StringIO(read_text(path), newline=None).readlines()
 
 

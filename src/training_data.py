@@ -1,17 +1,19 @@
 """Find the training recordings in a data folder, whichever layout it has."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from . import cornell
+from . import birdclef, cornell
 from .audio import AUDIO_SUFFIXES, find_audio, stem_of
 from .errors import UserError, some
 from .journal import log
 from .recordings import Collection, Recording
 from .schema import Paths
-from .species import Species
-from .tables import read_table
+from .species import Species, from_label, match
+from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
+from .tables import has_columns, read_table
 
 
 @dataclass(frozen=True)
@@ -35,23 +37,30 @@ NOISE = Part(
     ("background", "bird-backgrounds"),
     "Kaggle data set theoviel/bird-backgrounds; or --set augment.background_p=0",
 )
-MAIN_TABLE, EXTRA_TABLE = "train.csv", "train_extended.csv"
+MAIN_TABLES, EXTRA_TABLE = ("train.csv", "train_metadata.csv"), "train_extended.csv"
+# In a folder of species folders these are no species, and test soundscapes must never be trained on.
+OTHER_FOLDERS = (
+    *AUDIO.patterns, *EXTRA.patterns, *NOISE.patterns, "noise", "nocall", "*test_audio", "*soundscapes", "test",
+    "field", "output", "cache", "__macosx", ".*",
+)  # fmt: skip
+MAX_SPECIES = 20_000
 
 
 def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Collection:
     """Read the tables and find the files. With `extra="auto"` the extra recordings are used if they are there."""
-    main_table, extra_table = paths.data / MAIN_TABLE, paths.data / EXTRA_TABLE
+    main_table, extra_table = _main_table(paths.data), paths.data / EXTRA_TABLE
     audio, extra_audio, noise = (
         _find_part(part, paths.data, named)
         for part, named in ((AUDIO, paths.audio), (EXTRA, paths.extra_audio), (NOISE, paths.background))
     )
+    unlisted = [] if main_table.is_file() else _read_species_folders(paths)
     if extra == "auto":
         extra = bool(extra_audio) and extra_table.is_file()
     missing = [
         line
         for absent, line in (
-            (not main_table.is_file(), f"the list of recordings: {main_table} ({COMPETITION})"),
-            (not audio, _looked_for(AUDIO, paths.data, paths.audio)),
+            (not (main_table.is_file() or unlisted), f"the list of recordings: {main_table} ({COMPETITION})"),
+            (not (audio or unlisted), _looked_for(AUDIO, paths.data, paths.audio)),
             (extra and not extra_table.is_file(), f"the list of extra recordings: {extra_table} ({EXTRA.source})"),
             (extra and not extra_audio, _looked_for(EXTRA, paths.data, paths.extra_audio)),
             (needs_noise and not noise, _looked_for(NOISE, paths.data, paths.background)),
@@ -62,27 +71,69 @@ def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Co
         listed = "".join(f"\n  - {line}" for line in missing)
         raise UserError(
             f"Training data is missing from {paths.data.absolute()}:{listed}\n"
-            "Put it there, give --data DIR, or edit params.py. `fieldmark demo` needs no data."
+            "Put it there, give --data DIR, or edit params.py. input/README.md shows the layouts, "
+            "and `fieldmark demo` needs no data."
         )
 
-    species, recordings = _read_listing(main_table, audio, extra=False)
+    if unlisted:
+        species, recordings = {each.code: from_label(each.code) for each in unlisted}, unlisted
+    else:
+        species, recordings = _read_listing(main_table, audio, extra=False)
     if extra:
         more_species, more = _read_listing(extra_table, extra_audio, extra=True)
         species, recordings = more_species | species, recordings + more
-    return Collection(tuple(species[code] for code in sorted(species)), _once_each(recordings), tuple(noise))
+    if len(species) > MAX_SPECIES:
+        raise UserError(f"The data names {len(species):,} species, and the limit is {MAX_SPECIES:,}.")
+    ordered = _named(sorted(species), species, paths.data)
+    return Collection(ordered, _with_known_secondary(_once_each(recordings), ordered), tuple(noise))
 
 
-def listed_species(data: Path) -> tuple[Species, ...]:
-    """The species that a data folder's tables name, by code. Empty if it has no such table."""
+def listed_species(data: Path, *, extra: bool = True) -> tuple[Species, ...]:
+    """BirdCLEF's classes in the sample's order, or else the training tables' species by code. Empty without either."""
     species: dict[str, Species] = {}
-    for name in (EXTRA_TABLE, MAIN_TABLE):
-        if (data / name).is_file():
-            species |= _read_listing(data / name, [], extra=False)[0]
-    return tuple(species[code] for code in sorted(species))
+    for table in (data / EXTRA_TABLE, _main_table(data))[not extra :]:
+        if table.is_file():
+            species |= _read_listing(table, [], extra=False)[0]
+    return _named(birdclef.read_sample(data)[1] if birdclef.is_competition(data) else sorted(species), species, data)
+
+
+def _main_table(data: Path) -> Path:
+    return next((data / name for name in MAIN_TABLES if (data / name).is_file()), data / MAIN_TABLES[0])
+
+
+def _named(codes: Iterable[str], species: Mapping[str, Species], data: Path) -> tuple[Species, ...]:
+    """With a taxonomy's names where the training table has none."""
+    named = [species.get(code, Species(code)) for code in codes]
+    taxonomy = {} if all(each.scientific_name for each in named) else birdclef.read_taxonomy(data)
+    return tuple(each if each.scientific_name else taxonomy.get(each.code, each) for each in named)
+
+
+def _read_species_folders(paths: Paths) -> list[Recording]:
+    """One folder for each species, in the data folder itself or in its audio folder."""
+    roots = paths.audio or _folders_of(AUDIO, paths.data) or [paths.data]
+    folders = [folder for root in roots for folder in sorted(root.glob("*")) if folder.is_dir()]
+    recordings = []
+    for folder in folders:
+        files = [] if folder in paths.background else find_audio(folder)
+        if not _is_named(folder, OTHER_FOLDERS):
+            # The name keeps subfolders and the extension apart, as nothing says that two files are one recording.
+            names = (file.relative_to(folder).as_posix().replace("/", "\\") for file in files)
+            recordings += [Recording(folder.name, name, file) for name, file in zip(names, files, strict=True)]
+        elif files and not _is_named(folder, (*NOISE.patterns, *EXTRA.patterns, ".*")):
+            log.warning(f"{folder} is not taken for a species, and is not trained on")
+    return recordings
+
+
+def _is_named(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(folder.name.lower(), pattern) for pattern in patterns)
+
+
+def _folders_of(part: Part, data: Path) -> list[Path]:
+    return [folder for folder in sorted(data.glob("*")) if folder.is_dir() and _is_named(folder, part.patterns)]
 
 
 def _find_part(part: Part, data: Path, named: Sequence[Path]) -> list[Path]:
-    folders = named or [folder for pattern in part.patterns for folder in sorted(data.glob(pattern))]
+    folders = named or _folders_of(part, data)
     found = [find_audio(folder) for folder in folders]
     if any(found) and (empty := [folder for folder, files in zip(folders, found, strict=True) if not files]):
         log.warning(f"no {part.title} in {some(empty)}")
@@ -95,22 +146,37 @@ def _looked_for(part: Part, data: Path, named: Sequence[Path]) -> str:
 
 
 def _read_listing(path: Path, files: Sequence[Path], *, extra: bool) -> tuple[dict[str, Species], list[Recording]]:
-    table = read_table(path, cornell.CODE_COLUMN, "filename")
+    # Cornell's own table has both columns, and its primary_label is a name.
+    is_birdclef = has_columns(path, birdclef.CODE_COLUMN) and not has_columns(path, cornell.CODE_COLUMN)
+    code_column = birdclef.CODE_COLUMN if is_birdclef else cornell.CODE_COLUMN
+    table = read_table(path, code_column, "filename")
     if not table.rows:
         raise UserError(f"{path} has no rows.")
-    codes = table.filled(cornell.CODE_COLUMN)
+    codes = table.filled(code_column)
     species: dict[str, Species] = {}
-    for code, scientific, common in zip(codes, table.optional("sci_name"), table.optional("species"), strict=True):
+    for code, scientific, common in zip(codes, table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS), strict=True):
         if code not in species or not species[code].scientific_name:
             species[code] = Species(code, scientific, common)
     # Tables say .mp3 whatever the files are. Where several formats exist, the cheapest to read wins.
     by_cost = sorted(files, key=lambda file: AUDIO_SUFFIXES.index(file.suffix.lower()), reverse=True)
     by_name = {(file.parent.name.casefold(), file.stem.casefold()): file for file in by_cost}
     stems = map(stem_of, table.filled("filename"))
+    recordists = ("" if name.lower() == "unknown" else name for name in table.optional("author", "recordist"))
+    others = map(birdclef.split_labels, table.optional("secondary_labels"))
     return species, [
-        Recording(code, stem, by_name.get((code.casefold(), stem.casefold())), extra, recordist)
-        for code, stem, recordist in zip(codes, stems, table.optional("author", "recordist"), strict=True)
+        Recording(code, stem, by_name.get((code.casefold(), stem.casefold())), extra, recordist, tuple(secondary))
+        for code, stem, recordist, secondary in zip(codes, stems, recordists, others, strict=True)
     ]
+
+
+def _with_known_secondary(recordings: Sequence[Recording], species: Sequence[Species]) -> tuple[Recording, ...]:
+    """Secondary labels, which may be names, as the codes of those that are among the species."""
+    labels = sorted({label for recording in recordings for label in recording.secondary})
+    positions = match([from_label(label) for label in labels], species)
+    codes = {label: species[at].code for label, at in zip(labels, positions, strict=True) if at is not None}
+    return tuple(
+        replace(each, secondary=tuple(codes[label] for label in each.secondary if label in codes)) for each in recordings
+    )
 
 
 def _once_each(recordings: Iterable[Recording]) -> tuple[Recording, ...]:

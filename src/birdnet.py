@@ -1,0 +1,71 @@
+"""A BirdNET v2.4 file that the user supplies, as a predictor. It is never shipped or fetched."""
+
+from pathlib import Path
+
+import numpy as np
+
+from .errors import UserError, first_line
+from .journal import log
+from .predictor import Prediction
+from .schema import PostProcess
+from .species import Species
+from .storage import fingerprint
+from .tables import read_lines
+
+TERMS = "BirdNET's weights are under CC BY-NC-SA 4.0 (non-commercial, share alike)"
+SOURCE = "BirdNET_v2.4_tflite.zip from Zenodo record 15050749"
+MODEL_NAMES = ("audio-model.tflite", "BirdNET_*_Model_FP32.tflite")
+
+
+def find_model(path: Path) -> Path | None:
+    """The model file, if `path` is one or the folder that it came in."""
+    if path.suffix.lower() == ".tflite":
+        return path
+    return next((file for name in MODEL_NAMES for file in sorted(path.glob(name)) if "MData" not in file.name), None)
+
+
+def find_labels(model: Path) -> Path:
+    older = model.with_name(f"{model.stem.partition('_Model')[0]}_Labels.txt")
+    places = (older, model.parent / "labels" / "en_us.txt")
+    found = next((place for place in places if place.is_file()), None)
+    if found is None:
+        raise UserError(f"{model} needs its labels at {places[1]} or {places[0]}. Unpack all of {SOURCE}.")
+    return found
+
+
+class BirdNet:
+    name, terms, rate_hz, window_s = "BirdNET", TERMS, 48_000, 3.0
+    postprocess = PostProcess(threshold=0.25, neighbour_sum=False)
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise UserError(f"There is no file {path}. BirdNET's is in {SOURCE}.")
+        labels = find_labels(path)
+        lines = filter(None, map(str.strip, read_lines(labels)))
+        self.species = tuple(Species(line, *line.split("_", 1)) for line in lines)
+        self.path, self.networks, self.fingerprint = path, 1, fingerprint([path, labels])
+        try:
+            from ai_edge_litert.interpreter import Interpreter
+        except ImportError:
+            raise UserError("A .tflite model needs LiteRT. Run: pip install ai-edge-litert") from None
+        try:
+            self._network = Interpreter(model_content=path.read_bytes(), num_threads=1)
+            self._network.allocate_tensors()
+        except (ValueError, RuntimeError) as error:
+            raise UserError(f"{path} is not a model that LiteRT can open: {first_line(error)}") from None
+        sound, logits = self._network.get_input_details()[0], self._network.get_output_details()[0]
+        if list(sound["shape"]) != [1, self.rate_hz * self.window_s]:
+            raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET's model for sound is {MODEL_NAMES[0]}.")
+        if logits["shape"][-1] != len(self.species):
+            raise UserError(f"{path} has {logits['shape'][-1]} outputs, but {labels} has {len(self.species)} lines.")
+        self._sound, self._logits, self._embedding = sound["index"], logits["index"], logits["index"] - 1
+        log.info(f"BirdNET: {len(self.species):,} classes on the CPU. {TERMS}.")
+
+    def predict(self, waveforms: np.ndarray) -> Prediction:
+        logits, embeddings = [], []
+        for waveform in waveforms:
+            self._network.set_tensor(self._sound, waveform[None])
+            self._network.invoke()
+            logits.append(self._network.get_tensor(self._logits)[0])
+            embeddings.append(self._network.get_tensor(self._embedding)[0])
+        return Prediction(1 / (1 + np.exp(-np.nan_to_num(logits, nan=-30).clip(-30, 30))), np.nan_to_num(embeddings))

@@ -1,0 +1,25 @@
+"""A user's list of species: one on each line, by code, scientific name, common name or BirdNET label."""
+
+from pathlib import Path
+
+from .errors import UserError
+from .species import Species, from_label
+from .tables import has_columns, read_lines, read_table
+
+CODE_COLUMNS = ("ebird_code", "primary_label", "species_code")
+SCIENTIFIC_COLUMNS = ("sci_name", "scientific_name")
+COMMON_COLUMNS = ("common_name", "primary_com_name", "species")
+
+
+def read_species_list(path: Path) -> tuple[Species, ...]:
+    """A table with a column of codes or names, such as train.csv or a run's species.csv, works too."""
+    if key := next((name for name in CODE_COLUMNS + SCIENTIFIC_COLUMNS + COMMON_COLUMNS if has_columns(path, name)), None):
+        table = read_table(path, key)
+        columns = (table.filled(key), table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS))
+        listed = [Species(*names) for names in zip(*columns, strict=True)]
+    else:
+        lines = (line.strip().strip(",;").strip('"').strip() for line in read_lines(path))
+        listed = [from_label(line) for line in lines if line and not line.startswith("#")]
+    if not listed:
+        raise UserError(f"{path} names no species.")
+    return tuple({species.code: species for species in listed}.values())
