@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fieldmark.schema import AudioConfig, Augment, FrontEnd, PostProcess
+from fieldmark.schema import AudioConfig, Augment, FrontEnd, PostProcess, Scenes
 
 # The third-place Cornell Birdcall solution. Fields left out have the published values as defaults.
 resnext50_extra = AudioConfig(
@@ -31,5 +31,20 @@ demo = AudioConfig(
     extra=True,
     front_end=FrontEnd(rate_hz=16_000, n_fft=1024, hop=1024, n_mels=48, fmax_hz=8_000),
     augment=Augment(mixup_p=0.25),
+    postprocess=PostProcess(neighbour_sum=False),
+)
+
+laptop = AudioConfig(
+    backbone="timm/resnet18.a1_in1k",
+    pooling="mean_max",
+    epochs=24,
+    batch_size=32,
+    learning_rate=2e-3,
+    warmup=0.1,
+    weight_decay=0.05,
+    folds=None,
+    extra="auto",
+    front_end=FrontEnd(rate_hz=24_000, n_fft=1024, hop=752, n_mels=96, fmin_hz=50, fmax_hz=11_000, scaling="median"),
+    scenes=Scenes(),
     postprocess=PostProcess(neighbour_sum=False),
 )

@@ -49,16 +49,16 @@ class BirdNet:
         except ImportError:
             raise UserError("A .tflite model needs LiteRT. Run: pip install ai-edge-litert") from None
         try:
-            self._network = Interpreter(model_content=path.read_bytes(), num_threads=1)
+            self._network = Interpreter(model_content=_with_embedding(path.read_bytes()), num_threads=1)
             self._network.allocate_tensors()
-        except (ValueError, RuntimeError) as error:
+        except Exception as error:  # a damaged flatbuffer can fail in any way
             raise UserError(f"{path} is not a model that LiteRT can open: {first_line(error)}") from None
-        sound, logits = self._network.get_input_details()[0], self._network.get_output_details()[0]
+        sound, (logits, *_, embedding) = self._network.get_input_details()[0], self._network.get_output_details()
         if list(sound["shape"]) != [1, self.rate_hz * self.window_s]:
             raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET's model for sound is {MODEL_NAMES[0]}.")
         if logits["shape"][-1] != len(self.species):
             raise UserError(f"{path} has {logits['shape'][-1]} outputs, but {labels} has {len(self.species)} lines.")
-        self._sound, self._logits, self._embedding = sound["index"], logits["index"], logits["index"] - 1
+        self._sound, self._logits, self._embedding = sound["index"], logits["index"], embedding["index"]
         log.info(f"BirdNET: {len(self.species):,} classes on the CPU. {TERMS}.")
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
@@ -69,3 +69,17 @@ class BirdNet:
             logits.append(self._network.get_tensor(self._logits)[0])
             embeddings.append(self._network.get_tensor(self._embedding)[0])
         return Prediction(1 / (1 + np.exp(-np.nan_to_num(logits, nan=-30).clip(-30, 30))), np.nan_to_num(embeddings))
+
+
+def _with_embedding(model_bytes: bytes) -> bytes:
+    """Make the last layer's input an output too. Asking LiteRT to keep every tensor is five times slower."""
+    import flatbuffers
+    from ai_edge_litert.schema_py_generated import ModelT
+
+    if model_bytes[4:8] != b"TFL3":
+        raise ValueError("it is not a TensorFlow Lite file")
+    model, builder = ModelT.InitFromPackedBuf(model_bytes), flatbuffers.Builder(len(model_bytes) + 2**20)
+    graph = model.subgraphs[0]
+    graph.outputs, model.signatureDefs = [*graph.outputs, graph.operators[-1].inputs[0]], None
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())

@@ -35,6 +35,7 @@ class Labelled:
     label: int
     secondary: tuple[int, ...] = ()
     curve: np.ndarray | None = None
+    model_labelled: bool = False
 
 
 class Crops(Dataset[Example]):

@@ -30,17 +30,32 @@ class AudioNetwork(nn.Module):
         super().__init__()
         self.channels, self.pooling = config.front_end.channels, config.pooling
         self.backbone = _backbone(config, download)
+        self.x = dict((s.split(":")[0], float(s.split(":")[1])) for s in (config.scenes.x if config.scenes else ()))
+        if self.x.get("coord"):
+            self.band_bias = nn.Parameter(torch.zeros(64, (config.front_end.n_mels + 1) // 2, 1))
+        if self.pooling == "attention":
+            self.attend = nn.Conv1d(512, 512, 1)
         self.head = nn.Linear(self._embedding_size(config), n_species)
+        if config.scenes:
+            nn.init.constant_(self.head.bias, -4)
 
     def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.embed(pictures)
-        return self.head(embeddings), embeddings
+        return self.head(nn.functional.dropout(embeddings, self.x.get("drop", 0), self.training)), embeddings
 
     def embed(self, pictures: Tensor) -> Tensor:
         pictures = pictures.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
         if self.pooling == "mean":
             return self.backbone(pictures)
-        over_time = self.backbone.forward_features(pictures).mean(dim=2)  # type: ignore[operator]
+        if self.x.get("coord"):
+            stem = self.backbone.conv1(pictures)
+            b = self.backbone
+            features = b.layer4(b.layer3(b.layer2(b.layer1(b.maxpool(b.act1(b.bn1(stem) + self.band_bias))))))
+        else:
+            features = self.backbone.forward_features(pictures)
+        over_time = features.flatten(1, 2) if self.pooling == "bands" else features.mean(dim=2)
+        if self.pooling == "attention":
+            return 2 * (over_time * self.attend(over_time).softmax(dim=2)).sum(dim=2)
         return over_time.mean(dim=2) + over_time.amax(dim=2)
 
     def on(self, device: torch.device | str) -> "AudioNetwork":

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity, softplus
 
-from .schema import Augment
+from .schema import Augment, Scenes
 from .spectrogram import Spectrogram
 
 
@@ -31,3 +31,34 @@ class PublishedObjective(nn.Module):
             pictures, targets = union_mixup(pictures, targets, partners, weight)
         logits, _ = model(pictures)
         return binary_cross_entropy_with_logits(logits, targets)
+
+
+class SceneObjective(nn.Module):
+    """Binary cross-entropy on composed scenes, a softmax term, and a pull toward a teacher's embeddings."""
+
+    def __init__(self, spectrogram: Spectrogram, settings: Scenes, features: int, teacher_features: int, n=0) -> None:
+        super().__init__()
+        self.spectrogram, self.settings = spectrogram, settings
+        self.to_teacher = nn.Linear(features, teacher_features) if teacher_features else None
+        self.x = dict((s.split(":")[0], float(s.split(":")[1])) for s in settings.x)
+        self.decoys = nn.Linear(features, 3 * n) if self.x.get("dclass") else None
+        if self.decoys: nn.init.constant_(self.decoys.bias, -4)
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        logits, embeddings = model(self.spectrogram.scaled(batch["power"]))
+        if self.decoys: logits = torch.cat([logits, self.decoys(embeddings)], 1)
+        target, known = batch["target"], batch["known"]
+        loss = self.x.get("bce", 1) * binary_cross_entropy_with_logits(logits, target, known, reduction="sum") / len(target)
+        loss = loss + self.settings.softmax_weight * softmax_loss(logits, target, known)
+        if self.to_teacher:
+            taught = batch["embedding"].any(dim=1)
+            distance = 1 - cosine_similarity(self.to_teacher(embeddings), batch["embedding"])
+            loss = loss + self.settings.embedding_weight * (distance * taught).mean()
+        return loss
+
+
+def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """Each bird of a scene against all absent species, which ranks species far sooner than binary terms do."""
+    absent = (known > 0) & (target == 0)
+    rivals = logits.masked_fill(~absent, -1e4).logsumexp(dim=1, keepdim=True)
+    return (target * softplus(rivals - logits)).sum(dim=1).mean()

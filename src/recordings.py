@@ -19,6 +19,7 @@ class Recording:
     extra: bool = False
     recordist: str = ""
     secondary: tuple[str, ...] = ()
+    model_labelled: bool = False
 
     @property
     def key(self) -> str:

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +11,24 @@ import torch
 
 from . import corpus as corpora
 from . import hardware as hardwares
-from . import plots, run_folder, synthetic, validation
-from .augment import Noise
+from . import plots, run_folder, synthetic, teacher, validation
 from .corpus import Corpus
-from .data import START, Batches, Crops, Seed, make_loader
+from .data import START, Batches, Seed, make_loader
 from .errors import UserError
 from .folds import NEVER_VALIDATED, assign_folds
 from .hardware import Hardware
 from .journal import log, logging_to
 from .model_zoo import AudioNetwork, Weights, check_backbone, starting_weights, write_weights
-from .objectives import PublishedObjective
-from .project import in_folder
+from .predictor import Predictor
+from .predictors import open_model
+from .recipes import CropRecipe, SceneRecipe
+from .project import PATH_LISTS, SINGLE_PATHS, in_folder
+from .pseudo_table import with_pseudo_labels
 from .run_folder import Run
 from .run_predictor import RunPredictor
 from .schema import AudioConfig, Paths
 from .scores import Scores, concatenate
 from .settings import differences, override
-from .spectrogram import Spectrogram
 from .tables import write_table
 from .train import Schedule, fit
 from .training_data import read_collection
@@ -44,10 +45,13 @@ def train_audio(
     run_folder.check_free(out, overwrite=overwrite)
     if config.generated_data:
         paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
-    needs_noise = config.augment.background_p > 0
+    needs_noise = config.scenes is None and config.augment.background_p > 0
     collection = read_collection(paths, extra=config.extra, needs_noise=needs_noise)
-    if not needs_noise:
+    if config.scenes is None and not needs_noise:
         collection = replace(collection, noise=())
+    if config.pseudo_labels:
+        collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
+    taught_by = _open_teacher(config, out)
     curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
     if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
         assign_folds(collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
@@ -67,9 +71,16 @@ def train_audio(
     run_folder.start(out)
     with logging_to(out / run_folder.LOG):
         _describe(run, corpus, folds, hardware)
+        if taught_by:
+            run = _credit_teacher(run, taught_by)
+        recipe = (
+            SceneRecipe(config, config.scenes, corpus, taught_by, paths.cache)
+            if config.scenes
+            else CropRecipe(config, corpus)
+        )
         histories, held_out = {}, []
         for fold in run.folds:
-            history, scores = _train_fold(run, corpus, folds, fold, hardware, start)
+            history, scores = _train_fold(run, corpus, recipe, folds, fold, hardware, start)
             histories["all" if fold is None else f"fold {fold}"] = history
             held_out += [scores] if scores else []
         run = _summarise(run, corpus, histories, held_out)
@@ -77,8 +88,25 @@ def train_audio(
             f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
             f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): {out}"
         )
-        run_folder.finish(run)
-    return run
+    return run_folder.finish(run)
+
+
+def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
+    if config.teacher is None:
+        return None
+    if Path(config.teacher).expanduser().resolve() == out.resolve():
+        raise UserError(f"Training into {out} would replace its own teacher. Choose another --out.")
+    return open_model(config.teacher, config.device)
+
+
+def _credit_teacher(run: Run, taught_by: Predictor) -> Run:
+    notes = [f"Taught by {taught_by.name} ({taught_by.fingerprint})"]
+    if lacks := teacher.check_species(taught_by, run.species):
+        log.warning(lacks)
+        notes.append(lacks)
+    if taught_by.terms:
+        log.warning(f"{taught_by.terms}. Those terms may reach this run and what is made with it.")
+    return replace(run, notes=tuple(notes), terms=taught_by.terms)
 
 
 def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[str]) -> dict[str, np.ndarray]:
@@ -102,13 +130,8 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
 
 
 def _absolute(paths: Paths) -> Paths:
-    values = {field.name: getattr(paths, field.name) for field in fields(paths)}
-    return Paths(
-        **{
-            name: tuple(map(Path.absolute, value)) if isinstance(value, tuple) else value.absolute()  # type: ignore[arg-type]
-            for name, value in values.items()
-        }
-    )
+    lists = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
+    return replace(paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()})
 
 
 def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -> None:
@@ -119,6 +142,14 @@ def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -
         f"{len(corpus.species)} species, {len(corpus.recordings) - extra:,} recordings, {extra:,} extra, "
         f"{len(corpus.noise):,} noise clips, {len(corpus.problems):,} files with problems"
     )
+    if pseudo := sum(recording.model_labelled for recording in corpus.recordings):
+        log.info(f"{pseudo:,} of the extra recordings are model-labelled clips")
+    if config.scenes and not corpus.noise:
+        log.warning(
+            "there are no noise clips, so the quiet parts of the recordings stand in for them. Expect more false "
+            "alarms on sounds that those lack. A few minutes of bird-free audio from your recorders, in a folder "
+            "called background, mend that."
+        )
     if not config.pretrained:
         log.info("Starting from random weights, as pretrained is false")
     if config.confidence_from:
@@ -136,7 +167,7 @@ def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -
 
 
 def _train_fold(
-    run: Run, corpus: Corpus, folds: np.ndarray, fold: int | None, hardware: Hardware, start: Weights | None
+    run: Run, corpus: Corpus, recipe: CropRecipe | SceneRecipe, folds: np.ndarray, fold: int | None, hardware: Hardware, start: Weights | None
 ) -> tuple[History, Scores | None]:
     config, seed = run.config, Seed(run.config.seed, fold)
     held_out = [at for at, each in enumerate(folds) if each == fold]
@@ -154,10 +185,8 @@ def _train_fold(
         f"{len(held_out):,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
     )
 
-    noise = Noise(config.augment, [sound.wav for sound in corpus.noise], config.front_end.rate_hz)
-    examples = Crops(items, len(corpus.species), config.front_end, noise, seed)
-    objective = PublishedObjective(Spectrogram(config.front_end), config.augment)
-    batches = Batches(len(examples), config.batch_size, config.epochs, seed)
+    examples, per_epoch, objective = recipe.course(items, seed, network.head.in_features)
+    batches = Batches(per_epoch, config.batch_size, config.epochs, seed)
     schedule = Schedule(
         epochs=config.epochs,
         steps_per_epoch=len(batches.starts),

@@ -61,6 +61,30 @@ class Augment:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scenes:
+    """Training examples composed like soundscapes: a few birds, each changed a little, over noise."""
+
+    per_epoch: Annotated[int, Ge(2)] = 3200
+    birds: tuple[NotNegative, ...] = (0.1, 0.5, 0.3, 0.1)  # the odds of 0, 1, 2... birds in a scene
+    snr_db: tuple[float, float] = (-6.0, 18.0)
+    focus: NotNegative = 1.0
+    denoise_p: Share = 0.5
+    pitch: Annotated[float, Interval(ge=0, le=0.5)] = 0.08
+    stretch: Annotated[float, Interval(ge=0, le=0.5)] = 0.15
+    colour_db: Annotated[float, Interval(ge=0, le=40)] = 6.0
+    reverb_p: Share = 0.3
+    bandwidth_p: Share = 0.5
+    mask_p: Share = 0.0
+    splice_p: Share = 0.0
+    quiet_p: Share = 0.3
+    decoy_p: Share = 0.4
+    softmax_weight: NotNegative = 1.0
+    embedding_weight: NotNegative = 4.0
+    pseudo_share: Annotated[float, Interval(ge=0, le=0.5)] = 0.2
+    x: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class PostProcess:
     """How window scores become lists of species."""
 
@@ -78,7 +102,7 @@ class AudioConfig:
     backbone: str = "resnext50_32x4d.tv_in1k"
     pretrained: bool = True
     weights: str | None = None
-    pooling: Literal["mean", "mean_max"] = "mean"
+    pooling: Literal["mean", "mean_max", "bands", "attention"] = "mean"
 
     epochs: Count = 30
     batch_size: Annotated[int, Ge(2)] = 64
@@ -91,10 +115,14 @@ class AudioConfig:
     group_by_recordist: bool = False
     extra: bool | Literal["auto"] = False
     confidence_from: str | None = None
+    teacher: str | None = None
+    needs_teacher: bool = False
+    pseudo_labels: str | None = None
     generated_data: bool = False
 
     front_end: FrontEnd = FrontEnd()
     augment: Augment = Augment()
+    scenes: Scenes | None = None  # takes the place of `augment`
     postprocess: PostProcess = PostProcess()
 
     seed: Annotated[int, Interval(ge=0, lt=2**32)] = 2020

@@ -82,7 +82,7 @@ def _check_together(config: AudioConfig) -> None:
         numbers = value if isinstance(value, tuple) else (value,)
         if any(isinstance(number, float) and not isfinite(number) for number in numbers):
             raise UserError(f"{field} must be finite, not {value}.")
-        if field.endswith(("_db", "_ratio")) and numbers[0] > numbers[-1]:
+        if field.endswith(("_db", "_ratio")) and numbers and numbers[0] > numbers[-1]:
             raise UserError(f"{field} is a range, low first, so it cannot be {value}.")
     if not config.trained_folds or any(fold and fold >= config.n_folds for fold in config.trained_folds):
         raise UserError(f"folds takes numbers from 0 to {config.n_folds - 1}, all or none: {config.folds}.")
@@ -93,5 +93,14 @@ def _check_together(config: AudioConfig) -> None:
         )
     if max(front_end.n_fft, front_end.hop) > front_end.window_samples:
         raise UserError(f"front_end.n_fft and hop must fit in a window of {front_end.window_samples} samples.")
+    if config.needs_teacher and not config.teacher:
+        raise UserError(
+            "This config learns from a teacher. Name one with --set teacher=FILE: a run, or BirdNET's .tflite "
+            "(BirdNET_v2.4_tflite.zip from Zenodo record 15050749; CC BY-NC-SA 4.0). `laptop` needs none."
+        )
+    if config.scenes is None and (config.teacher or config.pseudo_labels):
+        raise UserError("teacher and pseudo_labels need a config with scenes, such as laptop or birdclef.")
+    if config.scenes and not any(config.scenes.birds[1:]):
+        raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird.")
     if config.weights and not config.pretrained:
         raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")

@@ -1,0 +1,52 @@
+"""What distance, terrain and recorders do to a sound, applied to mel power (frames, mels)."""
+
+import librosa
+import numpy as np
+from scipy.signal import lfilter
+
+from .schema import FrontEnd
+
+TINY = 1e-20
+LEAST_GAIN = 0.05
+
+
+def band_centres_hz(front_end: FrontEnd) -> np.ndarray:
+    return librosa.mel_frequencies(front_end.n_mels + 2, fmin=front_end.fmin_hz, fmax=front_end.fmax_hz)[1:-1]
+
+
+def pitched(power: np.ndarray, centres_hz: np.ndarray, ratio: float) -> np.ndarray:
+    """Every frequency times `ratio`, to the nearest band. Bands that come from outside the range are silent."""
+    bands = len(centres_hz)
+    sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(int)
+    return power[:, sources] * (sources >= 0)
+
+
+def denoised(power: np.ndarray, floor: np.ndarray, times: float) -> np.ndarray:
+    """Without the recording's own steady noise, by which a network could otherwise recognise it."""
+    # Judged on a blurred copy: a gain for each cell alone would leave speckle that no real scene has.
+    around = power[np.r_[0, : len(power) - 1]] + power + power[np.r_[1 : len(power), -1]]
+    around[:, 1:-1] = (around[:, :-2] + around[:, 1:-1] + around[:, 2:]) / 3
+    return power * np.maximum(1 - np.float32(3 * times) * floor / (around + TINY), LEAST_GAIN)
+
+
+def colour(rng: np.random.Generator, bands: int, spread_db: float) -> np.ndarray:
+    """A smooth random gain for each band."""
+    knots_db = rng.normal(0, spread_db, 5)
+    return (10 ** (np.interp(np.linspace(0, 4, bands), np.arange(5), knots_db) / 10)).astype(np.float32)
+
+
+def reverberant(power: np.ndarray, decay_frames: float, wet: float) -> np.ndarray:
+    """With an exponential tail that holds `wet` times the sound's energy."""
+    kept = np.exp(-1 / decay_frames)
+    return power + lfilter(np.float32([0, wet * (1 - kept)]), np.float32([1, -kept]), power, axis=0)
+
+
+def gain_for_snr(bird: np.ndarray, prominence: np.ndarray, noise: np.ndarray, snr_db: float) -> float:
+    """Judged in the bands where the bird stands out, so that rumble far below it does not count.
+
+    All have shape (mels,): the mean power of the bird and of the noise, and each band's weight.
+    """
+    if not prominence.any():
+        return 0.0
+    log_snr = prominence @ (np.log(bird + TINY) - np.log(noise + TINY)) / prominence.sum()
+    return float(10 ** (snr_db / 10) * np.exp(-log_snr))
