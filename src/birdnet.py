@@ -14,6 +14,7 @@ from .tables import read_lines
 
 TERMS = "BirdNET's weights are under CC BY-NC-SA 4.0 (non-commercial, share alike)"
 SOURCE = "BirdNET_v2.4_tflite.zip from Zenodo record 15050749"
+LABELS = Path("labels", "en_us.txt")
 MODEL_NAMES = ("audio-model.tflite", "BirdNET_*_Model_FP32.tflite")
 
 
@@ -26,7 +27,7 @@ def find_model(path: Path) -> Path | None:
 
 def find_labels(model: Path) -> Path:
     older = model.with_name(f"{model.stem.partition('_Model')[0]}_Labels.txt")
-    places = (older, model.parent / "labels" / "en_us.txt")
+    places = (older, model.parent / LABELS)
     found = next((place for place in places if place.is_file()), None)
     if found is None:
         raise UserError(f"{model} needs its labels at {places[1]} or {places[0]}. Unpack all of {SOURCE}.")

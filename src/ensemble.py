@@ -74,10 +74,12 @@ def open_ensemble(
         raise UserError("Name at least one model.")
     asked = read_species_list(species_list) if species_list else None
     predictors = [open_model(model, device) for model in models]
+    fingerprints = [predictor.fingerprint for predictor in predictors]
+    if twice := [each.path for at, each in enumerate(predictors) if each.fingerprint in fingerprints[:at]]:
+        raise UserError(f"{twice[0]} has the same weights as an earlier --model. Name each once; `tune` weighs them.")
     species = _choose_species(predictors, listed, asked)
     listener = Listener(predictors, tuple(listed) if fixed_columns else species, frozenset(species))
 
-    fingerprints = [predictor.fingerprint for predictor in predictors]
     tuning = find_tuning([predictor.path for predictor in predictors], fingerprints)
     given = {name: value for name, value in (changes or {}).items() if value is not None}
     settings = build(PostProcess, asdict((tuning or predictors[0]).postprocess) | given)

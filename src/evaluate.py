@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import metrics, plots
+from . import metrics, plots, run_folder
 from .answers import Answers
 from .hearing import Hearing, hear_labelled
 from .journal import log
@@ -64,6 +64,11 @@ def evaluate_models(
     write_json(out / FIGURES, document)
     log.info(f"Wrote {FIGURES}, {PER_SPECIES} and plots to {out}")
     return overall
+
+
+def default_folder(models: Sequence[Path], output: Path) -> Path:
+    one_run = len(models) == 1 and (models[0] / run_folder.MANIFEST).is_file()
+    return (models[0] if one_run else output) / run_folder.EVALUATION
 
 
 def figures(hearing: Hearing, answers: Answers) -> dict[str, float]:

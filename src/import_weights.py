@@ -9,8 +9,9 @@ from .errors import UserError, some
 from .journal import log, logging_to
 from .model_zoo import AudioNetwork, load_into, read_weights, write_weights
 from .run_folder import Run
-from .schema import AudioConfig
-from .species import Species
+from .project import load_config
+from .schema import AudioConfig, Paths
+from .training_data import listed_species
 
 PUBLISHED_CONFIGS = {
     "resnext50_32x4d_extra": "resnext50_extra",
@@ -32,9 +33,16 @@ def published_config(files: Sequence[Path]) -> str:
 
 
 def import_weights(
-    files: Sequence[Path], name: str, config: AudioConfig, species: Sequence[Species], out: Path, *, overwrite: bool
+    files: Sequence[Path], config_name: str | None, paths: Paths, out: Path | None, *, overwrite: bool
 ) -> Run:
-    """`species` are in the order of the networks' outputs."""
+    """The networks' outputs are the species of the training table at `paths`, sorted by code."""
+    files = [file for path in files for file in (sorted(path.glob("*.pt")) if path.is_dir() else [path])]
+    if not files:
+        raise UserError("There is no .pt file to import.")
+    name = config_name or published_config(files)
+    config, species, out = load_config(name), listed_species(paths.data, extra=False), out or paths.output / name
+    if not species:
+        raise UserError(f"The species come from train.csv, which is not in {paths.data}. Give --data its folder.")
     run_folder.check_free(out, overwrite=overwrite)
     numbers = [int(found[1]) for file in files if (found := re.search(r"_(\d+)$", file.stem))]
     folds = tuple(numbers if len(set(numbers)) == len(files) else range(len(files)))

@@ -19,9 +19,10 @@ MANIFEST = "run.json"  # written last: a run is finished once it exists
 STARTED = ".fieldmark-run"  # marks a folder as ours to clear
 WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY = "weights", "train.log", "folds.csv", "skipped.csv", "history.csv"
 OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES = "oof_scores.npz", "species.csv", "learning_curves.png"
-CONFIDENCE, TUNED = "confidence.npz", "tuned.json"
+CONFIDENCE, TUNED, EVALUATION = "confidence.npz", "tuned.json", "evaluation"
 CONTENTS = (
-    MANIFEST, WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY, OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES, CONFIDENCE, TUNED
+    MANIFEST, WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY, OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES, CONFIDENCE, TUNED,
+    EVALUATION,
 )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
@@ -26,6 +27,31 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder that passed `check_folder_free`."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        (draft := Path(scratch, "new")).mkdir()
+        yield draft
+        if path.exists():
+            path.rename(Path(scratch, "old"))
+        draft.rename(path)
+
+
+def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:
+    """Refuse a folder with anything in it, unless it is an earlier result, known by its `manifest`, to replace."""
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise UserError(f"{path} holds the working folder. Choose a new folder for --out.")
+    if (path / manifest).is_file():
+        if not overwrite:
+            raise UserError(f"{path} holds a finished result. Choose another --out, or add --overwrite.")
+    elif path.is_file() or any(path.glob("*")):
+        raise UserError(f"{path} holds other things. Choose a new folder for --out.")
+    check_writable(path.resolve().with_name(uuid4().hex))
 
 
 def check_writable(path: Path) -> None:

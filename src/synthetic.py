@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import soundfile
 
 from .journal import log
 from .recordings import NOCALL, ROW_S
+from .storage import replacing_folder
 from .tables import write_table
 
 FOLDER = "demo_data"
@@ -40,10 +40,8 @@ VOICES = {
 def ensure_data(folder: Path) -> Path:
     """Generate the data, unless it is there already."""
     if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder.parent) as scratch:
-            _write_all(Path(scratch, FOLDER), np.random.default_rng(0))
-            Path(scratch, FOLDER).rename(folder)
+        with replacing_folder(folder) as draft:
+            _write_all(draft, np.random.default_rng(0))
     log.info(f"Using generated audio in {folder}")
     return folder
 

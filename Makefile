@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -m pip install -e ".[birdnet,dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python src/main.py demo
+
+# mypy cannot follow the editable install from configs.py, so it reads src through a link with the package's name.
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .venv/linked && ln -sfn ../../src .venv/linked/fieldmark
+	MYPYPATH=.venv/linked $(BIN)/mypy -p fieldmark -m configs -m params
+	$(BIN)/pytest

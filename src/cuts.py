@@ -1,0 +1,46 @@
+"""Where to cut probabilities (rows, species) into answers, given the truth. Pure functions."""
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+THRESHOLDS = np.round([0.005, 0.01, 0.015, 0.02, 0.03, 0.04, *np.arange(0.05, 0.98, 0.025)], 3)
+TOP_NS = np.array([3, 2, 4, 1, 6, 10])  # of equally good ones the first wins
+STEPS_AVERAGED = 5  # a narrow peak among thresholds is luck, and does not carry over to other files
+LEAST_POSITIVES = 20
+
+
+def f1_table(probabilities: np.ndarray, truth: np.ndarray, fixed_top_n: np.ndarray) -> np.ndarray:
+    """Each row's F1 under every cut: (rows, THRESHOLDS, TOP_NS). A row's `fixed_top_n` applies unless it is 0."""
+    best = np.argsort(-probabilities, axis=1, kind="stable")[:, : TOP_NS.max()]
+    values, right = np.take_along_axis(probabilities, best, 1), np.take_along_axis(truth, best, 1)
+    over = (values[:, None] >= THRESHOLDS.astype(np.float32)[:, None]).sum(axis=2)
+    limits = np.where(fixed_top_n[:, None] > 0, fixed_top_n[:, None], TOP_NS)
+    named = np.minimum(over[:, :, None], limits[:, None])
+    hits = np.pad(right.cumsum(axis=1), ((0, 0), (1, 0)))[np.arange(len(truth))[:, None, None], named]
+    sizes = named + truth.sum(axis=1)[:, None, None]
+    return np.where(sizes > 0, 2 * hits / np.maximum(sizes, 1), 1.0)
+
+
+def best_cut(table: np.ndarray) -> tuple[float, int, float]:
+    """The threshold and top-n that suit the rows of an `f1_table`, and the mean F1 around that threshold."""
+    means = uniform_filter1d(table.mean(axis=0), STEPS_AVERAGED, axis=0, mode="nearest").round(9)
+    column = int(means.max(axis=0).argmax())
+    return _middle_of_best(means[:, column]), int(TOP_NS[column]), float(means[:, column].max())
+
+
+def species_thresholds(probabilities: np.ndarray, truth: np.ndarray, common: float) -> dict[int, float]:
+    """By column, for species with enough positives: halfway from `common` to where their own F1 is highest."""
+    own = {}
+    for column in np.flatnonzero(truth.sum(axis=0) >= LEAST_POSITIVES).tolist():
+        chosen = probabilities[:, column, None] >= THRESHOLDS
+        f1 = 2 * chosen[truth[:, column]].sum(axis=0) / (chosen.sum(axis=0) + truth[:, column].sum())
+        if f1.any():
+            best = _middle_of_best(uniform_filter1d(f1, STEPS_AVERAGED, mode="nearest").round(9))
+            own[column] = round((best + common) / 2, 3)
+    return own
+
+
+def _middle_of_best(merits: np.ndarray) -> float:
+    """The middle of a plateau is the furthest from both kinds of mistake."""
+    best = np.flatnonzero(merits == merits.max())
+    return float(THRESHOLDS[best[len(best) // 2]])
