@@ -4,7 +4,6 @@ import runpy
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,8 @@ PATH_LISTS = {"AUDIO_PATH": "audio", "EXTRA_AUDIO_PATH": "extra_audio", "BACKGRO
 
 def shipped(name: str) -> Path:
     """A file from the top level of the checkout, or its copy in the installed wheel."""
-    spec = find_spec("fieldmark.defaults.params")
-    assert spec and spec.origin
-    return Path(spec.origin).parent / name
+    package = Path(__file__).resolve().parent
+    return (package / "defaults" if (package / "defaults").is_dir() else package.parent) / name
 
 
 def load_config(name: str, changes: Sequence[str] = ()) -> AudioConfig:
