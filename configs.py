@@ -44,7 +44,11 @@ laptop = AudioConfig(
     weight_decay=0.05,
     folds=None,
     extra="auto",
-    front_end=FrontEnd(rate_hz=24_000, n_fft=1024, hop=752, n_mels=96, fmin_hz=50, fmax_hz=11_000, scaling="median"),
+    front_end=FrontEnd(
+        rate_hz=24_000, n_fft=1024, hop=752, n_mels=96, fmin_hz=50, fmax_hz=11_000, scaling="median"
+    ),
     scenes=Scenes(),
     postprocess=PostProcess(neighbour_sum=False),
 )
+laptop_distilled = replace(laptop, needs_teacher=True)
+birdclef = replace(laptop, group_by_recordist=True, folds="all")

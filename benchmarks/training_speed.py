@@ -10,9 +10,9 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_all_start_methods, get_context, set_start_method
 
 import librosa
@@ -77,7 +77,9 @@ def train_original(
         for batch in islice(stream, len(batches.starts)):
             pictures, targets = (part.to(hardware.device) for part in batch)
             if rng.random() < config.augment.mixup_p:
-                pictures, targets = union_mixup(pictures, targets, torch.randperm(len(targets)), rng.beta(5, 5))
+                pictures, targets = union_mixup(
+                    pictures, targets, torch.randperm(len(targets)), rng.beta(5, 5)
+                )
             loss = binary_cross_entropy_with_logits(network.head(network.backbone(pictures)), targets)
             loss.backward()
             optimizer.step()
@@ -91,7 +93,9 @@ def train_ours(
 ) -> None:
     network = AudioNetwork(config, len(corpus.species)).on(hardware.device)
     examples, _, objective = CropRecipe(config, corpus).course(corpus.items, SEED, network.head.in_features)
-    schedule = Schedule(epochs=batches.epochs, steps_per_epoch=len(batches.starts), learning_rate=1e-3, warmup=0)
+    schedule = Schedule(
+        epochs=batches.epochs, steps_per_epoch=len(batches.starts), learning_rate=1e-3, warmup=0
+    )
     loader = make_loader(examples, batches, hardware, None)
     fit(network, objective, loader, schedule, mark, hardware=hardware, seed=SEED)
 
@@ -128,7 +132,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--turns", type=int, default=2)
     options = parser.parse_args(arguments)
-    config, paths = replace(load_config(options.config, options.set), pretrained=False), load_paths(options.data)
+    config, paths = (
+        replace(load_config(options.config, options.set), pretrained=False),
+        load_paths(options.data),
+    )
     collection = read_collection(paths, extra=config.extra, needs_noise=True)
     corpus = corpora.prepare(collection, config.front_end.rate_hz, paths.cache, {})
     hardware = choose(config.device, config.precision)
@@ -142,7 +149,9 @@ def main(arguments: Sequence[str]) -> None:
     unit = "CPU second" if hardware.device == "cpu" else "second"
     print(f"{config.backbone}, batches of {config.batch_size}, {hardware}, torch {torch.__version__}")
     print(f"the original's way  {original:8.1f} clips per {unit}")
-    print(f"fieldmark           {ours:8.1f} clips per {unit}: {ours / original:.2f} times (target {LEAST_RATIO:g})")
+    print(
+        f"fieldmark           {ours:8.1f} clips per {unit}: {ours / original:.2f} times (target {LEAST_RATIO:g})"
+    )
     print(f"one loader worker   {loader:8.1f} clips per CPU second (target {LEAST_LOADER_CLIPS_PER_S})")
     if ours / original < LEAST_RATIO or loader < LEAST_LOADER_CLIPS_PER_S:
         sys.exit("A target was missed.")

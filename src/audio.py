@@ -122,7 +122,9 @@ class Decoder:
                 if stream:
                     yield stream.resample_chunk(nothing, last=True)
                 if not 1_000 <= rate_hz <= MAX_RATE_HZ:
-                    raise UnreadableAudio(f"its rate of {rate_hz:,} Hz is outside 1,000 to {MAX_RATE_HZ:,} Hz")
+                    raise UnreadableAudio(
+                        f"its rate of {rate_hz:,} Hz is outside 1,000 to {MAX_RATE_HZ:,} Hz"
+                    )
                 stream = soxr.ResampleStream(rate_hz, self.rate_hz, 1) if rate_hz != self.rate_hz else None
                 stream_rate_hz = rate_hz
             yield stream.resample_chunk(block) if stream else block
@@ -140,9 +142,9 @@ class Decoder:
             self.problem = f"it was cut short: {self.seconds:.1f} s are there, and it says {stated_s:.1f} s"
 
 
-def windows(blocks: Iterable[np.ndarray], starts: Iterable[int], length: int, rate_hz: int) -> Iterator[
-    tuple[int, np.ndarray]
-]:
+def windows(
+    blocks: Iterable[np.ndarray], starts: Iterable[int], length: int, rate_hz: int
+) -> Iterator[tuple[int, np.ndarray]]:
     """Cut a stream into windows of `length` samples at rising `starts`, zero-padded past its end."""
     source = iter(blocks)
     held, held_from = np.zeros(0, np.float32), 0

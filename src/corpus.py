@@ -46,7 +46,15 @@ def prepare(collection: Collection, rate_hz: int, cache: Path, curves: Mapping[s
         if each.path and each.path in sounds:
             secondary = tuple(columns[code] for code in each.secondary if code in columns)
             recordings.append(each)
-            items.append(Labelled(sounds[each.path], columns[each.code], secondary, curves.get(each.key), each.model_labelled))
+            items.append(
+                Labelled(
+                    sounds[each.path],
+                    columns[each.code],
+                    secondary,
+                    curves.get(each.key),
+                    each.model_labelled,
+                )
+            )
     if sum(not recording.extra for recording in recordings) < 2:
         raise UserError(
             "Fewer than two recordings could be read. Each belongs at <audio folder>/<species code>/<file name>, "

@@ -42,14 +42,24 @@ def evaluate_models(
     out = Path(out)
     check_writable(out / FIGURES)
     hearing = hear_labelled(
-        models, Path(data), labels=labels, label_column=label_column, species_list=species_list, changes=postprocess, device=device
+        models,
+        Path(data),
+        labels=labels,
+        label_column=label_column,
+        species_list=species_list,
+        changes=postprocess,
+        device=device,
     )
     answers = hearing.answers(hearing.ensemble)
     overall = figures(hearing, answers)
     tuned_here = hearing.ensemble.tuned_on == hearing.labels_id
     if tuned_here:
-        log.warning("the post-processing was tuned on these labels, so these figures flatter it; `tune` cross-validates")
-    log.info(f"{len(hearing.truth):,} rows of {len(hearing.files):,} files, {len(hearing.ensemble.species):,} species")
+        log.warning(
+            "the post-processing was tuned on these labels, so these figures flatter it; `tune` cross-validates"
+        )
+    log.info(
+        f"{len(hearing.truth):,} rows of {len(hearing.files):,} files, {len(hearing.ensemble.species):,} species"
+    )
     for name, value in overall.items():
         log.info(f"  {TITLES[name]:<48}{'undefined' if isnan(value) else f'{value:.3f}'}")
 
@@ -87,7 +97,11 @@ def figures(hearing: Hearing, answers: Answers) -> dict[str, float]:
 
 def _write_species(hearing: Hearing, answers: Answers, out: Path) -> None:
     species, windows = hearing.ensemble.species, hearing.is_window
-    truth, chosen, probabilities = hearing.truth[windows], answers.chosen[windows], answers.probabilities[windows]
+    truth, chosen, probabilities = (
+        hearing.truth[windows],
+        answers.chosen[windows],
+        answers.probabilities[windows],
+    )
     precision, recall = metrics.precision_recall(truth, chosen)
     columns = {
         "species_code": [each.code for each in species],
@@ -106,5 +120,7 @@ def _write_species(hearing: Hearing, answers: Answers, out: Path) -> None:
     drawn = np.sort(busiest[involved[busiest] > 0])
     names = [str(species[at]) for at in drawn]
     truth, chosen, probabilities = truth[:, drawn], chosen[:, drawn], probabilities[:, drawn]
-    plots.precision_recall(names, truth, probabilities, precision[drawn], recall[drawn]).save(out / PRECISION_RECALL)
+    plots.precision_recall(names, truth, probabilities, precision[drawn], recall[drawn]).save(
+        out / PRECISION_RECALL
+    )
     plots.confusion([*names, NOCALL], metrics.confusions(truth, chosen)).save(out / CONFUSION)

@@ -8,8 +8,8 @@ from . import run_folder
 from .errors import UserError, some
 from .journal import log, logging_to
 from .model_zoo import AudioNetwork, load_into, read_weights, write_weights
-from .run_folder import Run
 from .project import load_config
+from .run_folder import Run
 from .schema import AudioConfig, Paths
 from .training_data import listed_species
 
@@ -40,9 +40,15 @@ def import_weights(
     if not files:
         raise UserError("There is no .pt file to import.")
     name = config_name or published_config(files)
-    config, species, out = load_config(name), listed_species(paths.data, extra=False), out or paths.output / name
+    config, species, out = (
+        load_config(name),
+        listed_species(paths.data, extra=False),
+        out or paths.output / name,
+    )
     if not species:
-        raise UserError(f"The species come from train.csv, which is not in {paths.data}. Give --data its folder.")
+        raise UserError(
+            f"The species come from train.csv, which is not in {paths.data}. Give --data its folder."
+        )
     run_folder.check_free(out, overwrite=overwrite)
     numbers = [int(found[1]) for file in files if (found := re.search(r"_(\d+)$", file.stem))]
     folds = tuple(numbers if len(set(numbers)) == len(files) else range(len(files)))

@@ -9,9 +9,9 @@ import torch
 
 from .audio_cache import Sound, cache_entry, check_space
 from .journal import progress
+from .row_file import RowFile, open_rows, write_rows
 from .schema import FrontEnd
 from .spectrogram import Spectrogram
-from .row_file import RowFile, open_rows, write_rows
 
 FRAMES_AT_ONCE = 2048
 LEAST_LOG_POWER = -30.0

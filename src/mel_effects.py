@@ -17,7 +17,9 @@ def band_centres_hz(front_end: FrontEnd) -> np.ndarray:
 def pitched(power: np.ndarray, centres_hz: np.ndarray, ratio: float) -> np.ndarray:
     """Every frequency times `ratio`, to the nearest band. Bands that come from outside the range are silent."""
     bands = len(centres_hz)
-    sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(int)
+    sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(
+        int
+    )
     return power[:, sources] * (sources >= 0)
 
 

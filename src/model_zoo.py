@@ -30,7 +30,9 @@ class AudioNetwork(nn.Module):
         super().__init__()
         self.channels, self.pooling = config.front_end.channels, config.pooling
         self.backbone = _backbone(config, download)
-        self.x = dict((s.split(":")[0], float(s.split(":")[1])) for s in (config.scenes.x if config.scenes else ()))
+        self.x = dict(
+            (s.split(":")[0], float(s.split(":")[1])) for s in (config.scenes.x if config.scenes else ())
+        )
         if self.x.get("coord"):
             self.band_bias = nn.Parameter(torch.zeros(64, (config.front_end.n_mels + 1) // 2, 1))
         if self.pooling == "attention":
@@ -85,7 +87,9 @@ def check_backbone(name: str) -> None:
         raise UserError(f"There is no backbone '{name}'.{hint} Any name from timm.list_models() works.")
     tagged = timm.list_pretrained(f"{architecture}.*")
     if tag and _timm_name(name) not in tagged:
-        raise UserError(f"timm has no weights '{tag}' for {architecture}.{did_you_mean(_timm_name(name), tagged)}")
+        raise UserError(
+            f"timm has no weights '{tag}' for {architecture}.{did_you_mean(_timm_name(name), tagged)}"
+        )
 
 
 def starting_weights(config: AudioConfig) -> Weights | None:
@@ -169,7 +173,9 @@ def _backbone(config: AudioConfig, download: bool) -> nn.Module:
         return timm.create_model(name, download, num_classes=0, in_chans=front_end.channels, **size)  # type: ignore[arg-type]
     except Exception as error:  # hubs, HTTP clients and architectures each have their own errors
         if not download:
-            raise UserError(f"{config.backbone} cannot be built for this front end: {first_line(error)}") from None
+            raise UserError(
+                f"{config.backbone} cannot be built for this front end: {first_line(error)}"
+            ) from None
         raise UserError(
             f"The pretrained weights of {config.backbone} could not be downloaded ({type(error).__name__}). "
             "Give a local copy with --set weights=FILE, or start from random ones with --set pretrained=false."

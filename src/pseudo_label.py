@@ -60,9 +60,13 @@ def write_pseudo_labels(
         for clip in _clips_of(file, ensemble, min_score):
             kept = surest.setdefault(clip.column, [])
             (heapq.heappush if len(kept) < per_species else heapq.heappushpop)(kept, clip)
-    clips = sorted((clip for kept in surest.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s))
+    clips = sorted(
+        (clip for kept in surest.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s)
+    )
     if not clips:
-        raise UserError(f"No window of the {len(files):,} files scores {min_score:g} or more. Lower --min-score.")
+        raise UserError(
+            f"No window of the {len(files):,} files scores {min_score:g} or more. Lower --min-score."
+        )
 
     with replacing_folder(out) as draft:
         rows = list(_write_clips(clips, ensemble, draft))
@@ -84,7 +88,9 @@ def _unlabelled_files(sources: Sequence[Path], out: Path) -> list[Path]:
             raise UserError(f"There is no {source}.")
         files += find_audio(source) if source.is_dir() else [source]
     files = [file for file in dict.fromkeys(files) if not file.resolve().is_relative_to(out.resolve())]
-    if test := next((file for file in files if any(part.lower() in TEST_FOLDERS for part in file.absolute().parts)), None):
+    if test := next(
+        (file for file in files if any(part.lower() in TEST_FOLDERS for part in file.absolute().parts)), None
+    ):
         raise UserError(
             f"{test} is a test soundscape, and training on it would spoil every score on the test set. "
             "Name the folder of unlabelled soundscapes."
@@ -104,7 +110,9 @@ def _clips_of(file: Path, ensemble: Ensemble, min_score: float) -> Iterator[Clip
     for column in np.unique(columns[best >= min_score]).tolist():
         rows = np.flatnonzero((columns == column) & (best >= min_score))
         for row in rows[np.argsort(-best[rows], kind="stable")[:MOST_PER_FILE]]:
-            also = tuple(at for at in np.flatnonzero(values[row] >= ALSO_HEARD_SCORE).tolist() if at != column)
+            also = tuple(
+                at for at in np.flatnonzero(values[row] >= ALSO_HEARD_SCORE).tolist() if at != column
+            )
             yield Clip(float(best[row]), file, float(scores.start_s[row]), column, also)
 
 
@@ -115,11 +123,24 @@ def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Ite
     for file, group in groupby(numbered, key=lambda pair: pair[1].file):
         wanted = {round(clip.start_s * CLIP_RATE_HZ): (number, clip) for number, clip in group}
         try:
-            for start, samples in windows(Decoder(file, CLIP_RATE_HZ), wanted, round(ROW_S * CLIP_RATE_HZ), CLIP_RATE_HZ):
+            for start, samples in windows(
+                Decoder(file, CLIP_RATE_HZ), wanted, round(ROW_S * CLIP_RATE_HZ), CLIP_RATE_HZ
+            ):
                 number, clip = wanted[start]
                 name, species = f"{pseudo_table.CLIPS}/model_{number:06d}.flac", ensemble.species[clip.column]
-                soundfile.write(folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ)
+                soundfile.write(
+                    folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ
+                )
                 also = pseudo_table.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
-                yield name, species.code, species.scientific_name, species.common_name, clip.score, also, file, clip.start_s
+                yield (
+                    name,
+                    species.code,
+                    species.scientific_name,
+                    species.common_name,
+                    clip.score,
+                    also,
+                    file,
+                    clip.start_s,
+                )
         except UnreadableAudio as error:
             log.warning(f"{file}: {error}; it is left out")

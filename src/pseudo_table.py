@@ -20,10 +20,17 @@ def with_pseudo_labels(collection: Collection, folder: Path) -> Collection:
     """The clips join as extra recordings, so they are never validated on. Rows that a user deleted stay out."""
     folder = folder.parent if folder.name == TABLE else folder
     if not (folder / MANIFEST).is_file():
-        raise UserError(f"{folder} has no {MANIFEST}. pseudo_labels names a folder that `fieldmark pseudo-label` wrote.")
-    read_json(folder / MANIFEST)
+        raise UserError(
+            f"{folder} has no {MANIFEST}. pseudo_labels names a folder that `fieldmark pseudo-label` wrote."
+        )
+    terms = [str(each["terms"]) for each in read_json(folder / MANIFEST).get("model_labelled_by", ())]
     table = read_table(folder / TABLE, *COLUMNS[:2])
-    names = zip(table.filled("species_code"), table.optional("scientific_name"), table.optional("common_name"), strict=True)
+    names = zip(
+        table.filled("species_code"),
+        table.optional("scientific_name"),
+        table.optional("common_name"),
+        strict=True,
+    )
     labels = [Species(*each) for each in names]
     positions = match(labels, collection.species)
     if others := sorted({label.code for label, at in zip(labels, positions, strict=True) if at is None}):
@@ -42,4 +49,5 @@ def with_pseudo_labels(collection: Collection, folder: Path) -> Collection:
     ]
     if not clips:
         raise UserError(f"{folder / TABLE} has no clip of a species in the training data.")
-    return replace(collection, recordings=(*collection.recordings, *sorted(clips, key=lambda clip: clip.key)))
+    recordings = (*collection.recordings, *sorted(clips, key=lambda clip: clip.key))
+    return replace(collection, recordings=recordings, terms=tuple(terms))

@@ -37,7 +37,11 @@ def read_marks(path: Path, label_column: str | None = None) -> list[Mark]:
     """A Raven selection table or Audacity labels. A selection that is listed once per view counts once."""
     if not path.stat().st_size:
         return []
-    marks = _read_raven(read_table(path, BEGIN, END), label_column) if has_columns(path, BEGIN) else _read_audacity(path)
+    marks = (
+        _read_raven(read_table(path, BEGIN, END), label_column)
+        if has_columns(path, BEGIN)
+        else _read_audacity(path)
+    )
     return list(dict.fromkeys(marks))
 
 

@@ -32,6 +32,7 @@ class Collection:
     species: tuple[Species, ...]
     recordings: tuple[Recording, ...]
     noise: tuple[Path, ...] = ()
+    terms: tuple[str, ...] = ()  # the licences of models that labelled any of it
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from .journal import log, logging_to
 from .model_zoo import AudioNetwork, Weights, check_backbone, starting_weights, write_weights
 from .predictor import Predictor
 from .predictors import open_model
-from .recipes import CropRecipe, SceneRecipe
 from .project import PATH_LISTS, SINGLE_PATHS, in_folder
 from .pseudo_table import with_pseudo_labels
+from .recipes import CropRecipe, SceneRecipe
 from .run_folder import Run
 from .run_predictor import RunPredictor
 from .schema import AudioConfig, Paths
@@ -53,8 +53,12 @@ def train_audio(
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
     taught_by = _open_teacher(config, out)
     curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
-    if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
-        assign_folds(collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
+    if (
+        config.folds is not None
+    ):  # tried on the tables alone first, so that a refusal comes before the decoding
+        assign_folds(
+            collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist
+        )
     hardware = hardwares.choose(config.device, config.precision)
     check_backbone(config.backbone)
     AudioNetwork(config, 1)
@@ -65,14 +69,21 @@ def train_audio(
         raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
     folds = np.full(len(corpus.recordings), NEVER_VALIDATED)
     if config.folds is not None:
-        folds = assign_folds(corpus.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
+        folds = assign_folds(
+            corpus.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist
+        )
 
-    run = Run(out, name or out.absolute().name, config, corpus.species, config.trained_folds, _absolute(paths))
+    run = Run(
+        out, name or out.absolute().name, config, corpus.species, config.trained_folds, _absolute(paths)
+    )
     run_folder.start(out)
     with logging_to(out / run_folder.LOG):
         _describe(run, corpus, folds, hardware)
         if taught_by:
             run = _credit_teacher(run, taught_by)
+        if terms := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.terms]))):
+            log.warning(f"{terms}. Those terms may reach this run and what is made with it.")
+            run = replace(run, terms=terms)
         recipe = (
             SceneRecipe(config, config.scenes, corpus, taught_by, paths.cache)
             if config.scenes
@@ -104,8 +115,6 @@ def _credit_teacher(run: Run, taught_by: Predictor) -> Run:
     if lacks := teacher.check_species(taught_by, run.species):
         log.warning(lacks)
         notes.append(lacks)
-    if taught_by.terms:
-        log.warning(f"{taught_by.terms}. Those terms may reach this run and what is made with it.")
     return replace(run, notes=tuple(notes), terms=taught_by.terms)
 
 
@@ -131,7 +140,9 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
 
 def _absolute(paths: Paths) -> Paths:
     lists = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
-    return replace(paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()})
+    return replace(
+        paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()}
+    )
 
 
 def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -> None:
@@ -167,7 +178,13 @@ def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -
 
 
 def _train_fold(
-    run: Run, corpus: Corpus, recipe: CropRecipe | SceneRecipe, folds: np.ndarray, fold: int | None, hardware: Hardware, start: Weights | None
+    run: Run,
+    corpus: Corpus,
+    recipe: CropRecipe | SceneRecipe,
+    folds: np.ndarray,
+    fold: int | None,
+    hardware: Hardware,
+    start: Weights | None,
 ) -> tuple[History, Scores | None]:
     config, seed = run.config, Seed(run.config.seed, fold)
     held_out = [at for at, each in enumerate(folds) if each == fold]

@@ -37,7 +37,11 @@ class Scores:
 
 
 def maximum_over_overlaps(
-    values: np.ndarray, from_start_s: np.ndarray, from_end_s: np.ndarray, start_s: np.ndarray, end_s: np.ndarray
+    values: np.ndarray,
+    from_start_s: np.ndarray,
+    from_end_s: np.ndarray,
+    start_s: np.ndarray,
+    end_s: np.ndarray,
 ) -> np.ndarray:
     """For each new window, the maximum of the rows of `values`, in time order, that overlap it; else 0."""
     firsts = np.searchsorted(from_end_s, start_s + TOUCHING_S)
@@ -51,7 +55,9 @@ def maximum_over_overlaps(
 
 
 def no_scores(species: Sequence[Species]) -> Scores:
-    return Scores(np.zeros(0, str), np.zeros(0), np.zeros(0), tuple(species), np.zeros((0, len(species)), np.float32))
+    return Scores(
+        np.zeros(0, str), np.zeros(0), np.zeros(0), tuple(species), np.zeros((0, len(species)), np.float32)
+    )
 
 
 def take_columns(values: np.ndarray, columns: Sequence[int | None]) -> np.ndarray:

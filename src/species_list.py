@@ -13,7 +13,9 @@ COMMON_COLUMNS = ("common_name", "primary_com_name", "species")
 
 def read_species_list(path: Path) -> tuple[Species, ...]:
     """A table with a column of codes or names, such as train.csv or a run's species.csv, works too."""
-    if key := next((name for name in CODE_COLUMNS + SCIENTIFIC_COLUMNS + COMMON_COLUMNS if has_columns(path, name)), None):
+    if key := next(
+        (name for name in CODE_COLUMNS + SCIENTIFIC_COLUMNS + COMMON_COLUMNS if has_columns(path, name)), None
+    ):
         table = read_table(path, key)
         columns = (table.filled(key), table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS))
         listed = [Species(*names) for names in zip(*columns, strict=True)]

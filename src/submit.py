@@ -56,26 +56,43 @@ def write_submission(
     )
     empty = NOCALL if competition.classes is None else "0"
     if not competition.has_audio:
-        log.warning(f"there is no test audio in {competition.audio} (Kaggle adds it to score), so every row is {empty}")
+        log.warning(
+            f"there is no test audio in {competition.audio} (Kaggle adds it to score), so every row is {empty}"
+        )
     parts = []
     files = deadline.pace(competition.soundscapes, ensemble.listener.predictors)
-    for soundscape, in_time in progress(files, what="Scoring", unit="file", total=len(competition.soundscapes)):
-        heard = ensemble.hear(soundscape, f"its rows are {empty}") if in_time and competition.has_audio else None
+    for soundscape, in_time in progress(
+        files, what="Scoring", unit="file", total=len(competition.soundscapes)
+    ):
+        heard = (
+            ensemble.hear(soundscape, f"its rows are {empty}") if in_time and competition.has_audio else None
+        )
         parts.append(ensemble.answer(soundscape, heard))
     answers = join(parts)
     competition.write_submission(out, answers, ensemble.species)
     if scores:
         competition.write_scores(Path(scores), answers, ensemble.species)
     with_birds = answers.chosen.any(axis=1).sum()
-    log.info(f"Wrote {out}: {len(answers.row_ids):,} {competition.name} rows, {with_birds:,} with a bird over the threshold")
+    log.info(
+        f"Wrote {out}: {len(answers.row_ids):,} {competition.name} rows, {with_birds:,} with a bird over the threshold"
+    )
     return Submission(out, competition, ensemble, answers)
 
 
 def _check_outputs(outputs: Sequence[Path], data: Path) -> None:
-    inputs = ("test.csv", "train.csv", "train_extended.csv", "train_metadata.csv", "solution.csv", "sample_submission.csv")
+    inputs = (
+        "test.csv",
+        "train.csv",
+        "train_extended.csv",
+        "train_metadata.csv",
+        "solution.csv",
+        "sample_submission.csv",
+    )
     taken = {(data / name).resolve() for name in inputs}
     for path in outputs:
         if path.resolve() in taken:
-            raise UserError(f"Writing {path} would replace one of the data's tables or another output. Choose another name.")
+            raise UserError(
+                f"Writing {path} would replace one of the data's tables or another output. Choose another name."
+            )
         taken.add(path.resolve())
         check_writable(path)

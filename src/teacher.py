@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from .audio import Decoder, regular_starts
+from .audio import Decoder, UnreadableAudio
 from .audio_cache import Sound, cache_entry, check_space
 from .errors import UserError, some
 from .infer import batches, predict
 from .journal import log, progress
 from .predictor import Predictor
+from .row_file import RowFile, open_rows, write_rows
 from .scores import take_columns
 from .species import Species, lacking, match
-from .row_file import RowFile, open_rows, write_rows
 
 HOP_S = 1.5
 
@@ -30,7 +30,9 @@ class Lesson:
     def curve(self, column: int, window_s: float, seconds: int) -> np.ndarray:
         """The species' highest probability in our window from each second on. NaN if the teacher lacks it."""
         values = self.file.read()[:, column]
-        return np.array([values[slice(*self._within(start, start + window_s))].max() for start in range(seconds)])
+        return np.array(
+            [values[slice(*self._within(start, start + window_s))].max() for start in range(seconds)]
+        )
 
     def heard(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
         """The highest probabilities and the mean embedding of a stretch."""
@@ -54,21 +56,32 @@ def check_species(teacher: Predictor, species: Sequence[Species]) -> str:
     )
 
 
-def prepare(teacher: Predictor, sounds: Sequence[Sound], species: Sequence[Species], rate_hz: int, cache: Path) -> dict[Sound, Lesson]:
+def prepare(
+    teacher: Predictor, sounds: Sequence[Sound], species: Sequence[Species], rate_hz: int, cache: Path
+) -> dict[Sound, Lesson]:
     """`rate_hz` is that of the sounds. The teacher hears the users' files at its own rate."""
     columns = match(species, teacher.species)
     settings = (teacher.fingerprint, columns, HOP_S)
     entries = {sound: cache_entry(cache / "teacher", sound.source, settings, ".npy") for sound in sounds}
     missing = [sound for sound, entry in entries.items() if not entry.is_file()]
-    log.info(f"Teacher {teacher.name}: {len(entries) - len(missing):,} of {len(entries):,} recordings are cached")
+    log.info(
+        f"Teacher {teacher.name}: {len(entries) - len(missing):,} of {len(entries):,} recordings are cached"
+    )
     if missing:
         silence = np.zeros((1, round(teacher.window_s * teacher.rate_hz)), np.float32)
         width = len(species) + teacher.predict(silence).embeddings.shape[1]
         windows = sum(sound.samples for sound in missing) / rate_hz / HOP_S
         check_space(cache, 2 * windows * width, f"Teaching {len(missing):,} recordings")
     for sound in progress(missing, what="Teacher", unit="recording"):
-        _write(entries[sound], teacher, sound.source, sound.samples / rate_hz, columns)
-    return {sound: Lesson(open_rows(entry), len(species), teacher.window_s) for sound, entry in entries.items()}
+        try:
+            _write(entries[sound], teacher, sound.source, sound.samples / rate_hz, columns)
+        except UnreadableAudio as error:  # it was read a moment ago, so the drive or the file has changed
+            raise UserError(
+                f"{sound.source} can no longer be read: {error}. Run again to go on without it."
+            ) from None
+    return {
+        sound: Lesson(open_rows(entry), len(species), teacher.window_s) for sound, entry in entries.items()
+    }
 
 
 def mean_embedding(lessons: Sequence[Lesson]) -> np.ndarray:
@@ -76,11 +89,17 @@ def mean_embedding(lessons: Sequence[Lesson]) -> np.ndarray:
     return sum(lesson.heard(0, 1e9)[1] for lesson in lessons) / np.float32(len(lessons))
 
 
-def _write(entry: Path, teacher: Predictor, source: Path, duration_s: float, columns: Sequence[int | None]) -> None:
+def _write(
+    entry: Path, teacher: Predictor, source: Path, duration_s: float, columns: Sequence[int | None]
+) -> None:
     count = round(max(duration_s - teacher.window_s, 0) / HOP_S) + 1
     starts = [round(window * HOP_S * teacher.rate_hz) for window in range(count)]
     rows = []
     for _, waveforms in batches(Decoder(source, teacher.rate_hz), starts, teacher.rate_hz, teacher.window_s):
         prediction = predict(teacher, waveforms)
-        rows.append(np.hstack([take_columns(prediction.probabilities, columns), prediction.embeddings]).astype(np.float16))
+        rows.append(
+            np.hstack([take_columns(prediction.probabilities, columns), prediction.embeddings]).astype(
+                np.float16
+            )
+        )
     write_rows(entry, np.concatenate(rows))

@@ -54,7 +54,9 @@ def fit(
     objective.to(accelerator.device)
     parameters = [*model.to(accelerator.device).parameters(), *objective.parameters()]
     # With no weight decay, AdamW is Adam.
-    optimizer = torch.optim.AdamW(parameters, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
+    )
     prepared, optimizer = accelerator.prepare(model, optimizer)
 
     history, batches = [], enumerate(loader)

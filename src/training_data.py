@@ -61,7 +61,10 @@ def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Co
         for absent, line in (
             (not (main_table.is_file() or unlisted), f"the list of recordings: {main_table} ({COMPETITION})"),
             (not (audio or unlisted), _looked_for(AUDIO, paths.data, paths.audio)),
-            (extra and not extra_table.is_file(), f"the list of extra recordings: {extra_table} ({EXTRA.source})"),
+            (
+                extra and not extra_table.is_file(),
+                f"the list of extra recordings: {extra_table} ({EXTRA.source})",
+            ),
             (extra and not extra_audio, _looked_for(EXTRA, paths.data, paths.extra_audio)),
             (needs_noise and not noise, _looked_for(NOISE, paths.data, paths.background)),
         )
@@ -94,7 +97,9 @@ def listed_species(data: Path, *, extra: bool = True) -> tuple[Species, ...]:
     for table in (data / EXTRA_TABLE, _main_table(data))[not extra :]:
         if table.is_file():
             species |= _read_listing(table, [], extra=False)[0]
-    return _named(birdclef.read_sample(data)[1] if birdclef.is_competition(data) else sorted(species), species, data)
+    return _named(
+        birdclef.read_sample(data)[1] if birdclef.is_competition(data) else sorted(species), species, data
+    )
 
 
 def _main_table(data: Path) -> Path:
@@ -118,7 +123,9 @@ def _read_species_folders(paths: Paths) -> list[Recording]:
         if not _is_named(folder, OTHER_FOLDERS):
             # The name keeps subfolders and the extension apart, as nothing says that two files are one recording.
             names = (file.relative_to(folder).as_posix().replace("/", "\\") for file in files)
-            recordings += [Recording(folder.name, name, file) for name, file in zip(names, files, strict=True)]
+            recordings += [
+                Recording(folder.name, name, file) for name, file in zip(names, files, strict=True)
+            ]
         elif files and not _is_named(folder, (*NOISE.patterns, *EXTRA.patterns, ".*")):
             log.warning(f"{folder} is not taken for a species, and is not trained on")
     return recordings
@@ -129,7 +136,9 @@ def _is_named(folder: Path, patterns: Iterable[str]) -> bool:
 
 
 def _folders_of(part: Part, data: Path) -> list[Path]:
-    return [folder for folder in sorted(data.glob("*")) if folder.is_dir() and _is_named(folder, part.patterns)]
+    return [
+        folder for folder in sorted(data.glob("*")) if folder.is_dir() and _is_named(folder, part.patterns)
+    ]
 
 
 def _find_part(part: Part, data: Path, named: Sequence[Path]) -> list[Path]:
@@ -145,7 +154,9 @@ def _looked_for(part: Part, data: Path, named: Sequence[Path]) -> str:
     return f"the {part.title}: {' or '.join(map(str, places))} ({part.source})"
 
 
-def _read_listing(path: Path, files: Sequence[Path], *, extra: bool) -> tuple[dict[str, Species], list[Recording]]:
+def _read_listing(
+    path: Path, files: Sequence[Path], *, extra: bool
+) -> tuple[dict[str, Species], list[Recording]]:
     # Cornell's own table has both columns, and its primary_label is a name.
     is_birdclef = has_columns(path, birdclef.CODE_COLUMN) and not has_columns(path, cornell.CODE_COLUMN)
     code_column = birdclef.CODE_COLUMN if is_birdclef else cornell.CODE_COLUMN
@@ -154,7 +165,9 @@ def _read_listing(path: Path, files: Sequence[Path], *, extra: bool) -> tuple[di
         raise UserError(f"{path} has no rows.")
     codes = table.filled(code_column)
     species: dict[str, Species] = {}
-    for code, scientific, common in zip(codes, table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS), strict=True):
+    for code, scientific, common in zip(
+        codes, table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS), strict=True
+    ):
         if code not in species or not species[code].scientific_name:
             species[code] = Species(code, scientific, common)
     # Tables say .mp3 whatever the files are. Where several formats exist, the cheapest to read wins.
@@ -164,18 +177,23 @@ def _read_listing(path: Path, files: Sequence[Path], *, extra: bool) -> tuple[di
     recordists = ("" if name.lower() == "unknown" else name for name in table.optional("author", "recordist"))
     others = map(birdclef.split_labels, table.optional("secondary_labels"))
     return species, [
-        Recording(code, stem, by_name.get((code.casefold(), stem.casefold())), extra, recordist, tuple(secondary))
+        Recording(
+            code, stem, by_name.get((code.casefold(), stem.casefold())), extra, recordist, tuple(secondary)
+        )
         for code, stem, recordist, secondary in zip(codes, stems, recordists, others, strict=True)
     ]
 
 
-def _with_known_secondary(recordings: Sequence[Recording], species: Sequence[Species]) -> tuple[Recording, ...]:
+def _with_known_secondary(
+    recordings: Sequence[Recording], species: Sequence[Species]
+) -> tuple[Recording, ...]:
     """Secondary labels, which may be names, as the codes of those that are among the species."""
     labels = sorted({label for recording in recordings for label in recording.secondary})
     positions = match([from_label(label) for label in labels], species)
     codes = {label: species[at].code for label, at in zip(labels, positions, strict=True) if at is not None}
     return tuple(
-        replace(each, secondary=tuple(codes[label] for label in each.secondary if label in codes)) for each in recordings
+        replace(each, secondary=tuple(codes[label] for label in each.secondary if label in codes))
+        for each in recordings
     )
 
 

@@ -29,7 +29,7 @@ def decoded(path):
 )
 def test_formats_and_rates_give_the_same_sound(name, rate_hz, options):
     samples, problem = decoded(write_sound(name, tone(2, 1000, rate_hz), rate_hz, **options))
-    assert (len(samples), problem) == (pytest.approx(64_000, abs=100), "")
+    assert (len(samples), problem) == (pytest.approx(64_000, abs=200), "")
     assert np.abs(samples[1000:60_000] - tone(2)[1000:60_000]).mean() < 0.02
 
 

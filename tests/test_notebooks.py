@@ -19,7 +19,9 @@ def execute(path, **settings):
     (cell,) = (cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", []))
     cell.source += "".join(f"\n{name} = {value!r}" for name, value in settings.items())
     NotebookClient(notebook, timeout=300).execute()
-    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+    return sum(
+        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+    )
 
 
 @pytest.fixture
@@ -36,8 +38,22 @@ def test_the_confidence_notebook_draws_main_and_extra_recordings(demo_run):
 
 
 def test_the_kernel_writes_what_submit_writes(kaggle, demo_run, data, run):
-    assert execute(kaggle / "kaggle_kernel.ipynb", INPUT="input", THRESHOLD=0.3, NEIGHBOUR_SUM=True, TOP_N=2) == 1
-    run("submit", "--model", demo_run, "--data", data, "--out", "s.csv", "--threshold=.3", "--neighbour-sum", "--top-n=2")
+    assert (
+        execute(kaggle / "kaggle_kernel.ipynb", INPUT="input", THRESHOLD=0.3, NEIGHBOUR_SUM=True, TOP_N=2)
+        == 1
+    )
+    run(
+        "submit",
+        "--model",
+        demo_run,
+        "--data",
+        data,
+        "--out",
+        "s.csv",
+        "--threshold=.3",
+        "--neighbour-sum",
+        "--top-n=2",
+    )
     assert rows_of("submission.csv") == rows_of("s.csv") != rows_of(demo_run / "submission.csv")
 
 
@@ -53,7 +69,16 @@ def test_without_test_audio_the_kernel_submits_and_rehearses(kaggle, capsys):
 
 
 def test_the_bundled_package_submits_without_the_training_libraries(kaggle, demo_run):
-    install = ["pip", "install", "-q", "--no-index", "--no-deps", "--target", "site", *kaggle.glob("wheels/*")]
+    install = [
+        "pip",
+        "install",
+        "-q",
+        "--no-index",
+        "--no-deps",
+        "--target",
+        "site",
+        *kaggle.glob("wheels/*"),
+    ]
     subprocess.run([sys.executable, "-m", *install], check=True)
     script = (
         "import sys, fieldmark.kernel as kernel; kernel.run_kernel('input', 's.csv');"

@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pytest
@@ -33,7 +32,11 @@ def test_a_resaved_table_gives_the_same_rows(text, encoding):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("5.0", "five", "line 2.*not a number"), ("whole", "é_5", "line 3.*twice"), ("seconds", "s", "needs a header")],
+    [
+        ("5.0", "five", "line 2.*not a number"),
+        ("whole", "é_5", "line 3.*twice"),
+        ("seconds", "s", "needs a header"),
+    ],
 )
 def test_a_wrong_table_names_the_line_and_the_cause(old, new, cause):
     with pytest.raises(UserError, match=cause):
@@ -62,11 +65,18 @@ def test_a_mark_labels_the_windows_that_hold_enough_of_it():
 
 def test_birdclef_labels_are_text_and_repeats_count_once():
     row = "f.ogg,00:01:00,00:01:05,0123;b\n"
-    assert birdclef.read_labels(write("l.csv", f"filename,start,end,primary_label\n{row}{row}")) == {"f_65": {"0123", "b"}}
+    assert birdclef.read_labels(write("l.csv", f"filename,start,end,primary_label\n{row}{row}")) == {
+        "f_65": {"0123", "b"}
+    }
     assert birdclef.split_labels("['a', '22']") == ["a", "22"]
     assert birdclef.split_labels("['']") == []
 
 
 def test_a_species_list_takes_birdnet_labels_and_bare_names():
-    listed = read_species_list(write("list.txt", "Turdus migratorius_American Robin\r\n\r\nBlue Jay\r\n", "utf-8-sig"))
-    assert [(each.scientific_name, str(each)) for each in listed] == [("Turdus migratorius", "American Robin"), ("", "Blue Jay")]
+    listed = read_species_list(
+        write("list.txt", "Turdus migratorius_American Robin\r\n\r\nBlue Jay\r\n", "utf-8-sig")
+    )
+    assert [(each.scientific_name, str(each)) for each in listed] == [
+        ("Turdus migratorius", "American Robin"),
+        ("", "Blue Jay"),
+    ]
