@@ -11,9 +11,7 @@ resnext50_extra = AudioConfig(
 resnext101_extra = AudioConfig(
     backbone="resnext101_32x8d.fb_wsl_ig1b_ft_in1k", epochs=30, batch_size=32, learning_rate=5e-4, extra=True
 )
-resnest50_mixup5 = AudioConfig(
-    backbone="resnest50_fast_1s1x64d", epochs=40, batch_size=64, learning_rate=1e-3
-)
+resnest50_mixup5 = AudioConfig(backbone="resnest50_fast_1s1x64d", epochs=40, batch_size=64, learning_rate=1e-3)
 resnest50_conf = replace(resnest50_mixup5, confidence_from="resnest50_mixup5")
 
 # The same recipe on a small network: the baseline that other recipes are measured against.
@@ -34,21 +32,38 @@ demo = AudioConfig(
     postprocess=PostProcess(neighbour_sum=False),
 )
 
+# Our recipe for a CPU: one small network, trained on composed scenes.
 laptop = AudioConfig(
     backbone="timm/resnet18.a1_in1k",
+    drop_stages=1,
+    neck=512,
     pooling="mean_max",
-    epochs=24,
+    epochs=22,
     batch_size=32,
-    learning_rate=2e-3,
-    warmup=0.1,
+    learning_rate=6e-3,
+    backbone_rate_share=0.4,
+    max_gradient_norm=1.0,
+    warmup=0.05,
     weight_decay=0.05,
     folds=None,
     extra="auto",
-    front_end=FrontEnd(
-        rate_hz=24_000, n_fft=1024, hop=752, n_mels=96, fmin_hz=50, fmax_hz=11_000, scaling="median"
-    ),
+    front_end=FrontEnd(rate_hz=24_000, n_fft=1024, hop=752, n_mels=64, fmin_hz=200, fmax_hz=10_500, scaling="median"),
     scenes=Scenes(),
     postprocess=PostProcess(neighbour_sum=False),
 )
+
+# The same, taught by the model that `--set teacher=FILE` names.
 laptop_distilled = replace(laptop, needs_teacher=True)
-birdclef = replace(laptop, group_by_recordist=True, folds="all")
+
+# The same at the size of a GPU and a competition's data, with a wider band for frogs, insects and mammals.
+birdclef = replace(
+    laptop,
+    backbone="timm/resnet50.a1_in1k",
+    neck=1024,
+    epochs=30,
+    batch_size=64,
+    folds="all",
+    group_by_recordist=True,
+    front_end=FrontEnd(rate_hz=32_000, n_fft=1024, hop=626, n_mels=128, fmin_hz=40, fmax_hz=15_000, scaling="median"),
+    scenes=Scenes(per_epoch=32_000),
+)

@@ -77,9 +77,7 @@ def train_original(
         for batch in islice(stream, len(batches.starts)):
             pictures, targets = (part.to(hardware.device) for part in batch)
             if rng.random() < config.augment.mixup_p:
-                pictures, targets = union_mixup(
-                    pictures, targets, torch.randperm(len(targets)), rng.beta(5, 5)
-                )
+                pictures, targets = union_mixup(pictures, targets, torch.randperm(len(targets)), rng.beta(5, 5))
             loss = binary_cross_entropy_with_logits(network.head(network.backbone(pictures)), targets)
             loss.backward()
             optimizer.step()
@@ -93,9 +91,7 @@ def train_ours(
 ) -> None:
     network = AudioNetwork(config, len(corpus.species)).on(hardware.device)
     examples, _, objective = CropRecipe(config, corpus).course(corpus.items, SEED, network.head.in_features)
-    schedule = Schedule(
-        epochs=batches.epochs, steps_per_epoch=len(batches.starts), learning_rate=1e-3, warmup=0
-    )
+    schedule = Schedule(epochs=batches.epochs, steps_per_epoch=len(batches.starts), learning_rate=1e-3, warmup=0)
     loader = make_loader(examples, batches, hardware, None)
     fit(network, objective, loader, schedule, mark, hardware=hardware, seed=SEED)
 
@@ -149,9 +145,7 @@ def main(arguments: Sequence[str]) -> None:
     unit = "CPU second" if hardware.device == "cpu" else "second"
     print(f"{config.backbone}, batches of {config.batch_size}, {hardware}, torch {torch.__version__}")
     print(f"the original's way  {original:8.1f} clips per {unit}")
-    print(
-        f"fieldmark           {ours:8.1f} clips per {unit}: {ours / original:.2f} times (target {LEAST_RATIO:g})"
-    )
+    print(f"fieldmark           {ours:8.1f} clips per {unit}: {ours / original:.2f} times (target {LEAST_RATIO:g})")
     print(f"one loader worker   {loader:8.1f} clips per CPU second (target {LEAST_LOADER_CLIPS_PER_S})")
     if ours / original < LEAST_RATIO or loader < LEAST_LOADER_CLIPS_PER_S:
         sys.exit("A target was missed.")

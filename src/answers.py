@@ -30,8 +30,7 @@ def answer(
     end_s = np.array([np.inf if row.end_s is None else row.end_s for row in rows])
     start_s = np.where(whole, 0, end_s - ROW_S)
     row_probabilities, row_votes = (
-        maximum_over_overlaps(values, scores.start_s, scores.end_s, start_s, end_s)
-        for values in (probabilities, votes)
+        maximum_over_overlaps(values, scores.start_s, scores.end_s, start_s, end_s) for values in (probabilities, votes)
     )
     row_votes[whole] = window_votes(row_probabilities[whole], thresholds, neighbour_sum=False)
     top_n = np.where(whole, whole_file_top_n(duration_s), settings.top_n)

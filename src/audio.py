@@ -122,9 +122,7 @@ class Decoder:
                 if stream:
                     yield stream.resample_chunk(nothing, last=True)
                 if not 1_000 <= rate_hz <= MAX_RATE_HZ:
-                    raise UnreadableAudio(
-                        f"its rate of {rate_hz:,} Hz is outside 1,000 to {MAX_RATE_HZ:,} Hz"
-                    )
+                    raise UnreadableAudio(f"its rate of {rate_hz:,} Hz is outside 1,000 to {MAX_RATE_HZ:,} Hz")
                 stream = soxr.ResampleStream(rate_hz, self.rate_hz, 1) if rate_hz != self.rate_hz else None
                 stream_rate_hz = rate_hz
             yield stream.resample_chunk(block) if stream else block

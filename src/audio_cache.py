@@ -66,9 +66,7 @@ def check_space(cache: Path, needed_bytes: float, doing: str) -> None:
     free = shutil.disk_usage(cache).free
     log.info(f"{doing} needs about {needed_bytes / 1e9:.2f} GB in {cache} ({free / 1e9:.0f} GB free)")
     if needed_bytes > free:
-        raise UserError(
-            f"There is not enough room in {cache}. Point CACHE_PATH in params.py at a larger disk."
-        )
+        raise UserError(f"There is not enough room in {cache}. Point CACHE_PATH in params.py at a larger disk.")
 
 
 def prepare(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[dict[Path, Sound], dict[Path, str]]:
@@ -90,9 +88,7 @@ def prepare(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[dict[Pa
 
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        lengths_s = progress(
-            pool.map(stated_seconds, entries), what="Sizing", unit="file", total=len(entries)
-        )
+        lengths_s = progress(pool.map(stated_seconds, entries), what="Sizing", unit="file", total=len(entries))
         total_s = sum(length_s for length_s in lengths_s if length_s <= MAX_RECORDING_HOURS * 3600)
         check_space(cache, total_s * rate_hz * BYTES_PER_SAMPLE, f"Decoding {len(entries):,} files")
         jobs = {source: pool.submit(_decode, source, entry, rate_hz) for source, entry in entries.items()}

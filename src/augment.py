@@ -31,9 +31,7 @@ class Noise:
         self.gaussian = AddGaussianNoise(*settings.gaussian_ratio, p=settings.gaussian_p)
         self.background = None
         if settings.background_p:
-            self.background = AddBackgroundNoise(
-                noise_clips, *settings.background_snr_db, p=settings.background_p
-            )
+            self.background = AddBackgroundNoise(noise_clips, *settings.background_snr_db, p=settings.background_p)
 
     def __call__(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         # audiomentations draws from the global random states.

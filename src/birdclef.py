@@ -37,7 +37,7 @@ def read_taxonomy(data: Path) -> dict[str, Species]:
         ("eBird_Taxonomy*.csv", "species_code", "sci_name", "primary_com_name"),
         ("taxonomy.csv", CODE_COLUMN, "scientific_name", "common_name"),
     )
-    names = {}
+    names: dict[str, Species] = {}
     for pattern, code, scientific, common in layouts:
         for path in sorted(data.glob(pattern)):
             table = read_table(path, code)
@@ -97,9 +97,7 @@ def read_probabilities(path: Path) -> tuple[list[str], list[str], np.ndarray]:
     table = read_table(path, "row_id")
     classes = _classes(table)
     columns = [table.header.index(code) for code in classes]
-    values = np.array(
-        [[table.number(at, row[column]) for column in columns] for at, row in enumerate(table.rows)]
-    )
+    values = np.array([[table.number(at, row[column]) for column in columns] for at, row in enumerate(table.rows)])
     return table.unique("row_id"), classes, values.reshape(len(table.rows), len(classes))
 
 

@@ -22,9 +22,7 @@ def find_model(path: Path) -> Path | None:
     """The model file, if `path` is one or the folder that it came in."""
     if path.suffix.lower() == ".tflite":
         return path
-    return next(
-        (file for name in MODEL_NAMES for file in sorted(path.glob(name)) if "MData" not in file.name), None
-    )
+    return next((file for name in MODEL_NAMES for file in sorted(path.glob(name)) if "MData" not in file.name), None)
 
 
 def find_labels(model: Path) -> Path:
@@ -61,13 +59,9 @@ class BirdNet:
             self._network.get_output_details(),
         )
         if list(sound["shape"]) != [1, self.rate_hz * self.window_s]:
-            raise UserError(
-                f"{path} does not take 3 s at 48 kHz. BirdNET's model for sound is {MODEL_NAMES[0]}."
-            )
+            raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET's model for sound is {MODEL_NAMES[0]}.")
         if logits["shape"][-1] != len(self.species):
-            raise UserError(
-                f"{path} has {logits['shape'][-1]} outputs, but {labels} has {len(self.species)} lines."
-            )
+            raise UserError(f"{path} has {logits['shape'][-1]} outputs, but {labels} has {len(self.species)} lines.")
         self._sound, self._logits, self._embedding = sound["index"], logits["index"], embedding["index"]
         log.info(f"BirdNET: {len(self.species):,} classes on the CPU. {TERMS}.")
 
@@ -78,9 +72,7 @@ class BirdNet:
             self._network.invoke()
             logits.append(self._network.get_tensor(self._logits)[0])
             embeddings.append(self._network.get_tensor(self._embedding)[0])
-        return Prediction(
-            1 / (1 + np.exp(-np.nan_to_num(logits, nan=-30).clip(-30, 30))), np.nan_to_num(embeddings)
-        )
+        return Prediction(1 / (1 + np.exp(-np.nan_to_num(logits, nan=-30).clip(-30, 30))), np.nan_to_num(embeddings))
 
 
 def _with_embedding(model_bytes: bytes) -> bytes:

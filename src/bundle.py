@@ -38,9 +38,7 @@ def write_bundle(
             has_birdnet = any(map(birdnet.find_model, sources))
             _download([*KAGGLE_LACKS, *(FOR_BIRDNET if has_birdnet else ())], draft / WHEELS)
         else:
-            log.warning(
-                f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(KAGGLE_LACKS)}"
-            )
+            log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(KAGGLE_LACKS)}")
         names: list[str] = []
         for source, files in zip(sources, contents, strict=True):
             name = "birdnet" if birdnet.find_model(source) else source.resolve().name
@@ -98,8 +96,6 @@ def _download(requirements: Sequence[str], folder: Path) -> None:
 
 
 def _run_module(failure: str, *arguments: str) -> None:
-    result = subprocess.run(
-        [sys.executable, "-m", *arguments], capture_output=True, text=True, errors="replace"
-    )
+    result = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise UserError(f"{failure}: {(result.stderr.strip().splitlines() or ['no reason given'])[-1]}")

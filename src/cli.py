@@ -20,12 +20,8 @@ app = typer.Typer(
 )
 
 Data = Annotated[Path | None, Option(metavar="DIR", help="The data folder. Default: the paths in params.py.")]
-Models = Annotated[
-    list[Path], Option("--model", metavar="RUN", help="A run, or BirdNET's .tflite. Repeat to blend.")
-]
-SpeciesList = Annotated[
-    Path | None, Option("--species", metavar="FILE", help="Answer for these species only.")
-]
+Models = Annotated[list[Path], Option("--model", metavar="RUN", help="A run, or BirdNET's .tflite. Repeat to blend.")]
+SpeciesList = Annotated[Path | None, Option("--species", metavar="FILE", help="Answer for these species only.")]
 OnDevice = Annotated[Device, Option("--device", help="Where networks run.")]
 Labels = Annotated[
     Path | None, Option(metavar="PATH", help="A table of labels, or a folder of Raven or Audacity files.")
@@ -35,9 +31,7 @@ Threshold = Annotated[float | None, Option(help="The least score that names a sp
 TopN = Annotated[int | None, Option(help="The most species in a 5 s row.")]
 NeighbourSum = Annotated[bool | None, Option(help="Also name what the windows on either side hold.")]
 Smoothing = Annotated[float | None, Option(help="The weight of neighbouring windows, 0 to 1.")]
-FileContext = Annotated[
-    float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")
-]
+FileContext = Annotated[float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
 TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
 
@@ -97,9 +91,7 @@ def submit(
     neighbour_sum: NeighbourSum = None,
     smoothing: Smoothing = None,
     file_context: FileContext = None,
-    deadline_min: Annotated[
-        float | None, Option(min=0, help="Drop networks as needed to end by then.")
-    ] = None,
+    deadline_min: Annotated[float | None, Option(min=0, help="Drop networks as needed to end by then.")] = None,
     device: OnDevice = "auto",
 ) -> None:
     """Write a Cornell or BirdCLEF submission."""
@@ -244,9 +236,7 @@ def init() -> None:
 
 
 def _postprocess(*values: object) -> dict[str, object]:
-    return dict(
-        zip(("threshold", "top_n", "neighbour_sum", "smoothing", "file_context"), values, strict=True)
-    )
+    return dict(zip(("threshold", "top_n", "neighbour_sum", "smoothing", "file_context"), values, strict=True))
 
 
 def main() -> None:

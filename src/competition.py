@@ -37,13 +37,9 @@ class Competition:
         }
         cornell.write_submission(path, self.row_ids, birds)
 
-    def write_scores(
-        self, path: Path, answers: Answers, species: Sequence[Species], *, verbatim: bool = False
-    ) -> None:
+    def write_scores(self, path: Path, answers: Answers, species: Sequence[Species], *, verbatim: bool = False) -> None:
         values = dict(zip(answers.row_ids, answers.probabilities, strict=True))
-        birdclef.write_probabilities(
-            path, self.row_ids, [each.code for each in species], values, verbatim=verbatim
-        )
+        birdclef.write_probabilities(path, self.row_ids, [each.code for each in species], values, verbatim=verbatim)
 
 
 def read_competition(data: Path) -> Competition:
@@ -79,9 +75,7 @@ def _read_birdclef(data: Path) -> Competition:
     files = find_audio(data / birdclef.TEST_AUDIO)
     lengths_s = {file.stem: stated_seconds(file) for file in files}
     usual_s = Counter(filter(None, lengths_s.values())).most_common(1) or [(0.0, 0)]
-    of_files = {
-        stem: birdclef.rows_of_file(stem, length_s or usual_s[0][0]) for stem, length_s in lengths_s.items()
-    }
+    of_files = {stem: birdclef.rows_of_file(stem, length_s or usual_s[0][0]) for stem, length_s in lengths_s.items()}
     # The sample lists every row in the scoring run. Before it, it holds a few rows as an illustration.
     if files and (len(row_ids) <= birdclef.PLACEHOLDER_ROWS or not rows.keys() & of_files.keys()):
         rows = of_files

@@ -41,16 +41,12 @@ class Confidence:
         peaks: dict[str, list[float]] = {}
         for recording in self.corpus.recordings:
             if recording.key in self.curves:
-                peaks.setdefault("extra" if recording.extra else "main", []).append(
-                    self.curves[recording.key].max()
-                )
+                peaks.setdefault("extra" if recording.extra else "main", []).append(self.curves[recording.key].max())
         return plots.curve_peaks(peaks)
 
     def most_uneven(self, *, extra: bool) -> str | None:
         """The recording whose crops the curve changes most, if there is one of that kind."""
-        keys = [
-            each.key for each in self.corpus.recordings if each.extra == extra and each.key in self.curves
-        ]
+        keys = [each.key for each in self.corpus.recordings if each.extra == extra and each.key in self.curves]
         return max(keys, key=lambda key: self.curves[key][:LONGEST_DRAWN_S].std(), default=None)
 
     def plot_recording(self, key: str) -> plots.Picture:
@@ -59,26 +55,18 @@ class Confidence:
             raise UserError(f"There is no curve for '{key}'.{did_you_mean(key, self.curves)}")
         front_end, curve, rng = self.run.config.front_end, self.curves[key], np.random.default_rng(0)
         sound = self.corpus.items[[each.key for each in self.corpus.recordings].index(key)].sound
-        shown = sound.read(
-            0, max(min(sound.samples, LONGEST_DRAWN_S * front_end.rate_hz), front_end.window_samples)
-        )
+        shown = sound.read(0, max(min(sound.samples, LONGEST_DRAWN_S * front_end.rate_hz), front_end.window_samples))
         picture = Spectrogram(front_end)(torch.from_numpy(shown)[None])[0, 0].numpy()
         duration_s = sound.samples / front_end.rate_hz
         starts_s = [draw_crop_start_s(rng, duration_s, front_end.window_s, curve) for _ in range(CROPS_DRAWN)]
         return plots.confidence_crops(key, picture, front_end, curve, np.array(starts_s))
 
 
-def compute_confidence(
-    model: Path | str, data: Path | str | None = None, *, device: Device = "auto"
-) -> Confidence:
+def compute_confidence(model: Path | str, data: Path | str | None = None, *, device: Device = "auto") -> Confidence:
     """Score the main and the extra recordings of the run `model`, and store the curves in it."""
     run = open_run(model)
     if run.paths is None or run.folds == (None,):
-        why = (
-            "was imported without its folds"
-            if run.paths is None
-            else "trained on every recording (folds=none)"
-        )
+        why = "was imported without its folds" if run.paths is None else "trained on every recording (folds=none)"
         raise UserError(f"{run.folder} {why}, so nothing is out of fold for it. Train a run with folds.")
     paths = run.paths if data is None else in_folder(load_paths(), Path(data))
     table = read_table(run.folder / run_folder.FOLDS, "recording", "fold")
@@ -87,16 +75,12 @@ def compute_confidence(
     known = {species.code for species in run.species}
     # Left out: the folds that were not trained. Those without a fold are shared out among the networks.
     usable = ("", *map(str, run.folds))
-    wanted = tuple(
-        each for each in collection.recordings if each.code in known and folds.get(each.key, "") in usable
-    )
+    wanted = tuple(each for each in collection.recordings if each.code in known and folds.get(each.key, "") in usable)
     if not any(folds.get(recording.key) for recording in wanted):
         raise UserError(f"{paths.data} has none of the recordings that {run.folder} held out.")
     corpus = corpora.prepare(Collection(run.species, wanted), run.config.front_end.rate_hz, paths.cache, {})
     if trained_on := sum(folds.get(recording.key) == "" for recording in corpus.recordings):
-        log.warning(
-            f"every fold trained on {trained_on:,} of the recordings, so their curves are not out of fold"
-        )
+        log.warning(f"every fold trained on {trained_on:,} of the recordings, so their curves are not out of fold")
 
     hardware, curves = choose(device), {}
     owners = [

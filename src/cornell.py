@@ -19,9 +19,7 @@ def read_test_rows(path: Path) -> tuple[dict[str, list[Row]], list[str]]:
         raise UserError(f"{path} has no rows.")
     row_ids = table.unique("row_id")
     rows: dict[str, list[Row]] = {}
-    columns = zip(
-        row_ids, table.optional("site"), table.optional("seconds"), table.filled("audio_id"), strict=True
-    )
+    columns = zip(row_ids, table.optional("site"), table.optional("seconds"), table.filled("audio_id"), strict=True)
     for at, (row_id, site, seconds, audio_id) in enumerate(columns):
         end_s = None
         if not is_whole_file(site):

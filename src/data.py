@@ -24,9 +24,7 @@ class Seed:
     fold: int | None
 
     def rng(self, stream: int, first: int = 0, second: int = 0) -> np.random.Generator:
-        return np.random.default_rng(
-            [self.value, 0 if self.fold is None else self.fold + 1, stream, first, second]
-        )
+        return np.random.default_rng([self.value, 0 if self.fold is None else self.fold + 1, stream, first, second])
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,7 @@ class Crops(Dataset[Example]):
 
     def __getitem__(self, key: tuple[int, int]) -> Example:
         item, rng, front_end = self.items[key[1]], self.seed.rng(EXAMPLE, *key), self.front_end
-        start_s = draw_crop_start_s(
-            rng, item.sound.samples / front_end.rate_hz, front_end.window_s, item.curve
-        )
+        start_s = draw_crop_start_s(rng, item.sound.samples / front_end.rate_hz, front_end.window_s, item.curve)
         crop = item.sound.read(round(start_s * front_end.rate_hz), front_end.window_samples)
         target = np.zeros(self.n_species, np.float32)
         target[item.label] = 1
@@ -99,6 +95,4 @@ def make_loader(
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = 0 if hardware.device == "cpu" else min(cores, MOST_WORKERS)
-    return DataLoader(
-        examples, batch_sampler=batches, num_workers=workers, pin_memory=hardware.device == "cuda"
-    )  # type: ignore[arg-type]
+    return DataLoader(examples, batch_sampler=batches, num_workers=workers, pin_memory=hardware.device == "cuda")

@@ -32,15 +32,10 @@ class Deadline:
             began = self.clock()
             cost = spent_s / heard_s if heard_s else 0.0
             usable_s = USABLE_SHARE * max(self.ends - began, 0)
-            if (
-                cost * audio_left_s > usable_s
-                and (kept := _drop(predictors, usable_s / (cost * audio_left_s))) < 1
-            ):
+            if cost * audio_left_s > usable_s and (kept := _drop(predictors, usable_s / (cost * audio_left_s))) < 1:
                 cost, heard_s, spent_s = cost * kept, 0.0, 0.0
             if cost * length_s >= usable_s:
-                log.warning(
-                    f"out of time: the rows of the last {len(soundscapes) - at:,} files are left without birds"
-                )
+                log.warning(f"out of time: the rows of the last {len(soundscapes) - at:,} files are left without birds")
                 yield from ((rest, False) for rest in soundscapes[at:])
                 return
             yield soundscape, True

@@ -76,18 +76,14 @@ def open_ensemble(
     predictors = [open_model(model, device) for model in models]
     fingerprints = [predictor.fingerprint for predictor in predictors]
     if twice := [each.path for at, each in enumerate(predictors) if each.fingerprint in fingerprints[:at]]:
-        raise UserError(
-            f"{twice[0]} has the same weights as an earlier --model. Name each once; `tune` weighs them."
-        )
+        raise UserError(f"{twice[0]} has the same weights as an earlier --model. Name each once; `tune` weighs them.")
     species = _choose_species(predictors, listed, asked)
     listener = Listener(predictors, tuple(listed) if fixed_columns else species, frozenset(species))
 
     tuning = find_tuning([predictor.path for predictor in predictors], fingerprints)
     given = {name: value for name, value in (changes or {}).items() if value is not None}
     settings = build(PostProcess, asdict((tuning or predictors[0]).postprocess) | given)
-    ensemble = Ensemble(
-        listener, (1.0,) * len(models), settings, np.full(len(listener.species), settings.threshold)
-    )
+    ensemble = Ensemble(listener, (1.0,) * len(models), settings, np.full(len(listener.species), settings.threshold))
     if tuning:
         own = {} if "threshold" in given else tuning.thresholds
         ensemble = replace(
@@ -97,10 +93,7 @@ def open_ensemble(
             tuned_on=str(tuning.report["labels"]),
         )
     origin = "tuned" if tuning else f"from {predictors[0].name}"
-    log.info(
-        f"Post-processing ({origin}): "
-        + ", ".join(f"{name} {value}" for name, value in asdict(settings).items())
-    )
+    log.info(f"Post-processing ({origin}): " + ", ".join(f"{name} {value}" for name, value in asdict(settings).items()))
     return ensemble
 
 
@@ -111,17 +104,10 @@ def _choose_species(
     wanted = listed or known
     if asked is not None:
         # A list may give a bare name, and the models' or the data's entry for it has the others.
-        named = [
-            species if at is None else known[at]
-            for species, at in zip(asked, match(asked, known), strict=True)
-        ]
-        found = [
-            a if a is not None else b for a, b in zip(match(asked, wanted), match(named, wanted), strict=True)
-        ]
+        named = [species if at is None else known[at] for species, at in zip(asked, match(asked, known), strict=True)]
+        found = [a if a is not None else b for a, b in zip(match(asked, wanted), match(named, wanted), strict=True)]
         if absent := [species for species, at in zip(asked, found, strict=True) if at is None]:
-            log.warning(
-                f"on the species list, but not in the {'data' if listed else 'models'}: {some(absent, 30)}"
-            )
+            log.warning(f"on the species list, but not in the {'data' if listed else 'models'}: {some(absent, 30)}")
         wanted = [wanted[at] for at in sorted({at for at in found if at is not None})]
     for predictor in predictors:
         lacks = lacking(wanted, predictor.species)

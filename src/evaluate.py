@@ -57,9 +57,7 @@ def evaluate_models(
         log.warning(
             "the post-processing was tuned on these labels, so these figures flatter it; `tune` cross-validates"
         )
-    log.info(
-        f"{len(hearing.truth):,} rows of {len(hearing.files):,} files, {len(hearing.ensemble.species):,} species"
-    )
+    log.info(f"{len(hearing.truth):,} rows of {len(hearing.files):,} files, {len(hearing.ensemble.species):,} species")
     for name, value in overall.items():
         log.info(f"  {TITLES[name]:<48}{'undefined' if isnan(value) else f'{value:.3f}'}")
 
@@ -120,7 +118,5 @@ def _write_species(hearing: Hearing, answers: Answers, out: Path) -> None:
     drawn = np.sort(busiest[involved[busiest] > 0])
     names = [str(species[at]) for at in drawn]
     truth, chosen, probabilities = truth[:, drawn], chosen[:, drawn], probabilities[:, drawn]
-    plots.precision_recall(names, truth, probabilities, precision[drawn], recall[drawn]).save(
-        out / PRECISION_RECALL
-    )
+    plots.precision_recall(names, truth, probabilities, precision[drawn], recall[drawn]).save(out / PRECISION_RECALL)
     plots.confusion([*names, NOCALL], metrics.confusions(truth, chosen)).save(out / CONFUSION)

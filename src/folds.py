@@ -12,9 +12,7 @@ from .recordings import Recording
 NEVER_VALIDATED = -1
 
 
-def assign_folds(
-    recordings: Sequence[Recording], n_folds: int, seed: int, *, by_recordist: bool
-) -> np.ndarray:
+def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by_recordist: bool) -> np.ndarray:
     """Each recording's fold, stratified by species.
 
     Extra recordings are never validated on. Nor is a species' only recording, or only recordist, so that

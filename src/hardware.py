@@ -33,9 +33,7 @@ def choose(device: Device = "auto", precision: Precision = "auto") -> Hardware:
     if not present[chosen]:
         raise UserError(f"PyTorch finds no {chosen} device here. Set device to cpu or auto.")
     if precision == "fp16" and chosen != "cuda":
-        raise UserError(
-            f"fp16 needs a CUDA device, and this is {chosen}. Set precision to auto, fp32 or bf16."
-        )
+        raise UserError(f"fp16 needs a CUDA device, and this is {chosen}. Set precision to auto, fp32 or bf16.")
     return Hardware(chosen, _fastest_precision(chosen) if precision == "auto" else precision)
 
 

@@ -50,19 +50,14 @@ def hear_labelled(
     asked = [(at, row) for at, soundscape in enumerate(labelled.soundscapes) for row in soundscape.rows]
     truth = labelled.truth([row.row_id for _, row in asked], ensemble.species)
     heard = [
-        ensemble.hear(each, "it is left out")
-        for each in progress(labelled.soundscapes, what="Scoring", unit="file")
+        ensemble.hear(each, "it is left out") for each in progress(labelled.soundscapes, what="Scoring", unit="file")
     ]
     if not any(heard):
         raise UserError("None of the labelled soundscapes could be read.")
     kept = np.array([heard[at] is not None for at, _ in asked])
     return Hearing(
         ensemble,
-        [
-            (soundscape, scores)
-            for soundscape, scores in zip(labelled.soundscapes, heard, strict=True)
-            if scores
-        ],
+        [(soundscape, scores) for soundscape, scores in zip(labelled.soundscapes, heard, strict=True) if scores],
         truth[kept],
         np.array([at for at, _ in asked])[kept],
         np.array([row.end_s is not None for _, row in asked])[kept],

@@ -46,9 +46,7 @@ def import_weights(
         out or paths.output / name,
     )
     if not species:
-        raise UserError(
-            f"The species come from train.csv, which is not in {paths.data}. Give --data its folder."
-        )
+        raise UserError(f"The species come from train.csv, which is not in {paths.data}. Give --data its folder.")
     run_folder.check_free(out, overwrite=overwrite)
     numbers = [int(found[1]) for file in files if (found := re.search(r"_(\d+)$", file.stem))]
     folds = tuple(numbers if len(set(numbers)) == len(files) else range(len(files)))

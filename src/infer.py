@@ -76,9 +76,7 @@ class Listener:
         for (rate_hz, window_s), members in shapes.items():  # models of one shape share the decoding
             decoder = Decoder(path, rate_hz)
             found |= self._score(decoder, window_s, members)
-        rows = max(
-            1, ceil(min(decoder.seconds, max(each.end_s[-1] for each in found.values())) / ROW_S - 1e-6)
-        )
+        rows = max(1, ceil(min(decoder.seconds, max(each.end_s[-1] for each in found.values())) / ROW_S - 1e-6))
         start_s = np.arange(rows) * ROW_S
         absent = np.full((rows, len(self.species)), np.nan, np.float32)
         no_vote = Scores(np.full(rows, path.name), start_s, start_s + ROW_S, self.species, absent)
@@ -90,9 +88,7 @@ class Listener:
 
     def _score(self, decoder: Decoder, window_s: float, members: Sequence[int]) -> dict[int, Scores]:
         starts, values = [], {at: list[np.ndarray]() for at in members}
-        for start_s, waveforms in batches(
-            decoder, row_starts(decoder.rate_hz, window_s), decoder.rate_hz, window_s
-        ):
+        for start_s, waveforms in batches(decoder, row_starts(decoder.rate_hz, window_s), decoder.rate_hz, window_s):
             starts.append(start_s)
             for at in members:
                 values[at].append(
@@ -101,6 +97,5 @@ class Listener:
         start_s = np.concatenate(starts)
         files = np.full(len(start_s), decoder.path.name)
         return {
-            at: Scores(files, start_s, start_s + window_s, self.species, np.concatenate(values[at]))
-            for at in members
+            at: Scores(files, start_s, start_s + window_s, self.species, np.concatenate(values[at])) for at in members
         }

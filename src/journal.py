@@ -52,6 +52,4 @@ def progress(items: Any = None, *, what: str, unit: str, total: int | None = Non
     """A progress bar on a terminal. In a file or a notebook, a line now and then."""
     if sys.stderr.isatty():
         return tqdm(items, desc=what, unit=unit, total=total, leave=False)
-    return _Lines(
-        items, desc=what, unit=unit, total=total, delay=30, mininterval=30, maxinterval=60, leave=False
-    )
+    return _Lines(items, desc=what, unit=unit, total=total, delay=30, mininterval=30, maxinterval=60, leave=False)

@@ -34,16 +34,12 @@ def run_kernel(
     `models` picks from the bundle by name. `test_hours` is the hidden test set's length, for the projection.
     """
     root = Path(input_folder)
-    bundle = _attached(
-        root, "bundle that `fieldmark bundle` wrote", lambda at: (at / BUNDLE_MANIFEST).is_file()
-    )
+    bundle = _attached(root, "bundle that `fieldmark bundle` wrote", lambda at: (at / BUNDLE_MANIFEST).is_file())
     data = _attached(root, "competition", _is_competition)
     held = read_json(bundle / BUNDLE_MANIFEST)["models"]
     names = [models] if isinstance(models, str) else models or held
     if unknown := [name for name in names if name not in held]:
-        raise UserError(
-            f"The bundle has no model '{unknown[0]}'.{did_you_mean(unknown[0], held)} It has {some(held)}."
-        )
+        raise UserError(f"The bundle has no model '{unknown[0]}'.{did_you_mean(unknown[0], held)} It has {some(held)}.")
     log.info(f"Competition: {data}. Models: {', '.join(names)}.")
     folders = [bundle / MODELS / name for name in names]
     submission = write_submission(folders, data, out, postprocess=postprocess, deadline_s=deadline_s)
@@ -92,6 +88,4 @@ def _rehearse(ensemble: Ensemble, data: Path, test_hours: float, deadline_s: flo
         f"{test_hours:g} hours of test audio would take about {projected_s / 60:,.1f} min"
     )
     if deadline_s is not None and projected_s > deadline_s:
-        log.warning(
-            f"that is past the deadline of {deadline_s / 60:,.0f} min, so the scoring run will drop networks"
-        )
+        log.warning(f"that is past the deadline of {deadline_s / 60:,.0f} min, so the scoring run will drop networks")

@@ -51,12 +51,9 @@ def read_solution(path: Path) -> Labels:
         return cornell.read_birds(path)
     row_ids, classes, values = birdclef.read_probabilities(path)
     if not np.isin(values, (0, 1)).all():
-        raise UserError(
-            f"{path} holds other values than 0 and 1, so it is no solution. The submission comes first."
-        )
+        raise UserError(f"{path} holds other values than 0 and 1, so it is no solution. The submission comes first.")
     return {
-        row_id: frozenset(classes[at] for at in row.nonzero()[0])
-        for row_id, row in zip(row_ids, values, strict=True)
+        row_id: frozenset(classes[at] for at in row.nonzero()[0]) for row_id, row in zip(row_ids, values, strict=True)
     }
 
 
@@ -69,9 +66,7 @@ def read_labelled(data: Path, labels: Path | None = None, label_column: str | No
     labels = labels or next(iter(tables), data)
     if labels.is_dir():
         files = [path for path in sorted(labels.rglob("*")) if path.suffix.lower() == ".txt"]
-        visible = [
-            path for path in files if not any(part.startswith(".") for part in path.relative_to(labels).parts)
-        ]
+        visible = [path for path in files if not any(part.startswith(".") for part in path.relative_to(labels).parts)]
         found = _from_marks([path for path in visible if raven.is_label_file(path)], data, label_column)
     elif raven.is_label_file(labels) and not has_columns(labels, "row_id"):
         found = _from_marks([labels], data, label_column)
@@ -91,17 +86,11 @@ def _from_solution(path: Path, data: Path) -> LabelledAudio:
         rows, row_ids = cornell.read_test_rows(data / cornell.TEST_TABLE)
         if labels.keys() & set(row_ids):
             if unlisted := labels.keys() - set(row_ids):
-                raise UserError(
-                    f"{path} has rows that {cornell.TEST_TABLE} lacks: {some(sorted(unlisted), 3)}."
-                )
-            asked = {
-                name: kept for name in rows if (kept := [row for row in rows[name] if row.row_id in labels])
-            }
+                raise UserError(f"{path} has rows that {cornell.TEST_TABLE} lacks: {some(sorted(unlisted), 3)}.")
+            asked = {name: kept for name in rows if (kept := [row for row in rows[name] if row.row_id in labels])}
             return LabelledAudio(with_audio(asked, find_audio(data / cornell.TEST_AUDIO)), labels)
     own_audio = find_audio(data / birdclef.LABELLED_AUDIO) if path.name == birdclef.LABELS else []
-    return LabelledAudio(
-        with_audio(birdclef.rows_by_file(labels, path), own_audio or find_audio(data)), labels
-    )
+    return LabelledAudio(with_audio(birdclef.rows_by_file(labels, path), own_audio or find_audio(data)), labels)
 
 
 def _from_marks(tables: Iterable[Path], data: Path, label_column: str | None) -> LabelledAudio:
@@ -117,7 +106,7 @@ def _from_marks(tables: Iterable[Path], data: Path, label_column: str | None) ->
             elif read:
                 log.warning(f"left out {table}: no audio in {data} is named like {name or 'it'}")
 
-    soundscapes, labels = [], {}
+    soundscapes, labels = [], Labels()
     for audio, marked in progress(sorted(marks.items()), what="Measuring", unit="file"):
         name = audio.relative_to(data).as_posix()
         try:

@@ -17,9 +17,7 @@ def band_centres_hz(front_end: FrontEnd) -> np.ndarray:
 def pitched(power: np.ndarray, centres_hz: np.ndarray, ratio: float) -> np.ndarray:
     """Every frequency times `ratio`, to the nearest band. Bands that come from outside the range are silent."""
     bands = len(centres_hz)
-    sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(
-        int
-    )
+    sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(int)
     return power[:, sources] * (sources >= 0)
 
 
@@ -40,15 +38,36 @@ def colour(rng: np.random.Generator, bands: int, spread_db: float) -> np.ndarray
 def reverberant(power: np.ndarray, decay_frames: float, wet: float) -> np.ndarray:
     """With an exponential tail that holds `wet` times the sound's energy."""
     kept = np.exp(-1 / decay_frames)
-    return power + lfilter(np.float32([0, wet * (1 - kept)]), np.float32([1, -kept]), power, axis=0)
+    return power + lfilter(*np.array([[0, wet * (1 - kept)], [1, -kept]], np.float32), power, axis=0)
 
 
-def gain_for_snr(bird: np.ndarray, prominence: np.ndarray, noise: np.ndarray, snr_db: float) -> float:
+def masked(rng: np.random.Generator, power: np.ndarray) -> np.ndarray:
+    """Without a stretch of time and a few bands, so that no single phrase or overtone decides."""
+    kept, (frames, bands) = power.copy(), power.shape
+    length, width = rng.integers(frames * 2 // 5 + 1), rng.integers(bands // 8)
+    kept[rng.integers(frames - length) :][:length] = 0
+    kept[:, rng.integers(bands - width) :][:, :width] *= 0.01
+    return kept
+
+
+def levelled(power: np.ndarray) -> np.ndarray:
+    """At a level of 1 in the bands where birds sing, however much rumble lies below them."""
+    upper = power.mean(axis=0)[power.shape[1] // 5 :]
+    return power / (np.median(upper) + 1e-3 * power.mean() + TINY)
+
+
+def prominence(power: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """A weight for each band, which nearly all goes to those that stand highest above their floor."""
+    # A band that a codec left empty has a floor so low that anything would stand out from it.
+    return np.log1p(power.mean(axis=0) / np.maximum(floor, np.median(floor) / 7)) ** 6
+
+
+def gain_for_snr(bird: np.ndarray, weights: np.ndarray, noise: np.ndarray, snr_db: float) -> float:
     """Judged in the bands where the bird stands out, so that rumble far below it does not count.
 
-    All have shape (mels,): the mean power of the bird and of the noise, and each band's weight.
+    All have shape (mels,): the mean power of the bird, its `prominence`, and the mean power of the noise.
     """
-    if not prominence.any():
+    if not weights.any() or not bird.any():
         return 0.0
-    log_snr = prominence @ (np.log(bird + TINY) - np.log(noise + TINY)) / prominence.sum()
+    log_snr = weights @ (np.log(bird + 1e-6 * bird.max() + TINY) - np.log(noise + TINY)) / weights.sum()
     return float(10 ** (snr_db / 10) * np.exp(-log_snr))

@@ -30,7 +30,7 @@ def average_precisions(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Per species; NaN for one without a positive row."""
     from sklearn.metrics import average_precision_score  # a second to import, which `score` rarely needs
 
-    return _per_species(average_precision_score, truth, scores, truth.any(axis=0))
+    return _per_species(average_precision_score, truth, scores, truth.sum(axis=0) > 0)
 
 
 def cmap(truth: np.ndarray, scores: np.ndarray) -> float:
@@ -48,7 +48,8 @@ def macro_auc(truth: np.ndarray, scores: np.ndarray) -> float:
     """BirdCLEF's metric since 2024: the mean ROC-AUC of the species that have a positive and a negative row."""
     from sklearn.metrics import roc_auc_score
 
-    return _mean_of_known(_per_species(roc_auc_score, truth, scores, truth.any(axis=0) & ~truth.all(axis=0)))
+    positives = truth.sum(axis=0)
+    return _mean_of_known(_per_species(roc_auc_score, truth, scores, (positives > 0) & (positives < len(truth))))
 
 
 def confusions(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import resnest.torch
 import timm
@@ -17,6 +18,7 @@ from .schema import AudioConfig
 from .storage import replacing
 
 RESNEST = "resnest50_fast_1s1x64d"  # the one published network that timm lacks
+RARE_LOGIT = -4.0  # most species are absent from a scene, and the first steps need not be spent on that
 Weights = dict[str, Tensor]
 
 # Its advice about tokens and retries would bury the one message that says what to do.
@@ -26,39 +28,35 @@ logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 class AudioNetwork(nn.Module):
     """Pictures (clips, 1, mels, frames) to logits (clips, species) and embeddings (clips, features)."""
 
-    def __init__(self, config: AudioConfig, n_species: int, *, download: bool = False) -> None:
+    def __init__(self, config: AudioConfig, n_species: int) -> None:
         super().__init__()
         self.channels, self.pooling = config.front_end.channels, config.pooling
-        self.backbone = _backbone(config, download)
-        self.x = dict(
-            (s.split(":")[0], float(s.split(":")[1])) for s in (config.scenes.x if config.scenes else ())
-        )
-        if self.x.get("coord"):
-            self.band_bias = nn.Parameter(torch.zeros(64, (config.front_end.n_mels + 1) // 2, 1))
-        if self.pooling == "attention":
-            self.attend = nn.Conv1d(512, 512, 1)
-        self.head = nn.Linear(self._embedding_size(config), n_species)
+        self.backbone: Any = _backbone(config, download=False)
+        if config.drop_stages:
+            _drop_stages(self.backbone, config)
+        self.neck: nn.Module = nn.Identity()
+        features = self._embedding_size(config)
+        if config.neck:
+            widening = nn.Conv2d(features, features := config.neck, 1, bias=False)
+            self.neck = nn.Sequential(widening, nn.BatchNorm2d(features), nn.ReLU())
+        self.head = nn.Linear(features, n_species)
         if config.scenes:
-            nn.init.constant_(self.head.bias, -4)
+            nn.init.constant_(self.head.bias, RARE_LOGIT)
 
     def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.embed(pictures)
-        return self.head(nn.functional.dropout(embeddings, self.x.get("drop", 0), self.training)), embeddings
+        return self.head(embeddings), embeddings
 
     def embed(self, pictures: Tensor) -> Tensor:
         pictures = pictures.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
-        if self.pooling == "mean":
+        if self.pooling == "mean" and isinstance(self.neck, nn.Identity):
             return self.backbone(pictures)
-        if self.x.get("coord"):
-            stem = self.backbone.conv1(pictures)
-            b = self.backbone
-            features = b.layer4(b.layer3(b.layer2(b.layer1(b.maxpool(b.act1(b.bn1(stem) + self.band_bias))))))
-        else:
-            features = self.backbone.forward_features(pictures)
-        over_time = features.flatten(1, 2) if self.pooling == "bands" else features.mean(dim=2)
-        if self.pooling == "attention":
-            return 2 * (over_time * self.attend(over_time).softmax(dim=2)).sum(dim=2)
-        return over_time.mean(dim=2) + over_time.amax(dim=2)
+        over_time = self.neck(self.backbone.forward_features(pictures)).mean(dim=2)
+        return over_time.mean(dim=2) + (over_time.amax(dim=2) if self.pooling == "mean_max" else 0)
+
+    def start_from(self, weights: Weights) -> None:
+        """Load `starting_weights`, which also hold the stages that were dropped."""
+        self.backbone.load_state_dict({name: weights[name] for name in self.backbone.state_dict()})
 
     def on(self, device: torch.device | str) -> "AudioNetwork":
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -87,9 +85,7 @@ def check_backbone(name: str) -> None:
         raise UserError(f"There is no backbone '{name}'.{hint} Any name from timm.list_models() works.")
     tagged = timm.list_pretrained(f"{architecture}.*")
     if tag and _timm_name(name) not in tagged:
-        raise UserError(
-            f"timm has no weights '{tag}' for {architecture}.{did_you_mean(_timm_name(name), tagged)}"
-        )
+        raise UserError(f"timm has no weights '{tag}' for {architecture}.{did_you_mean(_timm_name(name), tagged)}")
 
 
 def starting_weights(config: AudioConfig) -> Weights | None:
@@ -97,8 +93,8 @@ def starting_weights(config: AudioConfig) -> Weights | None:
     if not config.pretrained:
         return None
     if config.weights is None:
-        return AudioNetwork(config, 1, download=True).backbone.state_dict()
-    backbone = AudioNetwork(config, 1).backbone
+        return _backbone(config, download=True).state_dict()
+    backbone = _backbone(config, download=False)
     path = Path(config.weights).expanduser()
     weights = {name.removeprefix("backbone."): tensor for name, tensor in read_weights(path).items()}
     expected = backbone.state_dict()
@@ -115,6 +111,7 @@ def read_weights(path: Path) -> Weights:
     """Tensors from a safetensors or torch file. Nothing in the file is ever run."""
     if not path.is_file():
         raise UserError(f"There is no weights file {path}.")
+    stored: object
     try:
         if path.suffix == ".safetensors":
             stored = load_file(path)
@@ -126,7 +123,7 @@ def read_weights(path: Path) -> Weights:
             "as torch.save(model.state_dict(), FILE) or safetensors writes them."
         ) from None
     if isinstance(stored, Mapping):
-        stored = next((stored[key] for key in ("state_dict", "model") if key in stored), stored)
+        stored = stored.get("state_dict", stored.get("model", stored))
     if not isinstance(stored, Mapping) or not all(isinstance(each, Tensor) for each in stored.values()):
         raise UserError(f"{path} is not a state dict: a mapping from names to tensors.")
     return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}
@@ -156,7 +153,16 @@ def _timm_name(name: str) -> str:
     return re.sub(r"^(hf[-_]hub:)?timm/", "", name)
 
 
-def _backbone(config: AudioConfig, download: bool) -> nn.Module:
+def _drop_stages(backbone: Any, config: AudioConfig) -> None:
+    try:
+        backbone.prune_intermediate_layers([-1 - config.drop_stages], prune_norm=True)
+    except (AttributeError, AssertionError, IndexError):
+        raise UserError(
+            f"The last {config.drop_stages} stages of {config.backbone} cannot be dropped. Use --set drop_stages=0."
+        ) from None
+
+
+def _backbone(config: AudioConfig, *, download: bool) -> nn.Module:
     """A network without its classifier, which returns pooled features."""
     check_backbone(config.backbone)
     front_end = config.front_end
@@ -173,9 +179,7 @@ def _backbone(config: AudioConfig, download: bool) -> nn.Module:
         return timm.create_model(name, download, num_classes=0, in_chans=front_end.channels, **size)  # type: ignore[arg-type]
     except Exception as error:  # hubs, HTTP clients and architectures each have their own errors
         if not download:
-            raise UserError(
-                f"{config.backbone} cannot be built for this front end: {first_line(error)}"
-            ) from None
+            raise UserError(f"{config.backbone} cannot be built for this front end: {first_line(error)}") from None
         raise UserError(
             f"The pretrained weights of {config.backbone} could not be downloaded ({type(error).__name__}). "
             "Give a local copy with --set weights=FILE, or start from random ones with --set pretrained=false."

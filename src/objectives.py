@@ -36,27 +36,15 @@ class PublishedObjective(nn.Module):
 class SceneObjective(nn.Module):
     """Binary cross-entropy on composed scenes, a softmax term, and a pull toward a teacher's embeddings."""
 
-    def __init__(
-        self, spectrogram: Spectrogram, settings: Scenes, features: int, teacher_features: int, n=0
-    ) -> None:
+    def __init__(self, spectrogram: Spectrogram, settings: Scenes, features: int, teacher_features: int) -> None:
         super().__init__()
         self.spectrogram, self.settings = spectrogram, settings
         self.to_teacher = nn.Linear(features, teacher_features) if teacher_features else None
-        self.x = dict((s.split(":")[0], float(s.split(":")[1])) for s in settings.x)
-        self.decoys = nn.Linear(features, 3 * n) if self.x.get("dclass") else None
-        if self.decoys:
-            nn.init.constant_(self.decoys.bias, -4)
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
         logits, embeddings = model(self.spectrogram.scaled(batch["power"]))
-        if self.decoys:
-            logits = torch.cat([logits, self.decoys(embeddings)], 1)
         target, known = batch["target"], batch["known"]
-        loss = (
-            self.x.get("bce", 1)
-            * binary_cross_entropy_with_logits(logits, target, known, reduction="sum")
-            / len(target)
-        )
+        loss = binary_cross_entropy_with_logits(logits, target, known, reduction="sum") / len(target)
         loss = loss + self.settings.softmax_weight * softmax_loss(logits, target, known)
         if self.to_teacher:
             taught = batch["embedding"].any(dim=1)

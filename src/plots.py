@@ -42,9 +42,7 @@ def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> P
     panels = picture.subplots(1, len(names), squeeze=False)[0]
     for axes, name in zip(panels, names, strict=True):
         for label, history in histories.items():
-            axes.plot(
-                [row["epoch"] for row in history], [row[name] for row in history], ".-", ms=3, label=label
-            )
+            axes.plot([row["epoch"] for row in history], [row[name] for row in history], ".-", ms=3, label=label)
         axes.set(title=name, xlabel="epoch", yscale="log" if "loss" in name else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=0.3)
@@ -59,16 +57,12 @@ def confidence_crops(
     picture = Picture(11, 5.5)
     above, middle, below = picture.subplots(3, sharex=True, height_ratios=[3, 1.3, 1.3])
     duration_s = spectrogram.shape[1] / front_end.frames_per_s
-    above.imshow(
-        spectrogram, origin="lower", aspect="auto", cmap="magma", extent=(0, duration_s, 0, len(spectrogram))
-    )
+    above.imshow(spectrogram, origin="lower", aspect="auto", cmap="magma", extent=(0, duration_s, 0, len(spectrogram)))
     above.set(title=as_text(title), ylabel="mel band")
     middle.bar(np.arange(len(curve)), curve, width=1, align="edge", edgecolor="white")
     middle.set(ylabel=f"probability in the\nnext {front_end.window_s:g} s", ylim=(0, 1))
     below.barh(np.arange(len(starts_s)), front_end.window_s, left=np.sort(starts_s), color="tab:orange")
-    below.set(
-        ylabel="crops drawn", yticks=[], xlabel="seconds", xlim=(0, max(duration_s, front_end.window_s))
-    )
+    below.set(ylabel="crops drawn", yticks=[], xlabel="seconds", xlim=(0, max(duration_s, front_end.window_s)))
     return picture
 
 
@@ -95,7 +89,7 @@ def precision_recall(
     names: Sequence[str], truth: np.ndarray, scores: np.ndarray, precision: np.ndarray, recall: np.ndarray
 ) -> Picture:
     """A curve for each species that has an example, with a dot where the post-processing puts it."""
-    drawn, across = np.flatnonzero(truth.any(axis=0)), 6
+    drawn, across = np.flatnonzero(truth.any(axis=0)).tolist(), 6
     down = max(-(-len(drawn) // across), 1)
     picture = Picture(12, 1.7 * down + 0.6)
     panels = picture.subplots(down, across, squeeze=False, sharex=True, sharey=True).ravel()

@@ -60,13 +60,9 @@ def write_pseudo_labels(
         for clip in _clips_of(file, ensemble, min_score):
             kept = surest.setdefault(clip.column, [])
             (heapq.heappush if len(kept) < per_species else heapq.heappushpop)(kept, clip)
-    clips = sorted(
-        (clip for kept in surest.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s)
-    )
+    clips = sorted((clip for kept in surest.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s))
     if not clips:
-        raise UserError(
-            f"No window of the {len(files):,} files scores {min_score:g} or more. Lower --min-score."
-        )
+        raise UserError(f"No window of the {len(files):,} files scores {min_score:g} or more. Lower --min-score.")
 
     with replacing_folder(out) as draft:
         rows = list(_write_clips(clips, ensemble, draft))
@@ -110,9 +106,7 @@ def _clips_of(file: Path, ensemble: Ensemble, min_score: float) -> Iterator[Clip
     for column in np.unique(columns[best >= min_score]).tolist():
         rows = np.flatnonzero((columns == column) & (best >= min_score))
         for row in rows[np.argsort(-best[rows], kind="stable")[:MOST_PER_FILE]]:
-            also = tuple(
-                at for at in np.flatnonzero(values[row] >= ALSO_HEARD_SCORE).tolist() if at != column
-            )
+            also = tuple(at for at in np.flatnonzero(values[row] >= ALSO_HEARD_SCORE).tolist() if at != column)
             yield Clip(float(best[row]), file, float(scores.start_s[row]), column, also)
 
 
@@ -128,9 +122,7 @@ def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Ite
             ):
                 number, clip = wanted[start]
                 name, species = f"{pseudo_table.CLIPS}/model_{number:06d}.flac", ensemble.species[clip.column]
-                soundfile.write(
-                    folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ
-                )
+                soundfile.write(folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ)
                 also = pseudo_table.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
                 yield (
                     name,

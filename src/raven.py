@@ -38,9 +38,7 @@ def read_marks(path: Path, label_column: str | None = None) -> list[Mark]:
     if not path.stat().st_size:
         return []
     marks = (
-        _read_raven(read_table(path, BEGIN, END), label_column)
-        if has_columns(path, BEGIN)
-        else _read_audacity(path)
+        _read_raven(read_table(path, BEGIN, END), label_column) if has_columns(path, BEGIN) else _read_audacity(path)
     )
     return list(dict.fromkeys(marks))
 

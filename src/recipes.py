@@ -41,36 +41,20 @@ class SceneRecipe:
         sounds = [item.sound for item in corpus.items]
         self.mels = mel_cache.prepare([*sounds, *corpus.noise], config.front_end, cache)
         self.lessons = (
-            teacher.prepare(taught_by, sounds, corpus.species, config.front_end.rate_hz, cache)
-            if taught_by
-            else {}
+            teacher.prepare(taught_by, sounds, corpus.species, config.front_end.rate_hz, cache) if taught_by else {}
         )
 
     def course(self, items: Sequence[Labelled], seed: Seed, features: int) -> Course:
         sources = [self._source(item, self.mels[item.sound], self.lessons.get(item.sound)) for item in items]
         noise = [self.mels[sound] for sound in self.corpus.noise]
-        centre = (
-            teacher.mean_embedding([self.lessons[item.sound] for item in items]) if self.lessons else None
-        )
-        examples = Composer(
-            sources, noise, len(self.corpus.species), self.front_end, self.settings, seed, centre
-        )
-        objective = SceneObjective(
-            Spectrogram(self.front_end),
-            self.settings,
-            features,
-            0 if centre is None else len(centre),
-            len(self.corpus.species),
-        )
+        centre = teacher.mean_embedding([self.lessons[item.sound] for item in items]) if self.lessons else None
+        examples = Composer(sources, noise, len(self.corpus.species), self.front_end, self.settings, seed, centre)
+        teacher_features = 0 if centre is None else len(centre)
+        objective = SceneObjective(Spectrogram(self.front_end), self.settings, features, teacher_features)
         return examples, len(examples), objective
 
     def _source(self, item: Labelled, mel: Mel, lesson: Lesson | None) -> Source:
-        curve = (
-            None if item.curve is None else np.pad(item.curve, (0, len(mel.busy)), "edge")[: len(mel.busy)]
-        )
-        if (
-            lesson
-            and not np.isnan(taught := lesson.curve(item.label, self.front_end.window_s, len(mel.busy))).any()
-        ):
+        curve = None if item.curve is None else np.pad(item.curve, (0, len(mel.busy)), "edge")[: len(mel.busy)]
+        if lesson and not np.isnan(taught := lesson.curve(item.label, self.front_end.window_s, len(mel.busy))).any():
             curve = taught
         return Source(mel, item.label, item.secondary, curve, lesson, item.model_labelled)

@@ -20,9 +20,7 @@ class RowFile:
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         count = (self.rows if stop is None else min(stop, self.rows)) - start
-        values = np.fromfile(
-            self.path, np.float16, count * self.width, offset=self.offset + 2 * start * self.width
-        )
+        values = np.fromfile(self.path, np.float16, count * self.width, offset=self.offset + 2 * start * self.width)
         return values.reshape(count, self.width).astype(np.float32)
 
 

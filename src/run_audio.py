@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,12 +54,8 @@ def train_audio(
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
     taught_by = _open_teacher(config, out)
     curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
-    if (
-        config.folds is not None
-    ):  # tried on the tables alone first, so that a refusal comes before the decoding
-        assign_folds(
-            collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist
-        )
+    if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
+        assign_folds(collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
     hardware = hardwares.choose(config.device, config.precision)
     check_backbone(config.backbone)
     AudioNetwork(config, 1)
@@ -69,13 +66,9 @@ def train_audio(
         raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
     folds = np.full(len(corpus.recordings), NEVER_VALIDATED)
     if config.folds is not None:
-        folds = assign_folds(
-            corpus.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist
-        )
+        folds = assign_folds(corpus.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
 
-    run = Run(
-        out, name or out.absolute().name, config, corpus.species, config.trained_folds, _absolute(paths)
-    )
+    run = Run(out, name or out.absolute().name, config, corpus.species, config.trained_folds, _absolute(paths))
     run_folder.start(out)
     with logging_to(out / run_folder.LOG):
         _describe(run, corpus, folds, hardware)
@@ -139,10 +132,8 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
 
 
 def _absolute(paths: Paths) -> Paths:
-    lists = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
-    return replace(
-        paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()}
-    )
+    lists: dict[str, Any] = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
+    return replace(paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()})
 
 
 def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -> None:
@@ -195,7 +186,7 @@ def _train_fold(
     torch.manual_seed(seed.rng(START).integers(2**32))
     network = AudioNetwork(config, len(corpus.species))
     if start is not None:
-        network.backbone.load_state_dict(start)
+        network.start_from(start)
     network.on(hardware.device)
     log.info(
         f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items):,} to train on, "
@@ -208,6 +199,8 @@ def _train_fold(
         epochs=config.epochs,
         steps_per_epoch=len(batches.starts),
         learning_rate=config.learning_rate,
+        backbone_rate_share=config.backbone_rate_share,
+        max_gradient_norm=config.max_gradient_norm,
         warmup=config.warmup,
         weight_decay=config.weight_decay,
     )

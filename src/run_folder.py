@@ -55,9 +55,7 @@ def open_run(folder: Path | str) -> Run:
         if (folder / STARTED).exists():
             raise UserError(f"The run in {folder} is not finished. If it is not training, train it again.")
         runs = [str(manifest.parent) for manifest in folder.parent.glob(f"*/{MANIFEST}")]
-        raise UserError(
-            f"There is no run in {folder} (it has no {MANIFEST}).{did_you_mean(str(folder), runs)}"
-        )
+        raise UserError(f"There is no run in {folder} (it has no {MANIFEST}).{did_you_mean(str(folder), runs)}")
     values = read_json(folder / MANIFEST)
     try:
         run = build(Run, {**values, "folder": folder})
@@ -76,9 +74,7 @@ def check_free(folder: Path, *, overwrite: bool) -> None:
     elif folder.is_file():
         raise UserError(f"{folder} is a file, and a run needs a folder. Choose another --out.")
     elif not (folder / STARTED).exists() and any((folder / name).exists() for name in CONTENTS):
-        raise UserError(
-            f"{folder} holds other files that a run would replace. Choose a new folder for --out."
-        )
+        raise UserError(f"{folder} holds other files that a run would replace. Choose a new folder for --out.")
 
 
 def start(folder: Path) -> None:

@@ -65,23 +65,21 @@ class Scenes:
     """Training examples composed like soundscapes: a few birds, each changed a little, over noise."""
 
     per_epoch: Annotated[int, Ge(2)] = 3200
-    birds: tuple[NotNegative, ...] = (0.1, 0.5, 0.3, 0.1)  # the odds of 0, 1, 2... birds in a scene
-    snr_db: tuple[float, float] = (-6.0, 18.0)
+    birds: tuple[NotNegative, ...] = (0.05, 0.5, 0.35, 0.1)  # the odds of 0, 1, 2... birds in a scene
+    snr_db: tuple[float, float] = (-1.0, 20.0)
     focus: NotNegative = 1.0
     denoise_p: Share = 0.5
-    pitch: Annotated[float, Interval(ge=0, le=0.5)] = 0.08
+    mask_p: Share = 0.3
+    pitch: Annotated[float, Interval(ge=0, le=0.5)] = 0.06
     stretch: Annotated[float, Interval(ge=0, le=0.5)] = 0.15
-    colour_db: Annotated[float, Interval(ge=0, le=40)] = 6.0
+    colour_db: Annotated[float, Interval(ge=0, le=40)] = 4.0
     reverb_p: Share = 0.3
     bandwidth_p: Share = 0.5
-    mask_p: Share = 0.0
-    splice_p: Share = 0.0
     quiet_p: Share = 0.3
-    decoy_p: Share = 0.4
+    decoy_p: Share = 0.25
     softmax_weight: NotNegative = 1.0
-    embedding_weight: NotNegative = 4.0
+    embedding_weight: NotNegative = 10.0
     pseudo_share: Annotated[float, Interval(ge=0, le=0.5)] = 0.2
-    x: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,11 +100,15 @@ class AudioConfig:
     backbone: str = "resnext50_32x4d.tv_in1k"
     pretrained: bool = True
     weights: str | None = None
-    pooling: Literal["mean", "mean_max", "bands", "attention"] = "mean"
+    drop_stages: Whole = 0
+    neck: Whole = 0
+    pooling: Literal["mean", "mean_max"] = "mean"
 
     epochs: Count = 30
     batch_size: Annotated[int, Ge(2)] = 64
     learning_rate: Positive = 1e-3
+    backbone_rate_share: Positive = 1.0
+    max_gradient_norm: Positive | None = None
     warmup: Annotated[float, Interval(ge=0, lt=1)] = 0.05
     weight_decay: NotNegative = 0.0
 

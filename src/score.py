@@ -24,9 +24,7 @@ def score_submission(submission: Path | str, solution: Path | str) -> dict[str, 
     row_ids, classes, values = birdclef.read_probabilities(submission)
     _check_rows(row_ids, truth, submission)
     # A whole file's maximum is not comparable with a window's score, so those rows are not ranked.
-    ranked = [
-        at for at, row_id in enumerate(row_ids) if row_id in truth and not cornell.is_whole_file(row_id)
-    ]
+    ranked = [at for at, row_id in enumerate(row_ids) if row_id in truth and not cornell.is_whole_file(row_id)]
     words = list(map(cornell.as_word, classes))
     true = metrics.as_matrix([set(map(cornell.as_word, truth[row_ids[at]])) for at in ranked], words)
     if not true.any():
@@ -43,6 +41,4 @@ def _check_rows(row_ids: Collection[str], truth: Labels, submission: Path) -> No
     if missing := sorted(truth.keys() - set(row_ids)):
         raise UserError(f"{submission} lacks {len(missing):,} of the solution's rows: {some(missing, 3)}.")
     if len(row_ids) > len(truth):
-        log.warning(
-            f"{len(row_ids) - len(truth):,} rows of {submission} are not in the solution, and do not count"
-        )
+        log.warning(f"{len(row_ids) - len(truth):,} rows of {submission} are not in the solution, and do not count")

@@ -55,9 +55,7 @@ def maximum_over_overlaps(
 
 
 def no_scores(species: Sequence[Species]) -> Scores:
-    return Scores(
-        np.zeros(0, str), np.zeros(0), np.zeros(0), tuple(species), np.zeros((0, len(species)), np.float32)
-    )
+    return Scores(np.zeros(0, str), np.zeros(0), np.zeros(0), tuple(species), np.zeros((0, len(species)), np.float32))
 
 
 def take_columns(values: np.ndarray, columns: Sequence[int | None]) -> np.ndarray:

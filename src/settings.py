@@ -92,9 +92,7 @@ def _check_together(config: AudioConfig) -> None:
             f"({front_end.rate_hz // 2}), not at {front_end.fmax_hz:g}."
         )
     if max(front_end.n_fft, front_end.hop) > front_end.window_samples:
-        raise UserError(
-            f"front_end.n_fft and hop must fit in a window of {front_end.window_samples} samples."
-        )
+        raise UserError(f"front_end.n_fft and hop must fit in a window of {front_end.window_samples} samples.")
     if config.needs_teacher and not config.teacher:
         raise UserError(
             "This config learns from a teacher. Name one with --set teacher=FILE: a run, or BirdNET's .tflite "
@@ -103,8 +101,6 @@ def _check_together(config: AudioConfig) -> None:
     if config.scenes is None and (config.teacher or config.pseudo_labels):
         raise UserError("teacher and pseudo_labels need a config with scenes, such as laptop or birdclef.")
     if config.scenes and not any(config.scenes.birds[1:]):
-        raise UserError(
-            f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird."
-        )
+        raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird.")
     if config.weights and not config.pretrained:
         raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")

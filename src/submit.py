@@ -56,17 +56,11 @@ def write_submission(
     )
     empty = NOCALL if competition.classes is None else "0"
     if not competition.has_audio:
-        log.warning(
-            f"there is no test audio in {competition.audio} (Kaggle adds it to score), so every row is {empty}"
-        )
+        log.warning(f"there is no test audio in {competition.audio} (Kaggle adds it to score), so every row is {empty}")
     parts = []
     files = deadline.pace(competition.soundscapes, ensemble.listener.predictors)
-    for soundscape, in_time in progress(
-        files, what="Scoring", unit="file", total=len(competition.soundscapes)
-    ):
-        heard = (
-            ensemble.hear(soundscape, f"its rows are {empty}") if in_time and competition.has_audio else None
-        )
+    for soundscape, in_time in progress(files, what="Scoring", unit="file", total=len(competition.soundscapes)):
+        heard = ensemble.hear(soundscape, f"its rows are {empty}") if in_time and competition.has_audio else None
         parts.append(ensemble.answer(soundscape, heard))
     answers = join(parts)
     competition.write_submission(out, answers, ensemble.species)

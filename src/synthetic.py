@@ -57,9 +57,7 @@ def ambience(seconds: float, rng: np.random.Generator) -> np.ndarray:
     """Noise that is louder at low frequencies, with a deviation of 1."""
     length = round(seconds * RATE_HZ)
     spectrum = np.fft.rfft(rng.standard_normal(length))
-    noise = np.fft.irfft(
-        spectrum / (np.fft.rfftfreq(length, 1 / RATE_HZ) + 100) ** rng.uniform(0.2, 0.8), length
-    )
+    noise = np.fft.irfft(spectrum / (np.fft.rfftfreq(length, 1 / RATE_HZ) + 100) ** rng.uniform(0.2, 0.8), length)
     return noise / noise.std()
 
 

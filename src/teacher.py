@@ -30,9 +30,7 @@ class Lesson:
     def curve(self, column: int, window_s: float, seconds: int) -> np.ndarray:
         """The species' highest probability in our window from each second on. NaN if the teacher lacks it."""
         values = self.file.read()[:, column]
-        return np.array(
-            [values[slice(*self._within(start, start + window_s))].max() for start in range(seconds)]
-        )
+        return np.array([values[slice(*self._within(start, start + window_s))].max() for start in range(seconds)])
 
     def heard(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
         """The highest probabilities and the mean embedding of a stretch."""
@@ -64,9 +62,7 @@ def prepare(
     settings = (teacher.fingerprint, columns, HOP_S)
     entries = {sound: cache_entry(cache / "teacher", sound.source, settings, ".npy") for sound in sounds}
     missing = [sound for sound, entry in entries.items() if not entry.is_file()]
-    log.info(
-        f"Teacher {teacher.name}: {len(entries) - len(missing):,} of {len(entries):,} recordings are cached"
-    )
+    log.info(f"Teacher {teacher.name}: {len(entries) - len(missing):,} of {len(entries):,} recordings are cached")
     if missing:
         silence = np.zeros((1, round(teacher.window_s * teacher.rate_hz)), np.float32)
         width = len(species) + teacher.predict(silence).embeddings.shape[1]
@@ -76,30 +72,22 @@ def prepare(
         try:
             _write(entries[sound], teacher, sound.source, sound.samples / rate_hz, columns)
         except UnreadableAudio as error:  # it was read a moment ago, so the drive or the file has changed
-            raise UserError(
-                f"{sound.source} can no longer be read: {error}. Run again to go on without it."
-            ) from None
-    return {
-        sound: Lesson(open_rows(entry), len(species), teacher.window_s) for sound, entry in entries.items()
-    }
+            raise UserError(f"{sound.source} can no longer be read: {error}. Run again to go on without it.") from None
+    return {sound: Lesson(open_rows(entry), len(species), teacher.window_s) for sound, entry in entries.items()}
 
 
 def mean_embedding(lessons: Sequence[Lesson]) -> np.ndarray:
     """Embeddings share a large common part, which would satisfy a cosine loss without teaching anything."""
-    return sum(lesson.heard(0, 1e9)[1] for lesson in lessons) / np.float32(len(lessons))
+    return np.mean([lesson.heard(0, 1e9)[1] for lesson in lessons], axis=0)
 
 
-def _write(
-    entry: Path, teacher: Predictor, source: Path, duration_s: float, columns: Sequence[int | None]
-) -> None:
+def _write(entry: Path, teacher: Predictor, source: Path, duration_s: float, columns: Sequence[int | None]) -> None:
     count = round(max(duration_s - teacher.window_s, 0) / HOP_S) + 1
     starts = [round(window * HOP_S * teacher.rate_hz) for window in range(count)]
     rows = []
     for _, waveforms in batches(Decoder(source, teacher.rate_hz), starts, teacher.rate_hz, teacher.window_s):
         prediction = predict(teacher, waveforms)
         rows.append(
-            np.hstack([take_columns(prediction.probabilities, columns), prediction.embeddings]).astype(
-                np.float16
-            )
+            np.hstack([take_columns(prediction.probabilities, columns), prediction.embeddings]).astype(np.float16)
         )
     write_rows(entry, np.concatenate(rows))

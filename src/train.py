@@ -25,6 +25,8 @@ class Schedule:
     learning_rate: float
     warmup: float
     weight_decay: float = 0.0
+    backbone_rate_share: float = 1.0
+    max_gradient_norm: float | None = None
 
     @property
     def steps(self) -> int:
@@ -52,11 +54,13 @@ def fit(
     """
     accelerator = _accelerator(hardware)
     objective.to(accelerator.device)
-    parameters = [*model.to(accelerator.device).parameters(), *objective.parameters()]
+    named = [*model.to(accelerator.device).named_parameters(), *objective.named_parameters()]
+    groups = [
+        {"params": [each for name, each in named if name.startswith("backbone.") == pretrained], "share": share}
+        for pretrained, share in ((True, schedule.backbone_rate_share), (False, 1.0))
+    ]
     # With no weight decay, AdamW is Adam.
-    optimizer = torch.optim.AdamW(
-        parameters, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
-    )
+    optimizer = torch.optim.AdamW(groups, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True)
     prepared, optimizer = accelerator.prepare(model, optimizer)
 
     history, batches = [], enumerate(loader)
@@ -68,9 +72,11 @@ def fit(
                 rng = seed.rng(STEP, step)
                 torch.manual_seed(rng.integers(2**32))  # for dropout
                 for group in optimizer.param_groups:
-                    group["lr"] = schedule.learning_rate * schedule.factor(step)
+                    group["lr"] = schedule.learning_rate * group["share"] * schedule.factor(step)
                 loss = objective(prepared, send_to_device(batch, accelerator.device, non_blocking=True), rng)
                 accelerator.backward(loss)
+                if schedule.max_gradient_norm:
+                    accelerator.clip_grad_norm_([each for _, each in named], schedule.max_gradient_norm)
                 optimizer.step()
                 optimizer.zero_grad()
                 total += loss.detach()

@@ -97,9 +97,7 @@ def listed_species(data: Path, *, extra: bool = True) -> tuple[Species, ...]:
     for table in (data / EXTRA_TABLE, _main_table(data))[not extra :]:
         if table.is_file():
             species |= _read_listing(table, [], extra=False)[0]
-    return _named(
-        birdclef.read_sample(data)[1] if birdclef.is_competition(data) else sorted(species), species, data
-    )
+    return _named(birdclef.read_sample(data)[1] if birdclef.is_competition(data) else sorted(species), species, data)
 
 
 def _main_table(data: Path) -> Path:
@@ -123,9 +121,7 @@ def _read_species_folders(paths: Paths) -> list[Recording]:
         if not _is_named(folder, OTHER_FOLDERS):
             # The name keeps subfolders and the extension apart, as nothing says that two files are one recording.
             names = (file.relative_to(folder).as_posix().replace("/", "\\") for file in files)
-            recordings += [
-                Recording(folder.name, name, file) for name, file in zip(names, files, strict=True)
-            ]
+            recordings += [Recording(folder.name, name, file) for name, file in zip(names, files, strict=True)]
         elif files and not _is_named(folder, (*NOISE.patterns, *EXTRA.patterns, ".*")):
             log.warning(f"{folder} is not taken for a species, and is not trained on")
     return recordings
@@ -136,9 +132,7 @@ def _is_named(folder: Path, patterns: Iterable[str]) -> bool:
 
 
 def _folders_of(part: Part, data: Path) -> list[Path]:
-    return [
-        folder for folder in sorted(data.glob("*")) if folder.is_dir() and _is_named(folder, part.patterns)
-    ]
+    return [folder for folder in sorted(data.glob("*")) if folder.is_dir() and _is_named(folder, part.patterns)]
 
 
 def _find_part(part: Part, data: Path, named: Sequence[Path]) -> list[Path]:
@@ -154,9 +148,7 @@ def _looked_for(part: Part, data: Path, named: Sequence[Path]) -> str:
     return f"the {part.title}: {' or '.join(map(str, places))} ({part.source})"
 
 
-def _read_listing(
-    path: Path, files: Sequence[Path], *, extra: bool
-) -> tuple[dict[str, Species], list[Recording]]:
+def _read_listing(path: Path, files: Sequence[Path], *, extra: bool) -> tuple[dict[str, Species], list[Recording]]:
     # Cornell's own table has both columns, and its primary_label is a name.
     is_birdclef = has_columns(path, birdclef.CODE_COLUMN) and not has_columns(path, cornell.CODE_COLUMN)
     code_column = birdclef.CODE_COLUMN if is_birdclef else cornell.CODE_COLUMN
@@ -177,16 +169,12 @@ def _read_listing(
     recordists = ("" if name.lower() == "unknown" else name for name in table.optional("author", "recordist"))
     others = map(birdclef.split_labels, table.optional("secondary_labels"))
     return species, [
-        Recording(
-            code, stem, by_name.get((code.casefold(), stem.casefold())), extra, recordist, tuple(secondary)
-        )
+        Recording(code, stem, by_name.get((code.casefold(), stem.casefold())), extra, recordist, tuple(secondary))
         for code, stem, recordist, secondary in zip(codes, stems, recordists, others, strict=True)
     ]
 
 
-def _with_known_secondary(
-    recordings: Sequence[Recording], species: Sequence[Species]
-) -> tuple[Recording, ...]:
+def _with_known_secondary(recordings: Sequence[Recording], species: Sequence[Species]) -> tuple[Recording, ...]:
     """Secondary labels, which may be names, as the codes of those that are among the species."""
     labels = sorted({label for recording in recordings for label in recording.secondary})
     positions = match([from_label(label) for label in labels], species)

@@ -78,9 +78,7 @@ class Search:
         if mix not in self.merits:
             probabilities, truth = self.hearing.answers(self._mixed(mix)).probabilities, self.hearing.truth
             if self.by_ranking:
-                self.merits[mix] = [
-                    metrics.macro_auc(truth[rows], probabilities[rows]) for rows in self.row_sets
-                ]
+                self.merits[mix] = [metrics.macro_auc(truth[rows], probabilities[rows]) for rows in self.row_sets]
             else:
                 table = cuts.f1_table(probabilities, truth, self.fixed_top_n)
                 self.merits[mix] = [cuts.best_cut(table[rows])[2] for rows in self.row_sets]
@@ -124,9 +122,7 @@ def tune_models(
         f"--file-context {settings.file_context:g} --no-neighbour-sum"
     )
     log.info(f"Fitted on all files: {flags}")
-    log.info(
-        f"{len(own):,} species have a threshold of their own, which takes {cuts.LEAST_POSITIVES} positive rows"
-    )
+    log.info(f"{len(own):,} species have a threshold of their own, which takes {cuts.LEAST_POSITIVES} positive rows")
     if len(predictors) > 1:
         shares = np.array(fitted.weights) / sum(fitted.weights)
         named = (f"{each.name} {share:.2f}" for each, share in zip(predictors, shares, strict=True))
@@ -143,14 +139,10 @@ def tune_models(
     return validated
 
 
-def cross_validate(
-    hearing: Hearing, *, by_ranking: bool
-) -> tuple[Ensemble, dict[str, float], dict[str, float]]:
+def cross_validate(hearing: Hearing, *, by_ranking: bool) -> tuple[Ensemble, dict[str, float], dict[str, float]]:
     """The ensemble fitted on every row, the figures without tuning, and those of rows that each fit never saw."""
     if len(hearing.files) < 2:
-        raise UserError(
-            "Tuning is checked on files that it did not see, so it needs two labelled files or more."
-        )
+        raise UserError("Tuning is checked on files that it did not see, so it needs two labelled files or more.")
     if not hearing.truth.any():
         raise UserError("No row is labelled with one of the model's species, so there is nothing to tune on.")
     fold_of_row = np.unique(hearing.file_of_row, return_inverse=True)[1] % FOLDS
@@ -160,14 +152,10 @@ def cross_validate(
     predictors = hearing.ensemble.listener.predictors
     default, equal = predictors[0].postprocess, (1.0,) * len(predictors)
     start = Mix(equal, default.smoothing, default.file_context)
-    *fits, fitted = (
-        search.fit(fold, start) for fold in progress(range(folds + 1), what="Fitting", unit="fold")
-    )
+    *fits, fitted = (search.fit(fold, start) for fold in progress(range(folds + 1), what="Fitting", unit="fold"))
 
     thresholds = np.full(hearing.truth.shape[1], default.threshold)
-    untuned = hearing.answers(
-        replace(hearing.ensemble, weights=equal, postprocess=default, thresholds=thresholds)
-    )
+    untuned = hearing.answers(replace(hearing.ensemble, weights=equal, postprocess=default, thresholds=thresholds))
     held_out = Answers(untuned.row_ids, untuned.probabilities.copy(), untuned.chosen.copy())
     for fold, ensemble in enumerate(fits):
         answers, rows = hearing.answers(ensemble), fold_of_row == fold

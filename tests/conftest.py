@@ -11,9 +11,7 @@ from fieldmark import cli, synthetic
 
 ROOT = Path(__file__).resolve().parents[1]
 if Path(fieldmark.__file__).resolve().parent != ROOT / "src":
-    pytest.exit(
-        f"This Python has the fieldmark of {fieldmark.__file__}. Give this checkout its own .venv.", 2
-    )
+    pytest.exit(f"This Python has the fieldmark of {fieldmark.__file__}. Give this checkout its own .venv.", 2)
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)

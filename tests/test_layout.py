@@ -20,9 +20,7 @@ HEAVY = ("torch", "librosa", "sklearn", "matplotlib")
 
 def floors():
     """Each module's floor, lowest first, from the table in docs/architecture.md."""
-    rows = re.findall(
-        r"^\| \w+ \| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE
-    )
+    rows = re.findall(r"^\| \w+ \| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
     return {name: floor for floor, row in enumerate(reversed(rows)) for name in re.findall(r"`(\w+)`", row)}
 
 

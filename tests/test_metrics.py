@@ -30,9 +30,7 @@ def test_each_birdclef_year_leads_with_its_metric(first, metric):
     submission = write("s.csv", f"row_id,{first},b\nf_5,0.9,0\nf_10,0.8,0\nf_15,0.7,0\n")
     figures = score_submission(submission, write("t.csv", f"row_id,{first},b\nf_5,1,0\nf_10,0,0\nf_15,1,0\n"))
     assert next(iter(figures)) == metric
-    assert figures == pytest.approx(
-        {"macro_auc": 0.5, "cmap": 5 / 6, "padded_cmap": ((6 + 7 / 8) / 7 + 1) / 2}
-    )
+    assert figures == pytest.approx({"macro_auc": 0.5, "cmap": 5 / 6, "padded_cmap": ((6 + 7 / 8) / 7 + 1) / 2})
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -42,15 +40,9 @@ def test_metrics_agree_with_scikit_learn(seed):
     chosen = scores > 0.8
     with_nocall = [np.column_stack([side, ~side.any(axis=1)]) for side in (truth, chosen)]
     assert metrics.row_f1(truth, chosen) == pytest.approx(reference.f1_score(*with_nocall, average="samples"))
-    assert metrics.micro_f1(truth, chosen) == pytest.approx(
-        reference.f1_score(truth, chosen, average="micro")
-    )
-    assert metrics.cmap(truth, scores) == pytest.approx(
-        reference.average_precision_score(truth[:, :5], scores[:, :5])
-    )
-    assert metrics.macro_auc(truth, scores) == pytest.approx(
-        reference.roc_auc_score(truth[:, :5], scores[:, :5])
-    )
+    assert metrics.micro_f1(truth, chosen) == pytest.approx(reference.f1_score(truth, chosen, average="micro"))
+    assert metrics.cmap(truth, scores) == pytest.approx(reference.average_precision_score(truth[:, :5], scores[:, :5]))
+    assert metrics.macro_auc(truth, scores) == pytest.approx(reference.roc_auc_score(truth[:, :5], scores[:, :5]))
     assert metrics.row_f1(truth, truth) == 1
     assert metrics.row_f1(truth, chosen) == metrics.row_f1(chosen, truth)
 

@@ -19,9 +19,7 @@ def execute(path, **settings):
     (cell,) = (cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", []))
     cell.source += "".join(f"\n{name} = {value!r}" for name, value in settings.items())
     NotebookClient(notebook, timeout=300).execute()
-    return sum(
-        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
-    )
+    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
 @pytest.fixture
@@ -38,10 +36,7 @@ def test_the_confidence_notebook_draws_main_and_extra_recordings(demo_run):
 
 
 def test_the_kernel_writes_what_submit_writes(kaggle, demo_run, data, run):
-    assert (
-        execute(kaggle / "kaggle_kernel.ipynb", INPUT="input", THRESHOLD=0.3, NEIGHBOUR_SUM=True, TOP_N=2)
-        == 1
-    )
+    assert execute(kaggle / "kaggle_kernel.ipynb", INPUT="input", THRESHOLD=0.3, NEIGHBOUR_SUM=True, TOP_N=2) == 1
     run(
         "submit",
         "--model",

@@ -12,9 +12,7 @@ from fieldmark.schema import PostProcess
 from fieldmark.scores import Scores
 from fieldmark.species import Species
 
-probabilities = arrays(
-    np.float32, st.tuples(st.integers(1, 8), st.just(5)), elements=st.floats(0, 1, width=32)
-)
+probabilities = arrays(np.float32, st.tuples(st.integers(1, 8), st.just(5)), elements=st.floats(0, 1, width=32))
 
 
 def named(values, rows=None, **settings):
@@ -23,9 +21,7 @@ def named(values, rows=None, **settings):
     species = tuple(map(Species, "abcdefgh"[: values.shape[1]]))
     scores = Scores(np.full(len(values), "f"), start_s, start_s + 5, species, values)
     rows = rows or [Row(str(end), end) for end in start_s + 5]
-    chosen = answer(
-        rows, scores, 5.0 * len(values), settings, np.full(len(species), settings.threshold)
-    ).chosen
+    chosen = answer(rows, scores, 5.0 * len(values), settings, np.full(len(species), settings.threshold)).chosen
     return ["".join(species[at].code for at in row.nonzero()[0]) for row in chosen]
 
 
@@ -74,9 +70,7 @@ def test_answers_respect_top_n_and_do_not_depend_on_the_direction_of_time(values
 
 @given(probabilities, st.floats(0.1, 0.5), st.floats(0.5, 0.9))
 def test_a_higher_threshold_names_no_more(values, low, high):
-    for few, many in zip(
-        named(values, threshold=high, top_n=5), named(values, threshold=low, top_n=5), strict=True
-    ):
+    for few, many in zip(named(values, threshold=high, top_n=5), named(values, threshold=low, top_n=5), strict=True):
         assert set(few) <= set(many)
 
 
@@ -107,6 +101,4 @@ def test_the_best_cut_lies_between_the_classes():
 
 def test_only_species_with_enough_positives_get_their_own_threshold():
     truth = np.arange(100)[:, None] < [cuts.LEAST_POSITIVES, cuts.LEAST_POSITIVES - 1]
-    assert cuts.species_thresholds(np.where(truth, 0.9, 0.6), truth, 0.25) == {
-        0: pytest.approx(0.5, abs=0.02)
-    }
+    assert cuts.species_thresholds(np.where(truth, 0.9, 0.6), truth, 0.25) == {0: pytest.approx(0.5, abs=0.02)}

@@ -21,9 +21,7 @@ def test_clips_carry_the_models_labels_into_training(demo_run, data, run, refuse
     write("pseudo/pseudo_labels.json", json.dumps(manifest))
     training = ("--config", "laptop", "--data", data, "--out", "run", *SMALL_SCENES, "folds=0")
     assert f"{len(rows)} of the extra recordings are model-labelled" in run(*training, "pseudo_labels=pseudo")
-    assert [row["fold"] for row in rows_of("run/folds.csv") if "model_" in row["recording"]] == [""] * len(
-        rows
-    )
+    assert [row["fold"] for row in rows_of("run/folds.csv") if "model_" in row["recording"]] == [""] * len(rows)
     assert open_run("run").terms == "Not for sale"
 
 

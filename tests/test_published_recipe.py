@@ -26,9 +26,7 @@ PUBLISHERS = {
 
 def test_the_front_end_equals_librosa_within_one_grey_level():
     noise = np.random.default_rng(0).standard_normal(160_000, np.float32)
-    clips = np.stack(
-        [noise, tone(5) + 1e-3 * noise, np.pad(tone(1, 5000), (0, 128_000)), 1e-4 * noise, tone(5, 90)]
-    )
+    clips = np.stack([noise, tone(5) + 1e-3 * noise, np.pad(tone(1, 5000), (0, 128_000)), 1e-4 * noise, tone(5, 90)])
     for clip, ours in zip(clips, Spectrogram(FrontEnd())(torch.from_numpy(clips)), strict=True):
         power = librosa.feature.melspectrogram(
             y=clip,
@@ -72,14 +70,10 @@ def test_configs_have_the_published_values(name, values):
     ) == values
     assert (config.warmup, config.weight_decay, config.trained_folds) == (0.05, 0, (0, 1, 2, 3, 4))
     assert tuple(vars(config.augment).values()) == (0.5, (0.001, 0.5), 0.5, (0, 2), 0.5, 5)
-    assert config.postprocess == PostProcess(
-        threshold=0.5, neighbour_sum=True, top_n=3, smoothing=0, file_context=0
-    )
+    assert config.postprocess == PostProcess(threshold=0.5, neighbour_sum=True, top_n=3, smoothing=0, file_context=0)
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("resnext50_extra", 23_520_840), ("resnest50_mixup5", 24_709_832)]
-)
+@pytest.mark.parametrize(("name", "count"), [("resnext50_extra", 23_520_840), ("resnest50_mixup5", 24_709_832)])
 def test_parameter_counts_are_the_published_ones(name, count):
     assert sum(each.numel() for each in AudioNetwork(load_config(name), 264).parameters()) == count
 

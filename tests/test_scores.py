@@ -46,9 +46,7 @@ def test_short_windows_do_not_leak_into_the_next_row_and_silence_scores_nothing(
     assert heard.scores[0].values.ravel() == pytest.approx([0, 0.6, 0, 0.6], abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("limit_s", "left", "in_time"), [(1000, [5, 5], 20), (60, [1, 1], 20), (25, [1, 0], 5)]
-)
+@pytest.mark.parametrize(("limit_s", "left", "in_time"), [(1000, [5, 5], 20), (60, [1, 1], 20), (25, [1, 0], 5)])
 def test_a_deadline_drops_folds_then_models_then_files(limit_s, left, in_time):
     files = [Soundscape("a", write_sound("a.wav", tone(1)), ())] * 20
     models, now = [SimpleNamespace(name=name, networks=5) for name in "ab"], [0.0]

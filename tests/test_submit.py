@@ -23,9 +23,7 @@ def own_run(demo_run):
 def test_a_moved_run_gives_the_same_submission_and_its_scores_explain_it(own_run, data, run):
     run("submit", "--model", own_run, "--data", data, "--out", "s.csv", "--scores", "p.csv")
     assert rows_of("s.csv") == rows_of(own_run / "submission.csv")
-    assert [row["row_id"] for row in rows_of("s.csv")] == [
-        row["row_id"] for row in rows_of(data / "test.csv")
-    ]
+    assert [row["row_id"] for row in rows_of("s.csv")] == [row["row_id"] for row in rows_of(data / "test.csv")]
     for row, scores in zip(rows_of("s.csv"), rows_of("p.csv"), strict=True):
         over = [code for code, value in list(scores.items())[1:] if float(value) >= 0.5]
         assert len(over) > 3 or row["birds"] == (" ".join(over) or "nocall")
@@ -42,17 +40,13 @@ def test_bad_test_files_give_nocall_rows_and_a_warning(demo_run, copy, run):
 
 
 def test_a_passed_deadline_still_writes_every_row(demo_run, data, run):
-    assert "out of time" in run(
-        "submit", "--model", demo_run, "--data", data, "--out", "s.csv", "--deadline-min", 0
-    )
+    assert "out of time" in run("submit", "--model", demo_run, "--data", data, "--out", "s.csv", "--deadline-min", 0)
     assert [row["birds"] for row in rows_of("s.csv")] == ["nocall"] * 50
 
 
 def test_a_species_list_cuts_the_answers_and_names_what_the_model_lacks(demo_run, data, run):
     write("list.txt", "Avis rising_Any name\nFalling Demobird\nRaphus cucullatus_Dodo\n")
-    assert "Dodo" in run(
-        "submit", "--model", demo_run, "--data", data, "--out", "s.csv", "--species", "list.txt"
-    )
+    assert "Dodo" in run("submit", "--model", demo_run, "--data", data, "--out", "s.csv", "--species", "list.txt")
     assert set().union(*cornell.read_birds(Path("s.csv")).values()) <= {"rising", "falling"}
 
 
@@ -72,12 +66,8 @@ def test_evaluate_agrees_with_score(own_run, data, run):
     figures = json.loads((own_run / "evaluation/metrics.json").read_text())
     printed = run("score", "s.csv", data / "solution.csv") + run("score", "p.csv", data / "solution.csv")
     assert all(f"{name} {figures[name]:.4f}" in printed for name in ("row_f1", "cmap", "macro_auc"))
-    labels = [
-        birds for row_id, birds in cornell.read_birds(data / "solution.csv").items() if "site_3" not in row_id
-    ]
-    assert sum(int(row["examples"]) for row in rows_of(own_run / "evaluation/per_species.csv")) == sum(
-        map(len, labels)
-    )
+    labels = [birds for row_id, birds in cornell.read_birds(data / "solution.csv").items() if "site_3" not in row_id]
+    assert sum(int(row["examples"]) for row in rows_of(own_run / "evaluation/per_species.csv")) == sum(map(len, labels))
     assert len(list(own_run.glob("evaluation/*.png"))) == 2
 
 
@@ -96,14 +86,10 @@ def test_raven_and_audacity_labels_give_the_figures_of_the_solution_table(demo_r
             and code != "nocall"
             and (end_s := int(row["row_id"].split("_")[-1]))
         ]
-        header, suffix = (
-            ("Begin Time (s)\tEnd Time (s)\tSpecies\n", ".Table.1.selections") if number % 2 else ("", "")
-        )
+        header, suffix = ("Begin Time (s)\tEnd Time (s)\tSpecies\n", ".Table.1.selections") if number % 2 else ("", "")
         write(f"marks/soundscape{number}{suffix}.txt", header + "".join(marks))
     run("evaluate", "--model", demo_run, "--data", copy, "--out", "table")
-    run(
-        "evaluate", "--model", demo_run, "--data", copy / "test_audio", "--labels", "marks", "--out", "marked"
-    )
+    run("evaluate", "--model", demo_run, "--data", copy / "test_audio", "--labels", "marks", "--out", "marked")
     assert Path("table/metrics.json").read_text() == Path("marked/metrics.json").read_text()
 
 

@@ -51,7 +51,9 @@ def test_text_survives_a_round_trip_and_never_starts_a_formula(cells):
 
 
 def test_raven_counts_a_selection_once_and_audacity_passes_over_frequencies():
-    table = "Selection\tView\tBegin Time (s)\tEnd Time (s)\tBird\n1\tWaveform 1\t1,5\t2\ta\n1\tSpectrogram 1\t1,5\t2\ta\n"
+    table = (
+        "Selection\tView\tBegin Time (s)\tEnd Time (s)\tBird\n1\tWaveform 1\t1,5\t2\ta\n1\tSpectrogram 1\t1,5\t2\ta\n"
+    )
     assert raven.read_marks(write("r.txt", table), "bird") == [Mark(1.5, 2, "a")]
     with pytest.raises(UserError, match="--label-column"):
         raven.read_marks(Path("r.txt"))
@@ -73,9 +75,7 @@ def test_birdclef_labels_are_text_and_repeats_count_once():
 
 
 def test_a_species_list_takes_birdnet_labels_and_bare_names():
-    listed = read_species_list(
-        write("list.txt", "Turdus migratorius_American Robin\r\n\r\nBlue Jay\r\n", "utf-8-sig")
-    )
+    listed = read_species_list(write("list.txt", "Turdus migratorius_American Robin\r\n\r\nBlue Jay\r\n", "utf-8-sig"))
     assert [(each.scientific_name, str(each)) for each in listed] == [
         ("Turdus migratorius", "American Robin"),
         ("", "Blue Jay"),

@@ -24,9 +24,7 @@ class LevelMeter:
 
 
 def test_lessons_line_up_with_the_recording_and_match_species_by_name(tmp_path):
-    path = write_sound(
-        tmp_path / "a.wav", np.concatenate([np.zeros(32_000 * 10), tone(1), np.zeros(32_000 * 9)])
-    )
+    path = write_sound(tmp_path / "a.wav", np.concatenate([np.zeros(32_000 * 10), tone(1), np.zeros(32_000 * 9)]))
     (sound,) = audio_cache.prepare([path], 32_000, tmp_path)[0].values()
     species = [Species("loud", "Avis loud"), Species("unknown")]
     lesson = teacher.prepare(LevelMeter(), [sound], species, 32_000, tmp_path)[sound]

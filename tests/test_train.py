@@ -33,9 +33,7 @@ def test_the_same_command_gives_the_same_weights_with_spawned_workers_too(data, 
     run(*QUICK, "--data", data, "--out", "a")
     run(*QUICK, "seed=1", "--data", data, "--out", "other")
     script = "import multiprocessing, fieldmark.cli; multiprocessing.set_start_method('spawn'); fieldmark.cli.main()"
-    subprocess.run(
-        [sys.executable, "-c", script, *QUICK, "workers=1", "--data", data, "--out", "b"], check=True
-    )
+    subprocess.run([sys.executable, "-c", script, *QUICK, "workers=1", "--data", data, "--out", "b"], check=True)
     assert open_run("a").fingerprint == open_run("b").fingerprint != open_run("other").fingerprint
     assert rows_of("a/folds.csv") == rows_of("b/folds.csv") != rows_of("other/folds.csv")
 
@@ -78,9 +76,7 @@ def test_confidence_curves_change_the_crops(demo_run, data, run, refused):
 
 def test_missing_data_is_described_in_a_few_lines(refused):
     message = refused("--config", "resnext50_extra")
-    assert all(
-        word in message for word in ("train.csv", "birdsong-recognition", "bird-backgrounds", "params.py")
-    )
+    assert all(word in message for word in ("train.csv", "birdsong-recognition", "bird-backgrounds", "params.py"))
     assert len(message.splitlines()) <= 8
 
 
@@ -104,9 +100,7 @@ def test_mistakes_in_a_config_get_a_hint(arguments, hint, data, refused):
     assert not Path("output").exists()
 
 
-@pytest.mark.parametrize(
-    ("text", "folds"), [("0", (0,)), ("3,0", (0, 3)), ("none", (None,)), ("all", (0, 1, 2, 3, 4))]
-)
+@pytest.mark.parametrize(("text", "folds"), [("0", (0,)), ("3,0", (0, 3)), ("none", (None,)), ("all", (0, 1, 2, 3, 4))])
 def test_folds_can_be_set(text, folds):
     assert load_config("resnext50_extra", [f"folds={text}"]).trained_folds == folds
 
