@@ -37,9 +37,9 @@ class AudioNetwork(nn.Module):
         self.neck: nn.Module = nn.Identity()
         features = self._embedding_size(config)
         if config.neck:
-            widening = nn.Conv2d(features, features := config.neck, 1, bias=False)
-            self.neck = nn.Sequential(widening, nn.BatchNorm2d(features), nn.ReLU())
-        self.head = nn.Linear(features, n_species)
+            widening = nn.Conv2d(features, config.neck, 1, bias=False)
+            self.neck = nn.Sequential(widening, nn.BatchNorm2d(config.neck), nn.ReLU())
+        self.head = nn.Linear(config.neck or features, n_species)
         if config.scenes:
             nn.init.constant_(self.head.bias, RARE_LOGIT)
 
