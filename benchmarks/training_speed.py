@@ -128,10 +128,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--turns", type=int, default=2)
     options = parser.parse_args(arguments)
-    config, paths = (
-        replace(load_config(options.config, options.set), pretrained=False),
-        load_paths(options.data),
-    )
+    config, paths = (replace(load_config(options.config, options.set), pretrained=False), load_paths(options.data))
     collection = read_collection(paths, extra=config.extra, needs_noise=True)
     corpus = corpora.prepare(collection, config.front_end.rate_hz, paths.cache, {})
     hardware = choose(config.device, config.precision)

@@ -131,10 +131,7 @@ def _decode(source: Path, entry: Path, rate_hz: int) -> Sound:
                 raise UnreadableAudio(too_long)
         floats.seek(0)
         # The front ends ignore gain, so full scale is free, and 16 bits then neither clip nor lose faint files.
-        with (
-            draft.open("wb") as file,
-            soundfile.SoundFile(file, "w", rate_hz, 1, "PCM_16", format="WAV") as wav,
-        ):
+        with draft.open("wb") as file, soundfile.SoundFile(file, "w", rate_hz, 1, "PCM_16", format="WAV") as wav:
             if decoder.problem:
                 wav.comment = decoder.problem
             for raw in iter(partial(floats.read, 4 * BLOCK_SAMPLES), b""):

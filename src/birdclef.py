@@ -77,12 +77,7 @@ def read_labels(path: Path) -> dict[str, frozenset[str]]:
     """The soundscape labels of 2026, by row id. Rows that repeat count once."""
     table = read_table(path, *LABEL_COLUMNS)
     labels: dict[str, frozenset[str]] = {}
-    columns = (
-        table.filled("filename"),
-        table.filled("start"),
-        table.filled("end"),
-        table.optional(CODE_COLUMN),
-    )
+    columns = (table.filled("filename"), table.filled("start"), table.filled("end"), table.optional(CODE_COLUMN))
     for at, (filename, start, end, cell) in enumerate(zip(*columns, strict=True)):
         start_s, end_s = _seconds(table, at, start), _seconds(table, at, end)
         if abs(end_s - start_s - ROW_S) > 1e-3:
@@ -102,12 +97,7 @@ def read_probabilities(path: Path) -> tuple[list[str], list[str], np.ndarray]:
 
 
 def write_probabilities(
-    path: Path,
-    row_ids: Iterable[str],
-    classes: Sequence[str],
-    values: Mapping[str, np.ndarray],
-    *,
-    verbatim: bool,
+    path: Path, row_ids: Iterable[str], classes: Sequence[str], values: Mapping[str, np.ndarray], *, verbatim: bool
 ) -> None:
     rows = ([row_id, *(f"{value:.7g}" for value in values[row_id].tolist())] for row_id in row_ids)
     write_table(path, ["row_id", *classes], rows, verbatim=verbatim)

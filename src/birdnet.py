@@ -54,10 +54,7 @@ class BirdNet:
             self._network.allocate_tensors()
         except Exception as error:  # a damaged flatbuffer can fail in any way
             raise UserError(f"{path} is not a model that LiteRT can open: {first_line(error)}") from None
-        sound, (logits, *_, embedding) = (
-            self._network.get_input_details()[0],
-            self._network.get_output_details(),
-        )
+        sound, (logits, *_, embedding) = (self._network.get_input_details()[0], self._network.get_output_details())
         if list(sound["shape"]) != [1, self.rate_hz * self.window_s]:
             raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET's model for sound is {MODEL_NAMES[0]}.")
         if logits["shape"][-1] != len(self.species):

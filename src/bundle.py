@@ -18,7 +18,7 @@ from .storage import check_folder_free, replacing_folder, write_json, write_text
 NOTEBOOK, WHEELS = "kaggle_kernel.ipynb", "wheels"
 KAGGLE_PYTHON = "3.12"
 KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
-KAGGLE_LACKS = ("av>=18", "resnest==0.0.5")
+KAGGLE_LACKS = ("av>=18", "resnest==0.0.5", "beautifulsoup4", "soupsieve")  # or may lack
 FOR_BIRDNET = ("ai-edge-litert>=2", "flatbuffers")
 
 

@@ -10,7 +10,7 @@ from .answers import Answers
 from .audio import AUDIO_SUFFIXES, find_audio, stated_seconds, stem_of
 from .errors import UserError
 from .recordings import Row, Soundscape
-from .species import Species
+from .species import Species, folded
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ def with_audio(rows: Mapping[str, Sequence[Row]], files: Iterable[Path]) -> tupl
     """Pair each name's rows with the file of that name, whatever its extension."""
     by_stem: dict[str, list[Path]] = {}
     for file in sorted(files, key=lambda file: AUDIO_SUFFIXES.index(file.suffix.lower())):
-        by_stem.setdefault(file.stem.casefold(), []).append(file)
+        by_stem.setdefault(folded(file.stem), []).append(file)
     soundscapes = []
     for name, asked in rows.items():
-        found = by_stem.get(stem_of(name).casefold(), [])
+        found = by_stem.get(folded(stem_of(name)), [])
         if twins := [file for file in found if file.parent != found[0].parent]:
             raise UserError(f"'{name}' may mean {found[0]} or {twins[0]}. Rename or move one of them.")
         soundscapes.append(Soundscape(name, found[0] if found else None, tuple(asked)))

@@ -47,13 +47,7 @@ def prepare(collection: Collection, rate_hz: int, cache: Path, curves: Mapping[s
             secondary = tuple(columns[code] for code in each.secondary if code in columns)
             recordings.append(each)
             items.append(
-                Labelled(
-                    sounds[each.path],
-                    columns[each.code],
-                    secondary,
-                    curves.get(each.key),
-                    each.model_labelled,
-                )
+                Labelled(sounds[each.path], columns[each.code], secondary, curves.get(each.key), each.model_labelled)
             )
     if sum(not recording.extra for recording in recordings) < 2:
         raise UserError(

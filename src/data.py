@@ -44,13 +44,7 @@ class Crops(Dataset[Example]):
     def __init__(
         self, items: Sequence[Labelled], n_species: int, front_end: FrontEnd, noise: Noise, seed: Seed
     ) -> None:
-        self.items, self.n_species, self.front_end, self.noise, self.seed = (
-            items,
-            n_species,
-            front_end,
-            noise,
-            seed,
-        )
+        self.items, self.n_species, self.front_end, self.noise, self.seed = (items, n_species, front_end, noise, seed)
 
     def __len__(self) -> int:
         return len(self.items)

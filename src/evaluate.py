@@ -95,11 +95,7 @@ def figures(hearing: Hearing, answers: Answers) -> dict[str, float]:
 
 def _write_species(hearing: Hearing, answers: Answers, out: Path) -> None:
     species, windows = hearing.ensemble.species, hearing.is_window
-    truth, chosen, probabilities = (
-        hearing.truth[windows],
-        answers.chosen[windows],
-        answers.probabilities[windows],
-    )
+    truth, chosen, probabilities = (hearing.truth[windows], answers.chosen[windows], answers.probabilities[windows])
     precision, recall = metrics.precision_recall(truth, chosen)
     columns = {
         "species_code": [each.code for each in species],

@@ -8,6 +8,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from .errors import UserError
 from .recordings import Recording
+from .species import folded
 
 NEVER_VALIDATED = -1
 
@@ -19,7 +20,7 @@ def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by
     every network has trained on every species.
     """
     codes = np.array([recording.code for recording in recordings])
-    groups = np.array([(by_recordist and each.recordist.casefold()) or each.key for each in recordings])
+    groups = np.array([(by_recordist and folded(each.recordist)) or each.key for each in recordings])
     main = np.flatnonzero([not recording.extra for recording in recordings])
     folds = np.full(len(recordings), NEVER_VALIDATED)
     if len(set(groups[main])) >= n_folds:

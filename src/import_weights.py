@@ -40,11 +40,7 @@ def import_weights(
     if not files:
         raise UserError("There is no .pt file to import.")
     name = config_name or published_config(files)
-    config, species, out = (
-        load_config(name),
-        listed_species(paths.data, extra=False),
-        out or paths.output / name,
-    )
+    config, species, out = (load_config(name), listed_species(paths.data, extra=False), out or paths.output / name)
     if not species:
         raise UserError(f"The species come from train.csv, which is not in {paths.data}. Give --data its folder.")
     run_folder.check_free(out, overwrite=overwrite)

@@ -14,7 +14,7 @@ from .errors import UserError, some
 from .journal import log, progress
 from .metrics import as_matrix
 from .recordings import ROW_S, Soundscape
-from .species import Species, from_label, match
+from .species import Species, folded, from_label, match
 from .tables import has_columns
 
 LEAST_OVERLAP_S = 0.25  # of a mark with a window, unless the window holds half of the mark
@@ -45,7 +45,7 @@ class LabelledAudio:
 
 def read_solution(path: Path) -> Labels:
     """Each row's species, from Cornell's `birds`, BirdCLEF's soundscape labels, or a column of 0 and 1 per class."""
-    if has_columns(path, *birdclef.LABEL_COLUMNS):
+    if has_columns(path, "filename") and not has_columns(path, "row_id"):
         return birdclef.read_labels(path)
     if has_columns(path, "row_id", "birds") or not has_columns(path, "row_id"):
         return cornell.read_birds(path)
@@ -96,7 +96,7 @@ def _from_solution(path: Path, data: Path) -> LabelledAudio:
 def _from_marks(tables: Iterable[Path], data: Path, label_column: str | None) -> LabelledAudio:
     by_stem: dict[str, list[Path]] = {}
     for file in find_audio(data):
-        by_stem.setdefault(file.stem.casefold(), []).append(file)
+        by_stem.setdefault(folded(file.stem), []).append(file)
     marks: dict[Path, list[raven.Mark]] = {}
     for table in tables:
         read = raven.read_marks(table, label_column)
@@ -138,7 +138,7 @@ def _audio_of(table: Path, name: str, by_stem: Mapping[str, list[Path]]) -> Path
     """The file that a table names, or else the one whose name starts the table's: rec.Table.1.selections.txt."""
     title = table.name
     stems = [name] if name else [title[:at] for at in range(len(title) - 1, 0, -1) if not title[at].isalnum()]
-    found = next((by_stem[stem.casefold()] for stem in stems if stem.casefold() in by_stem), [])
+    found = next((by_stem[folded(stem)] for stem in stems if folded(stem) in by_stem), [])
     found = [file for file in found if file.parent == table.parent] or found
     if len({file.parent for file in found}) > 1:
         raise UserError(f"{table} may belong to {found[0]} or {found[-1]}. Put it beside its recording.")

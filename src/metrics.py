@@ -71,10 +71,7 @@ def as_matrix(label_sets: Sequence[Set[str]], labels: Sequence[str]) -> np.ndarr
 
 
 def _per_species(
-    metric: Callable[[np.ndarray, np.ndarray], float],
-    truth: np.ndarray,
-    scores: np.ndarray,
-    defined: np.ndarray,
+    metric: Callable[[np.ndarray, np.ndarray], float], truth: np.ndarray, scores: np.ndarray, defined: np.ndarray
 ) -> np.ndarray:
     return np.array([metric(truth[:, at], scores[:, at]) if ok else np.nan for at, ok in enumerate(defined)])
 

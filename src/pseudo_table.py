@@ -26,10 +26,7 @@ def with_pseudo_labels(collection: Collection, folder: Path) -> Collection:
     terms = [str(each["terms"]) for each in read_json(folder / MANIFEST).get("model_labelled_by", ())]
     table = read_table(folder / TABLE, *COLUMNS[:2])
     names = zip(
-        table.filled("species_code"),
-        table.optional("scientific_name"),
-        table.optional("common_name"),
-        strict=True,
+        table.filled("species_code"), table.optional("scientific_name"), table.optional("common_name"), strict=True
     )
     labels = [Species(*each) for each in names]
     positions = match(labels, collection.species)

@@ -37,11 +37,7 @@ class Scores:
 
 
 def maximum_over_overlaps(
-    values: np.ndarray,
-    from_start_s: np.ndarray,
-    from_end_s: np.ndarray,
-    start_s: np.ndarray,
-    end_s: np.ndarray,
+    values: np.ndarray, from_start_s: np.ndarray, from_end_s: np.ndarray, start_s: np.ndarray, end_s: np.ndarray
 ) -> np.ndarray:
     """For each new window, the maximum of the rows of `values`, in time order, that overlap it; else 0."""
     firsts = np.searchsorted(from_end_s, start_s + TOUCHING_S)

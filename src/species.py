@@ -1,6 +1,7 @@
 """A species, and the one way to tell whether two lists mean the same bird."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -52,6 +53,18 @@ def union(lists: Iterable[Sequence[Species]]) -> tuple[Species, ...]:
     for species in lists:
         merged += lacking(species, merged)
     return tuple(merged)
+
+
+def folded(name: str) -> str:
+    """Without letter case, and the Unicode forms in which Macs and spreadsheets store the same text."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def one_spelling(codes: Sequence[str], settled: Iterable[str] = ()) -> list[str]:
+    """Codes that are the same once `folded`, in their `settled` spelling or else their commonest."""
+    rarest_first = [code for code, _ in reversed(Counter(codes).most_common())]
+    spellings = {folded(code): code for code in (*rarest_first, *settled)}
+    return [spellings[folded(code)] for code in codes]
 
 
 def _plain(name: str) -> str:

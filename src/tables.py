@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import isfinite, nan
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from bs4.dammit import UnicodeDammit
 
 from .errors import UserError, some
 from .storage import replacing
@@ -82,10 +82,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"There is no file {path}.")
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{path} is larger than {MAX_TABLE_BYTES / 1e9:g} GB, the limit for a table.")
-    text = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None or "\0" in str(text):
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
         raise UserError(f"{path} is not a text file. From a spreadsheet, save it as 'CSV UTF-8'.")
-    return str(text)
+    return text
 
 
 def has_columns(path: Path, *required: str) -> bool:

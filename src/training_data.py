@@ -11,7 +11,7 @@ from .errors import UserError, some
 from .journal import log
 from .recordings import Collection, Recording
 from .schema import Paths
-from .species import Species, from_label, match
+from .species import Species, folded, from_label, match, one_spelling
 from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
 from .tables import has_columns, read_table
 
@@ -61,10 +61,7 @@ def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Co
         for absent, line in (
             (not (main_table.is_file() or unlisted), f"the list of recordings: {main_table} ({COMPETITION})"),
             (not (audio or unlisted), _looked_for(AUDIO, paths.data, paths.audio)),
-            (
-                extra and not extra_table.is_file(),
-                f"the list of extra recordings: {extra_table} ({EXTRA.source})",
-            ),
+            (extra and not extra_table.is_file(), f"the list of extra recordings: {extra_table} ({EXTRA.source})"),
             (extra and not extra_audio, _looked_for(EXTRA, paths.data, paths.extra_audio)),
             (needs_noise and not noise, _looked_for(NOISE, paths.data, paths.background)),
         )
@@ -83,7 +80,7 @@ def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Co
     else:
         species, recordings = _read_listing(main_table, audio, extra=False)
     if extra:
-        more_species, more = _read_listing(extra_table, extra_audio, extra=True)
+        more_species, more = _read_listing(extra_table, extra_audio, species, extra=True)
         species, recordings = more_species | species, recordings + more
     if len(species) > MAX_SPECIES:
         raise UserError(f"The data names {len(species):,} species, and the limit is {MAX_SPECIES:,}.")
@@ -94,9 +91,9 @@ def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Co
 def listed_species(data: Path, *, extra: bool = True) -> tuple[Species, ...]:
     """BirdCLEF's classes in the sample's order, or else the training tables' species by code. Empty without either."""
     species: dict[str, Species] = {}
-    for table in (data / EXTRA_TABLE, _main_table(data))[not extra :]:
+    for table in (_main_table(data), data / EXTRA_TABLE)[: 1 + extra]:
         if table.is_file():
-            species |= _read_listing(table, [], extra=False)[0]
+            species = _read_listing(table, [], species, extra=False)[0] | species
     return _named(birdclef.read_sample(data)[1] if birdclef.is_competition(data) else sorted(species), species, data)
 
 
@@ -148,14 +145,16 @@ def _looked_for(part: Part, data: Path, named: Sequence[Path]) -> str:
     return f"the {part.title}: {' or '.join(map(str, places))} ({part.source})"
 
 
-def _read_listing(path: Path, files: Sequence[Path], *, extra: bool) -> tuple[dict[str, Species], list[Recording]]:
+def _read_listing(
+    path: Path, files: Sequence[Path], known: Iterable[str] = (), *, extra: bool
+) -> tuple[dict[str, Species], list[Recording]]:
     # Cornell's own table has both columns, and its primary_label is a name.
     is_birdclef = has_columns(path, birdclef.CODE_COLUMN) and not has_columns(path, cornell.CODE_COLUMN)
     code_column = birdclef.CODE_COLUMN if is_birdclef else cornell.CODE_COLUMN
     table = read_table(path, code_column, "filename")
     if not table.rows:
         raise UserError(f"{path} has no rows.")
-    codes = table.filled(code_column)
+    codes = one_spelling(table.filled(code_column), known)
     species: dict[str, Species] = {}
     for code, scientific, common in zip(
         codes, table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS), strict=True
@@ -164,12 +163,12 @@ def _read_listing(path: Path, files: Sequence[Path], *, extra: bool) -> tuple[di
             species[code] = Species(code, scientific, common)
     # Tables say .mp3 whatever the files are. Where several formats exist, the cheapest to read wins.
     by_cost = sorted(files, key=lambda file: AUDIO_SUFFIXES.index(file.suffix.lower()), reverse=True)
-    by_name = {(file.parent.name.casefold(), file.stem.casefold()): file for file in by_cost}
+    by_name = {(folded(file.parent.name), folded(file.stem)): file for file in by_cost}
     stems = map(stem_of, table.filled("filename"))
     recordists = ("" if name.lower() == "unknown" else name for name in table.optional("author", "recordist"))
     others = map(birdclef.split_labels, table.optional("secondary_labels"))
     return species, [
-        Recording(code, stem, by_name.get((code.casefold(), stem.casefold())), extra, recordist, tuple(secondary))
+        Recording(code, stem, by_name.get((folded(code), folded(stem))), extra, recordist, tuple(secondary))
         for code, stem, recordist, secondary in zip(codes, stems, recordists, others, strict=True)
     ]
 

@@ -100,13 +100,7 @@ def tune_models(
     if home:
         check_writable(home / run_folder.TUNED)
     hearing = hear_labelled(
-        models,
-        data,
-        labels=labels,
-        label_column=label_column,
-        species_list=species_list,
-        changes=None,
-        device=device,
+        models, data, labels=labels, label_column=label_column, species_list=species_list, changes=None, device=device
     )
     fitted, before, validated = cross_validate(hearing, by_ranking=birdclef.is_competition(data))
 
@@ -159,8 +153,5 @@ def cross_validate(hearing: Hearing, *, by_ranking: bool) -> tuple[Ensemble, dic
     held_out = Answers(untuned.row_ids, untuned.probabilities.copy(), untuned.chosen.copy())
     for fold, ensemble in enumerate(fits):
         answers, rows = hearing.answers(ensemble), fold_of_row == fold
-        held_out.probabilities[rows], held_out.chosen[rows] = (
-            answers.probabilities[rows],
-            answers.chosen[rows],
-        )
+        held_out.probabilities[rows], held_out.chosen[rows] = (answers.probabilities[rows], answers.chosen[rows])
     return fitted, figures(hearing, untuned), figures(hearing, held_out)

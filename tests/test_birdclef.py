@@ -98,13 +98,7 @@ def test_the_real_training_table_and_soundscape_labels(tables):
     shutil.copy(tables / "birdclef/2023_train_metadata_head.csv", "train_metadata.csv")
     assert {each.code: each.common_name for each in listed_species(Path())}["refwar2"] == "Red-fronted Prinia"
     labels = birdclef.read_labels(tables / "birdclef/2026_train_soundscapes_labels.csv")
-    assert labels["BC2026_Train_0039_S22_20211231_201500_10"] == {
-        "22961",
-        "23158",
-        "24321",
-        "517063",
-        "65380",
-    }
+    assert labels["BC2026_Train_0039_S22_20211231_201500_10"] == {"22961", "23158", "24321", "517063", "65380"}
 
 
 def test_the_real_cornell_raven_and_audacity_tables(tables):

@@ -17,8 +17,7 @@ def test_row_f1_has_a_known_value():
 
 
 @pytest.mark.parametrize(
-    ("rows", "cause"),
-    [("r1,a\n", "lacks 3"), ("r1,a\nr1,b\n", "twice"), ("r1,\n", "says nocall"), ("", "no rows")],
+    ("rows", "cause"), [("r1,a\n", "lacks 3"), ("r1,a\nr1,b\n", "twice"), ("r1,\n", "says nocall"), ("", "no rows")]
 )
 def test_a_bad_submission_is_named_as_such(rows, cause):
     with pytest.raises(UserError, match=cause):

@@ -64,16 +64,7 @@ def test_without_test_audio_the_kernel_submits_and_rehearses(kaggle, capsys):
 
 
 def test_the_bundled_package_submits_without_the_training_libraries(kaggle, demo_run):
-    install = [
-        "pip",
-        "install",
-        "-q",
-        "--no-index",
-        "--no-deps",
-        "--target",
-        "site",
-        *kaggle.glob("wheels/*"),
-    ]
+    install = ["pip", "install", "-q", "--no-index", "--no-deps", "--target", "site", *kaggle.glob("wheels/*")]
     subprocess.run([sys.executable, "-m", *install], check=True)
     script = (
         "import sys, fieldmark.kernel as kernel; kernel.run_kernel('input', 's.csv');"

@@ -29,14 +29,7 @@ def test_the_front_end_equals_librosa_within_one_grey_level():
     clips = np.stack([noise, tone(5) + 1e-3 * noise, np.pad(tone(1, 5000), (0, 128_000)), 1e-4 * noise, tone(5, 90)])
     for clip, ours in zip(clips, Spectrogram(FrontEnd())(torch.from_numpy(clips)), strict=True):
         power = librosa.feature.melspectrogram(
-            y=clip,
-            sr=32_000,
-            n_fft=2048,
-            hop_length=512,
-            n_mels=128,
-            fmin=20,
-            fmax=16_000,
-            pad_mode="reflect",
+            y=clip, sr=32_000, n_fft=2048, hop_length=512, n_mels=128, fmin=20, fmax=16_000, pad_mode="reflect"
         )
         decibels = librosa.power_to_db(power, top_db=80)
         grey = (255 * (decibels - decibels.min()) / np.ptp(decibels)).astype(np.uint8)
@@ -61,13 +54,7 @@ def test_silence_gives_a_blank_picture(scaling):
 )
 def test_configs_have_the_published_values(name, values):
     config = load_config(name)
-    assert (
-        config.epochs,
-        config.batch_size,
-        config.learning_rate,
-        config.extra,
-        config.confidence_from,
-    ) == values
+    assert (config.epochs, config.batch_size, config.learning_rate, config.extra, config.confidence_from) == values
     assert (config.warmup, config.weight_decay, config.trained_folds) == (0.05, 0, (0, 1, 2, 3, 4))
     assert tuple(vars(config.augment).values()) == (0.5, (0.001, 0.5), 0.5, (0, 2), 0.5, 5)
     assert config.postprocess == PostProcess(threshold=0.5, neighbour_sum=True, top_n=3, smoothing=0, file_context=0)
@@ -149,11 +136,7 @@ def test_gaussian_noise_is_uniform_in_its_ratio_to_the_signal():
 
 def test_background_noise_lies_0_to_2_db_under_the_signal():
     clips = [write_sound("noise.wav", tone(3, 200))]
-    noise, clip, rng = (
-        Noise(Augment(gaussian_p=0, background_p=1), clips, 32_000),
-        tone(1),
-        np.random.default_rng(0),
-    )
+    noise, clip, rng = (Noise(Augment(gaussian_p=0, background_p=1), clips, 32_000), tone(1), np.random.default_rng(0))
     snr_db = [20 * np.log10(clip.std() / (noise(clip, rng) - clip).std()) for _ in range(40)]
     assert -0.01 < min(snr_db) < 0.4
     assert 1.6 < max(snr_db) < 2.01

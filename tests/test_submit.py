@@ -73,10 +73,7 @@ def test_evaluate_agrees_with_score(own_run, data, run):
 
 def test_raven_and_audacity_labels_give_the_figures_of_the_solution_table(demo_run, copy, run):
     solution = [row for row in rows_of(copy / "solution.csv") if "site_3" not in row["row_id"]]
-    write(
-        copy / "solution.csv",
-        "row_id,birds\n" + "".join(f"{row['row_id']},{row['birds']}\n" for row in solution),
-    )
+    write(copy / "solution.csv", "row_id,birds\n" + "".join(f"{row['row_id']},{row['birds']}\n" for row in solution))
     for number in range(4):
         marks = [
             f"{end_s - 4}\t{end_s - 1}\t{code} demobird\n"

@@ -10,8 +10,11 @@ from fieldmark.errors import UserError
 from fieldmark.labelled import window_labels
 from fieldmark.raven import Mark
 from fieldmark.recordings import Row
+from fieldmark.schema import Paths
+from fieldmark.species import Species
 from fieldmark.species_list import read_species_list
 from fieldmark.tables import read_table, write_table
+from fieldmark.training_data import listed_species, read_collection
 
 CLEAN = "site,row_id,seconds,audio_id\nsite_1,é_5,5.0,007\nsite_3,whole,,nan\n"
 
@@ -30,13 +33,30 @@ def test_a_resaved_table_gives_the_same_rows(text, encoding):
     assert cornell.read_test_rows(write("test.csv", text, encoding)) == expected
 
 
+@pytest.mark.parametrize("name", ["Sołowiej", "砾蠢队扯", "\N{MINUS SIGN}3"])
+def test_utf8_is_never_taken_for_another_encoding(name):
+    assert read_table(write("t.csv", f"name,n\n{name},1\n"), "name").filled("name") == [name]
+
+
+def test_an_empty_file_is_called_empty():
+    with pytest.raises(UserError, match="It is empty"):
+        read_table(write("t.csv", ""), "name")
+
+
+def test_spellings_of_one_code_are_one_species_and_find_a_macs_folder():
+    write("d/train.csv", "ebird_code,filename\nHÉRON,a\nhéron,b\nhe\u0301ron,c\nhéron,d\n")
+    write("d/train_extended.csv", "ebird_code,filename\nHéron,e\n")
+    for name in "abcd":
+        write(f"d/audio/he\u0301ron/{name}.wav", "")
+    write("d/extra_audio/héron/e.wav", "")
+    collection = read_collection(Paths(data=Path("d")), extra=True, needs_noise=False)
+    assert collection.species == listed_species(Path("d")) == (Species("héron"),)
+    assert [(each.code, each.path.stem) for each in collection.recordings] == [("héron", name) for name in "abcde"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [
-        ("5.0", "five", "line 2.*not a number"),
-        ("whole", "é_5", "line 3.*twice"),
-        ("seconds", "s", "needs a header"),
-    ],
+    [("5.0", "five", "line 2.*not a number"), ("whole", "é_5", "line 3.*twice"), ("seconds", "s", "needs a header")],
 )
 def test_a_wrong_table_names_the_line_and_the_cause(old, new, cause):
     with pytest.raises(UserError, match=cause):

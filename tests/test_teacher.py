@@ -61,26 +61,14 @@ def test_birdnet_in_either_layout_gives_the_same(birdnet_file):
 def test_birdnet_submits_for_a_species_list_and_its_terms_reach_a_student(birdnet_file, data, run):
     shutil.copytree(data / "test_audio", "test/test_audio")
     write("test/test.csv", "site,row_id,seconds,audio_id\nsite_1,a,5,soundscape0\n")
-    write(
-        "list.txt",
-        "Turdus migratorius_American Robin\nAstur cooperii_Cooper's Hawk\nRaphus cucullatus_Dodo\n",
-    )
+    write("list.txt", "Turdus migratorius_American Robin\nAstur cooperii_Cooper's Hawk\nRaphus cucullatus_Dodo\n")
     assert "Dodo" in run(
         "submit", "--model", birdnet_file, "--data", "test", "--species", "list.txt", "--scores", "p.csv"
     )
     assert len(rows_of("p.csv")[0]) == 3
     for name in ("rising", "falling"):
         shutil.copytree(data / "extra_audio" / name, f"mine/{name}")
-    run(
-        "--config",
-        "laptop_distilled",
-        "--data",
-        "mine",
-        "--out",
-        "run",
-        *SMALL_SCENES,
-        f"teacher={birdnet_file}",
-    )
+    run("--config", "laptop_distilled", "--data", "mine", "--out", "run", *SMALL_SCENES, f"teacher={birdnet_file}")
     assert "CC BY-NC-SA" in open_run("run").terms
 
 

@@ -15,14 +15,7 @@ QUICK = ("--config", "demo", "--set", "epochs=1", "folds=0")
 
 
 def test_the_demo_learns_and_its_run_describes_itself(demo_run, data, run):
-    for name in (
-        "train.log",
-        "folds.csv",
-        "history.csv",
-        "species.csv",
-        "learning_curves.png",
-        "submission.png",
-    ):
+    for name in ("train.log", "folds.csv", "history.csv", "species.csv", "learning_curves.png", "submission.png"):
         assert (demo_run / name).stat().st_size
     assert "precision" in (demo_run / "train.log").read_text()
     assert len(read_scores(demo_run / "oof_scores.npz").files) == 60
