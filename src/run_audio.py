@@ -14,7 +14,7 @@ from . import corpus as corpora
 from . import hardware as hardwares
 from . import plots, run_folder, synthetic, teacher, validation
 from .corpus import Corpus
-from .data import START, Batches, Seed, make_loader
+from .data import START, Batches, Labelled, Seed, make_loader
 from .errors import UserError
 from .folds import NEVER_VALIDATED, assign_folds
 from .hardware import Hardware
@@ -154,9 +154,6 @@ def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -
         )
     if not config.pretrained:
         log.info("Starting from random weights, as pretrained is false")
-    if config.confidence_from:
-        curved = sum(item.curve is not None for item in corpus.items)
-        log.info(f"Confidence cropping for {curved:,} recordings, uniform for {len(corpus.items) - curved:,}")
     write_table(run.folder / run_folder.SKIPPED, ["file", "status", "message"], corpus.problems)
     write_table(
         run.folder / run_folder.FOLDS,
@@ -192,6 +189,8 @@ def _train_fold(
         f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items):,} to train on, "
         f"{len(held_out):,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
     )
+    if config.confidence_from:
+        _report_curves(items, config.confidence_from)
 
     examples, per_epoch, objective = recipe.course(items, seed, network.head.in_features)
     batches = Batches(per_epoch, config.batch_size, config.epochs, seed)
@@ -218,6 +217,16 @@ def _train_fold(
     history = fit(network, objective, loader, schedule, validate, hardware=hardware, seed=seed)
     write_weights(run.weights(fold), network)
     return history, latest
+
+
+def _report_curves(items: Sequence[Labelled], source: str) -> None:
+    curved = sum(item.curve is not None for item in items)
+    log.info(f"Confidence cropping for {curved:,} of the {len(items):,} recordings to train on")
+    if curved < len(items):
+        log.warning(
+            f"{len(items) - curved:,} have no curve, and are cropped without one. A run has curves only for the folds "
+            f"that it held out, so train every fold of {source} on this data and run `fieldmark confidence` again."
+        )
 
 
 def _summarise(run: Run, corpus: Corpus, histories: Mapping[str, History], held_out: Sequence[Scores]) -> Run:

@@ -62,9 +62,17 @@ def test_confidence_curves_change_the_crops(demo_run, data, run, refused):
     for key, values in zip(out_of_fold.files, out_of_fold.values, strict=True):
         assert curves[key][0] == pytest.approx(values[codes.index(key.split("/")[0])], abs=0.03)
     assert np.mean([curve.max() for curve in curves.values()]) > 0.5
-    assert "Confidence cropping for 78" in run(*command)
+    printed = run(*command)
+    assert "Confidence cropping for 48 of the 48" in printed and "have no curve" not in printed
     run(*QUICK, "--data", data, "--out", "uniform")
     assert open_run("second").fingerprint != open_run("uniform").fingerprint
+
+
+def test_curves_of_the_held_out_fold_alone_are_warned_of(data, run):
+    run(*QUICK, "extra=false", "--data", data, "--out", "first")
+    run("confidence", "--model", "first")
+    printed = run(*QUICK, "extra=false", "confidence_from=first", "--data", data, "--out", "second")
+    assert "Confidence cropping for 0 of the 30" in printed and "30 have no curve" in printed
 
 
 def test_missing_data_is_described_in_a_few_lines(refused):
