@@ -49,7 +49,7 @@ laptop = AudioConfig(
     extra="auto",
     front_end=FrontEnd(rate_hz=24_000, n_fft=1024, hop=752, n_mels=64, fmin_hz=200, fmax_hz=10_500, scaling="median"),
     scenes=Scenes(),
-    postprocess=PostProcess(neighbour_sum=False),
+    postprocess=PostProcess(threshold=0.65, smoothing=0.1, neighbour_sum=False),
 )
 
 # The same, taught by the model that `--set teacher=FILE` names.

@@ -161,6 +161,9 @@ def tune(
     labels: Labels = None,
     label_column: LabelColumn = None,
     species: SpeciesList = None,
+    nocall_weight: Annotated[
+        float, Option(help="How often a bird-free row counts: 1 for a leaderboard, more for fewer false alarms.")
+    ] = 3.0,
     device: OnDevice = "auto",
 ) -> None:
     """Fit post-processing on labelled soundscapes."""
@@ -168,7 +171,15 @@ def tune(
     from .tune import tune_models
 
     folder = load_paths(data).data
-    tune_models(models, folder, labels=labels, label_column=label_column, species_list=species, device=device)
+    tune_models(
+        models,
+        folder,
+        labels=labels,
+        label_column=label_column,
+        species_list=species,
+        nocall_weight=nocall_weight,
+        device=device,
+    )
 
 
 @app.command()

@@ -7,6 +7,7 @@ THRESHOLDS = np.round([0.005, 0.01, 0.015, 0.02, 0.03, 0.04, *np.arange(0.05, 0.
 TOP_NS = np.array([3, 2, 4, 1, 6, 10])  # of equally good ones the first wins
 STEPS_AVERAGED = 5  # a narrow peak among thresholds is luck, and does not carry over to other files
 LEAST_POSITIVES = 20
+LEAST_PRECISION = 0.5  # below it, naming a species spoils more rows than it mends
 
 
 def f1_table(probabilities: np.ndarray, truth: np.ndarray, fixed_top_n: np.ndarray) -> np.ndarray:
@@ -21,19 +22,26 @@ def f1_table(probabilities: np.ndarray, truth: np.ndarray, fixed_top_n: np.ndarr
     return np.where(sizes > 0, 2 * hits / np.maximum(sizes, 1), 1.0)
 
 
-def best_cut(table: np.ndarray) -> tuple[float, int, float]:
+def best_cut(table: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, int, float]:
     """The threshold and top-n that suit the rows of an `f1_table`, and the mean F1 around that threshold."""
-    means = uniform_filter1d(table.mean(axis=0), STEPS_AVERAGED, axis=0, mode="nearest").round(9)
+    means = uniform_filter1d(np.average(table, axis=0, weights=weights), STEPS_AVERAGED, axis=0, mode="nearest").round(
+        9
+    )
     column = int(means.max(axis=0).argmax())
     return _middle_of_best(means[:, column]), int(TOP_NS[column]), float(means[:, column].max())
 
 
-def species_thresholds(probabilities: np.ndarray, truth: np.ndarray, common: float) -> dict[int, float]:
+def species_thresholds(
+    probabilities: np.ndarray, truth: np.ndarray, common: float, weights: np.ndarray | None = None
+) -> dict[int, float]:
     """By column, for species with enough positives: halfway from `common` to where their own F1 is highest."""
-    own = {}
+    own, weights = {}, np.ones(len(truth)) if weights is None else weights
     for column in np.flatnonzero(truth.sum(axis=0) >= LEAST_POSITIVES).tolist():
         chosen = probabilities[:, column, None] >= THRESHOLDS
-        f1 = 2 * chosen[truth[:, column]].sum(axis=0) / (chosen.sum(axis=0) + truth[:, column].sum())
+        positives = weights * truth[:, column]
+        hits, named = positives @ chosen, weights @ chosen
+        # A species that the model hardly hears has its best F1 where it is named everywhere.
+        f1 = 2 * hits / (named + positives.sum()) * (hits >= LEAST_PRECISION * named)
         if f1.any():
             best = _middle_of_best(uniform_filter1d(f1, STEPS_AVERAGED, mode="nearest").round(9))
             own[column] = round((best + common) / 2, 3)

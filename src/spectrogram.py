@@ -8,6 +8,7 @@ from .schema import FrontEnd
 
 FLOOR_DB = 80
 LEAST_POWER = 1e-10
+STEEPEST_FALL = 1.386  # from one band to the next, in natural logarithms of power: 6 dB
 CPU_CLIPS_AT_ONCE = 4  # their spectra then stay in the processor's cache
 
 
@@ -31,7 +32,8 @@ class Spectrogram(nn.Module):
         self.register_buffer("window", torch.hann_window(settings.n_fft), persistent=False)
 
     def forward(self, waveforms: Tensor) -> Tensor:
-        return self.scaled(self.mel_power(waveforms))
+        power = self.mel_power(waveforms)
+        return self.scaled(power if self.settings.scaling == "grey" else without_cliffs(power))
 
     def mel_power(self, waveforms: Tensor, *, centred: bool = True) -> Tensor:
         """(clips, samples) to (clips, mels, frames)."""
@@ -55,6 +57,17 @@ def grey_levels(power: Tensor) -> Tensor:
     decibels = torch.maximum(decibels, peak - FLOOR_DB)
     low = decibels.amin(dim=(1, 2), keepdim=True)
     return (255 * ((decibels - low) / (peak - low).clamp(min=1e-6))).floor() / 255
+
+
+def without_cliffs(power: Tensor) -> Tensor:
+    """With steady power added wherever the bands' medians fall faster with frequency than natural sound does.
+
+    A codec switches the bands at its cut-off on and off, which over their tiny median looks like a high song.
+    """
+    medians = power.median(dim=2, keepdim=True).values
+    fall = STEEPEST_FALL * torch.arange(power.shape[1], device=power.device)[:, None]
+    sloped = (((medians + 1e-30).log() + fall).cummax(dim=1).values - fall).exp()
+    return power + (sloped - medians).clamp(min=0)
 
 
 def above_median(power: Tensor) -> Tensor:

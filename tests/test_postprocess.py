@@ -99,6 +99,21 @@ def test_the_best_cut_lies_between_the_classes():
     assert (0.2 < threshold < 0.3, top_n, f1) == (True, 3, 1)
 
 
+def test_heavier_bird_free_rows_lift_the_cuts_over_doubtful_scores():
+    values = np.repeat([0.9, 0.1, 0.5, 0.5], [50, 50, 20, 16])[:, None]
+    truth = np.repeat([True, False, True, False], [50, 50, 20, 16])[:, None]
+    table, weights = cuts.f1_table(values, truth, np.zeros(len(truth), int)), np.where(truth[:, 0], 1, 3)
+    assert 0.1 < cuts.best_cut(table)[0] < 0.5 < cuts.best_cut(table, weights)[0] < 0.9
+    assert (
+        cuts.species_thresholds(values, truth, 0.5)[0] < 0.5 < cuts.species_thresholds(values, truth, 0.5, weights)[0]
+    )
+
+
+def test_a_species_that_the_model_cannot_hear_keeps_the_common_threshold():
+    truth = np.arange(400)[:, None] % 10 == 0
+    assert cuts.species_thresholds(np.linspace(0, 0.3, 400)[::-1, None] * ~truth + 0.1 * truth, truth, 0.6) == {}
+
+
 def test_only_species_with_enough_positives_get_their_own_threshold():
     truth = np.arange(100)[:, None] < [cuts.LEAST_POSITIVES, cuts.LEAST_POSITIVES - 1]
     assert cuts.species_thresholds(np.where(truth, 0.9, 0.6), truth, 0.25) == {0: pytest.approx(0.5, abs=0.02)}

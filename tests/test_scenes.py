@@ -16,7 +16,7 @@ from fieldmark.objectives import softmax_loss
 from fieldmark.project import load_config
 from fieldmark.scenes import Composer, Source, source_odds
 from fieldmark.schema import FrontEnd, Scenes
-from fieldmark.spectrogram import Spectrogram
+from fieldmark.spectrogram import Spectrogram, without_cliffs
 
 FRONT_END = FrontEnd(rate_hz=32_000, n_fft=1024, hop=1000, n_mels=64, fmin_hz=200, fmax_hz=10_000, scaling="median")
 CENTRES_HZ = effects.band_centres_hz(FRONT_END)
@@ -78,6 +78,15 @@ def test_effects_have_known_answers():
 def test_the_median_front_end_ignores_gain():
     waveform = torch.from_numpy(hiss(5) + np.pad(tone(1), 64_000))[None]
     assert torch.allclose(Spectrogram(FRONT_END)(waveform), Spectrogram(FRONT_END)(waveform / 300), atol=0.01)
+
+
+def test_a_codecs_flickering_edge_is_evened_out_and_natural_slopes_are_kept():
+    natural = torch.tensor([8.0, 4, 2, 1])[None, :, None].repeat(1, 1, 5)
+    natural[0, 2, 1] = 100
+    assert torch.allclose(without_cliffs(natural), natural, rtol=1e-4)
+    flickering = natural.clone()
+    flickering[0, 3] = torch.tensor([0, 1, 0, 1, 0])
+    assert without_cliffs(flickering)[0, 3].tolist() == pytest.approx([0.5, 1.5, 0.5, 1.5, 0.5], abs=1e-3)
 
 
 def test_the_softmax_term_is_cross_entropy_among_the_known_species():
