@@ -140,7 +140,7 @@ class Composer(Dataset[Example]):
         return replace(self._bird(rng, snr_db), speed=speed, pitch=pitch)
 
     def _source(self, rng: np.random.Generator) -> Source:
-        return self.sources[np.searchsorted(self.cumulative[:-1], rng.random(), side="right")]
+        return self.sources[int(np.searchsorted(self.cumulative[:-1], rng.random(), side="right"))]
 
     def _frames(self, rng: np.random.Generator, voice: Voice) -> np.ndarray:
         """A recording that is shorter than the window lands anywhere in it."""
@@ -175,7 +175,7 @@ class Composer(Dataset[Example]):
                 quietness = 1 / (mel.busy + 0.01 * mel.busy.max() + effects.TINY) ** 2
                 first = round(_draw(rng, quietness) * self.front_end.frames_per_s)
             else:
-                mel = self.noise[rng.integers(len(self.noise))]
+                mel = self.noise[int(rng.integers(len(self.noise)))]
                 first = int(rng.integers(mel.frames))
             power += effects.levelled(mel.power((first + np.arange(self.frames)) % mel.frames)) * self._colour(rng)
         return power, unsure
