@@ -47,7 +47,7 @@ class Confidence:
     def most_uneven(self, *, extra: bool) -> str | None:
         """The recording whose crops the curve changes most, if there is one of that kind."""
         keys = [each.key for each in self.corpus.recordings if each.extra == extra and each.key in self.curves]
-        return max(keys, key=lambda key: self.curves[key][:LONGEST_DRAWN_S].std(), default=None)
+        return max(keys, key=lambda key: np.ptp(drawn := self.curves[key][:LONGEST_DRAWN_S]) * len(drawn), default=None)
 
     def plot_recording(self, key: str) -> plots.Picture:
         """Its first two minutes: the spectrogram, the curve, and crops drawn as training draws them."""
