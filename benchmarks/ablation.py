@@ -8,10 +8,11 @@ DIR is laid out like Cornell's data, with extra recordings and a solution. Finis
 import argparse
 from pathlib import Path
 
-from fieldmark.evaluate import evaluate_models
+from fieldmark.evaluate import FIGURES, evaluate_models
 from fieldmark.project import load_config, load_paths
 from fieldmark.pseudo_label import write_pseudo_labels
 from fieldmark.run_audio import train_audio
+from fieldmark.storage import read_json
 
 VOICE_CHANGES = ("denoise_p", "mask_p", "pitch", "stretch", "colour_db", "reverb_p", "bandwidth_p")
 
@@ -31,7 +32,6 @@ def main() -> None:
         "no_decoys": ["scenes.decoy_p=0"],
         "no_softmax": ["scenes.softmax_weight=0"],
         "mean_pooling": ["pooling=mean"],
-        "whole_backbone": ["drop_stages=0", "neck=0"],
         "teacher": [f"teacher={options.teacher}"],
         "no_extra": ["extra=false"],
         "extra_as_pseudo_labels": ["extra=false", f"pseudo_labels={clips}"],
@@ -44,7 +44,9 @@ def main() -> None:
             write_pseudo_labels([options.data / "extra_audio"], [options.out / "no_extra"], clips, min_score=0.4)
         if not (run / "run.json").is_file():
             train_audio(load_config("laptop", [f"epochs={options.epochs}", *changes]), load_paths(options.data), run)
-        figures = evaluate_models([run], options.data, run / "evaluation")
+        if not (result := run / "evaluation" / FIGURES).is_file():
+            evaluate_models([run], options.data, result.parent)
+        figures = read_json(result)
         lines.append(f"{name:<24}{figures['cmap']:>7.3f}{figures['macro_auc']:>7.3f}")
     print("\n".join(lines))
 
