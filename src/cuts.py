@@ -24,9 +24,7 @@ def f1_table(probabilities: np.ndarray, truth: np.ndarray, fixed_top_n: np.ndarr
 
 def best_cut(table: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, int, float]:
     """The threshold and top-n that suit the rows of an `f1_table`, and the mean F1 around that threshold."""
-    means = uniform_filter1d(np.average(table, axis=0, weights=weights), STEPS_AVERAGED, axis=0, mode="nearest").round(
-        9
-    )
+    means = _smoothed(np.average(table, axis=0, weights=weights))
     column = int(means.max(axis=0).argmax())
     return _middle_of_best(means[:, column]), int(TOP_NS[column]), float(means[:, column].max())
 
@@ -43,9 +41,14 @@ def species_thresholds(
         # A species that the model hardly hears has its best F1 where it is named everywhere.
         f1 = 2 * hits / (named + positives.sum()) * (hits >= LEAST_PRECISION * named)
         if f1.any():
-            best = _middle_of_best(uniform_filter1d(f1, STEPS_AVERAGED, mode="nearest").round(9))
+            best = _middle_of_best(_smoothed(f1))
             own[column] = round((best + common) / 2, 3)
     return own
+
+
+def _smoothed(merits: np.ndarray) -> np.ndarray:
+    """Over neighbouring thresholds, the first axis. Rounded, so that a plateau stays level."""
+    return uniform_filter1d(merits, STEPS_AVERAGED, axis=0, mode="nearest").round(9)
 
 
 def _middle_of_best(merits: np.ndarray) -> float:
