@@ -1,6 +1,5 @@
 """Find users' audio files and decode them, packet by packet, to mono at one rate."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -11,6 +10,8 @@ import av
 import numpy as np
 import soxr
 
+from .walk import find_files
+
 AUDIO_SUFFIXES = (
     ".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".mpga", ".m4a", ".mp4", ".aac", ".aif", ".aiff", ".w64",
     ".wma", ".webm",
@@ -19,6 +20,8 @@ MAX_RATE_HZ = 768_000
 BLOCK_S = 5
 SHORTEST_TAIL_S = 0.5  # less than this after the last whole window is codec padding more often than a bird
 WAV_SLACK_BYTES = 4096  # recorders miscount their own header, and taggers append to a file
+WAV_PACKET_BYTES = 1 << 18
+OGG_PAGE_BYTES = 1 << 16  # at most
 # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 refuses the argument.
 OPEN_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
@@ -28,21 +31,7 @@ class UnreadableAudio(Exception):
 
 
 def find_audio(folder: Path) -> list[Path]:
-    """Audio files at any depth, in a fixed order, without hidden files and folders."""
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in visited:  # a link back to a folder above
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        found += [
-            Path(parent, name)
-            for name in sorted(names)
-            if not name.startswith(".") and name.lower().endswith(AUDIO_SUFFIXES)
-        ]
-    return found
+    return find_files(folder, AUDIO_SUFFIXES)
 
 
 def stem_of(name: str) -> str:
@@ -86,6 +75,7 @@ class Decoder:
         self.path, self.rate_hz = path, rate_hz
         self.problem = ""
         self.samples = 0
+        self.lowest_rate_hz = MAX_RATE_HZ  # of the file itself
 
     @property
     def seconds(self) -> float:
@@ -116,7 +106,7 @@ class Decoder:
             self.problem = "it is damaged, and was read up to the damage"
 
     def _resampled(self, blocks: Iterable[tuple[np.ndarray, int]]) -> Iterator[np.ndarray]:
-        stream, stream_rate_hz, nothing = None, 0, np.zeros(0, np.float32)
+        stream, stream_rate_hz, offset, nothing = None, 0, 0, np.zeros(0, np.float32)
         for block, rate_hz in blocks:
             if rate_hz != stream_rate_hz:  # joined files can change rate midway
                 if stream:
@@ -124,7 +114,10 @@ class Decoder:
                 if not 1_000 <= rate_hz <= MAX_RATE_HZ:
                     raise UnreadableAudio(f"its rate of {rate_hz:,} Hz is outside 1,000 to {MAX_RATE_HZ:,} Hz")
                 stream = soxr.ResampleStream(rate_hz, self.rate_hz, 1) if rate_hz != self.rate_hz else None
-                stream_rate_hz = rate_hz
+                stream_rate_hz, self.lowest_rate_hz = rate_hz, min(rate_hz, self.lowest_rate_hz)
+                # An offset would turn into a click where the file starts and ends.
+                offset = block.mean() if abs(block.mean()) > block.std() else 0
+            block = block - offset if offset else block
             yield stream.resample_chunk(block) if stream else block
         if stream:
             yield stream.resample_chunk(nothing, last=True)
@@ -136,6 +129,8 @@ class Decoder:
             self.problem = "its header says less than the file holds; all of it was read"
         elif uncounted < 0:
             self.problem = f"it was cut short: {self.seconds:.1f} s are there, and its header says more"
+        elif container.format.name == "ogg" and _ogg_is_cut(self.path):
+            self.problem = f"it was cut short: {self.seconds:.1f} s are there, and its end is missing"
         elif stated_s > self.seconds * 1.02 + 0.5 and not _length_is_a_guess(self.path, container):
             self.problem = f"it was cut short: {self.seconds:.1f} s are there, and it says {stated_s:.1f} s"
 
@@ -173,6 +168,7 @@ def _opened(path: Path) -> Iterator[av.container.InputContainer]:
             raise UnreadableAudio("the file is empty")
         # Only real audio containers: a playlist renamed to .mp3 would make FFmpeg open other files.
         options = {"format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr"}
+        options["max_size"] = str(WAV_PACKET_BYTES)
         if uncounted_wav_bytes(path) > 0:
             options["ignore_length"] = "1"
         container = av.open(str(path.absolute()), container_options=options, **OPEN_OPTIONS)
@@ -186,26 +182,45 @@ def _opened(path: Path) -> Iterator[av.container.InputContainer]:
 
 def _mono_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[tuple[np.ndarray, int]]:
     """Gather frames into blocks long enough to judge their channels, each with its rate."""
-    held: list[np.ndarray] = []
-    shape, samples = (0, 0), 0
+    held = av.AudioFifo()
     for frame in frames:
-        frame_shape = (frame.sample_rate, frame.layout.nb_channels)
-        if held and (frame_shape != shape or samples >= BLOCK_S * shape[0]):
-            yield to_mono(_as_floats(np.concatenate(held, axis=1))), shape[0]
-            held, samples = [], 0
-        shape, array = frame_shape, frame.to_ndarray()
-        held.append(array if frame.format.is_planar else array.reshape(-1, shape[1]).T)
-        samples += frame.samples
-    if held:
-        yield to_mono(_as_floats(np.concatenate(held, axis=1))), shape[0]
+        frame.pts = None  # the queue would refuse a gap
+        try:
+            held.write(frame)
+        except ValueError:  # another rate, layout or sample format
+            if rest := held.read():
+                yield _mono(rest)
+            held = av.AudioFifo()
+            held.write(frame)
+        if held.samples >= BLOCK_S * frame.sample_rate and (block := held.read()):
+            yield _mono(block)
+    if rest := held.read():
+        yield _mono(rest)
+
+
+def _mono(frame: av.AudioFrame) -> tuple[np.ndarray, int]:
+    samples = frame.to_ndarray()
+    channels = samples if frame.format.is_planar else samples.reshape(-1, frame.layout.nb_channels).T
+    return to_mono(_as_floats(channels)), frame.sample_rate
 
 
 def _as_floats(samples: np.ndarray) -> np.ndarray:
     floats = samples.astype(np.float32, order="C")
     if samples.dtype.kind == "f":
-        return np.nan_to_num(floats, copy=False, posinf=0, neginf=0)
-    full_scale = 2.0 ** (8 * samples.itemsize - 1)
-    return floats / full_scale - (samples.dtype.kind == "u")
+        return floats if np.isfinite(floats).all() else np.nan_to_num(floats, copy=False, posinf=0, neginf=0)
+    floats *= 2.0 ** (1 - 8 * samples.itemsize)
+    return floats - 1 if samples.dtype.kind == "u" else floats
+
+
+def _ogg_is_cut(path: Path) -> bool:
+    """Ogg states no length. A whole file ends with a whole page, and a recorder marks that as the last."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - OGG_PAGE_BYTES, 0))
+        _, found, page = file.read().rpartition(b"OggS\0")
+    if not found or len(page) < 22:
+        return True
+    segments = page[21]
+    return not page[0] & 4 or len(page) < 22 + segments + sum(page[22 : 22 + segments])
 
 
 def _length_is_a_guess(path: Path, container: av.container.InputContainer) -> bool:

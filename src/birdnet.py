@@ -1,6 +1,9 @@
 """A BirdNET v2.4 file that the user supplies, as a predictor. It is never shipped or fetched."""
 
+import threading
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -45,16 +48,15 @@ class BirdNet:
         lines = filter(None, map(str.strip, read_lines(labels)))
         self.species = tuple(Species(line, *line.split("_", 1)) for line in lines)
         self.path, self.networks, self.fingerprint = path, 1, fingerprint([path, labels])
+        if not find_spec("ai_edge_litert"):
+            raise UserError("A .tflite model needs LiteRT. Run: pip install ai-edge-litert")
+        self._of_thread = threading.local()
         try:
-            from ai_edge_litert.interpreter import Interpreter
-        except ImportError:
-            raise UserError("A .tflite model needs LiteRT. Run: pip install ai-edge-litert") from None
-        try:
-            self._network = Interpreter(model_content=_with_embedding(path.read_bytes()), num_threads=1)
-            self._network.allocate_tensors()
+            self._content = _with_embedding(path.read_bytes())
+            network = self._network()
         except Exception as error:  # a damaged flatbuffer can fail in any way
             raise UserError(f"{path} is not a model that LiteRT can open: {first_line(error)}") from None
-        sound, (logits, *_, embedding) = (self._network.get_input_details()[0], self._network.get_output_details())
+        sound, (logits, *_, embedding) = (network.get_input_details()[0], network.get_output_details())
         if list(sound["shape"]) != [1, self.rate_hz * self.window_s]:
             raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET's model for sound is {MODEL_NAMES[0]}.")
         if logits["shape"][-1] != len(self.species):
@@ -63,13 +65,22 @@ class BirdNet:
         log.info(f"BirdNET: {len(self.species):,} classes on the CPU. {TERMS}.")
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
-        logits, embeddings = [], []
+        network, logits, embeddings = self._network(), [], []
         for waveform in waveforms:
-            self._network.set_tensor(self._sound, waveform[None])
-            self._network.invoke()
-            logits.append(self._network.get_tensor(self._logits)[0])
-            embeddings.append(self._network.get_tensor(self._embedding)[0])
+            network.set_tensor(self._sound, waveform[None])
+            network.invoke()
+            logits.append(network.get_tensor(self._logits)[0])
+            embeddings.append(network.get_tensor(self._embedding)[0])
         return Prediction(1 / (1 + np.exp(-np.nan_to_num(logits, nan=-30).clip(-30, 30))), np.nan_to_num(embeddings))
+
+    def _network(self) -> Any:
+        """An interpreter serves one thread."""
+        from ai_edge_litert.interpreter import Interpreter
+
+        if not hasattr(self._of_thread, "network"):
+            self._of_thread.network = Interpreter(model_content=self._content, num_threads=1)
+            self._of_thread.network.allocate_tensors()
+        return self._of_thread.network
 
 
 def _with_embedding(model_bytes: bytes) -> bytes:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import birdnet, run_folder
+from . import birdnet, export_folder, run_folder
 from .errors import UserError
 from .journal import log
 from .kernel import BUNDLE_MANIFEST, MODELS
@@ -20,6 +20,7 @@ KAGGLE_PYTHON = "3.12"
 KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
 KAGGLE_LACKS = ("av>=18", "resnest==0.0.5", "beautifulsoup4", "soupsieve")  # or may lack
 FOR_BIRDNET = ("ai-edge-litert>=2", "flatbuffers")
+FOR_EXPORTS = ("onnxruntime>=1.22",)
 
 
 def write_bundle(
@@ -35,8 +36,9 @@ def write_bundle(
         (draft / WHEELS).mkdir()
         _pack_package(draft / WHEELS)
         if wheels:
-            has_birdnet = any(map(birdnet.find_model, sources))
-            _download([*KAGGLE_LACKS, *(FOR_BIRDNET if has_birdnet else ())], draft / WHEELS)
+            for_birdnet = FOR_BIRDNET if any(map(birdnet.find_model, sources)) else ()
+            for_exports = FOR_EXPORTS if any(map(export_folder.is_export, sources)) else ()
+            _download([*KAGGLE_LACKS, *for_birdnet, *for_exports], draft / WHEELS)
         else:
             log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(KAGGLE_LACKS)}")
         names: list[str] = []
@@ -63,8 +65,12 @@ def _files_of(model: Path) -> dict[Path, Path]:
             raise UserError(f"There is no file {file}.")
         log.warning(f"{birdnet.TERMS}. Keep the data set private, and check the competition's rules.")
         return {Path(birdnet.MODEL_NAMES[0]): file, birdnet.LABELS: birdnet.find_labels(file)}
-    run = run_folder.open_run(model)
-    files = [model / run_folder.MANIFEST, model / run_folder.TUNED, *map(run.weights, run.folds)]
+    if export_folder.is_export(model):
+        files = [model / export_folder.MANIFEST, *export_folder.open_export(model).files]
+    else:
+        run = run_folder.open_run(model)
+        files = [model / run_folder.MANIFEST, *map(run.weights, run.folds)]
+    files.append(model / run_folder.TUNED)
     return {file.relative_to(model): file for file in files if file.is_file()}
 
 

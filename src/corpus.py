@@ -29,7 +29,7 @@ class Corpus:
     problems: list[tuple[str, str, str]]
 
 
-def prepare(collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray]) -> Corpus:
+def prepare(collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True) -> Corpus:
     files = [recording.path for recording in collection.recordings if recording.path]
     sounds, failures = audio_cache.prepare([*files, *collection.noise], rate_hz, cache)
     problems = [(each.key, "skipped", NO_FILE) for each in collection.recordings if each.path is None]
@@ -54,7 +54,7 @@ def prepare(collection: Collection, rate_hz: int, cache: Path, curves: Mapping[s
             "Fewer than two recordings could be read. Each belongs at <audio folder>/<species code>/<file name>, "
             f"such as {collection.recordings[0].key}.wav."
         )
-    if silent := columns.keys() - {recording.code for recording in recordings}:
+    if warn_of_absent and (silent := columns.keys() - {recording.code for recording in recordings}):
         log.warning(f"no recordings, so the model will not learn: {some(sorted(silent))}")
     noise = [sounds[path] for path in collection.noise if path in sounds]
     return Corpus(collection.species, recordings, items, noise, problems)

@@ -75,7 +75,7 @@ def evaluate_models(
 
 
 def default_folder(models: Sequence[Path], output: Path) -> Path:
-    one_run = len(models) == 1 and (models[0] / run_folder.MANIFEST).is_file()
+    one_run = len(models) == 1 and run_folder.is_ours(models[0])
     return (models[0] if one_run else output) / run_folder.EVALUATION
 
 

@@ -15,6 +15,7 @@ from .scores import Scores, no_scores, take_columns
 from .species import Species, match
 
 WINDOWS_AT_ONCE = 16
+SILENCE = 1e-7  # under one step of 24 bits
 
 
 def batches(
@@ -29,7 +30,7 @@ def batches(
 def predict(predictor: Predictor, waveforms: np.ndarray) -> Prediction:
     """Whatever a network makes of digital silence, no bird is in it."""
     prediction = predictor.predict(waveforms)
-    prediction.probabilities[np.ptp(waveforms, axis=1) == 0] = 0
+    prediction.probabilities[np.ptp(waveforms, axis=1) < SILENCE] = 0
     return prediction
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .errors import UserError, did_you_mean, some
+from .export_folder import is_export
 from .schema import AudioConfig, Paths
 from .scores import Scores
 from .settings import build
@@ -49,9 +50,16 @@ def weights_path(folder: Path, fold: int | None) -> Path:
     return folder / WEIGHTS / ("all.safetensors" if fold is None else f"fold{fold}.safetensors")
 
 
+def is_ours(model: Path) -> bool:
+    """A run or an export: a folder that tuning and figures can be stored in."""
+    return (model / MANIFEST).is_file() or is_export(model)
+
+
 def open_run(folder: Path | str) -> Run:
     folder = Path(folder)
     if not (folder / MANIFEST).is_file():
+        if is_export(folder):
+            raise UserError(f"{folder} is an export. This needs the run that it came from.")
         if (folder / STARTED).exists():
             raise UserError(f"The run in {folder} is not finished. If it is not training, train it again.")
         runs = [str(manifest.parent) for manifest in folder.parent.glob(f"*/{MANIFEST}")]

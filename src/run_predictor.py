@@ -20,7 +20,7 @@ class RunPredictor:
         self.fingerprint, self.terms = run.fingerprint, run.terms
         self.postprocess = run.config.postprocess
         self.networks = len(networks)
-        self._networks, self._hardware = networks, hardware
+        self.modules, self._hardware = networks, hardware
         self._spectrogram = Spectrogram(run.config.front_end).to(hardware.device)
 
     @classmethod
@@ -37,7 +37,7 @@ class RunPredictor:
     def predict(self, waveforms: np.ndarray) -> Prediction:
         pictures = self._spectrogram(torch.from_numpy(waveforms).to(self._hardware.device))
         with self._hardware.autocast():
-            outputs = [network(pictures) for network in self._networks[: self.networks]]
+            outputs = [network(pictures) for network in self.modules[: self.networks]]
         probabilities = torch.stack([logits.float().sigmoid() for logits, _ in outputs]).mean(dim=0)
         # Each fold has an embedding space of its own, so those cannot be averaged.
         return Prediction(probabilities.cpu().numpy(), outputs[0][1].float().cpu().numpy())

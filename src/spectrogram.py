@@ -4,11 +4,9 @@ import librosa
 import torch
 from torch import Tensor, nn
 
+from .mel import FLOOR_DB, LEAST_POWER, STEEPEST_FALL
 from .schema import FrontEnd
 
-FLOOR_DB = 80
-LEAST_POWER = 1e-10
-STEEPEST_FALL = 1.386  # from one band to the next, in natural logarithms of power: 6 dB
 CPU_CLIPS_AT_ONCE = 4  # their spectra then stay in the processor's cache
 
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from math import isfinite, nan
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from .errors import UserError, some
 from .storage import replacing
 
@@ -78,6 +76,8 @@ def parse_number(cell: str) -> float:
 
 
 def read_text(path: Path) -> str:
+    from bs4.dammit import UnicodeDammit  # slow to import, and a plain scan reads no table
+
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     if path.stat().st_size > MAX_TABLE_BYTES:
@@ -118,11 +118,12 @@ def read_table(path: Path, *required: str) -> Table:
     return table
 
 
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], *, verbatim: bool = False) -> None:
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], *, verbatim: bool = False, separator: str = ",") -> None:
     """Write a CSV in which no text starts a formula, unless a competition needs it `verbatim`."""
     with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(header if verbatim else map(_guarded, header))
+        writer = csv.writer(file, lineterminator="\n", delimiter=separator)
+        if header:
+            writer.writerow(header if verbatim else map(_guarded, header))
         writer.writerows(rows if verbatim else (map(_guarded, row) for row in rows))
 
 

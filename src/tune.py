@@ -109,7 +109,7 @@ def tune_models(
     if not 0 < nocall_weight <= MOST_NOCALL_WEIGHT:
         raise UserError(f"--nocall-weight lies above 0 and at most at {MOST_NOCALL_WEIGHT:,}, not at {nocall_weight}.")
     data, folders = Path(data), [Path(model).expanduser() for model in models]
-    home = next((folder for folder in folders if (folder / run_folder.MANIFEST).is_file()), None)
+    home = next((folder for folder in folders if run_folder.is_ours(folder)), None)
     if home:
         check_writable(home / run_folder.TUNED)
     hearing = hear_labelled(

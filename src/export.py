@@ -1,0 +1,25 @@
+"""The `export` job: a run as a fast model for a CPU."""
+
+from pathlib import Path
+
+from . import export_folder
+from .errors import UserError
+from .export_audio import export_audio
+from .journal import log
+from .run_folder import open_run
+from .storage import check_folder_free, replacing_folder
+
+
+def export_model(
+    model: Path | str, out: Path | str, *, data: Path | None = None, int8: bool = True, overwrite: bool = False
+) -> dict[str, float]:
+    """Write the run `model` as ONNX into the folder `out`. Returns its differences from the run."""
+    model, out = Path(model).expanduser(), Path(out)
+    run = open_run(model)
+    if model.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"Writing {out} would replace the run. Choose another --out.")
+    check_folder_free(out, export_folder.MANIFEST, overwrite=overwrite)
+    with replacing_folder(out) as draft:
+        export = export_audio(run, draft, data, int8=int8)
+    log.info(f"Wrote {out} ({sum(file.stat().st_size for file in out.iterdir()) / 1e6:.1f} MB)")
+    return export.check
