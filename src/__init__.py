@@ -1,1 +1,1 @@
-"""Identify birds in field recordings. docs/python.md lists the public names."""
+"""Identify birds in field recordings. docs/reference.md lists the public names."""

@@ -76,6 +76,7 @@ class Decoder:
         self.problem = ""
         self.samples = 0
         self.lowest_rate_hz = MAX_RATE_HZ  # of the file itself
+        self.stated_s, self.comment = 0.0, ""
 
     @property
     def seconds(self) -> float:
@@ -85,6 +86,9 @@ class Decoder:
         with _opened(self.path) as container:
             if not container.streams.audio:
                 raise UnreadableAudio("it has no sound track")
+            self.stated_s = max(container.duration or 0, 0) / av.time_base
+            tags = container.streams.audio[0].metadata | container.metadata
+            self.comment = " ".join(text for name, text in tags.items() if name.lower() in ("comment", "description"))
             for block in self._resampled(_mono_blocks(self._frames(container))):
                 self.samples += len(block)
                 yield block
@@ -123,8 +127,7 @@ class Decoder:
             yield stream.resample_chunk(nothing, last=True)
 
     def _compare_with_header(self, container: av.container.InputContainer) -> None:
-        uncounted = uncounted_wav_bytes(self.path)
-        stated_s = (container.duration or 0) / av.time_base
+        uncounted, stated_s = uncounted_wav_bytes(self.path), self.stated_s
         if uncounted > 0:
             self.problem = "its header says less than the file holds; all of it was read"
         elif uncounted < 0:

@@ -80,7 +80,7 @@ def _pack_package(folder: Path) -> None:
     with TemporaryDirectory() as scratch:
         package, info = Path(scratch, "fieldmark"), Path(scratch, f"fieldmark-{release}.dist-info")
         (package / "defaults").mkdir(parents=True)
-        for module in Path(__file__).parent.glob("*.py"):
+        for module in (*Path(__file__).parent.glob("*.py"), *Path(__file__).parent.glob("report.*")):
             shutil.copyfile(module, package / module.name)
         for name in USER_FILES:
             shutil.copyfile(shipped(name), package / "defaults" / name)

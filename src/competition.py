@@ -13,6 +13,10 @@ from .recordings import Row, Soundscape
 from .species import Species, folded
 
 
+def is_test_audio(file: Path) -> bool:
+    return any(part.lower() in (cornell.TEST_AUDIO, birdclef.TEST_AUDIO) for part in file.absolute().parts)
+
+
 @dataclass(frozen=True)
 class Competition:
     """`classes` are BirdCLEF's columns, and None for Cornell, whose rows name their species."""

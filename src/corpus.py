@@ -27,12 +27,16 @@ class Corpus:
     items: list[Labelled]
     noise: list[Sound]
     problems: list[tuple[str, str, str]]
+    negatives: list[Labelled]
 
 
-def prepare(collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True) -> Corpus:
-    files = [recording.path for recording in collection.recordings if recording.path]
+def prepare(
+    collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True
+) -> Corpus:
+    listed = (*collection.recordings, *collection.negatives)
+    files = [recording.path for recording in listed if recording.path]
     sounds, failures = audio_cache.prepare([*files, *collection.noise], rate_hz, cache)
-    problems = [(each.key, "skipped", NO_FILE) for each in collection.recordings if each.path is None]
+    problems = [(each.key, "skipped", NO_FILE) for each in listed if each.path is None]
     problems += [(str(path), "skipped", cause) for path, cause in failures.items()]
     problems += [(str(path), "partial", sound.problem) for path, sound in sounds.items() if sound.problem]
     for file, status, cause in problems[:MOST_PROBLEMS_SHOWN]:
@@ -57,4 +61,7 @@ def prepare(collection: Collection, rate_hz: int, cache: Path, curves: Mapping[s
     if warn_of_absent and (silent := columns.keys() - {recording.code for recording in recordings}):
         log.warning(f"no recordings, so the model will not learn: {some(sorted(silent))}")
     noise = [sounds[path] for path in collection.noise if path in sounds]
-    return Corpus(collection.species, recordings, items, noise, problems)
+    negatives = [
+        Labelled(sounds[each.path], columns[each.code]) for each in collection.negatives if each.path in sounds
+    ]
+    return Corpus(collection.species, recordings, items, noise, problems, negatives)

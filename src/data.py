@@ -1,6 +1,5 @@
 """Training examples and the order that they come in. Every draw derives from seed, fold, epoch and index."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from .audio_cache import Sound
 from .augment import Noise, draw_crop_start_s
 from .hardware import Hardware
+from .machine import usable_cores
 from .schema import FrontEnd
 
 Example = dict[str, np.ndarray]
@@ -87,6 +87,5 @@ def make_loader(
 ) -> DataLoader[Any]:
     """Without a stated number of workers: none on a CPU, where the network wants every core."""
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = 0 if hardware.device == "cpu" else min(cores, MOST_WORKERS)
+        workers = 0 if hardware.device == "cpu" else min(usable_cores(), MOST_WORKERS)
     return DataLoader(examples, batch_sampler=batches, num_workers=workers, pin_memory=hardware.device == "cuda")

@@ -97,18 +97,24 @@ def open_ensemble(
     return ensemble
 
 
+def species_on_list(asked: Sequence[Species], offered: Sequence[Species], known: Sequence[Species]) -> list[Species]:
+    """Those `offered` that a user's list asks for. It may give a bare name, and the `known` entry has the others."""
+    named = [species if at is None else known[at] for species, at in zip(asked, match(asked, known), strict=True)]
+    found = [a if a is not None else b for a, b in zip(match(asked, offered), match(named, offered), strict=True)]
+    if absent := [species for species, at in zip(asked, found, strict=True) if at is None]:
+        log.warning(
+            f"on the species list, but not in the {'models' if offered is known else 'data'}: {some(absent, 30)}"
+        )
+    return [offered[at] for at in sorted({at for at in found if at is not None})]
+
+
 def _choose_species(
     predictors: Sequence[Predictor], listed: Sequence[Species], asked: Sequence[Species] | None
 ) -> tuple[Species, ...]:
     known = union(predictor.species for predictor in predictors)
     wanted = listed or known
     if asked is not None:
-        # A list may give a bare name, and the models' or the data's entry for it has the others.
-        named = [species if at is None else known[at] for species, at in zip(asked, match(asked, known), strict=True)]
-        found = [a if a is not None else b for a, b in zip(match(asked, wanted), match(named, wanted), strict=True)]
-        if absent := [species for species, at in zip(asked, found, strict=True) if at is None]:
-            log.warning(f"on the species list, but not in the {'data' if listed else 'models'}: {some(absent, 30)}")
-        wanted = [wanted[at] for at in sorted({at for at in found if at is not None})]
+        wanted = species_on_list(asked, wanted, known)
     for predictor in predictors:
         lacks = lacking(wanted, predictor.species)
         if len(lacks) == len(wanted):

@@ -48,8 +48,15 @@ def logging_to(path: Path) -> Iterator[None]:
         handler.close()
 
 
-def progress(items: Any = None, *, what: str, unit: str, total: int | None = None) -> Any:
+def progress(items: Any = None, *, what: str, unit: str, total: int | None = None, **options: Any) -> Any:
     """A progress bar on a terminal. In a file or a notebook, a line now and then."""
+    options |= {"desc": what, "unit": unit, "total": total, "leave": False}
     if sys.stderr.isatty():
-        return tqdm(items, desc=what, unit=unit, total=total, leave=False)
-    return _Lines(items, desc=what, unit=unit, total=total, delay=30, mininterval=30, maxinterval=60, leave=False)
+        return tqdm(items, **options)
+    return _Lines(items, **{"delay": 30, "mininterval": 30, "maxinterval": 60, **options})
+
+
+def hours_bar(what: str) -> Any:
+    """For hours of audio, whose total is an estimate that the caller keeps up to date."""
+    layout = "{desc}: {n:,.2f} of about {total:,.2f} hours of audio |{bar}| {elapsed} gone, {remaining} left"
+    return progress(what=what, unit="h", total=1, bar_format=layout, miniters=0, smoothing=0.05)

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from . import birdclef, cornell, pseudo_table
+from . import clip_folders
 from .audio import Decoder, UnreadableAudio, find_audio, windows
+from .competition import is_test_audio
 from .ensemble import Ensemble, open_ensemble
 from .errors import UserError
 from .journal import log, progress
@@ -24,7 +25,6 @@ from .tables import write_table
 CLIP_RATE_HZ = 32_000
 MOST_PER_FILE = 5  # of one species, so that one singer does not fill its quota
 ALSO_HEARD_SCORE = 0.1  # training neither rewards nor punishes such species
-TEST_FOLDERS = (cornell.TEST_AUDIO, birdclef.TEST_AUDIO)
 
 
 @dataclass(frozen=True, order=True)
@@ -51,7 +51,7 @@ def write_pseudo_labels(
     out = Path(out)
     if not 0 < min_score <= 1 or per_species < 1:
         raise UserError("--min-score lies above 0 and at most at 1, and --per-species is 1 or more.")
-    check_folder_free(out, pseudo_table.MANIFEST, overwrite=overwrite)
+    check_folder_free(out, clip_folders.PSEUDO_MANIFEST, overwrite=overwrite)
     files = _unlabelled_files([Path(source) for source in sources], out)
     ensemble = open_ensemble(models, species_list=species_list, device=device)
 
@@ -66,12 +66,12 @@ def write_pseudo_labels(
 
     with replacing_folder(out) as draft:
         rows = list(_write_clips(clips, ensemble, draft))
-        write_table(draft / pseudo_table.TABLE, pseudo_table.COLUMNS, rows)
+        write_table(draft / clip_folders.PSEUDO_TABLE, clip_folders.PSEUDO_COLUMNS, rows)
         labellers = [
             {"name": each.name, "fingerprint": each.fingerprint, "terms": each.terms}
             for each in ensemble.listener.predictors
         ]
-        write_json(draft / pseudo_table.MANIFEST, {"model_labelled_by": labellers, "min_score": min_score})
+        write_json(draft / clip_folders.PSEUDO_MANIFEST, {"model_labelled_by": labellers, "min_score": min_score})
     log.info(f"Wrote {len(rows):,} model-labelled clips of {len(surest):,} species to {out}")
     log.info(f"Train on them with: --set pseudo_labels={out}")
     return len(rows)
@@ -84,9 +84,7 @@ def _unlabelled_files(sources: Sequence[Path], out: Path) -> list[Path]:
             raise UserError(f"There is no {source}.")
         files += find_audio(source) if source.is_dir() else [source]
     files = [file for file in dict.fromkeys(files) if not file.resolve().is_relative_to(out.resolve())]
-    if test := next(
-        (file for file in files if any(part.lower() in TEST_FOLDERS for part in file.absolute().parts)), None
-    ):
+    if test := next(filter(is_test_audio, files), None):
         raise UserError(
             f"{test} is a test soundscape, and training on it would spoil every score on the test set. "
             "Name the folder of unlabelled soundscapes."
@@ -112,7 +110,7 @@ def _clips_of(file: Path, ensemble: Ensemble, min_score: float) -> Iterator[Clip
 
 def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Iterator[tuple[object, ...]]:
     """Yields the table's row for each clip that it wrote."""
-    (folder / pseudo_table.CLIPS).mkdir()
+    (folder / clip_folders.PSEUDO_CLIPS).mkdir()
     numbered = enumerate(progress(clips, what="Cutting", unit="clip"))
     for file, group in groupby(numbered, key=lambda pair: pair[1].file):
         wanted = {round(clip.start_s * CLIP_RATE_HZ): (number, clip) for number, clip in group}
@@ -121,9 +119,9 @@ def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Ite
                 Decoder(file, CLIP_RATE_HZ), wanted, round(ROW_S * CLIP_RATE_HZ), CLIP_RATE_HZ
             ):
                 number, clip = wanted[start]
-                name, species = f"{pseudo_table.CLIPS}/model_{number:06d}.flac", ensemble.species[clip.column]
+                name, species = f"{clip_folders.PSEUDO_CLIPS}/model_{number:06d}.flac", ensemble.species[clip.column]
                 soundfile.write(folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ)
-                also = pseudo_table.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
+                also = clip_folders.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
                 yield (
                     name,
                     species.code,

@@ -39,7 +39,8 @@ class SceneRecipe:
     ) -> None:
         self.front_end, self.settings, self.corpus = config.front_end, settings, corpus
         sounds = [item.sound for item in corpus.items]
-        self.mels = mel_cache.prepare([*sounds, *corpus.noise], config.front_end, cache)
+        others = [*corpus.noise, *(item.sound for item in corpus.negatives)]
+        self.mels = mel_cache.prepare([*sounds, *others], config.front_end, cache)
         self.lessons = (
             teacher.prepare(taught_by, sounds, corpus.species, config.front_end.rate_hz, cache) if taught_by else {}
         )
@@ -48,7 +49,9 @@ class SceneRecipe:
         sources = [self._source(item, self.mels[item.sound], self.lessons.get(item.sound)) for item in items]
         noise = [self.mels[sound] for sound in self.corpus.noise]
         centre = teacher.mean_embedding([self.lessons[item.sound] for item in items]) if self.lessons else None
-        examples = Composer(sources, noise, len(self.corpus.species), self.front_end, self.settings, seed, centre)
+        negatives = [Source(self.mels[item.sound], item.label) for item in self.corpus.negatives]
+        n_species = len(self.corpus.species)
+        examples = Composer(sources, noise, n_species, self.front_end, self.settings, seed, centre, negatives)
         teacher_features = 0 if centre is None else len(centre)
         objective = SceneObjective(Spectrogram(self.front_end), self.settings, features, teacher_features)
         return examples, len(examples), objective

@@ -33,6 +33,7 @@ class Collection:
     recordings: tuple[Recording, ...]
     noise: tuple[Path, ...] = ()
     terms: tuple[str, ...] = ()  # the licences of models that labelled any of it
+    negatives: tuple[Recording, ...] = ()  # clips in which a listener did not hear their species
 
 
 @dataclass(frozen=True)

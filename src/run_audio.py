@@ -13,6 +13,7 @@ import torch
 from . import corpus as corpora
 from . import hardware as hardwares
 from . import plots, run_folder, synthetic, teacher, validation
+from .clip_folders import with_pseudo_labels, with_reviewed
 from .corpus import Corpus
 from .data import START, Batches, Labelled, Seed, make_loader
 from .errors import UserError
@@ -23,7 +24,6 @@ from .model_zoo import AudioNetwork, Weights, check_backbone, starting_weights, 
 from .predictor import Predictor
 from .predictors import open_model
 from .project import PATH_LISTS, SINGLE_PATHS, in_folder
-from .pseudo_table import with_pseudo_labels
 from .recipes import CropRecipe, SceneRecipe
 from .run_folder import Run
 from .run_predictor import RunPredictor
@@ -52,6 +52,8 @@ def train_audio(
         collection = replace(collection, noise=())
     if config.pseudo_labels:
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
+    if config.reviewed:
+        collection = with_reviewed(collection, Path(config.reviewed).expanduser())
     taught_by = _open_teacher(config, out)
     curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
     if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
@@ -146,6 +148,10 @@ def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -
     )
     if pseudo := sum(recording.model_labelled for recording in corpus.recordings):
         log.info(f"{pseudo:,} of the extra recordings are model-labelled clips")
+    if config.reviewed:
+        log.info(
+            f"The right clips of {config.reviewed} are among the extra ones; {len(corpus.negatives):,} are negatives"
+        )
     if config.scenes and not corpus.noise:
         log.warning(
             "there are no noise clips, so the quiet parts of the recordings stand in for them. Expect more false "

@@ -72,7 +72,9 @@ class Composer(Dataset[Example]):
         settings: Scenes,
         seed: Seed,
         centre: np.ndarray | None = None,
+        negatives: Sequence[Source] = (),
     ) -> None:
+        self.negatives = negatives
         self.sources, self.noise, self.n_species, self.centre = sources, noise, n_species, centre
         self.front_end, self.settings, self.seed = front_end, settings, seed
         self.frames, self.centres_hz = front_end.window_frames, effects.band_centres_hz(front_end)
@@ -167,6 +169,12 @@ class Composer(Dataset[Example]):
         """One or two layers of noise over hiss, and the species that may be faintly in them."""
         first = int(rng.integers(len(self.hiss) - self.frames))
         power = self.hiss[first : first + self.frames] * self._colour(rng) * np.float32(10 ** rng.uniform(-2, 0.5))
+        if self.negatives and rng.random() < self.settings.negative_p:
+            # The listener ruled out one species, and the sound may well be another on the list.
+            negative = self.negatives[int(rng.integers(len(self.negatives)))]
+            frames = (int(rng.integers(negative.mel.frames)) + np.arange(self.frames)) % negative.mel.frames
+            clip = effects.levelled(negative.mel.power(frames)) * self._colour(rng)
+            return clip + power * np.float32(0.1), [at for at in range(self.n_species) if at != negative.label]
         unsure: list[int] = []
         for _ in range(rng.integers(1, 3)):
             if not self.noise or rng.random() < self.settings.quiet_p:

@@ -80,6 +80,7 @@ class Scenes:
     softmax_weight: NotNegative = 1.0
     embedding_weight: NotNegative = 10.0
     pseudo_share: Annotated[float, Interval(ge=0, le=0.5)] = 0.2
+    negative_p: Share = 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +121,7 @@ class AudioConfig:
     teacher: str | None = None
     needs_teacher: bool = False
     pseudo_labels: str | None = None
+    reviewed: str | None = None
     generated_data: bool = False
 
     front_end: FrontEnd = FrontEnd()

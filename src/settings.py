@@ -98,8 +98,8 @@ def _check_together(config: AudioConfig) -> None:
             "This config learns from a teacher. Name one with --set teacher=FILE: a run, or BirdNET's .tflite "
             "(BirdNET_v2.4_tflite.zip from Zenodo record 15050749; CC BY-NC-SA 4.0). `laptop` needs none."
         )
-    if config.scenes is None and (config.teacher or config.pseudo_labels):
-        raise UserError("teacher and pseudo_labels need a config with scenes, such as laptop or birdclef.")
+    if config.scenes is None and (config.teacher or config.pseudo_labels or config.reviewed):
+        raise UserError("teacher, pseudo_labels and reviewed need a config with scenes, such as laptop or birdclef.")
     if config.scenes and not any(config.scenes.birds[1:]):
         raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird.")
     if config.weights and not config.pretrained:

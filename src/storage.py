@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,13 +16,14 @@ import numpy as np
 from .errors import UserError, first_line
 
 FORMAT_VERSION = 1
+DRAFT = ".fieldmark-draft-"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft beside `path`, which takes its place only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid4().hex}{path.suffix}")
+    draft = path.with_name(f"{DRAFT}{uuid4().hex}{path.suffix}")
     try:
         yield draft
         draft.replace(path)
@@ -34,12 +36,18 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     """The same for a folder that passed `check_folder_free`."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+    with TemporaryDirectory(prefix=DRAFT, dir=path.parent) as scratch:
         (draft := Path(scratch, "new")).mkdir()
         yield draft
         if path.exists():
             path.rename(Path(scratch, "old"))
         draft.rename(path)
+
+
+def clear_drafts(folder: Path) -> None:
+    """Remove what a killed command left half written, in a folder that the caller has to itself."""
+    for draft in list(folder.glob(f"{DRAFT}*")):
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:
@@ -92,7 +100,7 @@ def read_json(path: Path) -> dict[str, Any]:
         values = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}") from None
-    _check_version(path, values.pop("format_version", None))
+    check_version(path, values.pop("format_version", None))
     return values
 
 
@@ -107,11 +115,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             arrays = dict(archive)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}") from None
-    _check_version(path, np.asarray(arrays.pop("format_version", None)).tolist())
+    check_version(path, np.asarray(arrays.pop("format_version", None)).tolist())
     return arrays
 
 
-def _check_version(path: Path, version: object) -> None:
+def check_version(path: Path, version: object) -> None:
     if not isinstance(version, int):
         raise UserError(f"{path} has no format version, so fieldmark did not write it.")
     if version > FORMAT_VERSION:

@@ -118,7 +118,9 @@ def read_table(path: Path, *required: str) -> Table:
     return table
 
 
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], *, verbatim: bool = False, separator: str = ",") -> None:
+def write_table(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], *, verbatim: bool = False, separator: str = ","
+) -> None:
     """Write a CSV in which no text starts a formula, unless a competition needs it `verbatim`."""
     with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
         writer = csv.writer(file, lineterminator="\n", delimiter=separator)

@@ -1,0 +1,113 @@
+"""Commands that make models."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from . import cli_options as shared
+
+
+def train(
+    config: Annotated[str, Option(metavar="NAME", help="A config in configs.py.")],
+    data: shared.Data = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="Default: OUTPUT_PATH/NAME.")] = None,
+    changes: Annotated[
+        list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Change a field. Repeat for more.")
+    ] = None,
+    more_changes: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Train a config into a run folder."""
+    from .project import load_config, load_paths
+
+    own_data = ["generated_data=false"] if data else []
+    settings = load_config(config, [*own_data, *(changes or []), *(more_changes or [])])
+    paths = load_paths(data)
+
+    from .run_audio import train_audio
+
+    train_audio(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
+
+
+def demo(overwrite: shared.Overwrite = False) -> None:
+    """Train, submit and score on generated audio."""
+    from .demo import run_demo
+
+    run_demo(overwrite=overwrite)
+
+
+def confidence(
+    model: Annotated[Path, Option(metavar="RUN", help="A run with folds.")],
+    data: Annotated[Path | None, Option(metavar="DIR", help="Default: the data that it trained on.")] = None,
+    device: shared.OnDevice = "auto",
+) -> None:
+    """Store out-of-fold confidence curves in a run."""
+    from .confidence import compute_confidence
+
+    compute_confidence(model, data, device=device)
+
+
+def pseudo_label(
+    sources: Annotated[list[Path], Argument(metavar="PATH...", help="Unlabelled soundscapes, or folders.")],
+    models: shared.Models,
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the clips.")],
+    min_score: Annotated[float, Option(help="The least score of a clip.")] = 0.7,
+    per_species: Annotated[int, Option(help="The most clips of a species.")] = 200,
+    species: shared.SpeciesList = None,
+    device: shared.OnDevice = "auto",
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Cut model-labelled training clips from soundscapes."""
+    from .pseudo_label import write_pseudo_labels
+
+    write_pseudo_labels(
+        sources,
+        models,
+        out,
+        min_score=min_score,
+        per_species=per_species,
+        species_list=species,
+        device=device,
+        overwrite=overwrite,
+    )
+
+
+def import_(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="One model's folds.")],
+    config: Annotated[str | None, Option(metavar="NAME", help="Default: told by the files' names.")] = None,
+    data: shared.Data = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="Default: OUTPUT_PATH/NAME.")] = None,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Turn the authors' published .pt files into a run."""
+    from .import_weights import import_weights
+    from .project import load_paths
+
+    import_weights(files, config, load_paths(data), out, overwrite=overwrite)
+
+
+def init() -> None:
+    """Write params.py and configs.py into the working folder."""
+    from .project import USER_FILES, write_user_files
+
+    written = write_user_files()
+    for name in USER_FILES:
+        print(f"Wrote {name}" if name in written else f"Kept the {name} that is here")
+
+
+def export(
+    model: Annotated[Path, Option(metavar="RUN", help="An audio or detector run.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: RUN_export, beside the run.")] = None,
+    data: Annotated[Path | None, Option(metavar="DIR", help="Default: the data that it trained on.")] = None,
+    as_float: Annotated[bool, Option("--float", help="Keep float32: slower, but the same scores.")] = False,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Write a run as a fast model for a CPU."""
+    from .export import export_model
+
+    out = out or model.with_name(f"{model.resolve().name}_export")
+    export_model(model, out, data=data, int8=not as_float, overwrite=overwrite)
+
+
+COMMANDS = (demo, init, train, export, confidence, pseudo_label, import_)
