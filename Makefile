@@ -22,4 +22,4 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/linked && ln -sfn ../../src .venv/linked/fieldmark
 	MYPYPATH=.venv/linked $(BIN)/mypy -p fieldmark -m configs -m params
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset
 from fieldmark import corpus as corpora
 from fieldmark.augment import Noise
 from fieldmark.corpus import Corpus
-from fieldmark.data import Batches, Seed, make_loader
+from fieldmark.data import Batches, Loader, Seed
 from fieldmark.hardware import Hardware, choose
 from fieldmark.journal import log
 from fieldmark.model_zoo import AudioNetwork
@@ -72,7 +72,7 @@ def train_original(
 ) -> None:
     network = AudioNetwork(config, len(corpus.species)).to(hardware.device)
     optimizer, rng = torch.optim.Adam(network.parameters()), np.random.default_rng(0)
-    stream = iter(make_loader(WholeFiles(config, corpus), batches, hardware, None))
+    stream = iter(Loader(WholeFiles(config, corpus), batches, hardware).from_step(0))
     for _ in range(batches.epochs):
         for batch in islice(stream, len(batches.starts)):
             pictures, targets = (part.to(hardware.device) for part in batch)
@@ -92,7 +92,7 @@ def train_ours(
     network = AudioNetwork(config, len(corpus.species)).on(hardware.device)
     examples, _, objective = CropRecipe(config, corpus).course(corpus.items, SEED, network.head.in_features)
     schedule = Schedule(epochs=batches.epochs, steps_per_epoch=len(batches.starts), learning_rate=1e-3, warmup=0)
-    loader = make_loader(examples, batches, hardware, None)
+    loader = Loader(examples, batches, hardware)
     fit(network, objective, loader, schedule, mark, hardware=hardware, seed=SEED)
 
 

@@ -1,14 +1,17 @@
 """Training examples and the order that they come in. Every draw derives from seed, fold, epoch and index."""
 
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from . import team
 from .audio_cache import Sound
 from .augment import Noise, draw_crop_start_s
+from .errors import UserError
 from .hardware import Hardware
 from .machine import usable_cores
 from .schema import FrontEnd
@@ -60,12 +63,24 @@ class Crops(Dataset[Example]):
 
 @dataclass(frozen=True)
 class Batches:
-    """The keys of every batch of every epoch, as one stream, so that workers do not idle between epochs."""
+    """The keys of every batch of every epoch, as one stream, so that workers do not idle between epochs.
+
+    A batch is shared out between the team, and a process takes its share in `accumulate` parts.
+    """
 
     examples: int
     batch_size: int
     epochs: int
     seed: Seed
+    accumulate: int = 1
+    first_step: int = 0
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 2 * self.accumulate * team.size():
+            raise UserError(
+                f"batch_size {self.batch_size} does not give two examples to each of {self.accumulate} parts "
+                f"(accumulate) in {team.size()} processes. Raise it, or lower those."
+            )
 
     @property
     def starts(self) -> range:
@@ -73,19 +88,33 @@ class Batches:
         return range(0, self.examples - 1, self.batch_size)
 
     def __len__(self) -> int:
-        return len(self.starts) * self.epochs
+        return (len(self.starts) * self.epochs - self.first_step) * self.accumulate
 
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
-        for epoch in range(self.epochs):
-            order = self.seed.rng(ORDER, epoch).permutation(self.examples).tolist()
-            for start in self.starts:
-                yield [(epoch, index) for index in order[start : start + self.batch_size]]
+        first_epoch, done = divmod(self.first_step, len(self.starts))
+        parts, own = self.accumulate * team.size(), self.accumulate * team.rank()
+        for epoch in range(first_epoch, self.epochs):
+            order = self.seed.rng(ORDER, epoch).permutation(self.examples)
+            for start in self.starts[done if epoch == first_epoch else 0 :]:
+                batch = order[start : start + self.batch_size]
+                indices = np.resize(batch, max(len(batch), 2 * parts)).tolist()  # a short last one repeats some
+                for part in range(own, own + self.accumulate):
+                    yield [(epoch, index) for index in indices[part::parts]]
 
 
-def make_loader(
-    examples: Dataset[Example], batches: Batches, hardware: Hardware, workers: int | None
-) -> DataLoader[Any]:
+@dataclass(frozen=True)
+class Loader:
     """Without a stated number of workers: none on a CPU, where the network wants every core."""
-    if workers is None:
-        workers = 0 if hardware.device == "cpu" else min(usable_cores(), MOST_WORKERS)
-    return DataLoader(examples, batch_sampler=batches, num_workers=workers, pin_memory=hardware.device == "cuda")
+
+    examples: Dataset[Example]
+    batches: Batches
+    hardware: Hardware
+    workers: int | None = None
+
+    def from_step(self, step: int) -> DataLoader[Any]:
+        device, workers = self.hardware.device, self.workers
+        if workers is None:
+            sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            workers = 0 if device == "cpu" else min(usable_cores() // sharing, MOST_WORKERS)
+        batches = replace(self.batches, first_step=step)
+        return DataLoader(self.examples, batch_sampler=batches, num_workers=workers, pin_memory=device == "cuda")

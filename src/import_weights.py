@@ -7,11 +7,12 @@ from pathlib import Path
 from . import run_folder
 from .errors import UserError, some
 from .journal import log, logging_to
-from .model_zoo import AudioNetwork, load_into, read_weights, write_weights
+from .model_zoo import AudioNetwork
 from .project import load_config
 from .run_folder import Run
 from .schema import AudioConfig, Paths
 from .training_data import listed_species
+from .weight_files import load_into, read_weights, write_weights
 
 PUBLISHED_CONFIGS = {
     "resnext50_32x4d_extra": "resnext50_extra",
@@ -41,6 +42,8 @@ def import_weights(
         raise UserError("There is no .pt file to import.")
     name = config_name or published_config(files)
     config, species, out = (load_config(name), listed_species(paths.data, extra=False), out or paths.output / name)
+    if not isinstance(config, AudioConfig):
+        raise UserError(f"{name} is no audio config.")
     if not species:
         raise UserError(f"The species come from train.csv, which is not in {paths.data}. Give --data its folder.")
     run_folder.check_free(out, overwrite=overwrite)
@@ -49,12 +52,13 @@ def import_weights(
     networks = [_read_network(file, config, len(species)) for file in files]
     note = f"Imported from {some((file.name for file in files), len(files))}"
     run = Run(out, name, config, tuple(species), folds, notes=(note,))
-    run_folder.start(out)
-    for fold, network in zip(folds, networks, strict=True):
-        write_weights(run.weights(fold), network)
-    with logging_to(out / run_folder.LOG):
-        log.info(f"{note}: {name}, {len(species)} species, in {out}")
-    return run_folder.finish(run)
+    with run_folder.locked(out):
+        run_folder.start(out)
+        for fold, network in zip(folds, networks, strict=True):
+            write_weights(run.weights(fold), network)
+        with logging_to(out / run_folder.LOG):
+            log.info(f"{note}: {name}, {len(species)} species, in {out}")
+        return run_folder.finish(run)
 
 
 def _read_network(file: Path, config: AudioConfig, n_species: int) -> AudioNetwork:

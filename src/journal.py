@@ -38,7 +38,7 @@ log.handlers[0].setFormatter(_Plain())
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, mode="w", encoding="utf-8", errors="backslashreplace")
+    handler = logging.FileHandler(path, mode="a", encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Plain())
     log.addHandler(handler)
     try:
@@ -50,7 +50,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 def progress(items: Any = None, *, what: str, unit: str, total: int | None = None, **options: Any) -> Any:
     """A progress bar on a terminal. In a file or a notebook, a line now and then."""
-    options |= {"desc": what, "unit": unit, "total": total, "leave": False}
+    options |= {"desc": what, "unit": unit, "total": total, "leave": False, "disable": log.level > logging.INFO}
     if sys.stderr.isatty():
         return tqdm(items, **options)
     return _Lines(items, **{"delay": 30, "mininterval": 30, "maxinterval": 60, **options})

@@ -37,12 +37,12 @@ def as_text(name: object) -> str:
 
 def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> Picture:
     """One panel for each figure of an epoch, one line for each network."""
-    names = [name for name in next(iter(histories.values()))[0] if name != "epoch"]
+    names = list(dict.fromkeys(name for history in histories.values() for name in history[0] if name != "epoch"))
     picture = Picture(3.2 * len(names) + 1, 3.2)
     panels = picture.subplots(1, len(names), squeeze=False)[0]
     for axes, name in zip(panels, names, strict=True):
         for label, history in histories.items():
-            axes.plot([row["epoch"] for row in history], [row[name] for row in history], ".-", ms=3, label=label)
+            axes.plot([row["epoch"] for row in history], [row.get(name) for row in history], ".-", ms=3, label=label)
         axes.set(title=name, xlabel="epoch", yscale="log" if "loss" in name else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=0.3)

@@ -12,7 +12,7 @@ from .errors import UserError
 from .export_folder import is_export, open_export
 from .journal import log
 from .predictor import Predictor
-from .run_folder import open_run
+from .run_folder import SOUND, kind_of, open_run
 from .schema import Device
 
 
@@ -29,6 +29,8 @@ def open_model(path: Path | str, device: Device = "auto", *, threads: int = 0) -
             raise UserError(f"{path} is the export of a {export.kind}, and this needs a model for sound.")
         warn_if_not_cpu(path, device)
         return ExportPredictor(export, threads)
+    if kind_of(path) == "audiovisual" and (path / SOUND).is_dir():
+        path /= SOUND
     run = open_run(path)
 
     from .hardware import choose

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError, did_you_mean, first_line
-from .schema import AudioConfig, Paths
+from .journal import log
+from .schema import Config, Paths
 from .settings import override
 from .storage import write_text
 
@@ -23,9 +24,12 @@ def shipped(name: str) -> Path:
     return (package / "defaults" if (package / "defaults").is_dir() else package.parent) / name
 
 
-def load_config(name: str, changes: Sequence[str] = ()) -> AudioConfig:
-    """The config called `name`, with `FIELD=VALUE` changes applied, checked."""
-    configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, AudioConfig)}
+def load_config(name: str, changes: Sequence[str] = ()) -> Any:
+    """The config called `name`, of whichever kind, with `FIELD=VALUE` changes applied, checked."""
+    configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, Config)}
+    if name not in configs and isinstance(newer := _run("configs.py", own=False).get(name), Config):
+        log.info(f"Your configs.py has no {name}, so the shipped one is used")
+        return override(newer, changes)
     if name not in configs:
         raise UserError(
             f"There is no config '{name}'.{did_you_mean(name, configs)} configs.py has: {', '.join(configs)}."
@@ -54,6 +58,11 @@ def in_folder(paths: Paths, data: Path) -> Paths:
     return replace(paths, data=data.expanduser(), audio=(), extra_audio=(), background=())
 
 
+def absolute(paths: Paths) -> Paths:
+    lists: dict[str, Any] = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
+    return replace(paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()})
+
+
 def write_user_files() -> list[str]:
     """Copy the shipped files into the working folder, keeping any that are there. Returns those written."""
     missing = [name for name in USER_FILES if not Path(name).exists()]
@@ -62,8 +71,8 @@ def write_user_files() -> list[str]:
     return missing
 
 
-def _run(name: str) -> dict[str, Any]:
-    path = Path(name) if Path(name).is_file() else shipped(name)
+def _run(name: str, *, own: bool = True) -> dict[str, Any]:
+    path = Path(name) if own and Path(name).is_file() else shipped(name)
     try:
         return runpy.run_path(str(path))
     except Exception as error:  # the user's own Python can fail in any way

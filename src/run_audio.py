@@ -1,54 +1,71 @@
 """The `train` job for audio: check everything, train a network per fold, and write the run folder."""
 
-import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from . import corpus as corpora
 from . import hardware as hardwares
-from . import plots, run_folder, synthetic, teacher, validation
+from . import run_folder, synthetic, teacher, team, validation
+from .backbones import describe_start
+from .checkpoint import Checkpoint, History
 from .clip_folders import with_pseudo_labels, with_reviewed
 from .corpus import Corpus
-from .data import START, Batches, Labelled, Seed, make_loader
+from .data import START, Batches, Labelled, Loader, Seed
 from .errors import UserError
 from .folds import NEVER_VALIDATED, assign_folds
 from .hardware import Hardware
-from .journal import log, logging_to
-from .model_zoo import AudioNetwork, Weights, check_backbone, starting_weights, write_weights
+from .journal import log
+from .model_zoo import AudioNetwork, starting_weights
 from .predictor import Predictor
 from .predictors import open_model
-from .project import PATH_LISTS, SINGLE_PATHS, in_folder
+from .project import absolute, in_folder
 from .recipes import CropRecipe, SceneRecipe
+from .recordings import Collection
 from .run_folder import Run
 from .run_predictor import RunPredictor
 from .schema import AudioConfig, Paths
 from .scores import Scores, concatenate
 from .settings import differences, override
+from .storage import digest
 from .tables import write_table
 from .train import Schedule, fit
 from .training_data import read_collection
-
-History = list[dict[str, float]]
+from .training_run import check_can_train, train_once, training, write_histories
+from .weight_files import Weights, read_weights, write_weights
 
 
 def train_audio(
     config: AudioConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
-) -> Run:
-    """Train `config` on the data at `paths` into the folder `out`."""
-    began, began_cpu, out = time.perf_counter(), time.process_time(), Path(out)
-    config = override(config)
-    run_folder.check_free(out, overwrite=overwrite)
+) -> Run[AudioConfig]:
+    """Train `config` on the data at `paths` into the folder `out`, or go on with its unfinished run there."""
+    config, out = override(config), Path(out)
+    check_can_train(out, config, overwrite=overwrite)
+    if team.size() > 1:
+        team.join(hardwares.choose(config.device, config.precision))
     if config.generated_data:
-        paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
-    needs_noise = config.scenes is None and config.augment.background_p > 0
-    collection = read_collection(paths, extra=config.extra, needs_noise=needs_noise)
-    if config.scenes is None and not needs_noise:
+        with team.leader_first():
+            paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
+    collection = read_collection(paths, extra=config.extra, needs_noise=_needs_noise(config))
+    return train_collection(config, collection, paths, out, name or out.absolute().name, overwrite=overwrite)
+
+
+def train_collection(
+    config: AudioConfig,
+    collection: Collection,
+    paths: Paths,
+    out: Path,
+    name: str,
+    *,
+    overwrite: bool = False,
+    continuing: Run[AudioConfig] | None = None,
+) -> Run[AudioConfig]:
+    """With `continuing`, the network starts as that run's ended."""
+    if config.scenes is None and not _needs_noise(config):
         collection = replace(collection, noise=())
     if config.pseudo_labels:
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
@@ -59,42 +76,56 @@ def train_audio(
     if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
         assign_folds(collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
     hardware = hardwares.choose(config.device, config.precision)
-    check_backbone(config.backbone)
+    Batches(2, config.batch_size, 1, Seed(0, None), config.accumulate)
     AudioNetwork(config, 1)
-    start = starting_weights(config)
-
-    corpus = corpora.prepare(collection, config.front_end.rate_hz, paths.cache, curves)
-    if needs_noise and not corpus.noise:
+    with team.leader_first():
+        start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
+        corpus = corpora.prepare(collection, config.front_end.rate_hz, paths.cache, curves)
+    if _needs_noise(config) and not corpus.noise:
         raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
     folds = np.full(len(corpus.recordings), NEVER_VALIDATED)
     if config.folds is not None:
         folds = assign_folds(corpus.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
 
-    run = Run(out, name or out.absolute().name, config, corpus.species, config.trained_folds, _absolute(paths))
-    run_folder.start(out)
-    with logging_to(out / run_folder.LOG):
-        _describe(run, corpus, folds, hardware)
+    run = Run(out, name, config, corpus.species, config.trained_folds, absolute(paths))
+    run = replace(
+        run,
+        trained_on=(f"{len(corpus.recordings):,} recordings", f"{len(corpus.noise):,} noise clips"),
+        pretrained_weights=describe_start(config),
+    )
+    sounds = [(each.key, item.sound.samples) for each, item in zip(corpus.recordings, corpus.items, strict=True)]
+    data_id = digest(sounds, len(corpus.noise), len(corpus.negatives), taught_by and taught_by.fingerprint)
+    with training(out, config, data_id, overwrite=overwrite):
+        if team.leads():
+            _describe(run, corpus, folds, hardware)
         if taught_by:
             run = _credit_teacher(run, taught_by)
         if terms := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.terms]))):
             log.warning(f"{terms}. Those terms may reach this run and what is made with it.")
             run = replace(run, terms=terms)
-        recipe = (
-            SceneRecipe(config, config.scenes, corpus, taught_by, paths.cache)
-            if config.scenes
-            else CropRecipe(config, corpus)
-        )
+        with team.leader_first():
+            recipe = (
+                SceneRecipe(config, config.scenes, corpus, taught_by, paths.cache)
+                if config.scenes
+                else CropRecipe(config, corpus)
+            )
         histories, held_out = {}, []
         for fold in run.folds:
             history, scores = _train_fold(run, corpus, recipe, folds, fold, hardware, start)
-            histories["all" if fold is None else f"fold {fold}"] = history
+            histories[_title(fold)] = history
             held_out += [scores] if scores else []
-        run = _summarise(run, corpus, histories, held_out)
-        log.info(
-            f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
-            f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): {out}"
-        )
-    return run_folder.finish(run)
+        if team.leads():
+            write_histories(out, histories)
+            run = run_folder.finish(_summarise(run, corpus, held_out))
+    return run
+
+
+def _needs_noise(config: AudioConfig) -> bool:
+    return config.scenes is None and config.augment.background_p > 0
+
+
+def _title(fold: int | None) -> str:
+    return "all" if fold is None else f"fold {fold}"
 
 
 def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
@@ -133,15 +164,10 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
     return curves
 
 
-def _absolute(paths: Paths) -> Paths:
-    lists: dict[str, Any] = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
-    return replace(paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()})
-
-
 def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -> None:
     config, extra = run.config, sum(recording.extra for recording in corpus.recordings)
     log.info(f"Run {run.name}, changed from the defaults: {differences(config)}")
-    log.info(f"Using {hardware}, torch {torch.__version__}")
+    log.info(f"Using {hardware}, torch {torch.__version__}" + f", {team.size()} processes" * (team.size() > 1))
     log.info(
         f"{len(corpus.species)} species, {len(corpus.recordings) - extra:,} recordings, {extra:,} extra, "
         f"{len(corpus.noise):,} noise clips, {len(corpus.problems):,} files with problems"
@@ -199,7 +225,7 @@ def _train_fold(
         _report_curves(items, config.confidence_from)
 
     examples, per_epoch, objective = recipe.course(items, seed, network.head.in_features)
-    batches = Batches(per_epoch, config.batch_size, config.epochs, seed)
+    batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
     schedule = Schedule(
         epochs=config.epochs,
         steps_per_epoch=len(batches.starts),
@@ -209,20 +235,24 @@ def _train_fold(
         warmup=config.warmup,
         weight_decay=config.weight_decay,
     )
-    predictor, latest = RunPredictor(run, hardware, [network]), None
+    predictor = RunPredictor(run, hardware, [network])
+
+    def held_out_scores() -> Scores:
+        recordings, sounds = [corpus.recordings[at] for at in held_out], [corpus.items[at] for at in held_out]
+        return validation.first_windows(predictor, recordings, sounds)
 
     def validate() -> dict[str, float]:
-        nonlocal latest
-        if not held_out:
-            return {}
-        recordings, sounds = [corpus.recordings[at] for at in held_out], [corpus.items[at] for at in held_out]
-        latest = validation.first_windows(predictor, recordings, sounds)
-        return validation.figures(latest)
+        return validation.figures(held_out_scores()) if held_out else {}
 
-    loader = make_loader(examples, batches, hardware, config.workers)
-    history = fit(network, objective, loader, schedule, validate, hardware=hardware, seed=seed)
-    write_weights(run.weights(fold), network)
-    return history, latest
+    def train(checkpoint: Checkpoint) -> History:
+        loader = Loader(examples, batches, hardware, config.workers)
+        return fit(network, objective, loader, schedule, validate, hardware=hardware, seed=seed, checkpoint=checkpoint)
+
+    history = train_once(run.folder, _title(fold), network, train)
+    if not team.leads():
+        return history, None
+    write_weights(run.weights(fold), network.eval())
+    return history, held_out_scores() if held_out else None
 
 
 def _report_curves(items: Sequence[Labelled], source: str) -> None:
@@ -235,11 +265,7 @@ def _report_curves(items: Sequence[Labelled], source: str) -> None:
         )
 
 
-def _summarise(run: Run, corpus: Corpus, histories: Mapping[str, History], held_out: Sequence[Scores]) -> Run:
-    epochs = [{"network": name, **row} for name, history in histories.items() for row in history]
-    write_table(run.folder / run_folder.HISTORY, list(epochs[0]), [list(row.values()) for row in epochs])
-    plots.learning_curves(histories).save(run.folder / run_folder.LEARNING_CURVES)
-
+def _summarise(run: Run, corpus: Corpus, held_out: Sequence[Scores]) -> Run:
     counts = Counter(recording.code for recording in corpus.recordings)
     columns: dict[str, Sequence[object]] = {
         "species_code": [species.code for species in run.species],

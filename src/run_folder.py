@@ -1,18 +1,19 @@
 """A run on disk. It describes itself, so it can be moved and used with no network and no configs.py."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from .errors import UserError, did_you_mean, some
-from .export_folder import is_export
-from .schema import AudioConfig, Paths
+from .export_folder import is_export, open_export
+from .schema import CONFIGS, AudioConfig, Paths
 from .scores import Scores
-from .settings import build
+from .settings import AnyConfig, build
 from .species import Species
 from .storage import fingerprint, read_arrays, read_json, write_arrays, write_json
 
@@ -21,19 +22,23 @@ STARTED = ".fieldmark-run"  # marks a folder as ours to clear
 WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY = "weights", "train.log", "folds.csv", "skipped.csv", "history.csv"
 OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES = "oof_scores.npz", "species.csv", "learning_curves.png"
 CONFIDENCE, TUNED, EVALUATION = "confidence.npz", "tuned.json", "evaluation"
+CHECKPOINTS, LOCK = "checkpoints", ".fieldmark-lock"
+SOUND, SOUND_BEFORE_VIDEOS, FUSION = "sound", "sound_before_videos", "fusion.json"  # of an audiovisual run
+DETECTOR_FILES = ("config.json", "model.safetensors")  # in WEIGHTS, as transformers writes them
+FOR = {"audio": "sound", "audiovisual": "photos and videos", "detector": "finding birds in photos"}
 CONTENTS = (
     MANIFEST, WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY, OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES, CONFIDENCE, TUNED,
-    EVALUATION,
+    EVALUATION, CHECKPOINTS, SOUND, SOUND_BEFORE_VIDEOS, FUSION,
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Generic[AnyConfig]):
     """`folds` has the held-out fold of each network, and `paths` the data it trained on, if it did so here."""
 
     folder: Path
     name: str
-    config: AudioConfig
+    config: AnyConfig
     species: tuple[Species, ...]
     folds: tuple[int | None, ...]
     paths: Paths | None = None
@@ -41,13 +46,17 @@ class Run:
     notes: tuple[str, ...] = ()
     terms: str = ""
     fingerprint: str = ""
+    trained_on: tuple[str, ...] = ()
+    pretrained_weights: tuple[str, ...] = ()
+
+    @property
+    def weight_files(self) -> list[Path]:
+        if self.config.kind == "detector":
+            return [self.folder / WEIGHTS / name for name in DETECTOR_FILES]
+        return [self.weights(fold) for fold in self.folds]
 
     def weights(self, fold: int | None) -> Path:
-        return weights_path(self.folder, fold)
-
-
-def weights_path(folder: Path, fold: int | None) -> Path:
-    return folder / WEIGHTS / ("all.safetensors" if fold is None else f"fold{fold}.safetensors")
+        return self.folder / WEIGHTS / ("all.safetensors" if fold is None else f"fold{fold}.safetensors")
 
 
 def is_ours(model: Path) -> bool:
@@ -55,23 +64,55 @@ def is_ours(model: Path) -> bool:
     return (model / MANIFEST).is_file() or is_export(model)
 
 
-def open_run(folder: Path | str) -> Run:
+def kind_of(model: Path) -> str | None:
+    """Of a run or an export; None for anything else."""
+    if is_export(model):
+        return open_export(model).kind
+    return read_json(model / MANIFEST).get("kind") if (model / MANIFEST).is_file() else None
+
+
+def open_run(folder: Path | str) -> Run[AudioConfig]:
+    return open_run_of(AudioConfig, folder)
+
+
+def open_run_of(kind: type[AnyConfig], folder: Path | str) -> Run[AnyConfig]:
+    """With `Config` as the kind, any run."""
     folder = Path(folder)
     if not (folder / MANIFEST).is_file():
         if is_export(folder):
             raise UserError(f"{folder} is an export. This needs the run that it came from.")
         if (folder / STARTED).exists():
-            raise UserError(f"The run in {folder} is not finished. If it is not training, train it again.")
+            raise UserError(f"The run in {folder} is not finished. If it is not training, its command goes on with it.")
         runs = [str(manifest.parent) for manifest in folder.parent.glob(f"*/{MANIFEST}")]
         raise UserError(f"There is no run in {folder} (it has no {MANIFEST}).{did_you_mean(str(folder), runs)}")
     values = read_json(folder / MANIFEST)
+    if (found := CONFIGS.get(str(values.get("kind")))) is None:
+        raise UserError(f"{folder} is a run of the kind {values.get('kind')}, which this fieldmark lacks. Upgrade.")
+    if not issubclass(found, kind):
+        raise UserError(f"{folder} is a run for {FOR[found.kind]}, and this needs one for {FOR[kind.kind]}.")
     try:
-        run = build(Run, {**values, "folder": folder})
+        run = build(Run[found], {**values, "folder": folder})  # type: ignore[valid-type]
     except UserError as error:
         raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
-    if lost := [run.weights(fold) for fold in run.folds if not run.weights(fold).is_file()]:
+    if lost := [file for file in run.weight_files if not file.is_file()]:
         raise UserError(f"The run in {folder} has lost its weights: {some(lost)}. Copy the whole folder.")
     return run
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock of a process that is killed."""
+    from filelock import FileLock, Timeout  # slow to import, and only training needs it
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise UserError(
+            f"Another command is writing the run in {folder}. Wait for it, or choose another --out."
+        ) from None
+    with held:
+        yield
 
 
 def check_free(folder: Path, *, overwrite: bool) -> None:
@@ -95,11 +136,11 @@ def start(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def finish(run: Run) -> Run:
-    run = replace(run, fingerprint=fingerprint(map(run.weights, run.folds)))
+def finish(run: Run[AnyConfig]) -> Run[AnyConfig]:
+    run = replace(run, fingerprint=fingerprint(run.weight_files))
     values = asdict(run)
     del values["folder"]
-    write_json(run.folder / MANIFEST, {"kind": "audio", **values})
+    write_json(run.folder / MANIFEST, {"kind": run.config.kind, **values})
     return run
 
 

@@ -7,10 +7,11 @@ import torch
 
 from .hardware import Hardware
 from .journal import log
-from .model_zoo import AudioNetwork, load_into, read_weights
+from .model_zoo import AudioNetwork
 from .predictor import Prediction
 from .run_folder import Run
 from .spectrogram import Spectrogram
+from .weight_files import load_into, read_weights
 
 
 class RunPredictor:

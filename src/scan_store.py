@@ -209,5 +209,6 @@ def _explained(error: sqlite3.Error, path: Path) -> str:
 
 
 def _file(row: tuple) -> ScannedFile:
-    values = dict(zip(COLUMNS.split(", "), row, strict=True))
-    return ScannedFile(**values | {"path": Path(os.fsdecode(row[1])), "scores": np.frombuffer(row[-1], SPARSE)})
+    name, path, size, modified_ns, probed, status, seconds, message, clock, windows, scores = row
+    path, scores = Path(os.fsdecode(path)), np.frombuffer(scores, SPARSE)
+    return ScannedFile(name, path, size, modified_ns, probed, status, seconds, message, clock, windows, scores)

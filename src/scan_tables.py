@@ -1,7 +1,7 @@
 """The `tables` job, with which every scan ends: stored scores to tables and a summary. It reads no audio."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -77,7 +77,8 @@ def write_tables(store: ScanStore, settings: ScanSettings, formats: Sequence[str
     """Formats that were written before are written again, so that no two tables disagree."""
     clear_drafts(store.folder)
     store.write_settings(settings)
-    findings, writers = Findings(store, settings), {FILES: write_files, DETECTIONS: write_detections}
+    findings = Findings(store, settings)
+    writers: dict[str, Callable[[Findings, Path], None]] = {FILES: write_files, DETECTIONS: write_detections}
     writers |= {
         file: write for name, (file, write) in FORMATS.items() if name in formats or (store.folder / file).exists()
     }

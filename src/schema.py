@@ -5,9 +5,9 @@ Runs store their config, so a new field's default must keep the behaviour from b
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from annotated_types import Ge, Gt, Interval
+from annotated_types import Ge, Gt, Interval, MultipleOf
 
 Share = Annotated[float, Interval(ge=0, le=1)]
 Count = Annotated[int, Gt(0)]
@@ -95,8 +95,23 @@ class PostProcess:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioConfig:
+class Config:
+    """What every kind of run has."""
+
+    kind: ClassVar[str]
+
+    seed: Annotated[int, Interval(ge=0, lt=2**32)] = 2020
+    device: Device = "auto"
+    precision: Precision = "auto"
+    workers: Whole | None = None
+    accumulate: Count = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioConfig(Config):
     """One audio run. The defaults are the published Cornell recipe."""
+
+    kind = "audio"
 
     backbone: str = "resnext50_32x4d.tv_in1k"
     pretrained: bool = True
@@ -129,17 +144,97 @@ class AudioConfig:
     scenes: Scenes | None = None  # takes the place of `augment`
     postprocess: PostProcess = PostProcess()
 
-    seed: Annotated[int, Interval(ge=0, lt=2**32)] = 2020
-    device: Device = "auto"
-    precision: Precision = "auto"
-    workers: Whole | None = None
-
     @property
     def trained_folds(self) -> tuple[int | None, ...]:
         """The folds to hold out, one per network. None stands for a network that trains on everything."""
         if self.folds is None:
             return (None,)
         return tuple(range(self.n_folds)) if self.folds == "all" else tuple(sorted(set(self.folds)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sight:
+    """The network that names the bird in a picture. A `frozen` one keeps its backbone and trains only a head."""
+
+    backbone: str = "google/vit-base-patch16-224"
+    pretrained: bool = True
+    weights: str | None = None
+    frozen: bool = False
+    zoom: bool = False
+    size_px: Annotated[int, Interval(ge=32, le=1024)] = 224
+    epochs: Count = 30
+    batch_size: Annotated[int, Ge(2)] = 64
+    learning_rate: Positive = 1e-4
+    weight_decay: NotNegative = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudiovisualConfig(Config):
+    """A run that names the bird by sight and, unless `sound` is None, by sound."""
+
+    kind = "audiovisual"
+
+    sight: Sight = Sight()
+    sound: AudioConfig | None = None
+    photos: Literal["inat", "nabirds", "both"] = "inat"
+    train_on_frames: bool = False
+    finetune_epochs: Whole = 10
+    finetune_rate_share: Positive = 0.3
+    use_reliable_audio: bool = False
+    frames: Annotated[int, Interval(ge=1, le=256)] = 8
+    fusion: Literal["score", "calibrated"] = "score"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxAugment:
+    """Changes to a training photo. Each `_p` is a probability."""
+
+    colour_p: Share = 0.5
+    flip_p: Share = 0.5
+    crop_p: Share = 0.8
+    expand_p: Share = 0.5
+    expand_ratio: tuple[Annotated[float, Ge(1)], Annotated[float, Interval(ge=1, le=8)]] = (1.0, 4.0)
+    mosaic_p: Share = 0.0
+    blur: bool = True
+    blur_p: Share = 0.3
+    blur_reach: Annotated[float, Interval(gt=0, le=0.25)] = 0.03
+    motion_p: Share = 0.3
+    branches: bool = True
+    branches_p: Share = 0.3
+    branch_colours: Literal["grey", "varied"] = "varied"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorConfig(Config):
+    """One detector run. With `weights` None, a new RT-DETR is built on `backbone`."""
+
+    kind = "detector"
+
+    weights: str | None = "PekingU/rtdetr_r50vd"
+    backbone: str = "timm/resnet50.a1_in1k"
+    backbone_weights: str | None = None
+    pretrained: bool = True
+    width: Annotated[int, Ge(32), MultipleOf(32)] = 256
+    decoder_layers: Count = 6
+    queries: Annotated[int, Interval(ge=5, le=1000)] = 300
+    frozen_stages: Annotated[int, Interval(ge=0, le=4)] = 0
+    size_px: Annotated[int, Interval(ge=64, le=2048), MultipleOf(32)] = 640
+    matching: Literal["one", "many"] = "one"
+
+    epochs: Count = 12
+    per_epoch: Annotated[int, Ge(2)] | None = None
+    batch_size: Annotated[int, Ge(2)] = 16
+    learning_rate: Positive = 1e-4
+    backbone_rate_share: Positive = 0.1
+    max_gradient_norm: Positive | None = 0.1
+    warmup: Annotated[float, Interval(ge=0, lt=1)] = 0.05
+    weight_decay: NotNegative = 1e-4
+
+    more_data: tuple[str, ...] = ()
+    augment: BoxAugment = BoxAugment()
+
+
+CONFIGS: dict[str, type[Config]] = {each.kind: each for each in (AudioConfig, AudiovisualConfig, DetectorConfig)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,12 +21,18 @@ DRAFT = ".fieldmark-draft-"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft beside `path`, which takes its place only if the block ends well."""
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a draft beside `path`, which takes its place only if the block ends well.
+
+    A `durable` one is on the disk before that, so that a power cut leaves the old file or the new.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{DRAFT}{uuid4().hex}{path.suffix}")
     try:
         yield draft
+        if durable:
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,21 +1,23 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
 from math import isfinite
 
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from accelerate.utils import send_to_device
-from torch import Tensor, nn
+from torch import nn
 
-from .data import STEP, Seed
+from . import team
+from .checkpoint import Checkpoint, History, Position
+from .data import STEP, Loader, Seed
 from .errors import UserError
-from .hardware import Hardware, keep_freed_memory
+from .hardware import Hardware
 from .journal import log, progress
+
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,62 +43,99 @@ class Schedule:
 def fit(
     model: nn.Module,
     objective: nn.Module,
-    loader: Iterable[Mapping[str, Tensor]],
+    loader: Loader,
     schedule: Schedule,
     validate: Callable[[], dict[str, float]],
     *,
     hardware: Hardware,
     seed: Seed,
-) -> list[dict[str, float]]:
-    """Train `model` in place on the loader's batches, which span all epochs. Returns each epoch's figures.
+    checkpoint: Checkpoint | None = None,
+) -> History:
+    """Train `model` in place, from the `checkpoint` if there is one. Returns each epoch's figures.
 
     `objective(model, batch, rng)` gives the loss. Any parameters of its own are trained too.
     """
-    accelerator = _accelerator(hardware)
-    objective.to(accelerator.device)
-    named = [*model.to(accelerator.device).named_parameters(), *objective.named_parameters()]
+    accelerator = team.join(hardware, idle_parameters=getattr(model, "has_idle_parameters", False))
+    modules = nn.ModuleDict({"model": model, "objective": objective}).to(accelerator.device)
+    named = [(name, each) for name, each in modules.named_parameters() if each.requires_grad]
     groups = [
-        {"params": [each for name, each in named if name.startswith("backbone.") == pretrained], "share": share}
+        {"params": [each for name, each in named if (".backbone." in name) == pretrained], "share": share}
         for pretrained, share in ((True, schedule.backbone_rate_share), (False, 1.0))
     ]
     # With no weight decay, AdamW is Adam.
     optimizer = torch.optim.AdamW(groups, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True)
-    prepared, optimizer = accelerator.prepare(model, optimizer)
+    position = checkpoint.restore(modules, optimizer) if checkpoint else Position()
+    prepared, stepper = accelerator.prepare(model, optimizer)
+    if position.step:
+        log.info(f"Going on from step {position.step:,} of {schedule.steps:,}")
+    if accelerator.scaler and position.scaler:
+        accelerator.scaler.load_state_dict(position.scaler)
+    parts, batches = loader.batches.accumulate, iter(loader.from_step(position.step))
 
-    history, batches = [], enumerate(loader)
-    with progress(what="Training", unit="step", total=schedule.steps) as bar:
-        for epoch in range(1, schedule.epochs + 1):
-            began, total = time.perf_counter(), torch.zeros((), device=accelerator.device)
-            prepared.train()
-            for step, batch in islice(batches, schedule.steps_per_epoch):
-                rng = seed.rng(STEP, step)
-                torch.manual_seed(rng.integers(2**32))  # for dropout
-                for group in optimizer.param_groups:
-                    group["lr"] = schedule.learning_rate * group["share"] * schedule.factor(step)
-                loss = objective(prepared, send_to_device(batch, accelerator.device, non_blocking=True), rng)
+    def gradients(step: int) -> float:
+        total = torch.zeros((), device=accelerator.device)
+        for part in range(parts):
+            batch = send_to_device(next(batches), accelerator.device, non_blocking=True)
+            rng = seed.rng(STEP, step, team.rank() * parts + part)
+            torch.manual_seed(rng.integers(2**32))  # for dropout
+            with nullcontext() if part == parts - 1 else accelerator.no_sync(prepared):
+                loss = objective(prepared, batch, rng) / parts
                 accelerator.backward(loss)
-                if schedule.max_gradient_norm:
-                    accelerator.clip_grad_norm_([each for _, each in named], schedule.max_gradient_norm)
-                optimizer.step()
-                optimizer.zero_grad()
-                total += loss.detach()
-                bar.update()
-            mean_loss = total.item() / schedule.steps_per_epoch
-            if not isfinite(mean_loss):
-                raise UserError(f"The loss is no longer finite in epoch {epoch}. Lower learning_rate.")
-            prepared.eval()
-            figures = {"loss": mean_loss, **validate()}
-            line = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
-            log.info(f"epoch {epoch:>2}/{schedule.epochs}  {line}  {time.perf_counter() - began:.1f} s")
-            history.append({"epoch": epoch, **figures})
-    accelerator.unwrap_model(prepared, keep_fp32_wrapper=False)
-    return history
+            total += loss.detach()
+        for own in objective.parameters():  # Accelerate averages only the model's
+            own.grad = accelerator.reduce(own.grad, "mean")
+        return accelerator.reduce(total, "mean").item()
+
+    began = time.perf_counter()
+    prepared.train()
+    with progress(what="Training", unit="step", total=schedule.steps, initial=position.step) as bar, _naming_memory():
+        for step in range(position.step, schedule.steps):
+            epoch, within = divmod(step, schedule.steps_per_epoch)
+            if not isfinite(loss := gradients(step)):
+                raise _diverged(epoch + 1, step, checkpoint)
+            for group in optimizer.param_groups:
+                group["lr"] = schedule.learning_rate * group["share"] * schedule.factor(step)
+            if schedule.max_gradient_norm:
+                accelerator.clip_grad_norm_([each for _, each in named], schedule.max_gradient_norm)
+            stepper.step()
+            stepper.zero_grad()
+            position.step, position.epoch_loss = step + 1, loss + (position.epoch_loss if within else 0)
+            bar.update()
+            if not team.leads():
+                continue
+            if ended := within + 1 == schedule.steps_per_epoch:
+                prepared.eval()
+                figures = {"loss": position.epoch_loss / schedule.steps_per_epoch, **validate()}
+                prepared.train()
+                line = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
+                log.info(f"epoch {epoch + 1:>2}/{schedule.epochs}  {line}  {time.perf_counter() - began:.1f} s")
+                position.history.append({"epoch": epoch + 1, **figures})
+                began = time.perf_counter()
+            if checkpoint and position.step < schedule.steps and checkpoint.is_due(epoch_ended=ended):
+                position.scaler = accelerator.scaler.state_dict() if accelerator.scaler else {}
+                checkpoint.save(modules, optimizer, position)
+    if not all(each.isfinite().all() for each in model.state_dict().values()):
+        raise _diverged(schedule.epochs, schedule.steps, checkpoint)
+    accelerator.unwrap_model(prepared, keep_fp32_wrapper=False).eval()
+    return position.history
 
 
-def _accelerator(hardware: Hardware) -> Accelerator:
-    # Accelerate keeps its first device and precision for the process, and a notebook may train with another.
-    AcceleratorState._reset_state(reset_partial_state=True)
-    if hardware.device == "cpu":
-        keep_freed_memory()
-    precision = "no" if hardware.precision == "fp32" else hardware.precision
-    return Accelerator(cpu=hardware.device == "cpu", mixed_precision=precision)
+def _diverged(epoch: int, step: int, checkpoint: Checkpoint | None) -> UserError:
+    kept = f"The last good weights are in {checkpoint.path}. " if checkpoint and checkpoint.path.exists() else ""
+    return UserError(
+        f"The loss is no longer finite at step {step + 1:,}, in epoch {epoch}. {kept}"
+        "Lower learning_rate, or in 16 bits --set precision=fp32."
+    )
+
+
+@contextmanager
+def _naming_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(words in str(error).lower() for words in OUT_OF_MEMORY):
+            raise
+        raise UserError(
+            "Training ran out of memory. Lower batch_size, or keep it and raise accumulate: with "
+            "--set accumulate=4 a batch is taken in four parts, and an unfinished run goes on."
+        ) from None

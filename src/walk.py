@@ -14,7 +14,7 @@ MAX_FILES = 5_000_000
 
 def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """Files at any depth, in a fixed order, without hidden files and folders."""
-    found, visited = [], set()
+    found, visited = list[Path](), set[str]()
     for parent, folders, names in os.walk(folder, onerror=_warn, followlinks=True):
         real = os.path.realpath(parent)
         # The first is a link back to a folder above.

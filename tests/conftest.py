@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import fieldmark
@@ -14,6 +15,8 @@ if Path(fieldmark.__file__).resolve().parent != ROOT / "src":
     pytest.exit(f"This Python has the fieldmark of {fieldmark.__file__}. Give this checkout its own .venv.", 2)
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+if IN_WORKER := "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the workers fill the cores
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -57,22 +60,42 @@ def refused():
 
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
-    return tmp_path_factory.mktemp("home")
+    """One folder for all workers. What it holds is shared between tests: copy it before changing it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = Path(os.environ.get("FIELDMARK_TEST_HOME") or (base.parent if IN_WORKER else base) / "home")
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def made(home):
+    """Run a command in `home`, unless a worker has already, and return the folder that it writes."""
+
+    def once(name, *arguments):
+        with FileLock(home / f"{name}.lock"), pytest.MonkeyPatch.context() as patch:
+            if not (home / f"{name}.done").exists():
+                patch.chdir(home)
+                assert call(*arguments) is None
+                (home / f"{name}.done").touch()
+        return home / "output" / name
+
+    return once
 
 
 @pytest.fixture(scope="session")
 def data(home):
-    """Shared between tests: copy it before changing it."""
-    return synthetic.ensure_data(home / "output" / synthetic.FOLDER)
+    with FileLock(home / "data.lock"):
+        return synthetic.ensure_data(home / "output" / synthetic.FOLDER)
 
 
 @pytest.fixture(scope="session")
-def demo_run(home, data):
-    """Shared between tests: copy it before changing it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(home)
-        assert call("demo") is None
-    return home / "output" / "demo"
+def demo_run(made, data):
+    return made("demo", "demo")
+
+
+@pytest.fixture(scope="session")
+def demo_export(made, demo_run):
+    return made("demo_export", "export", "--model", demo_run)
 
 
 @pytest.fixture(scope="session")

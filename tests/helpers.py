@@ -4,7 +4,10 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from fieldmark import synthetic
+
 ROOT = Path(__file__).resolve().parents[1]
+RATE_HZ = synthetic.RATE_HZ
 # The laptop recipe in miniature.
 SMALL_SCENES = [
     "--set", "backbone=resnet10t", "pretrained=false", "epochs=1", "scenes.per_epoch=32", "batch_size=16",
@@ -33,3 +36,13 @@ def write_sound(path, samples, rate_hz=32_000, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, samples, rate_hz, **options)
     return path
+
+
+def chorus(singers=(0, 1, 2, 3)):
+    """A 5 s window for each number, in which that one of the demo's species sings."""
+    rng, voices = np.random.default_rng(1), list(synthetic.VOICES.values())
+    windows = [synthetic.ambience(5, rng) for _ in singers]
+    for window, singer in zip(windows, singers, strict=True):
+        synthetic._sing(window, voices[singer % len(voices)], 0.2, 3, rng)
+    samples = np.concatenate(windows)
+    return (0.5 * samples / np.abs(samples).max()).astype(np.float32)

@@ -40,7 +40,9 @@ def test_no_module_hides_a_standard_one():
     assert not MODULES.keys() & sys.stdlib_module_names
 
 
-@pytest.mark.parametrize(("module", "unwanted"), [("cli", (*HEAVY, "numpy")), ("ensemble", HEAVY)])
+@pytest.mark.parametrize(
+    ("module", "unwanted"), [("cli", (*HEAVY, "numpy")), ("ensemble", HEAVY), ("scan", (*HEAVY, "scipy", "bs4"))]
+)
 def test_quick_paths_import_nothing_slow(module, unwanted):
     script = f"import sys, fieldmark.{module}; print(sorted(set({unwanted}) & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
@@ -58,7 +60,7 @@ def test_the_docs_name_every_field_and_command():
     groups = (schema.AudioConfig, schema.FrontEnd, schema.Augment, schema.Scenes, schema.PostProcess)
     assert [each.name for group in groups for each in fields(group) if f"`{each.name}`" not in configs] == []
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
-    names = [each.name or each.callback.__name__.replace("_", "-") for each in cli.app.registered_commands]
+    names = [each.name for each in cli.app.registered_commands]
     assert [name for name in names if f"| `{name}" not in reference] == []
 
 

@@ -1,0 +1,67 @@
+"""The processes that `torchrun` starts for one training. Alone, a process is a team of one."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedDataParallelKwargs
+
+from .errors import UserError
+from .hardware import Hardware, keep_freed_memory
+from .journal import log
+
+LONGEST_WAIT = timedelta(hours=24)  # the others wait while the leader decodes a competition's audio
+
+
+def size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if size() > 1 else 0
+
+
+def leads() -> bool:
+    """The leader alone validates, writes and speaks."""
+    return rank() == 0
+
+
+def hush_followers() -> None:
+    if not leads():
+        log.setLevel(logging.ERROR)
+
+
+def join(hardware: Hardware, *, idle_parameters: bool = False) -> Accelerator:
+    """Connect to the others, if that has not happened yet, and take this process's device."""
+    if size() > 1 and hardware.device == "mps":
+        raise UserError("Several processes cannot share an mps device. Leave torchrun out, or --set device=cpu.")
+    # Accelerate keeps its first device and precision for the process, and a notebook may train with another.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    if on_cpu := hardware.device == "cpu":
+        keep_freed_memory()
+    handlers = [
+        InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=LONGEST_WAIT),
+        DistributedDataParallelKwargs(find_unused_parameters=idle_parameters),
+    ]
+    precision = "no" if hardware.precision == "fp32" else hardware.precision
+    return Accelerator(cpu=on_cpu, mixed_precision=precision, kwargs_handlers=handlers if size() > 1 else None)
+
+
+def meet() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+@contextmanager
+def leader_first() -> Iterator[None]:
+    """For work that fills a cache or a folder, which the others then only read."""
+    if not leads():
+        meet()
+    yield
+    if leads():
+        meet()
