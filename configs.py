@@ -2,7 +2,17 @@
 
 from dataclasses import replace
 
-from fieldmark.schema import AudioConfig, Augment, FrontEnd, PostProcess, Scenes
+from fieldmark.schema import (
+    AudioConfig,
+    AudiovisualConfig,
+    Augment,
+    BoxAugment,
+    DetectorConfig,
+    FrontEnd,
+    PostProcess,
+    Scenes,
+    Sight,
+)
 
 # The third-place Cornell Birdcall solution. Fields left out have the published values as defaults.
 resnext50_extra = AudioConfig(
@@ -66,4 +76,56 @@ birdclef = replace(
     group_by_recordist=True,
     front_end=FrontEnd(rate_hz=32_000, n_fft=1024, hop=626, n_mels=128, fmin_hz=40, fmax_hz=15_000, scaling="median"),
     scenes=Scenes(per_epoch=32_000),
+)
+
+# SSW60's best published recipe: two ViT-B networks, and a weighted mean of their scores.
+ssw60_vit_b = AudiovisualConfig(
+    sight=Sight(backbone="google/vit-base-patch16-224"),
+    sound=AudioConfig(
+        backbone="google/vit-base-patch16-224",
+        learning_rate=1e-4,
+        weight_decay=0.05,
+        folds=None,
+        front_end=FrontEnd(rate_hz=22_050, n_fft=1024, hop=276, fmax_hz=11_025),
+        augment=Augment(background_p=0),
+    ),
+)
+
+# A photo classifier for a CPU: a head on frozen features of the bird, from a folder for each species.
+photos_laptop = AudiovisualConfig(
+    sight=Sight(backbone="facebook/dinov2-small", frozen=True, zoom=True, epochs=10, learning_rate=0.01),
+    frames=4,
+    fusion="calibrated",
+)
+
+# The same with our audio recipe beside it, for SSW60's layout.
+ssw60_laptop = replace(
+    photos_laptop,
+    sound=replace(laptop, epochs=6, front_end=replace(laptop.front_end, rate_hz=22_050, hop=690)),
+    finetune_epochs=4,
+    finetune_rate_share=0.7,
+    use_reliable_audio=True,
+)
+
+# The published detector: RT-DETR with ResNet-50 from its COCO weights, with blur and branches.
+rtdetr_r50_field = DetectorConfig()
+
+# A narrow RT-DETR for a CPU, from ImageNet weights alone.
+rtdetr_laptop = DetectorConfig(
+    weights=None,
+    backbone="timm/resnet18.a1_in1k",
+    width=96,
+    decoder_layers=2,
+    queries=30,
+    frozen_stages=1,
+    size_px=256,
+    matching="many",
+    epochs=30,
+    per_epoch=800,
+    batch_size=8,
+    learning_rate=1e-3,
+    backbone_rate_share=0.15,
+    max_gradient_norm=1.0,
+    weight_decay=0.05,
+    augment=BoxAugment(expand_p=0.3, expand_ratio=(1.0, 2.0), mosaic_p=0.3, blur=False, branches=False),
 )

@@ -171,7 +171,8 @@ def _opened(path: Path) -> Iterator[av.container.InputContainer]:
             raise UnreadableAudio("the file is empty")
         # Only real audio containers: a playlist renamed to .mp3 would make FFmpeg open other files.
         options = {"format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr"}
-        options["max_size"] = str(WAV_PACKET_BYTES)
+        # Left alone, FFmpeg searches 32 of these large packets for a surround stream in disguise.
+        options |= {"max_size": str(WAV_PACKET_BYTES), "max_probe_packets": "1"}
         if uncounted_wav_bytes(path) > 0:
             options["ignore_length"] = "1"
         container = av.open(str(path.absolute()), container_options=options, **OPEN_OPTIONS)

@@ -18,16 +18,24 @@ def train(
     more_changes: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Train a config into a run folder."""
+    """Train a config into a run folder, or go on with it."""
     from .project import load_config, load_paths
 
-    own_data = ["generated_data=false"] if data else []
-    settings = load_config(config, [*own_data, *(changes or []), *(more_changes or [])])
-    paths = load_paths(data)
+    changes = [*(changes or []), *(more_changes or [])]
+    settings, paths = load_config(config, changes), load_paths(data)
+    if settings.kind == "audio":
+        from .run_audio import train_audio
 
-    from .run_audio import train_audio
+        settings = load_config(config, ["generated_data=false", *changes]) if data else settings
+        train_audio(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
+    elif settings.kind == "audiovisual":
+        from .run_audiovisual import train_audiovisual
 
-    train_audio(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
+        train_audiovisual(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
+    else:
+        from .run_detector import train_detector
+
+        train_detector(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
 
 
 def demo(overwrite: shared.Overwrite = False) -> None:

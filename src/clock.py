@@ -62,7 +62,9 @@ def _from_comment(comment: str) -> datetime | None:
     if found := COMMENT.search(comment):
         time, day, month, year, zone = found.groups()
         with suppress(ValueError):
-            return datetime.fromisoformat(f"{year}-{month}-{day}T{time}").replace(tzinfo=_offset(zone) if zone else None)
+            return datetime.fromisoformat(f"{year}-{month}-{day}T{time}").replace(
+                tzinfo=_offset(zone) if zone else None
+            )
     return None
 
 

@@ -1,6 +1,7 @@
 """The one error that users are meant to see, and the phrases that messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -24,3 +25,12 @@ def some(names: Iterable[object], most: int = 8) -> str:
 def first_line(error: BaseException) -> str:
     """What another library's error says, without its advice to programmers."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+@contextmanager
+def needing(package: str, extra: str) -> Iterator[None]:
+    """Around the import of a package that only an extra installs."""
+    try:
+        yield
+    except ImportError:
+        raise UserError(f"This needs {package}. Run `pip install {package}`, or install fieldmark[{extra}].") from None

@@ -27,6 +27,7 @@ class Export:
     front_end: FrontEnd = field(default_factory=FrontEnd)
     postprocess: PostProcess = field(default_factory=PostProcess)
     picture_px: int = 0
+    duplicate_iou: float | None = None
     terms: str = ""
     check: dict[str, float] = field(default_factory=dict)
     fingerprint: str = ""
@@ -57,6 +58,8 @@ def open_export(folder: Path) -> Export:
 
 def finish(export: Export) -> Export:
     export = replace(export, fingerprint=fingerprint(export.files))
-    unused = ("folder", "picture_px") if export.kind == "audio" else ("folder", "front_end", "postprocess")
+    unused = (
+        ("folder", "picture_px", "duplicate_iou") if export.kind == "audio" else ("folder", "front_end", "postprocess")
+    )
     write_json(export.folder / MANIFEST, {name: value for name, value in asdict(export).items() if name not in unused})
     return export

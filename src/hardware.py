@@ -1,6 +1,5 @@
 """Choose the device and the fastest precision that it really has."""
 
-import ctypes
 import platform
 from dataclasses import dataclass
 
@@ -10,7 +9,6 @@ from .errors import UserError
 from .schema import Device, Precision
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -45,11 +43,3 @@ def _fastest_precision(device: str) -> str:
     if device == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return "bf16"
     return "fp32"
-
-
-def keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, which must then zero fresh pages on each step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

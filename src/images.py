@@ -40,9 +40,14 @@ def upright_size(path: Path) -> tuple[int, int]:
         return image.size[::-1] if turned else image.size
 
 
-def as_array(image: Image.Image, size: tuple[int, int], box: tuple[float, ...] | None = None) -> np.ndarray:
+def as_array(
+    image: Image.Image,
+    size: tuple[int, int],
+    box: tuple[float, ...] | None = None,
+    resample: Image.Resampling = Image.Resampling.BICUBIC,
+) -> np.ndarray:
     """The picture, or a `box` of it, stretched to `size`: bytes (3, height, width)."""
-    shrunk = image.resize(size, Image.Resampling.BICUBIC, box, reducing_gap=3)  # type: ignore[arg-type]
+    shrunk = image.resize(size, resample, box, reducing_gap=3)  # type: ignore[arg-type]
     return np.ascontiguousarray(np.asarray(shrunk).transpose(2, 0, 1))
 
 

@@ -8,11 +8,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import soundfile
 from jinja2 import Environment
 from matplotlib.image import imsave
-from numpy.lib.stride_tricks import sliding_window_view
 
 from .audio import UnreadableAudio
 from .errors import UserError, some
@@ -22,12 +20,12 @@ from .journal import log, progress
 from .scan_formats import without_gaps
 from .scan_store import open_store
 from .scan_tables import check_min_score, warn_if_unfinished
+from .sonogram import RANGE_DB, TOP_HZ, sonogram
 from .storage import FORMAT_VERSION, digest, replacing_folder, write_text
 from .tally import Sampled, Tally
 from .walk import RESULT_MARK
 
 FOLDER, PAGE, CLIPS = "report", "index.html", "clips"
-N_FFT, HOP, TOP_HZ, RANGE_DB = 512, 384, 12_000, 45
 
 
 def write_report(scan: Path | str, *, per_species: int = 20, min_score: float | None = None) -> Path:
@@ -82,20 +80,12 @@ def _write_clips(
             number = numbers[name, start_s] = len(numbers)
             with (folder / f"{number}.mp3").open("wb") as sound:
                 soundfile.write(sound, samples, RATE_HZ, format="MP3")
-            imsave(folder / f"{number}.jpg", _picture(samples), 0, RANGE_DB, "magma", origin="lower")
+            imsave(folder / f"{number}.jpg", sonogram(samples, RATE_HZ)[0], 0, RANGE_DB, "magma", origin="lower")
     if lost:
         log.warning(
             f"moved or changed since the scan, so without clips: {some(lost, 4)}. Scan them where they are now."
         )
     return numbers
-
-
-def _picture(samples: np.ndarray) -> np.ndarray:
-    """Decibels above the noise, of which half the colour is taken out so that rumble does not hide song."""
-    spectra = np.fft.rfft(sliding_window_view(samples, N_FFT)[::HOP] * np.hanning(N_FFT))
-    decibels = 20 * np.log10(np.abs(spectra.T[: N_FFT * TOP_HZ // RATE_HZ]) + 1e-3)
-    noise = np.median(decibels, axis=1, keepdims=True)
-    return decibels - np.maximum((noise + np.median(noise)) / 2, noise - 6)
 
 
 def _page_data(

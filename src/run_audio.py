@@ -226,15 +226,7 @@ def _train_fold(
 
     examples, per_epoch, objective = recipe.course(items, seed, network.head.in_features)
     batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
-    schedule = Schedule(
-        epochs=config.epochs,
-        steps_per_epoch=len(batches.starts),
-        learning_rate=config.learning_rate,
-        backbone_rate_share=config.backbone_rate_share,
-        max_gradient_norm=config.max_gradient_norm,
-        warmup=config.warmup,
-        weight_decay=config.weight_decay,
-    )
+    schedule = Schedule.of(config, batches)
     predictor = RunPredictor(run, hardware, [network])
 
     def held_out_scores() -> Scores:

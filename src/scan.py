@@ -10,7 +10,7 @@ from pathlib import Path
 from .audio import AUDIO_SUFFIXES
 from .errors import UserError, some
 from .journal import hours_bar, log
-from .machine import usable_cores
+from .machine import keep_freed_memory, usable_cores
 from .predictor import Predictor
 from .predictors import one_thread_for_each_call, open_model
 from .scan_formats import DETECTIONS, FILES, FORMATS
@@ -116,6 +116,7 @@ def _describe(predictor: Predictor, overlap_s: float) -> ScanModel:
 
 
 def _score(files: Mapping[str, Path], predictor: Predictor, step_s: float, threads: int, store: ScanStore) -> None:
+    keep_freed_memory()
     began, seconds = time.perf_counter(), 0.0
     with hours_bar("Scanning") as bar, one_thread_for_each_call():
 

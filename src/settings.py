@@ -43,7 +43,12 @@ def override(config: AnyConfig, changes: Sequence[str] = ()) -> AnyConfig:
 
 def differences(config: Config) -> str:
     """The fields that are not at their defaults, as `--set` would take them."""
-    changed = changes_between(type(config)(), config)
+    defaults = (
+        AudiovisualConfig(sound=AudioConfig())
+        if isinstance(config, AudiovisualConfig) and config.sound
+        else type(config)()
+    )
+    changed = changes_between(defaults, config)
     return " ".join(f"{field}={value}".replace(", ", ",") for field, _, value in changed) or "nothing"
 
 

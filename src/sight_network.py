@@ -27,6 +27,9 @@ class FeatureHead(nn.Module):
         super().__init__()
         self.register_buffer("centre", torch.zeros(features))
         self.linear = nn.Linear(features, n_species, bias=False)
+
+    def reset(self, centre: np.ndarray) -> None:
+        self.centre.copy_(torch.from_numpy(centre))
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -36,6 +39,7 @@ class FeatureHead(nn.Module):
 class SightNetwork(nn.Module):
     """Bytes (pictures, 3, size, size) to logits (pictures, species)."""
 
+    FEATURES_VERSION = 1  # names cached features: raise it when `features` changes
     mean: Tensor
     deviation: Tensor
 
@@ -44,7 +48,9 @@ class SightNetwork(nn.Module):
         self.settings = settings
         self.backbone: Any = backbone_of(settings).build()
         if settings.zoom and not isinstance(self.backbone, VisionTransformer):
-            raise UserError(f"sight.zoom follows a vision transformer's attention, which {settings.backbone} lacks. Set it to false.")
+            raise UserError(
+                f"sight.zoom needs a vision transformer, which {settings.backbone} is not. Set it to false."
+            )
         for name, key in (("mean", "mean"), ("deviation", "std")):
             values = getattr(self.backbone, "pretrained_cfg", {}).get(key, (0.5, 0.5, 0.5))
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1))
@@ -60,13 +66,11 @@ class SightNetwork(nn.Module):
         """What the head takes, and the box that was looked at. A `cropped` picture shows the bird alone already."""
         box = (0.0, 0.0, *picture.size) if cropped else centre_box(picture.size)
         if self.settings.zoom and not cropped:
-            attention, patches, whole = self._attend(self._view(picture, None))
-            box = bird_box(attention, patches, picture.size)
+            box = bird_box(*self._attend(self._view(picture, None)), picture.size)
         features = self.backbone(self._view(picture, box))[0].float()
-        self.debug = (whole, attention, patches)
         return (normalize(features, dim=0) if self.settings.frozen else features), box
 
-    def _attend(self, pictures: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    def _attend(self, pictures: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The class token's attention (rows, columns) in the last block, and the patches (rows, columns, features)."""
         block, grid = self.backbone.blocks[-1].attn, self.backbone.patch_embed.grid_size
         seen: list[Tensor] = []
@@ -75,7 +79,7 @@ class SightNetwork(nn.Module):
         queries, keys, _ = seen[0][0].float().view(len(tokens), 3, block.num_heads, -1).unbind(1)
         first = self.backbone.num_prefix_tokens
         attention = ((keys[first:] * queries[0]).sum(dim=2) * block.scale).softmax(dim=0).mean(dim=1)
-        return attention.view(grid).cpu().numpy(), tokens[first:].view(*grid, -1).cpu().numpy(), tokens[0]
+        return attention.view(grid).cpu().numpy(), tokens[first:].view(*grid, -1).cpu().numpy()
 
     def _view(self, picture: Image.Image, box: tuple[float, ...] | None) -> Tensor:
         size = (self.settings.size_px, self.settings.size_px)

@@ -12,8 +12,9 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs
 
 from .errors import UserError
-from .hardware import Hardware, keep_freed_memory
+from .hardware import Hardware
 from .journal import log
+from .machine import keep_freed_memory
 
 LONGEST_WAIT = timedelta(hours=24)  # the others wait while the leader decodes a competition's audio
 

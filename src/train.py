@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import isfinite
 
 import torch
@@ -12,10 +12,11 @@ from torch import nn
 
 from . import team
 from .checkpoint import Checkpoint, History, Position
-from .data import STEP, Loader, Seed
+from .data import STEP, Batches, Loader, Seed
 from .errors import UserError
 from .hardware import Hardware
 from .journal import log, progress
+from .schema import AudioConfig, DetectorConfig
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
@@ -29,6 +30,11 @@ class Schedule:
     weight_decay: float = 0.0
     backbone_rate_share: float = 1.0
     max_gradient_norm: float | None = None
+
+    @classmethod
+    def of(cls, config: AudioConfig | DetectorConfig, batches: Batches) -> "Schedule":
+        shared = {each.name: getattr(config, each.name) for each in fields(cls) if each.name != "steps_per_epoch"}
+        return cls(steps_per_epoch=len(batches.starts), **shared)
 
     @property
     def steps(self) -> int:

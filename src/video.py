@@ -28,6 +28,10 @@ TURNS = {
 }
 
 
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
 def evenly(count: int, seconds: float) -> list[float]:
     return ((np.arange(count) + 0.5) * seconds / count).tolist()
 

@@ -49,6 +49,14 @@ def name_files(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: s
     return root, dict(sorted(named.items()))
 
 
+def mark_as_result(folder: Path) -> None:
+    """Only a folder of our own: marking one of the user's would hide its files from later commands."""
+    if not (folder / RESULT_MARK).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
+        raise UserError(f"{folder} holds other things. Choose a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / RESULT_MARK).touch()
+
+
 def printable(name: str | Path) -> str:
     """Bytes of a name that are not UTF-8 as escapes, so that two such names stay apart in a table."""
     return os.fsencode(name).decode("utf-8", "backslashreplace")

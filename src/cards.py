@@ -1,0 +1,62 @@
+"""One file's answer as a picture: best frames, spectrogram, scores over time."""
+
+import numpy as np
+
+from .observer import BEST_FRAMES, Observation, Observer
+from .plots import Picture, as_text
+from .sonogram import RANGE_DB, sonogram
+
+SPECIES_DRAWN = 3
+
+
+def draw_card(title: str, observation: Observation, observer: Observer) -> Picture:
+    best = np.argsort(-observation.fused, kind="stable")[:SPECIES_DRAWN].tolist()
+    names = [as_text(observer.species[at].common_name or observer.species[at].code) for at in best]
+    card = Picture(11, 5.6)
+    notes = "".join(f"; {note}" for note in observation.notes)
+    card.suptitle(
+        f"{as_text(title)}: {names[0]} {observation.fused[best[0]]:.2f}\nby {observation.decided_by}{as_text(notes)}"
+    )
+    timed = observation.listened is not None or len(observation.frame_scores) > 1
+    top = [f"frame{at}" for at in range(BEST_FRAMES)] + ["sound"] * 2
+    panels = card.subplot_mosaic([top, ["time"] * 3 + ["bars"] * 2] if timed else [["frame0", "bars"]])
+    for name, axes in panels.items():
+        axes.set_axis_on() if name in ("time", "bars") else axes.set_axis_off()
+    for at, (at_s, frame) in enumerate(observation.best_frames):
+        panels[f"frame{at}"].imshow(frame)
+        panels[f"frame{at}"].set_title(f"{at_s:.1f} s" if timed else "", fontsize=9)
+
+    if (listened := observation.listened) and (ear := observer.ear):
+        levels, top_hz = sonogram(listened.best_waveform, ear.rate_hz)
+        extent = (listened.best_start_s, listened.best_start_s + ear.window_s, 0, top_hz / 1000)
+        panels["sound"].imshow(levels, "magma", vmin=0, vmax=RANGE_DB, origin="lower", aspect="auto", extent=extent)
+        panels["sound"].set(xlabel="s", ylabel="kHz")
+        panels["sound"].set_axis_on()
+        edges = np.arange(listened.windows + 1) * ear.window_s
+        for colour, at in enumerate(best):
+            own, curve = (
+                listened.scores[listened.scores["species"] == observer.sound_columns[at]],
+                np.zeros(listened.windows),
+            )
+            curve[own["window"]] = own["score"]
+            panels["time"].stairs(curve, edges, baseline=None, color=f"C{colour}", linestyle="--")
+    if timed:
+        for colour, (at, name) in enumerate(zip(best, names, strict=True)):
+            points = observation.frame_scores
+            panels["time"].plot(
+                [at_s for at_s, _ in points], [each[at] for _, each in points], f"C{colour}o-", label=name
+            )
+        panels["time"].set(ylim=(-0.03, 1.03), xlabel="s", title="sight (dots) and sound (dashes)")
+        panels["time"].legend(fontsize=8)
+
+    sides = {
+        "sight": ("0.75", observation.sight),
+        "sound": ("0.45", observation.sound),
+        "fused": ("#2b6c55", observation.fused),
+    }
+    for place, (side, (shade, values)) in enumerate(sides.items()):
+        if values is not None:
+            panels["bars"].barh(np.arange(len(best)) + (place - 1) / 4, values[best], 0.25, color=shade, label=side)
+    panels["bars"].set(xlim=(0, 1), ylim=(len(best) - 0.5, -0.5), yticks=range(len(best)), yticklabels=names)
+    panels["bars"].legend(fontsize=8, loc="lower right")
+    return card

@@ -1,0 +1,44 @@
+"""A run, or any detector of `transformers`, finding boxes in torch."""
+
+import torch
+from PIL import Image
+
+from .boxes import Boxes, from_queries
+from .detector_network import DetectorNetwork
+from .hardware import Hardware
+from .images import as_array
+from .schema import DetectorConfig
+
+USUAL_SIZE = {"height": 640, "width": 640}
+DUPLICATE_IOU = 0.55
+
+
+def duplicate_iou(config: DetectorConfig) -> float | None:
+    return DUPLICATE_IOU if config.matching == "many" else None
+
+
+class TorchDetector:
+    """`size_px` replaces the publisher's: both sides, or the shorter for one that keeps a picture's shape."""
+
+    def __init__(
+        self, name: str, network: DetectorNetwork, hardware: Hardware, size_px: int | None, most_iou: float | None
+    ) -> None:
+        self.name, self.categories = name, network.categories
+        self._network, self._hardware, self._most_iou = network.to(hardware.device), hardware, most_iou
+        size = network.preparation.get("size", USUAL_SIZE)
+        size = {"shortest_edge": size} if isinstance(size, int) else size
+        self._keeps_shape = bool(size.get("shortest_edge"))
+        self.size_px = size_px or size.get("shortest_edge") or size.get("height") or USUAL_SIZE["height"]
+
+    @torch.no_grad()
+    def find(self, picture: Image.Image) -> Boxes:
+        size = (self.size_px, self.size_px)
+        if self._keeps_shape:
+            scale = self.size_px / max(min(picture.size), 0.6 * max(picture.size))  # DETR's 800 by at most 1,333
+            size = (max(round(picture.width * scale), 32), max(round(picture.height * scale), 32))
+        pixels = torch.from_numpy(as_array(picture, size, resample=Image.Resampling.BILINEAR))
+        with self._hardware.autocast():
+            scores, boxes = self._network.queries(pixels[None].to(self._hardware.device))
+        return from_queries(
+            scores[0].cpu().numpy(), boxes[0].cpu().numpy(), picture.size, self.categories, self._most_iou
+        )
