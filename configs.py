@@ -117,7 +117,7 @@ rtdetr_laptop = DetectorConfig(
     width=96,
     decoder_layers=2,
     queries=30,
-    frozen_stages=1,
+    frozen_stages=3,
     size_px=256,
     matching="many",
     epochs=30,
@@ -127,5 +127,5 @@ rtdetr_laptop = DetectorConfig(
     backbone_rate_share=0.15,
     max_gradient_norm=1.0,
     weight_decay=0.05,
-    augment=BoxAugment(expand_p=0.3, expand_ratio=(1.0, 2.0), mosaic_p=0.3, blur=False, branches=False),
+    augment=BoxAugment(colour_p=0.2, expand_p=0.3, expand_ratio=(1.0, 2.0), mosaic_p=0.3, blur=False, branches=False),
 )

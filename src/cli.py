@@ -4,11 +4,11 @@ import sys
 
 import typer
 
-from . import cli_scanning, cli_scoring, cli_training
+from . import cli_pictures, cli_scanning, cli_scoring, cli_training
 from .errors import UserError, first_line
 
 app = typer.Typer(
-    help="Identify birds in field recordings. Start with `fieldmark demo`. `train` may be left out.",
+    help="Identify birds in field recordings, photos and video. Start with `fieldmark demo`. `train` may be left out.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -16,7 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for command in (*cli_training.COMMANDS, *cli_scoring.COMMANDS, *cli_scanning.COMMANDS):
+for command in (*cli_training.COMMANDS, *cli_scanning.COMMANDS, *cli_pictures.COMMANDS, *cli_scoring.COMMANDS):
     app.command(command.__name__.strip("_").replace("_", "-"))(command)
 TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
 

@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -23,6 +23,8 @@ TopN = Annotated[int | None, Option(help="The most species in a 5 s row.")]
 NeighbourSum = Annotated[bool | None, Option(help="Also name what the windows on either side hold.")]
 Smoothing = Annotated[float | None, Option(help="The weight of neighbouring windows, 0 to 1.")]
 FileContext = Annotated[float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")]
+Fusion = Annotated[Literal["calibrated", "score"] | None, Option(help="How sight and sound join. Default: the run's.")]
+Size = Annotated[int | None, Option(min=64, max=2048, help="The pixels that a detector sees. Default: its own.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
 
 

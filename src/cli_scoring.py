@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from . import cli_options as shared
+from .errors import UserError
 
 
 def submit(
@@ -61,23 +62,50 @@ def evaluate(
     neighbour_sum: shared.NeighbourSum = None,
     smoothing: shared.Smoothing = None,
     file_context: shared.FileContext = None,
+    fusion: shared.Fusion = None,
+    synthetic: Annotated[bool, Option("--synthetic", help="For a detector: also blur and cover the birds.")] = False,
+    size: shared.Size = None,
     device: shared.OnDevice = "auto",
 ) -> None:
-    """Measure models on labelled soundscapes."""
-    from .evaluate import default_folder, evaluate_models
+    """Measure models on labelled soundscapes, videos or photos."""
+    from .detectors import is_detector
     from .project import load_paths
+    from .run_folder import EVALUATION, FOR, is_ours, kind_of
 
-    paths = load_paths(data)
-    evaluate_models(
-        models,
-        paths.data,
-        out or default_folder(models, paths.output),
-        labels=labels,
-        label_column=label_column,
-        species_list=species,
-        postprocess=_postprocess(threshold, top_n, neighbour_sum, smoothing, file_context),
-        device=device,
-    )
+    paths, changes = load_paths(data), _postprocess(threshold, top_n, neighbour_sum, smoothing, file_context)
+    out = out or (models[0] if len(models) == 1 and is_ours(models[0]) else paths.output) / EVALUATION
+    kind = "audiovisual" if "audiovisual" in map(kind_of, models) else "detector" if is_detector(models[0]) else "audio"
+    own_flags = {
+        "audio": {"labels": labels, "label_column": label_column, "species": species, **changes},
+        "audiovisual": {"fusion": fusion},
+        "detector": {"synthetic": synthetic or None, "size": size},
+    }
+    for other, flags in own_flags.items():
+        if other != kind and (given := [name for name, value in flags.items() if value is not None]):
+            raise UserError(
+                f"--{given[0].replace('_', '-')} applies to models for {FOR[other]}, and this is for {FOR[kind]}."
+            )
+    if kind == "audiovisual":
+        from .evaluate_media import evaluate_media
+
+        evaluate_media(models, paths.data, out, fusion=fusion, device=device)
+    elif kind == "detector":
+        from .evaluate_boxes import evaluate_detector
+
+        evaluate_detector(shared.only(models), paths.data, out, synthetic=synthetic, size_px=size, device=device)
+    else:
+        from .evaluate import evaluate_models
+
+        evaluate_models(
+            models,
+            paths.data,
+            out,
+            labels=labels,
+            label_column=label_column,
+            species_list=species,
+            postprocess=changes,
+            device=device,
+        )
 
 
 def tune(

@@ -1,7 +1,7 @@
 """Commands that make models."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -118,4 +118,56 @@ def export(
     export_model(model, out, data=data, int8=not as_float, overwrite=overwrite)
 
 
-COMMANDS = (demo, init, train, export, confidence, pseudo_label, import_)
+def download(
+    species_list: Annotated[
+        Path, Argument(metavar="SPECIES", help="A text file with a name or eBird code on each line.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to fill. What is there already is kept.")],
+    source: Annotated[
+        Literal["both", "xeno-canto", "inaturalist"], Option(help="xeno-canto needs XENO_CANTO_KEY.")
+    ] = "both",
+    per_species: Annotated[int, Option(min=1, max=10_000, help="The most recordings of a species.")] = 50,
+    quality: Annotated[
+        Literal["A", "B", "C", "D", "E"], Option(case_sensitive=False, help="xeno-canto's lowest rating to take.")
+    ] = "C",
+    min_seconds: Annotated[float, Option(min=0, help="The shortest recording to take.")] = 3,
+    max_seconds: Annotated[float, Option(min=1, help="The longest.")] = 300,
+    licences: Annotated[
+        list[str] | None,
+        Option("--licence", "--license", metavar="NAME", help="Such as cc0, by or by-nc-sa. Default: any open one."),
+    ] = None,
+    taxonomy: Annotated[
+        Path | None, Option(metavar="FILE", help="eBird's taxonomy as CSV. Needed for eBird codes.")
+    ] = None,
+) -> None:
+    """Fetch recordings for a species list."""
+    from .download import download_recordings
+    from .services import Wanted, licence_names
+
+    wanted = Wanted(quality=quality, min_s=min_seconds, max_s=max_seconds, licences=licence_names(licences or ()))
+    download_recordings(species_list, out, wanted, per_species=per_species, source=source, taxonomy=taxonomy)
+
+
+def info(
+    model: Annotated[Path, Argument(metavar="RUN", help="A run, an export or BirdNET's .tflite.")],
+    all_species: Annotated[bool, Option("--all-species", help="However many there are.")] = False,
+) -> None:
+    """Tell what a model knows, how it was trained and how it scored."""
+    from .info import describe
+
+    print(describe(model, all_species=all_species))
+
+
+def runs(
+    folders: Annotated[
+        list[Path] | None, Argument(metavar="[DIR...]", help="Runs, or folders of them. Default: OUTPUT_PATH.")
+    ] = None,
+) -> None:
+    """List runs side by side."""
+    from .info import side_by_side
+    from .project import load_paths
+
+    print(side_by_side(folders or [load_paths().output]))
+
+
+COMMANDS = (demo, init, download, train, info, runs, export, confidence, pseudo_label, import_)

@@ -105,8 +105,11 @@ def image_ids(file: Path) -> dict[str, int | str]:
     return {image.file_name.replace("\\", "/"): image.id for image in _read_document(file).images}
 
 
-def read_sets(files: Sequence[Path]) -> PhotoSet:
-    """Categories are matched by name. Photos and boxes that cannot be used are left out, and listed."""
+def read_sets(files: Sequence[Path], most: int | None = None) -> PhotoSet:
+    """Categories are matched by name. Photos and boxes that cannot be used are left out, and listed.
+
+    With `most`, only about that many photos of each set are read, from all through it.
+    """
     merged = PhotoSet()
     for file in files:
         document = _read_document(file)
@@ -126,14 +129,15 @@ def read_sets(files: Sequence[Path]) -> PhotoSet:
             merged.problems.append(
                 (str(file), "partial", f"it has boxes for photos that it does not list: {some(sorted(orphans))}")
             )
+        images = document.images[:: max(len(ids) // most, 1) if most else 1]
         with ThreadPoolExecutor(usable_cores()) as pool:
             sizes = progress(
-                pool.map(partial(_checked_size, folder), document.images),
+                pool.map(partial(_checked_size, folder), images),
                 what="Checking photos",
                 unit="photo",
-                total=len(ids),
+                total=len(images),
             )
-            for image, size in zip(document.images, sizes, strict=True):
+            for image, size in zip(images, sizes, strict=True):
                 if isinstance(size, str):
                     merged.problems.append((image.file_name, "skipped", size))
                 else:

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from . import metrics, plots, run_folder
+from . import metrics, plots
 from .answers import Answers
 from .hearing import Hearing, hear_labelled
 from .journal import log
 from .recordings import NOCALL, ROW_S
+from .run_folder import BY_SPECIES, CONFUSION, FIGURES
 from .schema import Device
 from .storage import check_writable, write_json
 from .tables import write_table
 
-FIGURES, PER_SPECIES = "metrics.json", "per_species.csv"
-PRECISION_RECALL, CONFUSION = "precision_recall.png", "confusion.png"
+PRECISION_RECALL = "precision_recall.png"
 TITLES = {
     "row_f1": "row F1",
     "nocall_f1": "row F1 of always answering nocall",
@@ -70,13 +70,8 @@ def evaluate_models(
         "tuned_on_these_labels": tuned_here,
     }
     write_json(out / FIGURES, document)
-    log.info(f"Wrote {FIGURES}, {PER_SPECIES} and plots to {out}")
+    log.info(f"Wrote {FIGURES}, {BY_SPECIES} and plots to {out}")
     return overall
-
-
-def default_folder(models: Sequence[Path], output: Path) -> Path:
-    one_run = len(models) == 1 and run_folder.is_ours(models[0])
-    return (models[0] if one_run else output) / run_folder.EVALUATION
 
 
 def figures(hearing: Hearing, answers: Answers) -> dict[str, float]:
@@ -107,7 +102,7 @@ def _write_species(hearing: Hearing, answers: Answers, out: Path) -> None:
         "average_precision": metrics.average_precisions(truth, probabilities).tolist(),
         "threshold": hearing.ensemble.thresholds.tolist(),
     }
-    write_table(out / PER_SPECIES, list(columns), zip(*columns.values(), strict=True))
+    write_table(out / BY_SPECIES, list(columns), zip(*columns.values(), strict=True))
 
     involved = (truth | chosen).sum(axis=0)
     busiest = np.argsort(-involved, kind="stable")[: plots.MOST_SPECIES_DRAWN]

@@ -11,11 +11,11 @@ from . import media_sets, plots, run_folder
 from .audio import UnreadableAudio
 from .cards import draw_card
 from .errors import UserError, some
-from .evaluate import CONFUSION, FIGURES, PER_SPECIES
 from .images import PHOTO_SUFFIXES, UnreadablePicture
 from .journal import log, progress
 from .media_sets import Asset, Ssw60
 from .observer import Method, Observer, open_observer
+from .run_folder import BY_SPECIES, CONFUSION, FIGURES
 from .schema import Device
 from .scores import Scores
 from .species import Species, match
@@ -89,7 +89,7 @@ def evaluate_media(
         log.info(f"{name.replace('_', ' ').capitalize()}: {'; '.join(lines) or 'none'}")
     counts = {"measured_on": what, "files": len(assets), "skipped": len(listed) - len(assets)}
     write_json(out / FIGURES, {**figures, **counts, "fusion": vars(observer.fusion), **origins})
-    log.info(f"Wrote {FIGURES}, {PER_SPECIES}, {PREDICTIONS} and the confusions to {out}")
+    log.info(f"Wrote {FIGURES}, {BY_SPECIES}, {PREDICTIONS} and the confusions to {out}")
     return result
 
 
@@ -166,7 +166,7 @@ def _write_tables(result: MediaEvaluation, ranks: dict[str, np.ndarray], out: Pa
         )
         for each, own in ((each, codes == each.code) for each in dict.fromkeys(result.truth))
     )
-    write_table(out / PER_SPECIES, ("species_code", "common_name", "files", *titles), rows)
+    write_table(out / BY_SPECIES, ("species_code", "common_name", "files", *titles), rows)
 
     pairs = Counter(
         (true, true if rank == 1 else best)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from . import export_folder
 from .errors import UserError
-from .export_audio import export_audio
 from .journal import log
-from .run_folder import open_run
+from .run_folder import Run, open_run_of
+from .schema import Config
 from .storage import check_folder_free, replacing_folder
 
 
@@ -15,11 +15,20 @@ def export_model(
 ) -> dict[str, float]:
     """Write the run `model` as ONNX into the folder `out`. Returns its differences from the run."""
     model, out = Path(model).expanduser(), Path(out)
-    run = open_run(model)
+    run: Run = open_run_of(Config, model)
+    if run.config.kind == "audiovisual":
+        raise UserError(f"{model} is a run for photos and videos. Only audio and detector runs are exported.")
     if model.resolve().is_relative_to(out.resolve()):
         raise UserError(f"Writing {out} would replace the run. Choose another --out.")
     check_folder_free(out, export_folder.MANIFEST, overwrite=overwrite)
     with replacing_folder(out) as draft:
-        export = export_audio(run, draft, data, int8=int8)
+        if run.config.kind == "audio":
+            from .export_audio import export_audio
+
+            export = export_audio(run, draft, data, int8=int8)
+        else:
+            from .export_detector import export_detector
+
+            export = export_detector(run, draft, data, int8=int8)
     log.info(f"Wrote {out} ({sum(file.stat().st_size for file in out.iterdir()) / 1e6:.1f} MB)")
     return export.check

@@ -19,7 +19,7 @@ from .project import in_folder, load_paths
 from .recipes import CropRecipe, SceneRecipe
 from .run_folder import Run
 from .run_predictor import RunPredictor
-from .schema import Paths
+from .schema import AudioConfig, Paths
 from .spectrogram import Spectrogram
 from .storage import write_arrays
 from .to_onnx import quantise, write_onnx
@@ -40,7 +40,7 @@ class _Probabilities(nn.Module):
         return logits.sigmoid(), embeddings
 
 
-def export_audio(run: Run, folder: Path, data: Path | None, *, int8: bool) -> Export:
+def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8: bool) -> Export:
     front_end = run.config.front_end
     original = RunPredictor.load(run, Hardware("cpu", "fp32"), run.folds)
     spectrogram = Spectrogram(front_end)
@@ -94,7 +94,9 @@ def _differences(expected: np.ndarray, found: np.ndarray, threshold: float) -> d
     }
 
 
-def _examples(run: Run, data: Path | None, spectrogram: Spectrogram) -> tuple[list[np.ndarray], np.ndarray]:
+def _examples(
+    run: Run[AudioConfig], data: Path | None, spectrogram: Spectrogram
+) -> tuple[list[np.ndarray], np.ndarray]:
     """Batches of pictures as training composed them, and plain windows of the recordings."""
     config, seed = run.config, Seed(run.config.seed, None)
     paths, rng = _training_paths(run, data), np.random.default_rng(0)
@@ -117,7 +119,7 @@ def _examples(run: Run, data: Path | None, spectrogram: Spectrogram) -> tuple[li
     return mixtures, np.stack([each.read(int(rng.integers(max(each.samples - length, 1))), length) for each in sounds])
 
 
-def _training_paths(run: Run, data: Path | None) -> Paths:
+def _training_paths(run: Run[AudioConfig], data: Path | None) -> Paths:
     if data:
         return load_paths(data)
     if run.config.generated_data:

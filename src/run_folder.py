@@ -22,6 +22,7 @@ STARTED = ".fieldmark-run"  # marks a folder as ours to clear
 WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY = "weights", "train.log", "folds.csv", "skipped.csv", "history.csv"
 OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES = "oof_scores.npz", "species.csv", "learning_curves.png"
 CONFIDENCE, TUNED, EVALUATION = "confidence.npz", "tuned.json", "evaluation"
+FIGURES, BY_SPECIES, CONFUSION = "metrics.json", "per_species.csv", "confusion.png"  # in EVALUATION
 CHECKPOINTS, LOCK = "checkpoints", ".fieldmark-lock"
 SOUND, SOUND_BEFORE_VIDEOS, FUSION = "sound", "sound_before_videos", "fusion.json"  # of an audiovisual run
 DETECTOR_FILES = ("config.json", "model.safetensors")  # in WEIGHTS, as transformers writes them

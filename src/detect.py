@@ -1,0 +1,217 @@
+"""The `detect` job: boxes around the birds in photos and videos."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from . import coco
+from .boxes import BIRD, Boxes, as_coco
+from .detectors import FIRST_DAY, Detector, open_detector
+from .drawing import LONGEST_PX, with_boxes
+from .errors import UserError, some
+from .images import PHOTO_SUFFIXES, UnreadablePicture, read_photo, upright_size
+from .journal import log, progress
+from .observer import Observer, open_observer, sort_models
+from .schema import Device
+from .storage import check_folder_free, replacing_folder, write_json, write_text
+from .tables import write_table
+from .tiles import find_in_tiles
+from .video import VIDEO_SUFFIXES, Frames, evenly, is_video
+from .walk import RESULT_MARK, name_files, printable
+from .zoom import squared
+
+MANIFEST, BOXES, FILES, RESULTS, DRAWN, CROPS = (
+    "detect.json",
+    "boxes.csv",
+    "files.csv",
+    "coco_results.json",
+    "drawn",
+    "crops",
+)
+COLUMNS = (
+    "file",
+    "x",
+    "y",
+    "width",
+    "height",
+    "score",
+    "category",
+    "time_s",
+    "species_code",
+    "species_score",
+    "common_name",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectOptions:
+    min_score: float = 0.5
+    tile_px: int | None = None
+    every_s: float = 1.0
+    crops: bool = False
+    draw: bool = True
+    size_px: int | None = None
+    ids: Path | None = None
+
+
+def detect_birds(
+    sources: Sequence[Path | str],
+    models: Sequence[Path | str],
+    out: Path | str,
+    options: DetectOptions | None = None,
+    *,
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> None:
+    """`models` is a detector and, to name each box's species, a photo run."""
+    out, options = Path(out), options or DetectOptions()
+    check_folder_free(out, MANIFEST, overwrite=overwrite)
+    root, files = name_files(sources, PHOTO_SUFFIXES + VIDEO_SUFFIXES, "photos or videos")
+    if any(path.resolve().is_relative_to(out.resolve()) for path in (*files.values(), *map(Path, models))):
+        raise UserError(f"Writing {out} would replace what is to be read. Choose another --out.")
+    by_kind = sort_models(models)
+    if "audio" in by_kind or "detector" not in by_kind:
+        other = by_kind.get("audio") or some(models)
+        raise UserError(
+            f"{other} is no detector. --model takes a detector's run or export, or a name such as {FIRST_DAY}."
+        )
+    ids = _image_ids([name for name, path in files.items() if not is_video(path)], options.ids)
+    detector = open_detector(by_kind["detector"], device, options.size_px)
+    namer = open_observer([by_kind["audiovisual"]], device=device) if "audiovisual" in by_kind else None
+    with replacing_folder(out) as draft:
+        (draft / RESULT_MARK).touch()
+        search = _Search(detector, namer, options, draft, ids)
+        rows = (
+            row
+            for name, path in progress(files.items(), what="Detecting", unit="file")
+            for row in search.rows(name, path)
+        )
+        write_table(draft / BOXES, COLUMNS, rows)
+        write_table(draft / FILES, ("file", "status", "boxes", "message"), search.files)
+        write_text(draft / RESULTS, json.dumps(search.results))
+        write_text(draft / coco.MODEL_LABELLED, json.dumps(search.as_data_set(root)))
+        write_json(draft / MANIFEST, {"detector": detector.name, **vars(options), "size_px": detector.size_px})
+    counts = [count for _, status, count, _ in search.files if status != "skipped"]
+    log.info(
+        f"{sum(counts):,} birds in {np.count_nonzero(counts):,} of {len(counts):,} files, {len(files) - len(counts):,} skipped. "
+        f"Wrote {out}"
+    )
+    if counts and not any(counts):
+        log.info(
+            f"The highest score was {search.highest:.2f}, under --min-score {options.min_score:g}. --tile finds small birds."
+        )
+
+
+def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | str]:
+    """Those of a COCO file, or else numbers in the order of the names."""
+    if listing is None:
+        return {name: number for number, name in enumerate(names, 1)}
+    known = coco.image_ids(listing)
+    known = {name.rpartition("/")[2]: number for name, number in known.items()} | known
+    found = {name: known.get(name, known.get(name.rpartition("/")[2])) for name in names}
+    if unknown := [name for name, number in found.items() if number is None]:
+        raise UserError(f"{listing} has no id for {some(unknown, 4)}.")
+    return {name: number for name, number in found.items() if number is not None}
+
+
+@dataclass
+class _Search:
+    detector: Detector
+    namer: Observer | None
+    options: DetectOptions
+    folder: Path
+    ids: dict[str, int | str]
+    files: list[tuple[str, str, int, str]] = field(default_factory=list)
+    images: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)
+    highest: float = 0.0
+
+    def rows(self, name: str, path: Path) -> Iterator[Sequence[object]]:
+        options, count = self.options, 0
+        try:
+            pictures: Iterable[tuple[float | None, Image.Image]]
+            if is_video(path):
+                pictures, size = (
+                    Frames(path, lambda seconds: evenly(max(round(seconds / options.every_s), 1), seconds)),
+                    None,
+                )
+            else:
+                in_full = options.tile_px or options.crops or self.namer
+                least_px = max(self.detector.size_px, LONGEST_PX // 2 * options.draw)
+                pictures, size = [(None, read_photo(path, None if in_full else least_px))], upright_size(path)
+                self.images.append({"id": self.ids[name], "file_name": name, "width": size[0], "height": size[1]})
+            for at_s, picture in pictures:
+                for row in self._in_picture(name, at_s, picture, size or picture.size):
+                    count += 1
+                    yield row
+            problem = getattr(pictures, "problem", "")
+            status = "partial" if problem else "ok"
+        except UnreadablePicture as error:
+            status, problem = "skipped", str(error)
+        if problem:
+            log.warning(f"{status}: {name}: {problem}")
+        self.files.append((name, status, count, problem))
+
+    def as_data_set(self, root: Path) -> dict[str, Any]:
+        return {
+            "info": {"model_labelled_by": self.detector.name, "photo_folder": printable(root)},
+            "images": self.images,
+            "annotations": [
+                each | {"id": number, "iscrowd": 0, "area": each["bbox"][2] * each["bbox"][3]}
+                for number, each in enumerate(self.results, 1)
+            ],
+            "categories": [{"id": coco.BIRD_ID, "name": BIRD}],
+        }
+
+    def _in_picture(
+        self, name: str, at_s: float | None, picture: Image.Image, size: tuple[int, int]
+    ) -> Iterator[Sequence[object]]:
+        """`size` is the file's own, where `picture` may have been read smaller."""
+        boxes, stem = self._find(picture), name if at_s is None else f"{name}_{at_s:09.2f}s"
+        in_file, captions = (
+            as_coco(boxes.moved(scale=np.divide(size, picture.size).tolist()).corners).round(1).tolist(),
+            [],
+        )
+        for number, (corners, box, score) in enumerate(
+            zip(boxes.corners, in_file, boxes.scores.round(4).tolist(), strict=True)
+        ):
+            category, species = boxes.categories[boxes.labels[number]], ("", "", "")
+            caption = f"{category} {score:.2f}"
+            if self.namer or self.options.crops:
+                crop = picture.crop(squared(corners, picture.size))  # type: ignore[arg-type]
+            if self.options.crops:
+                self._save(crop, f"{CROPS}/{stem}_{number + 1}.jpg")
+            if self.namer and self.namer.eye:
+                chances = self.namer.fusion.sight(self.namer.eye.see(crop, cropped=True)[0][None])
+                best = self.namer.eye.species[int(chances.argmax())]
+                species, caption = (
+                    (best.code, float(chances.max()), best.common_name),
+                    f"{best.common_name or best.code} {chances.max():.2f}",
+                )  # type: ignore[assignment]
+            if at_s is None:
+                self.results.append(
+                    {"image_id": self.ids[name], "category_id": coco.BIRD_ID, "bbox": box, "score": score}
+                )
+            captions.append(caption)
+            yield name, *box, score, category, "" if at_s is None else round(at_s, 2), *species
+        if self.options.draw and len(boxes):
+            self._save(with_boxes(picture, boxes.corners, captions), f"{DRAWN}/{stem}.jpg")
+
+    def _find(self, picture: Image.Image) -> Boxes:
+        def in_part(part: Image.Image) -> Boxes:
+            boxes = self.detector.find(part).birds()
+            self.highest = max(self.highest, boxes.scores.max(initial=0))
+            return boxes[boxes.scores >= self.options.min_score]
+
+        if self.options.tile_px:
+            return find_in_tiles(lambda tile: in_part(picture.crop(tile)), picture.size, self.options.tile_px)
+        return in_part(picture)
+
+    def _save(self, picture: Image.Image, name: str) -> None:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(self.folder / name, quality=90)
