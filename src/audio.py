@@ -14,7 +14,7 @@ from .walk import find_files
 
 AUDIO_SUFFIXES = (
     ".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".mpga", ".m4a", ".mp4", ".aac", ".aif", ".aiff", ".w64",
-    ".wma", ".webm",
+    ".wma", ".webm", ".caf", ".amr",
 )  # fmt: skip
 MAX_RATE_HZ = 768_000
 BLOCK_S = 5
@@ -76,7 +76,7 @@ class Decoder:
         self.problem = ""
         self.samples = 0
         self.lowest_rate_hz = MAX_RATE_HZ  # of the file itself
-        self.stated_s, self.comment = 0.0, ""
+        self.stated_s, self.comment, self.format = 0.0, "", ""
 
     @property
     def seconds(self) -> float:
@@ -87,6 +87,7 @@ class Decoder:
             if not container.streams.audio:
                 raise UnreadableAudio("it has no sound track")
             self.stated_s = max(container.duration or 0, 0) / av.time_base
+            self.format = container.format.name.partition(",")[0]
             tags = container.streams.audio[0].metadata | container.metadata
             self.comment = " ".join(text for name, text in tags.items() if name.lower() in ("comment", "description"))
             for block in self._resampled(_mono_blocks(self._frames(container))):

@@ -11,6 +11,7 @@ from .audio import stem_of
 from .errors import UserError
 from .recordings import NOCALL, ROW_S, Row
 from .species import Species
+from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
 from .tables import Table, has_columns, parse_number, read_table, write_table
 
 CODE_COLUMN = "primary_label"
@@ -33,17 +34,15 @@ def read_sample(data: Path) -> tuple[list[str], list[str]]:
 
 def read_taxonomy(data: Path) -> dict[str, Species]:
     """Names by code, from BirdCLEF's taxonomy.csv or an eBird taxonomy, whichever the folder has."""
-    layouts = (
-        ("eBird_Taxonomy*.csv", "species_code", "sci_name", "primary_com_name"),
-        ("taxonomy.csv", CODE_COLUMN, "scientific_name", "common_name"),
-    )
-    names: dict[str, Species] = {}
-    for pattern, code, scientific, common in layouts:
-        for path in sorted(data.glob(pattern)):
-            table = read_table(path, code)
-            rows = zip(table.filled(code), table.optional(scientific), table.optional(common), strict=True)
-            names |= {row[0]: Species(*row) for row in rows}
-    return names
+    paths = [*sorted(data.glob("eBird_Taxonomy*.csv")), *data.glob("taxonomy.csv")]
+    return {code: species for path in paths for code, species in read_taxonomy_file(path).items()}
+
+
+def read_taxonomy_file(path: Path) -> dict[str, Species]:
+    code = CODE_COLUMN if has_columns(path, CODE_COLUMN) else "species_code"
+    table = read_table(path, code)
+    names = (table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS))
+    return {row[0]: Species(*row) for row in zip(table.filled(code), *names, strict=True)}
 
 
 def split_labels(cell: str) -> list[str]:

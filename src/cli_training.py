@@ -124,7 +124,7 @@ def download(
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The folder to fill. What is there already is kept.")],
     source: Annotated[
-        Literal["both", "xeno-canto", "inaturalist"], Option(help="xeno-canto needs XENO_CANTO_KEY.")
+        Literal["both", "xeno-canto", "inaturalist"], Option(help="xeno-canto needs XENO_CANTO_API_KEY.")
     ] = "both",
     per_species: Annotated[int, Option(min=1, max=10_000, help="The most recordings of a species.")] = 50,
     quality: Annotated[

@@ -98,13 +98,11 @@ def detect_birds(
         write_json(draft / MANIFEST, {"detector": detector.name, **vars(options), "size_px": detector.size_px})
     counts = [count for _, status, count, _ in search.files if status != "skipped"]
     log.info(
-        f"{sum(counts):,} birds in {np.count_nonzero(counts):,} of {len(counts):,} files, {len(files) - len(counts):,} skipped. "
-        f"Wrote {out}"
+        f"{sum(counts):,} birds in {np.count_nonzero(counts):,} of {len(counts):,} files, "
+        f"{len(files) - len(counts):,} skipped. Wrote {out}"
     )
     if counts and not any(counts):
-        log.info(
-            f"The highest score was {search.highest:.2f}, under --min-score {options.min_score:g}. --tile finds small birds."
-        )
+        log.info(f"The highest score was {search.highest:.2f}. Try a lower --min-score, or --tile.")
 
 
 def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | str]:

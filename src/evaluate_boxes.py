@@ -59,7 +59,7 @@ def evaluate_detector(
     figures["false_boxes_per_bird_free_photo"] = float(np.mean(false)) if false else nan
     if false:
         log.info(
-            f"  {np.mean(false):.2f} false boxes per bird-free photo, from a score of {FALSE_FROM_SCORE} ({len(false)} photos)"
+            f"  {np.mean(false):.2f} false boxes over {FALSE_FROM_SCORE} per bird-free photo ({len(false)} photos)"
         )
 
     about = {"model": detector.name, "size_px": detector.size_px, "data": labelled.sources, "photos": len(photos)}

@@ -8,7 +8,7 @@ from .tables import has_columns, read_lines, read_table
 
 CODE_COLUMNS = ("ebird_code", "primary_label", "species_code")
 SCIENTIFIC_COLUMNS = ("sci_name", "scientific_name")
-COMMON_COLUMNS = ("common_name", "primary_com_name", "species")
+COMMON_COLUMNS = ("common_name", "primary_com_name", "english_name", "species")
 
 
 def read_species_list(path: Path) -> tuple[Species, ...]:
