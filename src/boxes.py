@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+Box = tuple[float, float, float, float]
 BIRD = "bird"
 MOST_BOXES = 100  # as many as COCO's measures take
 # RT-DETR's published weights spell some COCO classes as PASCAL VOC did.

@@ -1,5 +1,7 @@
 """One file's answer as a picture: best frames, spectrogram, scores over time."""
 
+from typing import Any
+
 import numpy as np
 
 from .observer import BEST_FRAMES, Observation, Observer
@@ -18,8 +20,8 @@ def draw_card(title: str, observation: Observation, observer: Observer) -> Pictu
         f"{as_text(title)}: {names[0]} {observation.fused[best[0]]:.2f}\nby {observation.decided_by}{as_text(notes)}"
     )
     timed = observation.listened is not None or len(observation.frame_scores) > 1
-    top = [f"frame{at}" for at in range(BEST_FRAMES)] + ["sound"] * 2
-    panels = card.subplot_mosaic([top, ["time"] * 3 + ["bars"] * 2] if timed else [["frame0", "bars"]])
+    top: list[Any] = [f"frame{at}" for at in range(BEST_FRAMES)] + ["sound"] * 2
+    panels = card.subplot_mosaic([top, ["time", "time", "time", "bars", "bars"]] if timed else [["frame0", "bars"]])
     for name, axes in panels.items():
         axes.set_axis_on() if name in ("time", "bars") else axes.set_axis_off()
     for at, (at_s, frame) in enumerate(observation.best_frames):

@@ -75,7 +75,7 @@ def evaluate(
     paths, changes = load_paths(data), _postprocess(threshold, top_n, neighbour_sum, smoothing, file_context)
     out = out or (models[0] if len(models) == 1 and is_ours(models[0]) else paths.output) / EVALUATION
     kind = "audiovisual" if "audiovisual" in map(kind_of, models) else "detector" if is_detector(models[0]) else "audio"
-    own_flags = {
+    own_flags: dict[str, dict[str, object]] = {
         "audio": {"labels": labels, "label_column": label_column, "species": species, **changes},
         "audiovisual": {"fusion": fusion},
         "detector": {"synthetic": synthetic or None, "size": size},

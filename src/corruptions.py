@@ -32,7 +32,7 @@ def behind_leaves(picture: Image.Image, corners: np.ndarray, rng: np.random.Gene
     for box in corners:
         sides, hidden = box[2:] - box[:2], Image.new("1", (MASK_PX, MASK_PX))
         for _ in range(MOST_LEAVES):
-            if np.mean(hidden) >= COVERED_SHARE:
+            if np.asarray(hidden).mean() >= COVERED_SHARE:
                 break
             angle, length = rng.uniform(0, np.pi), np.sqrt(sides.prod()) * rng.uniform(0.1, 0.2)
             turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])

@@ -178,19 +178,18 @@ class _Search:
         for number, (corners, box, score) in enumerate(
             zip(boxes.corners, in_file, boxes.scores.round(4).tolist(), strict=True)
         ):
-            category, species = boxes.categories[boxes.labels[number]], ("", "", "")
+            category, crop = boxes.categories[boxes.labels[number]], squared(corners, picture.size)
+            species: Sequence[object] = ("", "", "")
             caption = f"{category} {score:.2f}"
-            if self.namer or self.options.crops:
-                crop = picture.crop(squared(corners, picture.size))  # type: ignore[arg-type]
             if self.options.crops:
-                self._save(crop, f"{CROPS}/{stem}_{number + 1}.jpg")
+                self._save(picture.crop(crop), f"{CROPS}/{stem}_{number + 1}.jpg")
             if self.namer and self.namer.eye:
-                chances = self.namer.fusion.sight(self.namer.eye.see(crop, cropped=True)[0][None])
-                best = self.namer.eye.species[int(chances.argmax())]
+                chances = self.namer.fusion.sight(self.namer.eye.see(picture.crop(crop), cropped=True)[0][None])
+                best, chance = self.namer.eye.species[int(chances.argmax())], float(chances.max())
                 species, caption = (
-                    (best.code, float(chances.max()), best.common_name),
-                    f"{best.common_name or best.code} {chances.max():.2f}",
-                )  # type: ignore[assignment]
+                    (best.code, chance, best.common_name),
+                    f"{best.common_name or best.code} {chance:.2f}",
+                )
             if at_s is None:
                 self.results.append(
                     {"image_id": self.ids[name], "category_id": coco.BIRD_ID, "bbox": box, "score": score}

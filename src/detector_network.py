@@ -136,7 +136,9 @@ def _new_rt_detr(config: DetectorConfig, categories: Sequence[str]) -> DetectorN
             f"Pictures of {config.size_px} pixels have no {config.queries} places for queries. Lower queries."
         )
     settings = transformers.RTDetrConfig(
-        backbone_config=transformers.TimmBackboneConfig(backbone=timm_name(config.backbone), out_indices=[-3, -2, -1]),
+        backbone_config=transformers.AutoConfig.for_model(
+            "timm_backbone", backbone=timm_name(config.backbone), out_indices=[-3, -2, -1]
+        ),
         freeze_backbone_batch_norms=False,
         encoder_in_channels=[width] * 3,
         encoder_hidden_dim=width,

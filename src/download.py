@@ -81,8 +81,8 @@ def _fill_all(
     ):
         service = services[-1]
         try:
-            found = held[at_held] if at_held is not None else known[at_known] if at_known is not None else None
-            found = found or _look_up(typed, service, names)
+            given = held[at_held] if at_held is not None else known[at_known] if at_known is not None else None
+            found = given or _look_up(typed, service, names)
             if isinstance(found, str):
                 lines.append(found)
                 continue

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from .boxes import Box
 from .errors import first_line
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic")
@@ -43,11 +44,11 @@ def upright_size(path: Path) -> tuple[int, int]:
 def as_array(
     image: Image.Image,
     size: tuple[int, int],
-    box: tuple[float, ...] | None = None,
+    box: Box | None = None,
     resample: Image.Resampling = Image.Resampling.BICUBIC,
 ) -> np.ndarray:
     """The picture, or a `box` of it, stretched to `size`: bytes (3, height, width)."""
-    shrunk = image.resize(size, resample, box, reducing_gap=3)  # type: ignore[arg-type]
+    shrunk = image.resize(size, resample, box, reducing_gap=3)
     return np.ascontiguousarray(np.asarray(shrunk).transpose(2, 0, 1))
 
 

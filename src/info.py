@@ -25,7 +25,7 @@ def describe(model: Path, *, all_species: bool = False) -> str:
 def side_by_side(sources: Sequence[Path]) -> str:
     """`sources` are runs and exports, or folders of them."""
     folders = [each for source in sources for each in ([source] if _is_model(source) else sorted(source.glob("[!.]*")))]
-    rows = [("run", "kind", "species", "network", "held out in training", "evaluate")]
+    rows: list[tuple[str, ...]] = [("run", "kind", "species", "network", "held out in training", "evaluate")]
     for folder in filter(_is_model, folders):
         try:
             rows.append((str(folder), *_summary(folder)))

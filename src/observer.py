@@ -116,9 +116,9 @@ class Observer:
         for at_s, picture in frames:
             found = self.detector.find(picture).birds(LEAST_BOX_SCORE) if self.detector else None
             if found:
-                picture = picture.crop(squared(found.corners[0], picture.size))  # type: ignore[arg-type]
+                picture = picture.crop(squared(found.corners[0], picture.size))
             logits, box = eye.see(picture, cropped=bool(found))
-            shown = picture.crop(box)  # type: ignore[arg-type]
+            shown = picture.crop(box)
             shown.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
             seen.append((at_s, logits, shown, bool(found)))
         result.notes.append(getattr(frames, "problem", ""))

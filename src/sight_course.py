@@ -109,7 +109,7 @@ class Pictures(Dataset[Example]):
         shape = np.exp(np.array([1, -1]) * rng.uniform(-0.15, 0.15))
         sides = np.minimum(min(picture.size) * np.sqrt(rng.uniform(0.35, 1)) * shape, picture.size)
         first = rng.uniform(0, picture.size - sides)
-        pixels = as_array(picture, (self.size_px,) * 2, (*first, *np.minimum(first + sides, picture.size)))
+        pixels = as_array(picture, (self.size_px, self.size_px), (*first, *np.minimum(first + sides, picture.size)))
         return {"input": pixels[:, :, :: rng.choice([1, -1])].copy(), "label": np.array(asset.label)}
 
 

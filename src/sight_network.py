@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from .backbones import Backbone
+from .boxes import Box
 from .errors import UserError
 from .images import as_array
 from .schema import Sight
@@ -56,13 +57,13 @@ class SightNetwork(nn.Module):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1))
         with torch.no_grad():
             features = self.backbone.eval()(torch.zeros(1, 3, settings.size_px, settings.size_px)).shape[1]
-        self.head = FeatureHead(features, n_species) if settings.frozen else nn.Linear(features, n_species)
+        self.head: Any = FeatureHead(features, n_species) if settings.frozen else nn.Linear(features, n_species)
 
     def forward(self, pictures: Tensor) -> Tensor:
         return self.head(self.backbone(self._scaled(pictures)))
 
     @torch.no_grad()
-    def features(self, picture: Image.Image, *, cropped: bool = False) -> tuple[Tensor, tuple[float, ...]]:
+    def features(self, picture: Image.Image, *, cropped: bool = False) -> tuple[Tensor, Box]:
         """What the head takes, and the box that was looked at. A `cropped` picture shows the bird alone already."""
         box = (0.0, 0.0, *picture.size) if cropped else centre_box(picture.size)
         if self.settings.zoom and not cropped:
@@ -81,7 +82,7 @@ class SightNetwork(nn.Module):
         attention = ((keys[first:] * queries[0]).sum(dim=2) * block.scale).softmax(dim=0).mean(dim=1)
         return attention.view(grid).cpu().numpy(), tokens[first:].view(*grid, -1).cpu().numpy()
 
-    def _view(self, picture: Image.Image, box: tuple[float, ...] | None) -> Tensor:
+    def _view(self, picture: Image.Image, box: Box | None) -> Tensor:
         size = (self.settings.size_px, self.settings.size_px)
         return self._scaled(torch.from_numpy(as_array(picture, size, box))[None].to(self.mean.device))
 

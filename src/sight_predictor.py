@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from .boxes import Box
 from .hardware import Hardware
 from .images import read_photo
 from .journal import log
@@ -39,7 +40,7 @@ class SightPredictor:
         log.info(f"{run.name}: {run.config.sight.backbone} on {hardware}")
 
     @torch.no_grad()
-    def see(self, picture: Image.Image, *, cropped: bool = False) -> tuple[np.ndarray, tuple[float, ...]]:
+    def see(self, picture: Image.Image, *, cropped: bool = False) -> tuple[np.ndarray, Box]:
         """Logits (species,), and the box that was looked at."""
         with self._hardware.autocast():
             features, box = self._network.features(picture, cropped=cropped)

@@ -3,6 +3,7 @@ import os
 import sys
 from pathlib import Path
 
+import media
 import pytest
 from filelock import FileLock
 from hypothesis import settings
@@ -96,6 +97,31 @@ def demo_run(made, data):
 @pytest.fixture(scope="session")
 def demo_export(made, demo_run):
     return made("demo_export", "export", "--model", demo_run)
+
+
+@pytest.fixture(scope="session")
+def ssw60(tmp_path_factory):
+    return media.write_ssw60(tmp_path_factory.mktemp("ssw60"))
+
+
+@pytest.fixture(scope="session")
+def fused_run(made, ssw60):
+    return made("ssw60_laptop", "--config", "ssw60_laptop", *media.SMALL_SIGHT, *media.SMALL_SOUND, "--data", ssw60)
+
+
+@pytest.fixture(scope="session")
+def discs(home):
+    with FileLock(home / "discs.lock"):
+        if not (home / "discs/val.json").exists():
+            media.write_coco(home / "discs", "train", 40)
+            media.write_coco(home / "discs", "val", 10, seed=1)
+    return home / "discs"
+
+
+@pytest.fixture(scope="session")
+def detector_run(made, discs):
+    schedule = ("epochs=2", "per_epoch=640", "learning_rate=0.004", "augment.crop_p=0", "augment.colour_p=0")
+    return made("rtdetr_laptop", "--config", "rtdetr_laptop", *media.SMALL_DETECTOR, *schedule, "--data", discs)
 
 
 @pytest.fixture(scope="session")
