@@ -54,7 +54,7 @@ def speed(folder: Path, models: list[Path], yardstick: Path, birdnet_files: int)
         files = sorted((folder / kind).iterdir())[:birdnet_files]
         output = subprocess.run([sys.executable, yardstick, *files], check=True, stdout=subprocess.PIPE).stdout
         birdnet = json.loads(output)
-        print(f"{kind}: BirdNET, {BIRDNET_SPECIES:,} species: {birdnet}")
+        print(f"{kind}: BirdNET, {BIRDNET_SPECIES:,} species: {birdnet['audio_s_per_cpu_s']} s per CPU second")
         for model in models:
             cost = scan(folder / kind, model)
             rate = FILES * FILE_S / cost.cpu_s
@@ -65,8 +65,8 @@ def speed(folder: Path, models: list[Path], yardstick: Path, birdnet_files: int)
 
 
 def growth(folder: Path, model: Path) -> None:
-    one, two = (scan(folder / "wav", model, threads).wall_s for threads in (1, 2))
-    print(f"two threads: {one / two:.2f} times one, by the clock (target 1.7)")
+    one, two = np.min([[scan(folder / "wav", model, threads).wall_s for threads in (1, 2)] for _ in range(3)], axis=0)
+    print(f"two threads: {one / two:.2f} times one, by the clock, each at its best of three (target 1.7)")
     samples, _ = soundfile.read(folder / "wav/0.wav", dtype="int16")
     with soundfile.SoundFile(long := folder / "long.wav", "w", RATE_HZ, 1) as file:
         for _ in range(10 * 3600 // FILE_S):

@@ -20,7 +20,7 @@ MAX_RATE_HZ = 768_000
 BLOCK_S = 5
 SHORTEST_TAIL_S = 0.5  # less than this after the last whole window is codec padding more often than a bird
 WAV_SLACK_BYTES = 4096  # recorders miscount their own header, and taggers append to a file
-WAV_PACKET_BYTES = 1 << 18
+WAV_PACKET_BYTES = 1 << 16
 OGG_PAGE_BYTES = 1 << 16  # at most
 # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 refuses the argument.
 OPEN_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
@@ -172,7 +172,7 @@ def _opened(path: Path) -> Iterator[av.container.InputContainer]:
             raise UnreadableAudio("the file is empty")
         # Only real audio containers: a playlist renamed to .mp3 would make FFmpeg open other files.
         options = {"format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr"}
-        # Left alone, FFmpeg searches 32 of these large packets for a surround stream in disguise.
+        # Left alone, FFmpeg searches 32 packets for a surround stream in disguise.
         options |= {"max_size": str(WAV_PACKET_BYTES), "max_probe_packets": "1"}
         if uncounted_wav_bytes(path) > 0:
             options["ignore_length"] = "1"

@@ -1,5 +1,6 @@
 """Commands for an archive of recordings."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,6 +38,7 @@ def scan(
     device: shared.OnDevice = "auto",
 ) -> None:
     """Find the birds in an archive of recordings."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
     from .scan import scan_audio
 
     options = _options(min_score, thresholds, species, merge, sites, formats)

@@ -13,7 +13,7 @@ from .storage import replacing
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_LINES = 30
-MAX_TABLE_BYTES = 1_000_000_000
+MAX_TABLE_BYTES, MAX_LINES = 1_000_000_000, 10_000_000
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -82,7 +82,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"There is no file {path}.")
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{path} is larger than {MAX_TABLE_BYTES / 1e9:g} GB, the limit for a table.")
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    content = path.read_bytes()
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise UserError(f"{path} has more than {MAX_LINES:,} lines, the limit for a table.")
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup
     if text is None or "\0" in text:
         raise UserError(f"{path} is not a text file. From a spreadsheet, save it as 'CSV UTF-8'.")
     return text

@@ -57,7 +57,17 @@ def test_another_checkout_refuses_to_run_this_ones_code():
 
 def test_the_docs_name_every_field_and_command():
     configs = (ROOT / "docs/configs.md").read_text("utf-8")
-    groups = (schema.AudioConfig, schema.FrontEnd, schema.Augment, schema.Scenes, schema.PostProcess)
+    groups = (
+        schema.AudioConfig,
+        schema.FrontEnd,
+        schema.Augment,
+        schema.Scenes,
+        schema.PostProcess,
+        schema.AudiovisualConfig,
+        schema.Sight,
+        schema.DetectorConfig,
+        schema.BoxAugment,
+    )
     assert [each.name for group in groups for each in fields(group) if f"`{each.name}`" not in configs] == []
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     names = [each.name for each in cli.app.registered_commands]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT, rows_of
+from helpers import ROOT, chorus, rows_of
+from media import COLOURS, photo, write_video
 from nbclient import NotebookClient
 
 from fieldmark.errors import UserError
@@ -33,6 +34,15 @@ def test_the_confidence_notebook_draws_main_and_extra_recordings(demo_run):
     shutil.copytree(demo_run, "run")
     assert execute(ROOT / "notebooks/confidence.ipynb", RUN="run") == 3
     assert Path("run/confidence.npz").is_file()
+
+
+def test_the_notebooks_for_pictures_draw(fused_run, ssw60, discs):
+    assert execute(ROOT / "notebooks/detector_augmentation.ipynb", DATA=str(discs)) == 1
+    shutil.copytree(ssw60, "data")
+    for song in range(3):  # one red bird with each song, of which some must be another's
+        write_video(f"data/video_ml/{9 + song}.mp4", [photo(COLOURS["booming"])] * 3, chorus((song,)))
+    settings = {"RUN": str(fused_run), "DATA": "data", "OUT": "out", "MOST": 1}
+    assert execute(ROOT / "notebooks/sight_and_sound.ipynb", **settings) == 1
 
 
 def test_the_kernel_writes_what_submit_writes(kaggle, demo_run, data, run):
