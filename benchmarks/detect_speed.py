@@ -55,9 +55,7 @@ def main() -> None:
             else:
                 (folder / f"{number}.jpg").hardlink_to(folder / f"{number % len(with_birds)}.jpg")
         cost = fieldmark("detect", folder, "--model", options.model, "--out", Path(scratch, "out"))
-    print(
-        f"detect on {options.photos:,} photos enlarged to {LARGE}: {cost.peak_mb:.0f} MB (target 2,000), {cost.cpu_s:.0f} CPU s"
-    )
+    print(f"detect on {options.photos:,} photos enlarged to {LARGE}: {cost.peak_mb:.0f} MB (target 2,000)")
 
 
 if __name__ == "__main__":

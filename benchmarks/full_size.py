@@ -80,13 +80,9 @@ def main() -> None:
         for recordings in (RECORDINGS // 10, RECORDINGS):
             write_set(folder := Path(scratch, str(recordings)), recordings)
             start_s, step_s, peak_mb = measured(folder, ["backbone=test_resnet"], 4)
-            print(
-                f"{recordings:,} recordings: start-up {start_s:.1f} CPU s, {step_s:.2f} CPU s a step of 64, {peak_mb:.0f} MB"
-            )
+            print(f"{recordings:,} recordings: start-up {start_s:.1f} CPU s, {step_s:.2f} a step, {peak_mb:.0f} MB")
         clip_s = measured(Path(scratch, str(RECORDINGS // 10)), ["batch_size=8"], 2)[1] / 8
-    print(
-        f"ResNeXt-50: {clip_s:.2f} CPU s a clip, so {PUBLISHED_CLIPS * clip_s / 3600:,.0f} CPU hours for the whole recipe"
-    )
+    print(f"ResNeXt-50: {clip_s:.2f} CPU s a clip, so {PUBLISHED_CLIPS * clip_s / 3600:,.0f} CPU hours in all")
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def discs(home):
 
 @pytest.fixture(scope="session")
 def detector_run(made, discs):
-    schedule = ("epochs=2", "per_epoch=640", "learning_rate=0.004", "augment.crop_p=0", "augment.colour_p=0")
+    schedule = ("epochs=2", "per_epoch=1000", "learning_rate=0.004", "augment.crop_p=0", "augment.colour_p=0")
     return made("rtdetr_laptop", "--config", "rtdetr_laptop", *media.SMALL_DETECTOR, *schedule, "--data", discs)
 
 

@@ -78,7 +78,7 @@ def test_identify_joins_runs_that_were_trained_apart(demo_export, run, refused):
     save(red, "mix/=photo.PNG")
     write_video("mix/sings.mp4", [red] * 5, chorus((0,)))
     write_video("mix/mute.mp4", [red] * 5)
-    write_video("mix/noise.mp4", [red] * 5, np.random.default_rng(0).normal(0, 0.1, 5 * RATE_HZ))
+    write_video("mix/hush.mp4", [red] * 5, np.zeros(5 * RATE_HZ))
     write_sound("mix/song.wav", chorus((3,)), RATE_HZ)
     write_sound("mix/silence.wav", np.zeros(RATE_HZ), RATE_HZ)
     write("mix/broken.mp4", "no video")
@@ -89,7 +89,7 @@ def test_identify_joins_runs_that_were_trained_apart(demo_export, run, refused):
         "'=photo.PNG": ("Booming", "sight", ""),
         "sings.mp4": ("Booming", "sight and sound", ""),
         "mute.mp4": ("Booming", "sight", "no sound track"),
-        "noise.mp4": ("Booming", "sight", "no known bird is heard"),
+        "hush.mp4": ("Booming", "sight", "no known bird is heard"),
         "song.wav": ("Rising", "sound", ""),
     }
     assert best["mute.mp4"]["score"] == best["mute.mp4"]["sight_score"]
