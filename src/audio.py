@@ -1,5 +1,6 @@
 """Find users' audio files and decode them, packet by packet, to mono at one rate."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -21,6 +22,8 @@ BLOCK_S = 5
 SHORTEST_TAIL_S = 0.5  # less than this after the last whole window is codec padding more often than a bird
 WAV_SLACK_BYTES = 4096  # recorders miscount their own header, and taggers append to a file
 WAV_PACKET_BYTES = 1 << 16
+MP3_DELAY = 1105  # in samples, of LAME and the decoder together
+MP3_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0.{113}(?:LAME|Lav[fc])", re.DOTALL)
 OGG_PAGE_BYTES = 1 << 16  # at most
 # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 refuses the argument.
 OPEN_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
@@ -98,11 +101,19 @@ class Decoder:
             self._compare_with_header(container)
 
     def _frames(self, container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
-        failed = False
+        failed, is_mp3 = False, self.format == "mp3"
+        # FFmpeg removes an mp3 encoder's delay only where a header at the very start states it.
+        delay = MP3_DELAY if is_mp3 and not container.streams.audio[0].start_time else 0
         try:
             for packet in container.demux(container.streams.audio[0]):
+                if is_mp3 and MP3_HEADER.search(bytes(packet)):  # of a second file, joined to the first
+                    delay = MP3_DELAY
+                    continue
                 try:
-                    yield from packet.decode()
+                    for frame in packet.decode():
+                        if delay < frame.samples:
+                            yield _without_first(frame, delay) if delay else frame
+                        delay = max(delay - frame.samples, 0)
                 except av.FFmpegError:
                     # One bad packet is what a tag between or after mp3 frames looks like.
                     self.problem = "damaged parts were skipped" if failed else self.problem
@@ -201,6 +212,13 @@ def _mono_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[tuple[np.ndarray, 
             yield _mono(block)
     if rest := held.read():
         yield _mono(rest)
+
+
+def _without_first(frame: av.AudioFrame, samples: int) -> av.AudioFrame:
+    frame.pts = None
+    (queue := av.AudioFifo()).write(frame)
+    queue.read(samples)
+    return queue.read() or frame
 
 
 def _mono(frame: av.AudioFrame) -> tuple[np.ndarray, int]:

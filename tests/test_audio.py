@@ -1,5 +1,7 @@
+import io
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from helpers import tone, write, write_sound
@@ -79,3 +81,24 @@ def test_the_cache_reads_fitting_wav_in_place_and_notices_changes(tmp_path):
     write_sound(other, tone(2))
     assert audio_cache.prepare(sources, 32_000, cache)[0][other].samples == 64_000
     assert len(list(cache.rglob("*.wav"))) == 1
+
+
+def test_mp3_without_a_header_or_joined_keeps_its_timing():
+    sound = np.random.default_rng(0).normal(0, 0.1, 64_000).astype(np.float32)
+
+    def mp3(samples, **options):
+        with av.open(content := io.BytesIO(), "w", format="mp3", options=options) as file:
+            stream = file.add_stream("libmp3lame", 32_000, {"b": "128k"}, layout="mono")
+            frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
+            frame.sample_rate, frame.pts = 32_000, 0
+            file.mux(stream.encode(frame) + stream.encode(None))
+        return content.getvalue()
+
+    def lag(content):
+        Path("x.mp3").write_bytes(content)
+        decoded = np.concatenate(list(Decoder(Path("x.mp3"), 32_000)))
+        return np.correlate(decoded[45_000:50_000], sound[45_000:47_000]).argmax()
+
+    assert lag(mp3(sound)) == lag(mp3(sound, write_xing="0")) == 0
+    # What remains is the padding that filled the first file's last frame.
+    assert lag(mp3(sound[:32_000]) + mp3(sound[32_000:])) == -(32_000 + 1105) % 1152
