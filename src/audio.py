@@ -89,9 +89,11 @@ class Decoder:
         with _opened(self.path) as container:
             if not container.streams.audio:
                 raise UnreadableAudio("it has no sound track")
-            self.stated_s = max(container.duration or 0, 0) / av.time_base
+            self.stated_s, track = max(container.duration or 0, 0) / av.time_base, container.streams.audio[0]
+            if container.streams.video and track.duration and track.time_base:  # the picture may outlast the sound
+                self.stated_s = float(track.duration * track.time_base)
             self.format = container.format.name.partition(",")[0]
-            tags = container.streams.audio[0].metadata | container.metadata
+            tags = track.metadata | container.metadata
             self.comment = " ".join(text for name, text in tags.items() if name.lower() in ("comment", "description"))
             for block in self._resampled(_mono_blocks(self._frames(container))):
                 self.samples += len(block)
@@ -182,7 +184,7 @@ def _opened(path: Path) -> Iterator[av.container.InputContainer]:
         if not path.stat().st_size:
             raise UnreadableAudio("the file is empty")
         # Only real audio containers: a playlist renamed to .mp3 would make FFmpeg open other files.
-        options = {"format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr"}
+        options = {"format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr,avi,mpegts,mpeg,flv"}
         # Left alone, FFmpeg searches 32 packets for a surround stream in disguise.
         options |= {"max_size": str(WAV_PACKET_BYTES), "max_probe_packets": "1"}
         if uncounted_wav_bytes(path) > 0:
@@ -249,7 +251,7 @@ def _ogg_is_cut(path: Path) -> bool:
 def _length_is_a_guess(path: Path, container: av.container.InputContainer) -> bool:
     """Bare streams state no length, and FFmpeg estimates one from the first frames' bit rate."""
     if container.format.name != "mp3":
-        return container.format.name == "aac"
+        return container.format.name in ("aac", "avi", "mpegts", "mpeg", "flv")
     with path.open("rb") as file:
         head = file.read(1 << 16)
     return b"Xing" not in head and b"Info" not in head

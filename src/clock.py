@@ -21,7 +21,7 @@ MOST_CHUNKS, MOST_GUANO_BYTES = 64, 1 << 16
 def read_clock(path: Path, comment: str) -> datetime | None:
     """A time that states its zone wins. The result is naive where the zone is unknown."""
     times = [time for time in (_from_guano(path), _from_comment(comment), _from_name(path.stem)) if time]
-    times = [time for time in times if 1900 < time.year < 2200]
+    times = [time for time in times if 1980 < time.year < 2200]  # a clock that was never set starts earlier
     return next((time for time in times if time.tzinfo), times[0] if times else None)
 
 
@@ -32,9 +32,8 @@ def parse_zone(text: str) -> tzinfo:
     names = {name.casefold(): name for name in available_timezones()}
     if name := names.get(text.casefold().replace(" ", "_")):
         return ZoneInfo(name)
-    raise UserError(
-        f"'{text}' is not a time zone such as Europe/Paris or UTC-5.{did_you_mean(text, names.values())}".rstrip(".")
-    )
+    hint = did_you_mean(text, names.values()) if len(text) > 4 else ""  # abbreviations are ambiguous
+    raise UserError(f"'{text}' is not a time zone such as Europe/Paris or UTC-5.{hint}")
 
 
 def later(start: datetime, seconds: float) -> datetime:

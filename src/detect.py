@@ -83,7 +83,7 @@ def detect_birds(
     ids = _image_ids([name for name, path in files.items() if not is_video(path)], options.ids)
     detector = open_detector(by_kind["detector"], device, options.size_px)
     namer = open_observer([by_kind["audiovisual"]], device=device) if "audiovisual" in by_kind else None
-    with replacing_folder(out) as draft:
+    with replacing_folder(out, ours=(DRAWN, CROPS)) as draft:
         (draft / RESULT_MARK).touch()
         search = _Search(detector, namer, options, draft, ids)
         rows = (

@@ -37,6 +37,8 @@ def identify_media(
 ) -> None:
     """Write the `top` species of every file to the table `out`. A best score under `sure` is marked unsure."""
     out = Path(out)
+    if out.suffix.lower() in (".xlsx", ".xls", ".json"):
+        raise UserError(f"The result is a CSV table. Call it {out.with_suffix('.csv')}.")
     check_writable(out)
     if out.exists() and out.stat().st_size and not has_columns(out, *COLUMNS[:4]):
         raise UserError(f"{out} is no result of identify, and would be lost. Choose another --out.")

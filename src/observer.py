@@ -100,6 +100,8 @@ class Observer:
         if result.sight is not None:
             result.fused = self.fusion.fuse(result.sight, result.sound)
             result.decided_by = "sight and sound" if heard else "sight"
+            if heard and result.sound is not None and (at := int(np.nanargmax(result.sound))) != result.fused.argmax():
+                result.notes.append(f"it sounds more like {self.species[at].common_name or self.species[at].code}")
         elif result.sound is not None:
             result.fused, result.decided_by = np.nan_to_num(result.sound), "sound"
         elif has_pictures:

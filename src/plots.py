@@ -1,6 +1,7 @@
 """Pictures of arrays. Each function returns a figure, which a notebook shows and `save` writes."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -26,7 +27,8 @@ class Picture(Figure):
         return buffer.getvalue()
 
     def save(self, path: Path) -> None:
-        with replacing(path) as draft:
+        with replacing(path) as draft, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
             self.savefig(draft, dpi=100)
 
 

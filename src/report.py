@@ -45,14 +45,12 @@ def write_report(scan: Path | str, *, per_species: int = 20, min_score: float | 
         for found in progress(findings, what="Counting", unit="file"):
             tally.add(found)
         sample = tally.sample()
-        with replacing_folder(folder) as draft:
+        with replacing_folder(folder, ours=(PAGE, CLIPS)) as draft:
             (draft / RESULT_MARK).touch()
             clips = _write_clips(findings, sample, draft / CLIPS)
             page = Environment(autoescape=True).from_string(_part("html"))
             data = _page_data(findings, tally, sample, clips)
             write_text(draft / PAGE, page.render(data=data, style=_part("css"), script=_part("js")))
-            for own in set(folder.glob("*")) - {folder / name for name in (PAGE, CLIPS, RESULT_MARK)}:
-                own.rename(draft / own.name)  # such as verdicts saved beside the page
     log.info(f"Wrote {len(clips):,} clips of {len(sample):,} species. Open {(folder / PAGE).absolute().as_uri()}")
     return folder / PAGE
 

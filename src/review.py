@@ -55,7 +55,7 @@ def review_verdicts(
         judged = _in_scan(verdicts, findings)
         if not judged:
             raise UserError(f"{some(sources)} holds no verdict on a file and species of the scan in {scan}.")
-        with replacing_folder(out) as draft:
+        with replacing_folder(out, ours=("right", "wrong")) as draft:
             (draft / RESULT_MARK).touch()
             every = [each for of_file in judged.values() for each in of_file]
             write_table(draft / THRESHOLDS, THRESHOLD_COLUMNS, _thresholds(every, findings, wanted_precision))
@@ -75,8 +75,11 @@ def _in_scan(verdicts: Mapping[Claim, bool], findings: Findings) -> dict[str, li
     claims, judged, unknown = defaultdict(list), defaultdict(list), set()
     for claim in verdicts:
         claims[claim.file].append(claim)
+    by_last_part = defaultdict(list)
+    for name in findings.store.names():
+        by_last_part[name.rpartition("/")[2]].append(name)
     for name in sorted(claims):
-        if (file := findings.store.find(name)) is None:
+        if (file := findings.store.find(name) or _under_another_root(name, findings, by_last_part)) is None:
             unknown.add(name)
             continue
         windows = findings.windows(file)
@@ -89,10 +92,17 @@ def _in_scan(verdicts: Mapping[Claim, bool], findings: Findings) -> dict[str, li
             exact = inside[(inside["start_s"] == claim.start_s) & (inside["end_s"] == claim.end_s)]
             pairs = (exact if len(exact) else inside)[["score", "start_s"]].tolist()
             score, start_s = max(pairs, default=(0.0, claim.start_s))
-            judged[name].append(Judged(start_s, column, score, verdicts[claim]))
+            judged[file.name].append(Judged(start_s, column, score, verdicts[claim]))
     if unknown:
         log.warning(f"not in this scan, so their verdicts are left out: {some(sorted(unknown))}")
     return judged
+
+
+def _under_another_root(name: str, findings: Findings, by_last_part: Mapping[str, list[str]]) -> ScannedFile | None:
+    """A file's name grows or shrinks when a folder above or below is scanned. Only a single match is trusted."""
+    others = by_last_part.get(name.rpartition("/")[2], [])
+    matches = [other for other in others if other.endswith(f"/{name}") or name.endswith(f"/{other}")]
+    return findings.store.find(matches[0]) if len(matches) == 1 else None
 
 
 def _thresholds(judged: Sequence[Judged], findings: Findings, wanted: float) -> Iterator[tuple[object, ...]]:
@@ -116,7 +126,9 @@ def _thresholds(judged: Sequence[Judged], findings: Findings, wanted: float) -> 
         else:
             cells, note = (NEVER, ""), "no score reaches the precision"
         species, hits = findings.species[column], int(right.sum())
-        log.info(f"  {species!s:<12} {cells[0]!s:<6} {hits} of {len(own)} right{'; ' if note else ''}{note}")
+        log.info(
+            f"  {species.common_name or species.code:<28} {cells[0]!s:<6} {hits} of {len(own)} right{'; ' if note else ''}{note}"
+        )
         yield species.code, *cells, hits, len(own) - hits, species.common_name, note
 
 

@@ -15,7 +15,7 @@ from .predictor import Predictor
 from .predictors import one_thread_for_each_call, open_model
 from .scan_formats import DETECTIONS, FILES, FORMATS
 from .scan_store import DATABASE, ScanModel, ScanSettings, ScanStore, open_store
-from .scan_tables import TableOptions, write_tables
+from .scan_tables import TableOptions, warn_of_dropped, write_tables
 from .schema import Device
 from .storage import digest
 from .sweep import sweep
@@ -56,6 +56,7 @@ def scan_audio(
             if earlier.shard != part:
                 holds = "shard {}/{}".format(*earlier.shard) if earlier.shard else "a scan without --shard"
                 raise UserError(f"{out} holds {holds}. Give each shard its own --out.")
+            warn_of_dropped(earlier.selection, settings.selection)
             settings = replace(settings, sites=settings.sites or earlier.sites)
         store.write_settings(settings)
         left = store.plan(files)

@@ -10,7 +10,6 @@ from .clock import later, zone_name
 from .findings import Findings, Found
 from .journal import log
 from .species import Species, folded
-from .storage import digest, fingerprint, replacing_folder
 from .tables import write_table
 from .walk import printable
 
@@ -19,7 +18,6 @@ RAVEN_COLUMNS = (
     "Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)", "Common Name",
     "Species Code", "Confidence", "Begin Path", "Begin File", "File Offset (s)",
 )  # fmt: skip
-AS_WRITTEN = ".as-written"  # the digest of a folder's tables, which shows whether anyone has edited them
 LONGEST_GAP_DAYS = 90  # a longer one lies between seasons, or comes from a clock that was never set
 MOST_SPECIES_UNDETECTED = 500  # a model with more knows the world, and its zeros would only bloat the table
 Row = Sequence[object]
@@ -91,7 +89,7 @@ def write_occupancy(findings: Findings, path: Path) -> None:
             seconds[found.site, time.date()] += recorded_s
             counts[found.site, time.date()].update(species.tolist())
     if undated:
-        log.warning(f"{undated:,} files have no clock time, and are left out of {path.name}")
+        log.warning(f"{undated:,} files have no clock time, and are left out of the occupancy table")
     columns = findings.wanted.nonzero()[0].tolist()
     if findings.settings.selection.species is None and len(columns) > MOST_SPECIES_UNDETECTED:
         columns = sorted({column for heard in counts.values() for column in heard})
@@ -136,23 +134,10 @@ def _common(species: Species) -> str:
 def _write_one_per_file(
     findings: Findings, folder: Path, ending: str, header: Sequence[str], rows: Callable[[Found], Iterable[Row]]
 ) -> None:
-    """People correct these tables in place, so a folder that has changed is set aside and never replaced."""
     taken: set[str] = set()
-    with replacing_folder(folder) as draft:
-        for found in (found for found in findings if len(found.detections)):
-            name = PurePosixPath(found.file.name.replace("\\", "_"))
-            stem = str(name.with_name(name.stem.encode()[:200].decode(errors="ignore")))
-            choices = (stem + (f"{name.suffix}.{number}" if number > 1 else "") for number in count(1))
-            taken.add(folded(stem := next(choice for choice in choices if folded(choice) not in taken)))
-            write_table(draft / f"{stem}{ending}", header, rows(found), separator="\t")
-        (draft / AS_WRITTEN).write_text(_contents(draft))
-        mark = folder / AS_WRITTEN
-        if folder.exists() and not (mark.is_file() and mark.read_text() == _contents(folder)):
-            places = (folder.with_name(f"{folder.name}-edited-{number}") for number in count(1))
-            aside = folder.rename(next(place for place in places if not place.exists()))
-            log.warning(f"{folder} was edited, so it is kept as {aside}")
-
-
-def _contents(folder: Path) -> str:
-    files = sorted(file for file in folder.rglob("[!.]*") if file.is_file())
-    return digest([file.relative_to(folder).as_posix() for file in files], fingerprint(files))
+    for found in (found for found in findings if len(found.detections)):
+        name = PurePosixPath(found.file.name.replace("\\", "_"))
+        stem = str(name.with_name(name.stem.encode()[:200].decode(errors="ignore")))
+        choices = (stem + (f"{name.suffix}.{number}" if number > 1 else "") for number in count(1))
+        taken.add(folded(stem := next(choice for choice in choices if folded(choice) not in taken)))
+        write_table(folder / f"{stem}{ending}", header, rows(found), separator="\t")

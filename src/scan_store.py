@@ -163,6 +163,9 @@ class ScanStore:
         """Those that the last command named, in the order of their names."""
         return map(_file, self._database.execute(f"SELECT {COLUMNS} FROM files WHERE listed ORDER BY name"))
 
+    def names(self) -> list[str]:
+        return [name for (name,) in self._database.execute("SELECT name FROM files WHERE listed")]
+
     def find(self, name: str) -> ScannedFile | None:
         query = f"SELECT {COLUMNS} FROM files WHERE name = ? ORDER BY listed DESC"
         row = self._database.execute(query, [name]).fetchone()

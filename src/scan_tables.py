@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .detections import FLOOR
+from .edits import replacing_unless_edited
 from .ensemble import species_on_list
 from .errors import UserError, did_you_mean, some
 from .findings import Findings
@@ -64,11 +65,19 @@ def warn_if_unfinished(store: ScanStore, settings: ScanSettings) -> None:
         log.warning(f"the scan in {store.folder} is not finished, so files are missing. Run its command again.")
 
 
+def warn_of_dropped(earlier: Selection, now: Selection) -> None:
+    if dropped := [
+        f"--{name.replace('_', '-')}" for name, value in vars(earlier).items() if value and not vars(now)[name]
+    ]:
+        log.warning(f"the last tables were made with {some(dropped)}, and these are not. To keep that, give it again.")
+
+
 def rebuild_tables(scan: Path | str, options: TableOptions | None = None) -> None:
     """Write the tables of the folder `scan` again."""
     options = options or TableOptions()
     with open_store(Path(scan)) as store:
-        settings = options.applied_to(store.read_settings())
+        settings = options.applied_to(earlier := store.read_settings())
+        warn_of_dropped(earlier.selection, settings.selection)
         warn_if_unfinished(store, settings)
         write_tables(store, settings, options.format_names)
 
@@ -83,23 +92,26 @@ def write_tables(store: ScanStore, settings: ScanSettings, formats: Sequence[str
         file: write for name, (file, write) in FORMATS.items() if name in formats or (store.folder / file).exists()
     }
     for file, write in writers.items():
-        write(findings, store.folder / file)
+        with replacing_unless_edited(store.folder / file) as draft:
+            write(findings, draft)
     _summarise(findings)
     log.info(f"Wrote {', '.join(writers)} to {store.folder}")
 
 
 def _summarise(findings: Findings) -> None:
     statuses, counts = Counter[str](), np.zeros(len(findings.species), int)
-    seconds, zoneless, problems = 0.0, 0, 0
+    seconds, zoneless, problems = 0.0, 0, dict[tuple[str, str], list[str]]()
     for found in findings:
         file = found.file
         statuses[file.status] += 1
         seconds, zoneless = seconds + file.seconds, zoneless + bool(found.began and not found.began.tzinfo)
         np.add.at(counts, found.detections["species"], 1)
-        if file.message and (problems := problems + 1) <= MOST_SHOWN:
-            log.warning(f"{file.status}: {file.name}: {file.message}")
-    if problems > MOST_SHOWN:
-        log.warning(f"{problems:,} files in all had problems; {FILES} lists them")
+        if file.message:
+            problems.setdefault((file.status, file.message), []).append(file.name)
+    for (status, message), names in sorted(problems.items(), reverse=True)[:MOST_SHOWN]:
+        log.warning(f"{status}: {some(names, 2)}: {message}".removeprefix("ok: "))
+    if len(problems) > MOST_SHOWN:
+        log.warning(f"{sum(map(len, problems.values())):,} files in all had problems; {FILES} lists them")
     if zoneless:
         log.warning(f"the time zone of {zoneless:,} files is unknown. Give each folder's with --sites.")
     if unused := findings.site_of.unused:
@@ -109,7 +121,7 @@ def _summarise(findings: Findings) -> None:
         + ", ".join(f"{statuses[status]:,} {status}" for status in ("ok", "partial", "skipped"))
     )
     own = int((findings.thresholds != findings.common_threshold)[findings.wanted].sum())
-    threshold = f"a threshold of {findings.common_threshold:g}" + (f" ({own} species have their own)" if own else "")
+    threshold = f"a threshold of {findings.common_threshold:g}" + (f" (species with their own: {own})" if own else "")
     if not counts.any():
         log.info(f"Nothing was found at {threshold}. {_highest(findings)}")
         return

@@ -39,14 +39,17 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """The same for a folder that passed `check_folder_free`."""
+def replacing_folder(path: Path, ours: Iterable[str] | None = None) -> Iterator[Path]:
+    """The same for a folder that passed `check_folder_free`. If `ours` names our entries, any others are kept."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=DRAFT, dir=path.parent) as scratch:
         (draft := Path(scratch, "new")).mkdir()
         yield draft
         if path.exists():
+            for entry in set(path.iterdir()) - {path / name for name in ours} if ours else ():
+                if not (draft / entry.name).exists():
+                    entry.rename(draft / entry.name)
             path.rename(Path(scratch, "old"))
         draft.rename(path)
 
@@ -72,7 +75,7 @@ def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:
 def check_writable(path: Path) -> None:
     """Fail before long work, rather than after it, if the file `path` cannot be written."""
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Give the name of a file, such as {path / 'submission.csv'}.")
+        raise UserError(f"{path} is a folder. Give the name of a file, such as {path / 'result.csv'}.")
     with replacing(probe := path.with_name(f".{uuid4().hex}")) as draft:
         draft.touch()
     probe.unlink()

@@ -12,7 +12,7 @@ from .audio import SHORTEST_TAIL_S, Decoder, UnreadableAudio, regular_starts
 from .clock import read_clock
 from .detections import SPARSE, sparse
 from .errors import first_line
-from .infer import batches, predict
+from .infer import SILENCE, batches, predict
 from .predictor import Predictor
 from .scan_store import ScannedFile, probe, stamp
 
@@ -28,6 +28,7 @@ class _Reading:
         self.decoder = Decoder(path, predictor.rate_hz)
         starts = regular_starts(step_s, predictor.rate_hz)
         self._batches = batches(self.decoder, starts, predictor.rate_hz, predictor.window_s)
+        self.sounding = False
         self.parts: dict[int, np.ndarray] = {}
         self.windows, self.tasks, self.ended, self.failure = 0, 0, False, ""
 
@@ -41,6 +42,8 @@ class _Reading:
         return None
 
     def score(self, first_window: int, waveforms: np.ndarray) -> float:
+        if not self.sounding and np.ptp(waveforms, axis=1).max() >= SILENCE:
+            self.sounding = True
         self.parts[first_window] = sparse(predict(self.predictor, waveforms).probabilities, first_window)
         return len(waveforms) * self.step_s
 
@@ -68,7 +71,7 @@ class _Reading:
             probe=probe(self.path) if windows else "",
             status="skipped" if not windows else "partial" if message else "ok",
             seconds=seconds,
-            message=message,
+            message=message or ("" if self.sounding else "it holds only digital silence; was the microphone dead?"),
             clock=clock.isoformat() if clock else "",
             windows=windows,
             scores=scores[scores["window"] < windows],

@@ -64,7 +64,7 @@ class Table:
         return value
 
     def error(self, row: int, problem: str) -> UserError:
-        return UserError(f"{self.path}, line {self.lines[row]}: {problem}.")
+        return UserError(f"{self.path}, line {self.lines[row]}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
 
 
 def parse_number(cell: str) -> float:

@@ -52,7 +52,7 @@ class Tally:
     def add(self, found: Found) -> None:
         file, rows = found.file, found.detections
         self.statuses[file.status] += 1
-        if file.message and len(self.problems) < MOST_PROBLEMS:
+        if file.status != "ok" and len(self.problems) < MOST_PROBLEMS:
             self.problems.append((file.name, file.status, file.message))
         if not file.seconds:
             return

@@ -13,8 +13,22 @@ from PIL import Image
 from .audio import OPEN_OPTIONS
 from .images import MAX_PIXELS, TOO_LARGE, UnreadablePicture
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".3gp")
-CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf"  # no playlists, which would make FFmpeg open other files
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mts",
+    ".m2ts",
+    ".mpg",
+    ".mpeg",
+    ".wmv",
+    ".3gp",
+    ".flv",
+)
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv"  # no playlists, which would make FFmpeg open other files
 MOST_HELD_PACKETS = 600
 # By the signs of the four entries of a display matrix that turn and mirror.
 TURNS = {

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import write
+from helpers import chorus, write
 from media import photo, save, write_video
 from PIL import Image
 
 from fieldmark import video
+from fieldmark.audio import Decoder
 from fieldmark.images import UnreadablePicture, read_photo, upright_size
 from fieldmark.video import Frames, evenly
 
@@ -78,3 +79,10 @@ def test_a_long_video_is_hardly_decoded_and_a_cut_one_says_so(monkeypatch):
     path.write_bytes(path.read_bytes()[:-8000])
     assert len(list(frames := Frames(path, lambda seconds: evenly(5, seconds)))) == 5
     assert "cut short" in frames.problem
+
+
+@pytest.mark.parametrize("suffix", ["avi", "mts", "mkv", "mov"])
+def test_the_sound_of_every_kind_of_video_is_read(suffix):
+    decoder = Decoder(write_video(f"x.{suffix}", [UPRIGHT] * 50, chorus((0,))), 16_000)
+    assert sum(map(len, decoder)) == pytest.approx(80_000, rel=0.05)
+    assert decoder.problem == ""

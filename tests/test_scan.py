@@ -59,6 +59,7 @@ def test_everyday_variants_give_the_clean_result_or_a_message(scan):
         **dict.fromkeys(["short.wav", "narrow.wav", "cut.wav", "unfinished.wav"], "partial"),
         **dict.fromkeys(["empty.wav", "page.mp3", "header.wav"], "skipped"),
     }
+    assert "digital silence" in files.pop("b/rec.flac")["message"]
     assert all(bool(row["message"]) == (row["status"] != "ok") for row in files.values())
 
 
@@ -86,7 +87,9 @@ def test_only_new_and_changed_files_are_read_again(scan, run, monkeypatch):
     shutil.rmtree("elsewhere")
     run("tables", "out", "--species", write("list.txt", rows[0]["common_name"]), "--min-score", 0.02)
     assert {row["species_code"] for row in rows_of("out/detections.csv")} == {rows[0]["species_code"]}
-    assert "The highest score was 0." in run("tables", "out", "--min-score", 1)
+    printed = run("tables", "out", "--min-score", 1)
+    assert "The highest score was 0." in printed
+    assert "made with --species" in printed
 
 
 def test_a_folder_takes_one_model_one_window_and_one_command(scan, demo_run, demo_export, refused):
@@ -177,7 +180,9 @@ def test_other_programs_read_the_formats_and_edits_are_kept(scan, run):
     assert (last["IN FILE"], last["OFFSET"], last["DURATION"]) == ("'=cmd.wav", rows[-1]["start_s"], "5.0")
 
     table.write_text("my corrections")
+    Path("out/detections.csv").write_text("my verdicts")
     assert "was edited" in run("tables", "out")
+    assert Path("out/detections-edited-1.csv").read_text() == "my verdicts"
     assert Path("out/raven-edited-1", table.name).read_text() == "my corrections"
     assert not Path("out/audacity-edited-1").exists()
 
