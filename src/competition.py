@@ -59,12 +59,17 @@ def read_competition(data: Path) -> Competition:
     return Competition("Cornell Birdcall", audio, with_audio(rows, find_audio(audio)), row_ids)
 
 
-def with_audio(rows: Mapping[str, Sequence[Row]], files: Iterable[Path]) -> tuple[Soundscape, ...]:
-    """Pair each name's rows with the file of that name, whatever its extension."""
+def files_by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
+    """Of one name in several formats, the cheapest to read comes first."""
     by_stem: dict[str, list[Path]] = {}
     for file in sorted(files, key=lambda file: AUDIO_SUFFIXES.index(file.suffix.lower())):
         by_stem.setdefault(folded(file.stem), []).append(file)
-    soundscapes = []
+    return by_stem
+
+
+def with_audio(rows: Mapping[str, Sequence[Row]], files: Iterable[Path]) -> tuple[Soundscape, ...]:
+    """Pair each name's rows with the file of that name, whatever its extension."""
+    by_stem, soundscapes = files_by_stem(files), []
     for name, asked in rows.items():
         found = by_stem.get(folded(stem_of(name)), [])
         if twins := [file for file in found if file.parent != found[0].parent]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .errors import UserError
 from .recordings import NOCALL, ROW_S, Row
+from .species import folded
 from .tables import read_table, write_table
 
 CODE_COLUMN = "ebird_code"
@@ -44,7 +45,7 @@ def read_birds(path: Path) -> dict[str, frozenset[str]]:
     birds = {}
     for at, (row_id, cell) in enumerate(zip(table.unique("row_id"), table.optional("birds"), strict=True)):
         words = cell.replace(",", " ").replace(";", " ").split()
-        labels = frozenset(NOCALL if word.lower() == NOCALL else word for word in words)
+        labels = frozenset(NOCALL if folded(word).rstrip(".") == NOCALL else word for word in words)
         if not labels:
             raise table.error(at, f"'birds' is empty; a row without birds says {NOCALL}")
         birds[row_id] = frozenset() if labels == {NOCALL} else labels

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import birdclef, cornell, raven
 from .audio import Decoder, UnreadableAudio, find_audio
-from .competition import with_audio
+from .competition import files_by_stem, with_audio
 from .errors import UserError, some
 from .journal import log, progress
 from .metrics import as_matrix
@@ -94,9 +94,7 @@ def _from_solution(path: Path, data: Path) -> LabelledAudio:
 
 
 def _from_marks(tables: Iterable[Path], data: Path, label_column: str | None) -> LabelledAudio:
-    by_stem: dict[str, list[Path]] = {}
-    for file in find_audio(data):
-        by_stem.setdefault(folded(file.stem), []).append(file)
+    by_stem = files_by_stem(find_audio(data))
     marks: dict[Path, list[raven.Mark]] = {}
     for table in tables:
         read = raven.read_marks(table, label_column)

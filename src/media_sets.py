@@ -66,6 +66,7 @@ class Ssw60:
             if (at := self._positions.get(table.number(row, label))) is None:
                 raise table.error(row, f"{TAXA} has no label {label}")
             if SPLITS[folded(own)] == split:
+                name = name.removesuffix(".0")  # as pandas writes whole numbers
                 path = files.get(folded(name), self.data / part / f"{name}{SUFFIXES[part][0]}")
                 assets.append(Asset(f"{part}/{path.name}", path, at, folded(reliable) not in ("0", "0.0", "false")))
         return sorted(assets, key=lambda asset: asset.name)

@@ -126,9 +126,8 @@ def _thresholds(judged: Sequence[Judged], findings: Findings, wanted: float) -> 
         else:
             cells, note = (NEVER, ""), "no score reaches the precision"
         species, hits = findings.species[column], int(right.sum())
-        log.info(
-            f"  {species.common_name or species.code:<28} {cells[0]!s:<6} {hits} of {len(own)} right{'; ' if note else ''}{note}"
-        )
+        outcome = "; ".join(filter(None, [f"{hits} of {len(own)} right", note]))
+        log.info(f"  {species.common_name or species.code:<28} {cells[0]!s:<6} {outcome}")
         yield species.code, *cells, hits, len(own) - hits, species.common_name, note
 
 

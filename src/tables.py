@@ -109,7 +109,7 @@ def read_table(path: Path, *required: str) -> Table:
         table = Table(path, [cell.strip() for cell in next(reader)], [], [], separator)
         width = len(table.header)
         for raw in reader:
-            cells = [_unguarded(cell.strip()) for cell in raw]
+            cells = [_unguarded(cell.replace("\N{NO-BREAK SPACE}", " ").strip()) for cell in raw]
             if not any(cells) or cells == table.header:
                 continue
             table.rows.append(cells[:width] + [""] * (width - len(cells)))

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark import birdclef, cornell, raven
+from fieldmark.cornell import read_birds
 from fieldmark.errors import UserError
 from fieldmark.labelled import window_labels
 from fieldmark.raven import Mark
@@ -100,3 +101,8 @@ def test_a_species_list_takes_birdnet_labels_and_bare_names():
         ("Turdus migratorius", "American Robin"),
         ("", "Blue Jay"),
     ]
+
+
+def test_no_break_spaces_and_a_full_stop_after_nocall_change_nothing():
+    path = write("s.csv", "row_id,birds\nsite\N{NO-BREAK SPACE}1,Nocall.\n0123,nan NA\n")
+    assert read_birds(path) == {"site 1": set(), "0123": {"nan", "NA"}}
