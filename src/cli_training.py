@@ -114,7 +114,8 @@ def export(
     """Write a run as a fast model for a CPU."""
     from .export import export_model
 
-    out = out or model.with_name(f"{model.resolve().name}_export")
+    named = model if model.name not in ("", "..") else model.resolve()
+    out = out or named.parent / f"{named.name}_export"
     export_model(model, out, data=data, int8=not as_float, overwrite=overwrite)
 
 

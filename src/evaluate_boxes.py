@@ -37,7 +37,7 @@ def evaluate_detector(
     """Measure on the validation sets in `data`, or on the JSON file that it names. NaN marks an undefined figure."""
     out = Path(out)
     check_writable(out / FIGURES)
-    labelled, detector = read_validation(Path(data)), open_detector(model, device, size_px)
+    detector, labelled = open_detector(model, device, size_px), read_validation(Path(data))
     photos, keys = labelled.photos, list(labelled.categories)
     found, birds = find_all(detector, labelled), [bird_rows(photo, keys) for photo in photos]
     overall = coco_figures(photos, found, keys)

@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from helpers import RATE_HZ, SMALL_SCENES, chorus, rows_of, write, write_sound
 from playwright.sync_api import sync_playwright
 
 from fieldmark import scenes
+from fieldmark.detections import sparse
+from fieldmark.scan_store import open_store
 
 NAME = "=<img src=x onerror=alert(1)>\"&'.wav" if os.name != "nt" else "=&lt;b&gt;'.wav"
 QUIET = (
@@ -64,8 +67,9 @@ def test_a_listener_judges_by_keyboard_and_the_verdicts_reach_review(scanned, pa
 
 def test_verdicts_become_thresholds_and_training_clips(scanned, data, run, refused, monkeypatch):
     own = sorted((row for row in scanned if row["file"] == f"'{NAME}"), key=lambda row: float(row["score"]))
+    wrong = 1 + int(np.diff([float(row["score"]) for row in own]).argmax())
     lines = [
-        f"{NAME};{row['start_s']};{row['end_s']};{row['species_code']};{'No' if at < 3 else 'YES'}"
+        f"{NAME};{row['start_s']};{row['end_s']};{row['species_code']};{'No' if at < wrong else 'YES'}"
         for at, row in enumerate(own)
     ]
     write("v.csv", "\n".join(["file;start_s;end_s;species_code;verdict", *lines]))
@@ -73,7 +77,7 @@ def test_verdicts_become_thresholds_and_training_clips(scanned, data, run, refus
     assert "--overwrite" in refused("review", "out", "v.csv", "--out", "review")
     run("tables", "out", "--thresholds", "review/thresholds.csv")
     kept = [row for row in rows_of("out/detections.csv") if row["file"] == f"'{NAME}"]
-    assert sorted(row["start_s"] for row in kept) == sorted(row["start_s"] for row in own[3:])
+    assert sorted(row["start_s"] for row in kept) == sorted(row["start_s"] for row in own[wrong:])
 
     clip = rows_of("review/clips.csv")[0]
     samples, rate_hz = soundfile.read(Path("review", clip["clip"]))
@@ -84,7 +88,7 @@ def test_verdicts_become_thresholds_and_training_clips(scanned, data, run, refus
     examples, compose = [], scenes.Composer.__getitem__
     monkeypatch.setattr(scenes.Composer, "__getitem__", lambda *key: examples.append(compose(*key)) or examples[-1])
     changes = ("reviewed=review", "scenes.negative_p=1", "scenes.decoy_p=0")
-    assert "3 are negatives" in run("--config", "laptop", "--data", data, *SMALL_SCENES, *changes)
+    assert f"{wrong} are negatives" in run("--config", "laptop", "--data", data, *SMALL_SCENES, *changes)
     column = [row["species_code"] for row in rows_of("output/laptop/species.csv")].index(clip["species_code"])
     absent = np.array([(example["known"] > 0) & (example["target"] == 0) for example in examples])
     assert absent.any(axis=0).nonzero()[0].tolist() == [column]
@@ -97,3 +101,20 @@ def test_a_report_without_the_audio_or_without_detections_still_opens(scanned, r
     run("report", "out", "--min-score", 1)
     assert "Nothing reached" in Path("out/report/index.html").read_text("utf-8")
     assert Path("out/report/verdicts.csv").read_text() == "mine"
+
+
+def test_the_page_stays_small_with_a_million_detections(scanned, page, run):
+    rng = np.random.default_rng(0)
+    with open_store(Path("out")) as store:
+        like = next(file for file in store.files() if file.clock)
+        for number in range(200):
+            scores = sparse(rng.uniform(0.6, 1, (834, 6)), 0)
+            clock = f"2024-05-{number % 28 + 1:02}T{number % 24:02}:00:00"
+            name = f"site{number % 9}/{number}.wav"
+            store.add(replace(like, name=name, path=Path(name), seconds=4170, windows=834, clock=clock, scores=scores))
+    run("report", "out")
+    assert Path("out/report/index.html").stat().st_size < 100_000
+    page.goto(Path("out/report/index.html").absolute().as_uri())
+    assert "1,000,8" in page.locator("header").text_content()
+    scores = [float(text) for text in page.locator(".card strong").all_text_contents()]
+    assert (len(scores), min(scores) < 0.66, max(scores) > 0.95) == (20, True, True)
