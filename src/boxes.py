@@ -47,6 +47,14 @@ class Boxes:
                 kept.append(at)
         return self[np.array(kept, int)]
 
+    def merged(self, most_iou: float) -> "Boxes":
+        """Without duplicates, and each box at the weighted mean of itself and them, which evens out their errors."""
+        kept = self.without_duplicates(most_iou)
+        shared = shared_areas(kept.corners[:, None], self.corners)
+        overlaps = shared > most_iou * (areas(kept.corners)[:, None] + areas(self.corners) - shared)
+        weights = overlaps * (kept.labels[:, None] == self.labels) * self.scores**2
+        return replace(kept, corners=weights @ self.corners / weights.sum(axis=1, keepdims=True))
+
 
 def category_key(name: str) -> str:
     """The same for every spelling of a category."""
@@ -89,4 +97,4 @@ def from_queries(
     corners = np.concatenate([middles - sides / 2, middles + sides / 2], axis=1).clip(0, 1) * np.tile(size, 2)
     boxes = Boxes(corners, scores[queries, labels].astype(float), labels, categories)
     boxes = boxes[(boxes.scores > 0) & (areas(corners) > 0)]
-    return boxes if most_iou is None else boxes.without_duplicates(most_iou)
+    return boxes if most_iou is None else boxes.merged(most_iou)

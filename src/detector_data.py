@@ -17,6 +17,7 @@ from .images import read_photo
 from .schema import BoxAugment
 
 MOST_BOXES, NO_BOX, LEAST_BOX_PX = 300, -1, 2
+CROP_TRIALS = 10  # with torchvision's 40, crops that no small bird can meet take half of the loader's time
 GREY = (124, 116, 104)
 
 
@@ -44,7 +45,7 @@ def with_usual_changes(
     changes = v2.Compose(
         [
             v2.RandomZoomOut(GREY, settings.expand_ratio, settings.expand_p),
-            v2.RandomApply([v2.RandomIoUCrop()], settings.crop_p if len(corners) else 0),
+            v2.RandomApply([v2.RandomIoUCrop(trials=CROP_TRIALS)], settings.crop_p if len(corners) else 0),
             v2.RandomHorizontalFlip(settings.flip_p),
             v2.Resize(size[::-1]),
             v2.RandomPhotometricDistort(p=settings.colour_p),

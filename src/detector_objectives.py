@@ -25,7 +25,7 @@ class OneToOne(nn.Module):
 class OneToMany(nn.Module):
     """Several queries, and several of the encoder's places, learn from each box.
 
-    That gives far more signal per photo, which a short schedule needs. The price is duplicates to suppress.
+    That gives far more signal per photo, which a short schedule needs. The price is duplicates to merge.
     """
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:

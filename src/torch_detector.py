@@ -10,7 +10,7 @@ from .images import as_array
 from .schema import DetectorConfig
 
 USUAL_SIZE = {"height": 640, "width": 640}
-DUPLICATE_IOU = 0.55
+DUPLICATE_IOU = 0.45
 
 
 def duplicate_iou(config: DetectorConfig) -> float | None:

@@ -102,6 +102,14 @@ def test_tiling_finds_a_bird_once_also_on_a_seam(seed, side, on_seam):
     assert find_in_tiles(find, (4608, 3456), 768).corners == pytest.approx(bird[None])
 
 
+def test_duplicates_merge_into_their_weighted_mean_within_a_category():
+    corners = np.array([[0.0, 0, 10, 10], [2, 0, 12, 10], [1, 0, 11, 10], [50, 50, 60, 60]])
+    merged = Boxes(corners, np.array([0.8, 0.4, 0.3, 0.2]), np.array([0, 0, 1, 0]), ("bird", "cat")).merged(0.45)
+    assert merged.corners == pytest.approx(np.array([[0.4, 0, 10.4, 10], *corners[2:]]))
+    assert merged.scores.tolist() == [0.8, 0.3, 0.2]
+    assert not len(birds([], []).merged(0.45))
+
+
 def test_sets_join_by_category_name_and_bad_boxes_are_reported():
     first, second = write_coco(Path("a"), "train", 5), write_coco(Path("b"), "train", 5)
     document = json.loads(second.read_text())
