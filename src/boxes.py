@@ -1,11 +1,14 @@
 """What every detector's output becomes. Corners are left, top, right, bottom, in pixels of the upright picture."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 Box = tuple[float, float, float, float]
+# From pictures (1, 3, height, width): scores (1, queries, categories), and boxes (1, queries, 4) as centre and sides
+# in shares of the picture.
+Queries = Callable[[np.ndarray], Sequence[np.ndarray]]
 BIRD = "bird"
 MOST_BOXES = 100  # as many as COCO's measures take
 # RT-DETR's published weights spell some COCO classes as PASCAL VOC did.
@@ -89,9 +92,13 @@ def joined(parts: Sequence[Boxes]) -> Boxes:
 
 
 def from_queries(
-    scores: np.ndarray, centred: np.ndarray, size: tuple[int, int], categories: tuple[str, ...], most_iou: float | None
+    ask: Queries, pixels: np.ndarray, size: tuple[int, int], categories: tuple[str, ...], most_iou: float | None
 ) -> Boxes:
-    """From scores (queries, categories), and boxes (queries, 4) as centre and sides in shares of the picture."""
+    """A detector whose duplicates are merged sees the mirror image too, as the two looks err differently."""
+    scores, centred = (each[0] for each in ask(pixels[None]))
+    if most_iou is not None:
+        more, mirrored = (each[0] for each in ask(pixels[None, :, :, ::-1].copy()))
+        scores, centred = np.vstack([scores, more]), np.vstack([centred, mirrored * [-1, 1, 1, 1] + [1, 0, 0, 0]])
     queries, labels = np.unravel_index(np.argsort(-scores, axis=None, kind="stable")[:MOST_BOXES], scores.shape)
     middles, sides = np.split(centred[queries].astype(float), 2, axis=1)
     corners = np.concatenate([middles - sides / 2, middles + sides / 2], axis=1).clip(0, 1) * np.tile(size, 2)

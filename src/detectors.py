@@ -37,8 +37,10 @@ class ExportDetector:
 
     def find(self, picture: Image.Image) -> Boxes:
         pixels = as_array(picture, (self.size_px, self.size_px), resample=Image.Resampling.BILINEAR)
-        scores, boxes = self._session.run(None, {"pictures": pixels[None].astype(np.float32)})
-        return from_queries(scores[0], boxes[0], picture.size, self.categories, self._most_iou)
+        return from_queries(self._ask, pixels, picture.size, self.categories, self._most_iou)
+
+    def _ask(self, pictures: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {"pictures": pictures.astype(np.float32)})
 
 
 def is_detector(model: Path) -> bool:

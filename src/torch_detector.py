@@ -1,5 +1,6 @@
 """A run, or any detector of `transformers`, finding boxes in torch."""
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -30,15 +31,16 @@ class TorchDetector:
         self._keeps_shape = bool(size.get("shortest_edge"))
         self.size_px = size_px or size.get("shortest_edge") or size.get("height") or USUAL_SIZE["height"]
 
-    @torch.no_grad()
     def find(self, picture: Image.Image) -> Boxes:
         size = (self.size_px, self.size_px)
         if self._keeps_shape:
             scale = self.size_px / max(min(picture.size), 0.6 * max(picture.size))  # DETR's 800 by at most 1,333
             size = (max(round(picture.width * scale), 32), max(round(picture.height * scale), 32))
-        pixels = torch.from_numpy(as_array(picture, size, resample=Image.Resampling.BILINEAR))
+        pixels = as_array(picture, size, resample=Image.Resampling.BILINEAR)
+        return from_queries(self._ask, pixels, picture.size, self.categories, self._most_iou)
+
+    @torch.no_grad()
+    def _ask(self, pictures: np.ndarray) -> list[np.ndarray]:
         with self._hardware.autocast():
-            scores, boxes = self._network.queries(pixels[None].to(self._hardware.device))
-        return from_queries(
-            scores[0].cpu().numpy(), boxes[0].cpu().numpy(), picture.size, self.categories, self._most_iou
-        )
+            answers = self._network.queries(torch.from_numpy(pictures).to(self._hardware.device))
+        return [each.cpu().numpy() for each in answers]

@@ -12,7 +12,7 @@ from media import photo, save, write_coco
 
 from fieldmark import coco, field_effects
 from fieldmark.box_metrics import coco_figures
-from fieldmark.boxes import Boxes
+from fieldmark.boxes import Boxes, from_queries
 from fieldmark.data import Seed
 from fieldmark.detector_data import NO_BOX, BoxExamples, with_field_effects
 from fieldmark.errors import UserError
@@ -136,3 +136,13 @@ def test_a_flags_figures_ignore_other_birds_but_not_false_boxes():
     assert coco_figures(photos, found, ["bird"], flag="occluded")["ap"] == pytest.approx(1)
     found[0] = birds([0, 0, 9, 9], [0.99])
     assert coco_figures(photos, found, ["bird"], flag="occluded")["ap"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(("most_iou", "expected"), [(None, [42, 20, 82, 60]), (0.45, [40, 20, 80, 60])])
+def test_the_mirror_image_cancels_a_lean_to_one_side(most_iou, expected):
+    def leaning(pictures):
+        middle = (pictures[0, 0, 0].argmax() + 0.5) / 5
+        return np.array([[[0.9]]]), np.array([[[middle + 0.01, 0.4, 0.2, 0.4]]])
+
+    pixels = np.tile([0, 1, 0, 0, 0], (3, 5, 1))
+    assert from_queries(leaning, pixels, (200, 100), ("bird",), most_iou).corners.tolist() == [pytest.approx(expected)]
