@@ -79,6 +79,8 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         for recordings in (RECORDINGS // 10, RECORDINGS):
             write_set(folder := Path(scratch, str(recordings)), recordings)
+            if recordings < RECORDINGS:  # librosa compiles on its first use, which would flatter the larger set
+                measured(folder, ["backbone=test_resnet", "batch_size=2"], 1)
             start_s, step_s, peak_mb = measured(folder, ["backbone=test_resnet"], 4)
             print(f"{recordings:,} recordings: start-up {start_s:.1f} CPU s, {step_s:.2f} a step, {peak_mb:.0f} MB")
         clip_s = measured(Path(scratch, str(RECORDINGS // 10)), ["batch_size=8"], 2)[1] / 8

@@ -2,8 +2,8 @@
 
 python benchmarks/identify_speed.py --model RUN VIDEO... [--timed-frames 20]
 
-Our side is the whole command, with start-up and sound. The other decodes every frame, classifies the first
-`--timed-frames`, and scales that time to all of them. Both use one thread.
+Our side is the whole command, with start-up and sound, at the median of three. The other decodes every frame,
+classifies the first `--timed-frames`, and scales that time to all of them. Both use one thread.
 """
 
 import argparse
@@ -30,9 +30,8 @@ def main() -> None:
     eye = open_eye(options.model, "cpu")
     for path in options.videos:
         with TemporaryDirectory() as out:
-            ours = fieldmark(
-                "identify", path, "--model", options.model, "--out", Path(out, "out.csv"), "--device", "cpu"
-            )
+            command = ("identify", path, "--model", options.model, "--out", Path(out, "out.csv"), "--device", "cpu")
+            ours = sorted((fieldmark(*command) for _ in range(3)), key=lambda cost: cost.cpu_s)[1]
         began, seeing_s, frames = time.process_time(), [], 0
         with av.open(path) as video:
             seconds = video.duration / av.time_base
