@@ -26,8 +26,8 @@ class Picture(Figure):
         self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
         return buffer.getvalue()
 
-    def save(self, path: Path) -> None:
-        with replacing(path) as draft, warnings.catch_warnings():
+    def save(self, path: Path | str) -> None:
+        with replacing(Path(path)) as draft, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
             self.savefig(draft, dpi=100)
 
