@@ -16,10 +16,11 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/python src/main.py demo
 
-# mypy cannot follow the editable install from configs.py, so it reads src through a link with the package's name.
+# mypy and import-linter cannot follow the editable install, so they read src through a link with the package's name.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/linked && ln -sfn ../../src .venv/linked/fieldmark
 	MYPYPATH=.venv/linked $(BIN)/mypy -p fieldmark -m configs -m params
+	PYTHONPATH=.venv/linked $(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -8,11 +8,11 @@ DIR is laid out like Cornell's data, with extra recordings and a solution. Finis
 import argparse
 from pathlib import Path
 
-from fieldmark.evaluate import FIGURES, evaluate_models
+from fieldmark.common.storage import read_json
+from fieldmark.evaluate import METRICS, evaluate_models
 from fieldmark.project import load_config, load_paths
-from fieldmark.pseudo_label import write_pseudo_labels
 from fieldmark.run_audio import train_audio
-from fieldmark.storage import read_json
+from fieldmark.training.pseudo_label import write_pseudo_labels
 
 VOICE_CHANGES = ("denoise_p", "mask_p", "pitch", "stretch", "colour_db", "reverb_p", "bandwidth_p")
 
@@ -44,7 +44,7 @@ def main() -> None:
             write_pseudo_labels([options.data / "extra_audio"], [options.out / "no_extra"], clips, min_score=0.4)
         if not (run / "run.json").is_file():
             train_audio(load_config("laptop", [f"epochs={options.epochs}", *changes]), load_paths(options.data), run)
-        if not (result := run / "evaluation" / FIGURES).is_file():
+        if not (result := run / "evaluation" / METRICS).is_file():
             evaluate_models([run], options.data, result.parent)
         figures = read_json(result)
         lines.append(f"{name:<24}{figures['cmap']:>7.3f}{figures['macro_auc']:>7.3f}")

@@ -13,11 +13,12 @@ from tempfile import TemporaryDirectory
 import torch
 from measure import fieldmark
 
-from fieldmark.box_metrics import coco_figures
-from fieldmark.detectors import FIRST_DAY, ExportDetector, open_detector
-from fieldmark.evaluate_boxes import find_all, read_validation
-from fieldmark.export_folder import open_export
-from fieldmark.images import read_photo
+from fieldmark.detect.evaluation import coco_metrics, find_all, read_validation
+from fieldmark.media.images import read_photo
+from fieldmark.models.export_folder import open_export
+from fieldmark.models.exports import ExportDetector
+from fieldmark.models.hub_detector import DEFAULT_DETECTOR
+from fieldmark.models.registry import open_detector
 
 LARGE = (4608, 3456)
 
@@ -26,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--peer", default=FIRST_DAY)
+    parser.add_argument("--peer", default=DEFAULT_DETECTOR)
     parser.add_argument("--peer-size", type=int)
     parser.add_argument("--photos", type=int, default=1000)
     options = parser.parse_args()
@@ -39,7 +40,7 @@ def main() -> None:
         began = time.process_time()
         found = find_all(detector, labelled)
         rates.append(len(found) / (time.process_time() - began))
-        figures = coco_figures(labelled.photos, found, list(labelled.categories))
+        figures = coco_metrics(labelled.photos, found, list(labelled.categories))
         print(
             f"{detector.name}, {detector.size_px} pixels: {rates[-1]:.2f} photos per CPU second, "
             f"AP {figures['ap']:.3f}, AP50 {figures['ap50']:.3f}"

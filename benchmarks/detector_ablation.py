@@ -11,12 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fieldmark.box_metrics import coco_figures
-from fieldmark.detectors import open_detector
-from fieldmark.evaluate_boxes import find_all, read_validation
+from fieldmark.detect.evaluation import coco_metrics, find_all, read_validation
+from fieldmark.detect.training import train_detector
+from fieldmark.models.registry import open_detector
+from fieldmark.models.run_folder import MANIFEST
 from fieldmark.project import load_config, load_paths
-from fieldmark.run_detector import train_detector
-from fieldmark.run_folder import MANIFEST
 
 ARMS = {"neither": (False, False), "blur": (True, False), "branches": (False, True), "both": (True, True)}
 COLUMNS = {
@@ -25,7 +24,7 @@ COLUMNS = {
     "covered (synthetic)": ("covered", None),
     "blurred (synthetic)": ("blurred", None),
 }
-LEAST_SCORE = 0.02  # lower boxes hardly move AP, and would make the resampling slow
+MIN_SCORE = 0.02  # lower boxes hardly move AP, and would make the resampling slow
 
 
 def main() -> None:
@@ -47,12 +46,12 @@ def main() -> None:
             train_detector(load_config(options.config, changes), load_paths(options.data), options.out / arm)
         detector = open_detector(options.out / arm)
         found = {
-            kind: [each.birds(LEAST_SCORE) for each in find_all(detector, labelled, kind)]
+            kind: [each.birds(MIN_SCORE) for each in find_all(detector, labelled, kind)]
             for kind in (None, "covered", "blurred")
         }
         for column, (kind, flag) in COLUMNS.items():
             figures = (
-                coco_figures([photos[at] for at in draw], [found[kind][at] for at in draw], keys, flag=flag)
+                coco_metrics([photos[at] for at in draw], [found[kind][at] for at in draw], keys, flag=flag)
                 for draw in draws
             )
             values[arm, column] = np.array([(each["ap"], each["ap50"]) for each in figures])

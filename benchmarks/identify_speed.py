@@ -16,7 +16,7 @@ import av
 import torch
 from measure import fieldmark
 
-from fieldmark.observer import open_eye
+from fieldmark.identify.identifier import open_image_model
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    eye = open_eye(options.model, "cpu")
+    eye = open_image_model(options.model, "cpu")
     for path in options.videos:
         with TemporaryDirectory() as out:
             command = ("identify", path, "--model", options.model, "--out", Path(out, "out.csv"), "--device", "cpu")
@@ -39,7 +39,7 @@ def main() -> None:
             for frames, frame in enumerate(video.decode(video=0), 1):
                 if frames <= options.timed_frames:
                     before = time.process_time()
-                    eye.see(frame.to_image())
+                    eye.predict(frame.to_image())
                     seeing_s.append(time.process_time() - before)
         every_s = time.process_time() - began - sum(seeing_s) + frames * sorted(seeing_s)[len(seeing_s) // 2]
         print(

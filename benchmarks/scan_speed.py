@@ -19,11 +19,11 @@ import numpy as np
 import soundfile
 from measure import Cost, fieldmark
 
-from fieldmark.audio import Decoder, find_audio, regular_starts, windows
-from fieldmark.export_folder import open_export
+from fieldmark.media.audio import Decoder, find_audio, regular_starts, windows
+from fieldmark.models.export_folder import open_export
 
 RATE_HZ, FILE_S, FILES = 48_000, 600, 6
-LEAST_RATIO = {"wav": 8, "flac": None, "mp3": 5}
+MIN_RATIO = {"wav": 8, "flac": None, "mp3": 5}
 BIRDNET_SPECIES = 6522
 
 
@@ -50,7 +50,7 @@ def scan(source: Path, model: Path, threads: int = 1) -> Cost:
 
 
 def speed(folder: Path, models: list[Path], yardstick: Path, birdnet_files: int) -> None:
-    for kind, target in LEAST_RATIO.items():
+    for kind, target in MIN_RATIO.items():
         files = sorted((folder / kind).iterdir())[:birdnet_files]
         output = subprocess.run([sys.executable, yardstick, *files], check=True, stdout=subprocess.PIPE).stdout
         birdnet = json.loads(output)
@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--parts", default="speed,growth")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        write_hour(options.audio, Path(scratch), list(LEAST_RATIO) if "speed" in options.parts else ["wav"])
+        write_hour(options.audio, Path(scratch), list(MIN_RATIO) if "speed" in options.parts else ["wav"])
         if "speed" in options.parts:
             speed(Path(scratch), options.model, options.yardstick, options.birdnet_files)
         if "growth" in options.parts:

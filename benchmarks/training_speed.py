@@ -23,21 +23,19 @@ from threadpoolctl import threadpool_limits
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils.data import DataLoader, Dataset
 
-from fieldmark import corpus as corpora
 from fieldmark.augment import Noise
-from fieldmark.corpus import Corpus
-from fieldmark.data import Batches, Loader, Seed
-from fieldmark.hardware import Hardware, choose
-from fieldmark.journal import log
+from fieldmark.common.hardware import Hardware, choose
+from fieldmark.common.logging import log
+from fieldmark.data import Batches, Corpus, Loader, Seed, prepare_corpus
+from fieldmark.formats.training_data import read_collection
 from fieldmark.model_zoo import AudioNetwork
-from fieldmark.objectives import union_mixup
 from fieldmark.project import load_config, load_paths
-from fieldmark.recipes import CropRecipe
 from fieldmark.schema import AudioConfig
 from fieldmark.train import Schedule, fit
-from fieldmark.training_data import read_collection
+from fieldmark.training.losses import union_mixup
+from fieldmark.training.recipes import CropRecipe
 
-LEAST_RATIO, LEAST_LOADER_CLIPS_PER_S = 2.0, 300
+MIN_RATIO, MIN_LOADER_CLIPS_PER_S = 2.0, 300
 SEED = Seed(0, None)
 
 
@@ -90,7 +88,7 @@ def train_ours(
     config: AudioConfig, corpus: Corpus, hardware: Hardware, batches: Batches, mark: Callable[[], dict]
 ) -> None:
     network = AudioNetwork(config, len(corpus.species)).on(hardware.device)
-    examples, _, objective = CropRecipe(config, corpus).course(corpus.items, SEED, network.head.in_features)
+    examples, _, objective = CropRecipe(config, corpus).dataset_and_loss(corpus.items, SEED, network.head.in_features)
     schedule = Schedule(epochs=batches.epochs, steps_per_epoch=len(batches.starts), learning_rate=1e-3, warmup=0)
     loader = Loader(examples, batches, hardware)
     fit(network, objective, loader, schedule, mark, hardware=hardware, seed=SEED)
@@ -111,7 +109,7 @@ def clips_per_s(trainer: Callable, config: AudioConfig, corpus: Corpus) -> float
 
 
 def loader_clips_per_s(config: AudioConfig, corpus: Corpus) -> float:
-    examples, count, _ = CropRecipe(config, corpus).course(corpus.items, SEED, 0)
+    examples, count, _ = CropRecipe(config, corpus).dataset_and_loss(corpus.items, SEED, 0)
     torch.set_num_threads(1)
     with threadpool_limits(1):
         for _ in range(2):  # the first pass warms the disk cache
@@ -130,7 +128,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     config, paths = (replace(load_config(options.config, options.set), pretrained=False), load_paths(options.data))
     collection = read_collection(paths, extra=config.extra, needs_noise=True)
-    corpus = corpora.prepare(collection, config.front_end.rate_hz, paths.cache, {})
+    corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, {})
     hardware = choose(config.device, config.precision)
 
     speeds: dict[Callable, list[float]] = {train_original: [], train_ours: []}
@@ -142,9 +140,9 @@ def main(arguments: Sequence[str]) -> None:
     unit = "CPU second" if hardware.device == "cpu" else "second"
     print(f"{config.backbone}, batches of {config.batch_size}, {hardware}, torch {torch.__version__}")
     print(f"the original's way  {original:8.1f} clips per {unit}")
-    print(f"fieldmark           {ours:8.1f} clips per {unit}: {ours / original:.2f} times (target {LEAST_RATIO:g})")
-    print(f"one loader worker   {loader:8.1f} clips per CPU second (target {LEAST_LOADER_CLIPS_PER_S})")
-    if ours / original < LEAST_RATIO or loader < LEAST_LOADER_CLIPS_PER_S:
+    print(f"fieldmark           {ours:8.1f} clips per {unit}: {ours / original:.2f} times (target {MIN_RATIO:g})")
+    print(f"one loader worker   {loader:8.1f} clips per CPU second (target {MIN_LOADER_CLIPS_PER_S})")
+    if ours / original < MIN_RATIO or loader < MIN_LOADER_CLIPS_PER_S:
         sys.exit("A target was missed.")
 
 

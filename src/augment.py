@@ -1,4 +1,4 @@
-"""The published augmentation: where to crop, and the noise to add."""
+"""Augmentation of audio: crops, noise and mixup as published, and the effects of composed scenes."""
 
 import random
 import warnings
@@ -6,10 +6,17 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
+import librosa
 import numpy as np
+import torch
 from audiomentations import AddBackgroundNoise, AddGaussianNoise
+from scipy.signal import lfilter
+from torch import Tensor
 
-from .schema import Augment
+from .schema import Augment, FrontEnd
+
+# --- The published augmentation: where to crop, and the noise to add
+
 
 WHITE_NOISE_STARTS = 2**22
 
@@ -29,7 +36,8 @@ class RelativeGaussianNoise(AddGaussianNoise):
     """The amplitude is a share of the signal's deviation. AddGaussianSNR draws in decibels, which is far weaker."""
 
     def apply(self, samples: np.ndarray, sample_rate: int) -> np.ndarray:
-        white, start = _white_noise(len(samples)), random.randrange(WHITE_NOISE_STARTS)
+        white = _white_noise(len(samples))
+        start = random.randrange(WHITE_NOISE_STARTS)
         return samples + np.float32(self.parameters["amplitude"] * samples.std()) * white[start : start + len(samples)]
 
 
@@ -60,3 +68,80 @@ class Noise:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*too silent")  # a pause in a noise clip is no fault
             return self.background(samples, self.rate_hz)
+
+
+def union_mixup(spectrograms: Tensor, targets: Tensor, partners: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """Both birds can be heard in a mix, so the target is the union of the labels, not their weighted mean."""
+    return torch.lerp(spectrograms[partners], spectrograms, weight), torch.maximum(targets, targets[partners])
+
+
+# --- What distance, terrain and recorders do to mel power (frames, mels), for composed scenes
+
+
+TINY = 1e-20
+MIN_GAIN = 0.05
+
+
+def band_centres_hz(front_end: FrontEnd) -> np.ndarray:
+    return librosa.mel_frequencies(front_end.n_mels + 2, fmin=front_end.fmin_hz, fmax=front_end.fmax_hz)[1:-1]
+
+
+def pitched(power: np.ndarray, centres_hz: np.ndarray, ratio: float) -> np.ndarray:
+    """Every frequency times `ratio`, to the nearest band. Bands that come from outside the range are silent."""
+    bands = len(centres_hz)
+    sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(int)
+    return power[:, sources] * (sources >= 0)
+
+
+def denoised(power: np.ndarray, floor: np.ndarray, times: float) -> np.ndarray:
+    """Without the recording's own steady noise, by which a network could otherwise recognise it."""
+    # Judged on a blurred copy: a gain for each cell alone would leave speckle that no real scene has.
+    around = power[np.r_[0, : len(power) - 1]] + power + power[np.r_[1 : len(power), -1]]
+    around[:, 1:-1] = (around[:, :-2] + around[:, 1:-1] + around[:, 2:]) / 3
+    return power * np.maximum(1 - np.float32(3 * times) * floor / (around + TINY), MIN_GAIN)
+
+
+def colour(rng: np.random.Generator, bands: int, spread_db: float) -> np.ndarray:
+    """A smooth random gain for each band."""
+    knots_db = rng.normal(0, spread_db, 5)
+    return (10 ** (np.interp(np.linspace(0, 4, bands), np.arange(5), knots_db) / 10)).astype(np.float32)
+
+
+def reverberant(power: np.ndarray, decay_frames: float, wet: float) -> np.ndarray:
+    """With an exponential tail that holds `wet` times the sound's energy."""
+    kept = np.exp(-1 / decay_frames)
+    return power + lfilter(*np.array([[0, wet * (1 - kept)], [1, -kept]], np.float32), power, axis=0)
+
+
+def masked(rng: np.random.Generator, power: np.ndarray) -> np.ndarray:
+    """Without a stretch of time and a few bands, so that no single phrase or overtone decides."""
+    kept = power.copy()
+    frames, bands = power.shape
+    length = rng.integers(frames * 2 // 5 + 1)
+    width = rng.integers(bands // 8)
+    kept[rng.integers(frames - length) :][:length] = 0
+    kept[:, rng.integers(bands - width) :][:, :width] *= 0.01
+    return kept
+
+
+def levelled(power: np.ndarray) -> np.ndarray:
+    """At a level of 1 in the bands where birds sing, however much rumble lies below them."""
+    upper = power.mean(axis=0)[power.shape[1] // 5 :]
+    return power / (np.median(upper) + 1e-3 * power.mean() + TINY)
+
+
+def prominence(power: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """A weight for each band, which nearly all goes to those that stand highest above their floor."""
+    # A band that a codec left empty has a floor so low that anything would stand out from it.
+    return np.log1p(power.mean(axis=0) / np.maximum(floor, np.median(floor) / 7)) ** 6
+
+
+def gain_for_snr(bird: np.ndarray, weights: np.ndarray, noise: np.ndarray, snr_db: float) -> float:
+    """Judged in the bands where the bird stands out, so that rumble far below it does not count.
+
+    All have shape (mels,): the mean power of the bird, its `prominence`, and the mean power of the noise.
+    """
+    if not weights.any() or not bird.any():
+        return 0.0
+    log_snr = weights @ (np.log(bird + 1e-6 * bird.max() + TINY) - np.log(noise + TINY)) / weights.sum()
+    return float(10 ** (snr_db / 10) * np.exp(-log_snr))

@@ -7,26 +7,27 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from . import corpus as corpora
-from . import plots, run_folder
-from .audio_cache import Sound
 from .augment import draw_crop_start_s
-from .corpus import Corpus
+from .common import plots
+from .common.hardware import choose_hardware
+from .common.logging import log, progress
+from .common.recordings import Collection
+from .data import Corpus, prepare_corpus
 from .errors import UserError, did_you_mean
-from .hardware import choose
+from .formats.tables import read_table
+from .formats.training_data import read_collection
 from .infer import batches, predict
-from .journal import log, progress
-from .predictor import Predictor
+from .media.audio_cache import Sound
+from .media.spectrogram import Spectrogram
+from .models import run_folder
+from .models.predictor import Predictor
+from .models.run_folder import Run, open_run
+from .models.run_predictor import RunPredictor
 from .project import in_folder, load_paths
-from .recordings import Collection
-from .run_folder import Run, open_run
-from .run_predictor import RunPredictor
 from .schema import Device
-from .spectrogram import Spectrogram
-from .tables import read_table
-from .training_data import read_collection
 
-LONGEST_DRAWN_S, CROPS_DRAWN = 120, 20
+LONGEST_DRAWN_S = 120
+CROPS_DRAWN = 20
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Confidence:
     curves: dict[str, np.ndarray]
     corpus: Corpus
 
-    def plot_peaks(self) -> plots.Picture:
+    def plot_peaks(self) -> plots.Plot:
         peaks: dict[str, list[float]] = {}
         for recording in self.corpus.recordings:
             if recording.key in self.curves:
@@ -49,11 +50,13 @@ class Confidence:
         keys = [each.key for each in self.corpus.recordings if each.extra == extra and each.key in self.curves]
         return max(keys, key=lambda key: np.ptp(drawn := self.curves[key][:LONGEST_DRAWN_S]) * len(drawn), default=None)
 
-    def plot_recording(self, key: str) -> plots.Picture:
+    def plot_recording(self, key: str) -> plots.Plot:
         """Its first two minutes: the spectrogram, the curve, and crops drawn as training draws them."""
         if key not in self.curves:
             raise UserError(f"There is no curve for '{key}'.{did_you_mean(key, self.curves)}")
-        front_end, curve, rng = self.run.config.front_end, self.curves[key], np.random.default_rng(0)
+        front_end = self.run.config.front_end
+        curve = self.curves[key]
+        rng = np.random.default_rng(0)
         sound = self.corpus.items[[each.key for each in self.corpus.recordings].index(key)].sound
         shown = sound.read(0, max(min(sound.samples, LONGEST_DRAWN_S * front_end.rate_hz), front_end.window_samples))
         picture = Spectrogram(front_end)(torch.from_numpy(shown)[None])[0, 0].numpy()
@@ -78,11 +81,12 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
     wanted = tuple(each for each in collection.recordings if each.code in known and folds.get(each.key, "") in usable)
     if not any(folds.get(recording.key) for recording in wanted):
         raise UserError(f"{paths.data} has none of the recordings that {run.folder} held out.")
-    corpus = corpora.prepare(Collection(run.species, wanted), run.config.front_end.rate_hz, paths.cache, {})
+    corpus = prepare_corpus(Collection(run.species, wanted), run.config.front_end.rate_hz, paths.cache, {})
     if trained_on := sum(folds.get(recording.key) == "" for recording in corpus.recordings):
         log.warning(f"every fold trained on {trained_on:,} of the recordings, so their curves are not out of fold")
 
-    hardware, curves = choose(device), {}
+    hardware = choose_hardware(device)
+    curves = {}
     owners = [
         int(folds[each.key]) if folds.get(each.key) else run.folds[at % len(run.folds)]
         for at, each in enumerate(corpus.recordings)

@@ -1,24 +1,34 @@
-"""Training examples and the order that they come in. Every draw derives from seed, fold, epoch and index."""
+"""The training data: folds, datasets and the loader. Every draw derives from seed, fold, epoch and index."""
 
 import os
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.model_selection import StratifiedGroupKFold
 from torch.utils.data import DataLoader, Dataset
 
-from . import team
-from .audio_cache import Sound
 from .augment import Noise, draw_crop_start_s
-from .errors import UserError
-from .hardware import Hardware
-from .machine import usable_cores
+from .common import distributed
+from .common.hardware import Hardware
+from .common.logging import log
+from .common.machine import usable_cores
+from .common.recordings import Collection, Recording
+from .common.species import Species, folded
+from .errors import UserError, some
+from .media import audio_cache
+from .media.audio_cache import Sound
 from .schema import FrontEnd
+
+# --- Datasets, batches and the loader
+
 
 Example = dict[str, np.ndarray]
 ORDER, EXAMPLE, STEP, START = range(4)  # separate streams of random numbers
-MOST_WORKERS = 12
+MAX_WORKERS = 12
 
 
 @dataclass(frozen=True)
@@ -41,19 +51,25 @@ class Labelled:
     model_labelled: bool = False
 
 
-class Crops(Dataset[Example]):
+class CropDataset(Dataset[Example]):
     """The published examples: one noisy crop of each recording per epoch. Indexed by (epoch, index)."""
 
     def __init__(
         self, items: Sequence[Labelled], n_species: int, front_end: FrontEnd, noise: Noise, seed: Seed
     ) -> None:
-        self.items, self.n_species, self.front_end, self.noise, self.seed = (items, n_species, front_end, noise, seed)
+        self.items = items
+        self.n_species = n_species
+        self.front_end = front_end
+        self.noise = noise
+        self.seed = seed
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, key: tuple[int, int]) -> Example:
-        item, rng, front_end = self.items[key[1]], self.seed.rng(EXAMPLE, *key), self.front_end
+        item = self.items[key[1]]
+        rng = self.seed.rng(EXAMPLE, *key)
+        front_end = self.front_end
         start_s = draw_crop_start_s(rng, item.sound.samples / front_end.rate_hz, front_end.window_s, item.curve)
         crop = item.sound.read(round(start_s * front_end.rate_hz), front_end.window_samples)
         target = np.zeros(self.n_species, np.float32)
@@ -65,7 +81,7 @@ class Crops(Dataset[Example]):
 class Batches:
     """The keys of every batch of every epoch, as one stream, so that workers do not idle between epochs.
 
-    A batch is shared out between the team, and a process takes its share in `accumulate` parts.
+    A batch is shared out between the processes, and a process takes its share in `accumulate` parts.
     """
 
     examples: int
@@ -76,10 +92,10 @@ class Batches:
     first_step: int = 0
 
     def __post_init__(self) -> None:
-        if self.batch_size < 2 * self.accumulate * team.size():
+        if self.batch_size < 2 * self.accumulate * distributed.world_size():
             raise UserError(
                 f"batch_size {self.batch_size} does not give two examples to each of {self.accumulate} parts "
-                f"(accumulate) in {team.size()} processes. Raise it, or lower those."
+                f"(accumulate) in {distributed.world_size()} processes. Raise it, or lower those."
             )
 
     @property
@@ -92,7 +108,8 @@ class Batches:
 
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
         first_epoch, done = divmod(self.first_step, len(self.starts))
-        parts, own = self.accumulate * team.size(), self.accumulate * team.rank()
+        parts = self.accumulate * distributed.world_size()
+        own = self.accumulate * distributed.rank()
         for epoch in range(first_epoch, self.epochs):
             order = self.seed.rng(ORDER, epoch).permutation(self.examples)
             for start in self.starts[done if epoch == first_epoch else 0 :]:
@@ -112,9 +129,113 @@ class Loader:
     workers: int | None = None
 
     def from_step(self, step: int) -> DataLoader[Any]:
-        device, workers = self.hardware.device, self.workers
+        device = self.hardware.device
+        workers = self.workers
         if workers is None:
             sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            workers = 0 if device == "cpu" else min(usable_cores() // sharing, MOST_WORKERS)
+            workers = 0 if device == "cpu" else min(usable_cores() // sharing, MAX_WORKERS)
         batches = replace(self.batches, first_step=step)
         return DataLoader(self.examples, batch_sampler=batches, num_workers=workers, pin_memory=device == "cuda")
+
+
+# --- A collection made ready to train on: decoded, with what could not be read set aside
+
+
+MAX_PROBLEMS_SHOWN = 10
+NO_FILE = "it is listed, but there is no such file"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """`items` lines up with `recordings`. `problems` are rows of file, `skipped` or `partial`, and cause."""
+
+    species: tuple[Species, ...]
+    recordings: list[Recording]
+    items: list[Labelled]
+    noise: list[Sound]
+    problems: list[tuple[str, str, str]]
+    negatives: list[Labelled]
+
+
+def prepare_corpus(
+    collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True
+) -> Corpus:
+    listed = (*collection.recordings, *collection.negatives)
+    files = [recording.path for recording in listed if recording.path]
+    sounds, failures = audio_cache.prepare([*files, *collection.noise], rate_hz, cache)
+    problems = [(each.key, "skipped", NO_FILE) for each in listed if each.path is None]
+    problems += [(str(path), "skipped", cause) for path, cause in failures.items()]
+    problems += [(str(path), "partial", sound.problem) for path, sound in sounds.items() if sound.problem]
+    for file, status, cause in problems[:MAX_PROBLEMS_SHOWN]:
+        log.warning(f"{'left out' if status == 'skipped' else 'used with care:'} {file}: {cause}")
+    if len(problems) > MAX_PROBLEMS_SHOWN:
+        log.warning(f"{len(problems):,} files in all had problems; a run lists them in skipped.csv")
+
+    columns = {species.code: column for column, species in enumerate(collection.species)}
+    recordings = []
+    items = []
+    for each in collection.recordings:
+        if each.path and each.path in sounds:
+            secondary = tuple(columns[code] for code in each.secondary if code in columns)
+            recordings.append(each)
+            items.append(
+                Labelled(sounds[each.path], columns[each.code], secondary, curves.get(each.key), each.model_labelled)
+            )
+    if sum(not recording.extra for recording in recordings) < 2:
+        raise UserError(
+            "Fewer than two recordings could be read. Each belongs at <audio folder>/<species code>/<file name>, "
+            f"such as {collection.recordings[0].key}.wav."
+        )
+    if warn_of_absent and (silent := columns.keys() - {recording.code for recording in recordings}):
+        log.warning(f"no recordings, so the model will not learn: {some(sorted(silent))}")
+    noise = [sounds[path] for path in collection.noise if path in sounds]
+    negatives = [
+        Labelled(sounds[each.path], columns[each.code]) for each in collection.negatives if each.path in sounds
+    ]
+    return Corpus(collection.species, recordings, items, noise, problems, negatives)
+
+
+# --- Cross-validation folds
+
+
+NEVER_VALIDATED = -1
+
+
+def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by_recordist: bool) -> np.ndarray:
+    """Each recording's fold, stratified by species.
+
+    Extra recordings are never validated on. Nor is a species' only recording, or only recordist, so that
+    every network has trained on every species.
+    """
+    codes = np.array([recording.code for recording in recordings])
+    groups = np.array([(by_recordist and folded(each.recordist)) or each.key for each in recordings])
+    main = np.flatnonzero([not recording.extra for recording in recordings])
+    folds = np.full(len(recordings), NEVER_VALIDATED)
+    if len(set(groups[main])) >= n_folds:
+        split = _by_group if by_recordist and len(set(groups[main])) < len(main) else _dealt
+        folds[main] = split(codes[main], groups[main], n_folds, seed)
+    for code in np.unique(codes):
+        if len(set(folds[codes == code])) == 1:
+            folds[codes == code] = NEVER_VALIDATED
+    if not set(range(n_folds)) <= set(folds):
+        what = "recordists" if by_recordist else "recordings"
+        raise UserError(f"There are too few {what} for {n_folds} folds. Lower n_folds, or --set folds=none.")
+    return folds
+
+
+def _dealt(codes: np.ndarray, _groups: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    """Dealt like cards. scikit-learn's splitter refuses a collection in which every species is small."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(codes)), codes))
+    return np.argsort(order) % n_folds
+
+
+def _by_group(codes: np.ndarray, groups: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    if np.unique(codes, return_counts=True)[1].max() < n_folds:
+        return np.unique(groups, return_inverse=True)[1] % n_folds
+    folds = np.empty(len(codes), int)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        splits = StratifiedGroupKFold(n_folds, shuffle=True, random_state=seed).split(codes, codes, groups)
+        for fold, (_, held_out) in enumerate(splits):
+            folds[held_out] = fold
+    return folds

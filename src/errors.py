@@ -15,11 +15,11 @@ def did_you_mean(typed: str, names: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
-def some(names: Iterable[object], most: int = 8) -> str:
+def some(names: Iterable[object], limit: int = 8) -> str:
     """The first few names, and how many more there are."""
     texts = [str(name) for name in names]
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + more
+    more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more
 
 
 def first_line(error: BaseException) -> str:

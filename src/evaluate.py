@@ -1,20 +1,78 @@
-"""The `evaluate` job: how well models do on labelled soundscapes, overall and for each species."""
+"""The `evaluate` job: the metrics of models on labelled soundscapes, overall and for each species."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from math import isnan, nan
 from pathlib import Path
 
 import numpy as np
 
-from . import metrics, plots
-from .answers import Answers
-from .hearing import Hearing, hear_labelled
-from .journal import log
-from .recordings import NOCALL, ROW_S
-from .run_folder import BY_SPECIES, CONFUSION, FIGURES
+from .common import metrics, plots
+from .common.logging import log, progress
+from .common.recordings import NOCALL, ROW_S, Soundscape
+from .common.storage import check_writable, digest, write_json
+from .errors import UserError
+from .formats.soundscape_labels import read_labelled
+from .formats.tables import write_table
+from .formats.training_data import listed_species
+from .infer import Ensemble, FileScores, open_ensemble
+from .models.run_folder import BY_SPECIES, CONFUSION, METRICS, METRICS_FORMAT
+from .postprocess import Answers, join_answers
 from .schema import Device
-from .storage import check_writable, write_json
-from .tables import write_table
+
+# --- Labelled soundscapes, scored once, so that any post-processing can be judged on them
+
+
+@dataclass(frozen=True)
+class LabelledScores:
+    """`truth` is (rows, species). `file_of_row` and `is_window` are (rows,). `labels_id` tells label sets apart."""
+
+    ensemble: Ensemble
+    files: list[tuple[Soundscape, FileScores]]
+    truth: np.ndarray
+    file_of_row: np.ndarray
+    is_window: np.ndarray
+    labels_id: str
+
+    def answers(self, ensemble: Ensemble) -> Answers:
+        return join_answers([ensemble.answer(soundscape, file_scores) for soundscape, file_scores in self.files])
+
+
+def predict_labelled(
+    models: Sequence[Path | str],
+    data: Path,
+    *,
+    labels: Path | None,
+    label_column: str | None,
+    species_list: Path | None,
+    changes: Mapping[str, object] | None,
+    device: Device,
+) -> LabelledScores:
+    labelled = read_labelled(data, labels, label_column)
+    ensemble = open_ensemble(
+        models, listed=listed_species(data), species_list=species_list, changes=changes, device=device
+    )
+    asked = [(at, row) for at, soundscape in enumerate(labelled.soundscapes) for row in soundscape.rows]
+    truth = labelled.truth([row.row_id for _, row in asked], ensemble.species)
+    file_scores = [
+        ensemble.predict_file(each, "it is left out")
+        for each in progress(labelled.soundscapes, what="Scoring", unit="file")
+    ]
+    if not any(file_scores):
+        raise UserError("None of the labelled soundscapes could be read.")
+    kept = np.array([file_scores[at] is not None for at, _ in asked])
+    return LabelledScores(
+        ensemble,
+        [(soundscape, scores) for soundscape, scores in zip(labelled.soundscapes, file_scores, strict=True) if scores],
+        truth[kept],
+        np.array([at for at, _ in asked])[kept],
+        np.array([row.end_s is not None for _, row in asked])[kept],
+        digest(sorted((row_id, sorted(names)) for row_id, names in labelled.labels.items())),
+    )
+
+
+# --- Metrics, tables and plots
+
 
 PRECISION_RECALL = "precision_recall.png"
 TITLES = {
@@ -38,10 +96,10 @@ def evaluate_models(
     postprocess: Mapping[str, object] | None = None,
     device: Device = "auto",
 ) -> dict[str, float]:
-    """Write figures, a per-species table and plots into the folder `out`. NaN marks an undefined figure."""
+    """Write metrics, a per-species table and plots into the folder `out`. NaN marks an undefined metric."""
     out = Path(out)
-    check_writable(out / FIGURES)
-    hearing = hear_labelled(
+    check_writable(out / METRICS)
+    scored = predict_labelled(
         models,
         Path(data),
         labels=labels,
@@ -50,33 +108,34 @@ def evaluate_models(
         changes=postprocess,
         device=device,
     )
-    answers = hearing.answers(hearing.ensemble)
-    overall = figures(hearing, answers)
-    tuned_here = hearing.ensemble.tuned_on == hearing.labels_id
+    answers = scored.answers(scored.ensemble)
+    overall = compute_metrics(scored, answers)
+    tuned_here = scored.ensemble.tuned_on == scored.labels_id
     if tuned_here:
         log.warning(
-            "the post-processing was tuned on these labels, so these figures flatter it; `tune` cross-validates"
+            "the post-processing was tuned on these labels, so these metrics flatter it; `tune` cross-validates"
         )
-    log.info(f"{len(hearing.truth):,} rows of {len(hearing.files):,} files, {len(hearing.ensemble.species):,} species")
+    log.info(f"{len(scored.truth):,} rows of {len(scored.files):,} files, {len(scored.ensemble.species):,} species")
     for name, value in overall.items():
         log.info(f"  {TITLES[name]:<48}{'undefined' if isnan(value) else f'{value:.3f}'}")
 
-    _write_species(hearing, answers, out)
+    _write_species(scored, answers, out)
     document = {
         **{name: None if isnan(value) else value for name, value in overall.items()},
-        "rows": len(hearing.truth),
-        "models": [predictor.name for predictor in hearing.ensemble.listener.predictors],
-        "postprocess": vars(hearing.ensemble.postprocess),
+        "rows": len(scored.truth),
+        "models": [predictor.name for predictor in scored.ensemble.scorer.predictors],
+        "postprocess": vars(scored.ensemble.postprocess),
         "tuned_on_these_labels": tuned_here,
     }
-    write_json(out / FIGURES, document)
-    log.info(f"Wrote {FIGURES}, {BY_SPECIES} and plots to {out}")
+    write_json(out / METRICS, METRICS_FORMAT, document)
+    log.info(f"Wrote {METRICS}, {BY_SPECIES} and plots to {out}")
     return overall
 
 
-def figures(hearing: Hearing, answers: Answers) -> dict[str, float]:
+def compute_metrics(scored: LabelledScores, answers: Answers) -> dict[str, float]:
     """F1 counts every row. The others count 5 s rows, not those about a whole file."""
-    truth, windows = hearing.truth, hearing.is_window
+    truth = scored.truth
+    windows = scored.is_window
     alarms = answers.chosen[windows & ~truth.any(axis=1)]
     return {
         "row_f1": metrics.row_f1(truth, answers.chosen),
@@ -88,9 +147,12 @@ def figures(hearing: Hearing, answers: Answers) -> dict[str, float]:
     }
 
 
-def _write_species(hearing: Hearing, answers: Answers, out: Path) -> None:
-    species, windows = hearing.ensemble.species, hearing.is_window
-    truth, chosen, probabilities = (hearing.truth[windows], answers.chosen[windows], answers.probabilities[windows])
+def _write_species(scored: LabelledScores, answers: Answers, out: Path) -> None:
+    species = scored.ensemble.species
+    windows = scored.is_window
+    truth = scored.truth[windows]
+    chosen = answers.chosen[windows]
+    probabilities = answers.probabilities[windows]
     precision, recall = metrics.precision_recall(truth, chosen)
     columns = {
         "species_code": [each.code for each in species],
@@ -100,14 +162,16 @@ def _write_species(hearing: Hearing, answers: Answers, out: Path) -> None:
         "precision": precision.tolist(),
         "recall": recall.tolist(),
         "average_precision": metrics.average_precisions(truth, probabilities).tolist(),
-        "threshold": hearing.ensemble.thresholds.tolist(),
+        "threshold": scored.ensemble.thresholds.tolist(),
     }
     write_table(out / BY_SPECIES, list(columns), zip(*columns.values(), strict=True))
 
     involved = (truth | chosen).sum(axis=0)
-    busiest = np.argsort(-involved, kind="stable")[: plots.MOST_SPECIES_DRAWN]
+    busiest = np.argsort(-involved, kind="stable")[: plots.MAX_SPECIES_DRAWN]
     drawn = np.sort(busiest[involved[busiest] > 0])
     names = [str(species[at]) for at in drawn]
-    truth, chosen, probabilities = truth[:, drawn], chosen[:, drawn], probabilities[:, drawn]
+    truth = truth[:, drawn]
+    chosen = chosen[:, drawn]
+    probabilities = probabilities[:, drawn]
     plots.precision_recall(names, truth, probabilities, precision[drawn], recall[drawn]).save(out / PRECISION_RECALL)
     plots.confusion([*names, NOCALL], metrics.confusions(truth, chosen)).save(out / CONFUSION)

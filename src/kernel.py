@@ -1,23 +1,37 @@
-"""What the Kaggle notebook does: find its inputs, submit, and rehearse while the test audio is hidden."""
+"""The Kaggle notebook's work, and the `bundle` job that packs what it needs."""
 
+import shutil
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from . import birdclef, cornell
-from .audio import find_audio
-from .ensemble import Ensemble
+from .common.logging import log
+from .common.recordings import Soundscape
+from .common.storage import Format, check_folder_free, read_json, replacing_folder, write_json, write_text
 from .errors import UserError, did_you_mean, some
-from .journal import log
-from .recordings import Soundscape
-from .storage import read_json
+from .formats import birdclef, cornell
+from .infer import Ensemble
+from .media.audio import find_audio
+from .models.registry import find_model
+from .project import USER_FILES, shipped
 from .submit import Submission, write_submission
 
-BUNDLE_MANIFEST, MODELS = "fieldmark_bundle.json", "models"
+# --- The kernel: find the inputs, submit, and rehearse while the test audio is hidden
+
+
+BUNDLE_MANIFEST = "fieldmark_bundle.json"
+MODELS = "models"
 DEEPEST_MOUNT = 4  # input/<name>, or input/datasets/<owner>/<name>, and a folder that was uploaded whole
 REHEARSAL_FOLDERS = ("example_test_audio", "*soundscapes", "train_audio", "audio")  # the likest first
-REHEARSAL_S, REHEARSAL_AUDIO_S = 60, 1800  # whichever is reached first
+# A rehearsal ends at whichever is reached first.
+REHEARSAL_S = 60
+REHEARSAL_AUDIO_S = 1800
+BUNDLE_FORMAT = Format("bundle")
 
 
 def run_kernel(
@@ -36,7 +50,7 @@ def run_kernel(
     root = Path(input_folder)
     bundle = _attached(root, "bundle that `fieldmark bundle` wrote", lambda at: (at / BUNDLE_MANIFEST).is_file())
     data = _attached(root, "competition", _is_competition)
-    held = read_json(bundle / BUNDLE_MANIFEST)["models"]
+    held = read_json(bundle / BUNDLE_MANIFEST, BUNDLE_FORMAT)["models"]
     names = [models] if isinstance(models, str) else models or held
     if unknown := [name for name in names if name not in held]:
         raise UserError(f"The bundle has no model '{unknown[0]}'.{did_you_mean(unknown[0], held)} It has {some(held)}.")
@@ -73,8 +87,8 @@ def _rehearse(ensemble: Ensemble, data: Path, test_hours: float, deadline_s: flo
     timings: list[tuple[float, float]] = []
     for file in _other_audio(data):
         began = time.perf_counter()
-        if heard := ensemble.hear(Soundscape(file.name, file, ()), "the rehearsal passes over it"):
-            timings.append((time.perf_counter() - began, heard.duration_s))
+        if file_scores := ensemble.predict_file(Soundscape(file.name, file, ()), "the rehearsal passes over it"):
+            timings.append((time.perf_counter() - began, file_scores.duration_s))
         # The first file pays for starting the device, so it counts only if there is no other.
         spent_s, audio_s = (sum(timing[at] for timing in timings[1:] or timings) for at in (0, 1))
         if len(timings) > 1 and (spent_s > REHEARSAL_S or audio_s > REHEARSAL_AUDIO_S):
@@ -89,3 +103,80 @@ def _rehearse(ensemble: Ensemble, data: Path, test_hours: float, deadline_s: flo
     )
     if deadline_s is not None and projected_s > deadline_s:
         log.warning(f"that is past the deadline of {deadline_s / 60:,.0f} min, so the scoring run will drop networks")
+
+
+# --- The bundle: a Kaggle data set from which the kernel runs with no network
+
+
+NOTEBOOK = "kaggle_kernel.ipynb"
+WHEELS = "wheels"
+KAGGLE_PYTHON = "3.12"
+KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
+KAGGLE_LACKS = ("av>=18", "resnest==0.0.5", "beautifulsoup4", "soupsieve")  # or may lack
+
+
+def write_bundle(
+    models: Sequence[Path | str], out: Path | str, *, wheels: bool = True, overwrite: bool = False
+) -> Path:
+    """Copy the package, `models` and the kernel notebook into `out`, with the `wheels` that Kaggle lacks."""
+    out = Path(out)
+    sources = [Path(model).expanduser() for model in models]
+    check_folder_free(out, BUNDLE_MANIFEST, overwrite=overwrite)
+    contents = [find_model(source).bundled() for source in sources]
+    if inside := [source for source in sources if source.resolve().is_relative_to(out.resolve())]:
+        raise UserError(f"Writing {out} would replace the model {inside[0]}. Choose another --out.")
+    with replacing_folder(out) as draft:
+        (draft / WHEELS).mkdir()
+        _pack_package(draft / WHEELS)
+        if wheels:
+            needed = dict.fromkeys(name for model in contents for name in model.requirements)
+            _download([*KAGGLE_LACKS, *needed], draft / WHEELS)
+        else:
+            log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(KAGGLE_LACKS)}")
+        names: list[str] = []
+        for model in contents:
+            names.append(model.name if model.name not in names else f"{model.name}_{len(names) + 1}")
+            for relative, file in model.files.items():
+                (copy := draft / MODELS / names[-1] / relative).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+        shutil.copyfile(shipped(f"notebooks/{NOTEBOOK}"), draft / NOTEBOOK)
+        write_json(draft / BUNDLE_MANIFEST, BUNDLE_FORMAT, {"models": names})
+    size_mb = sum(file.stat().st_size for file in out.rglob("*")) / 1e6
+    log.info(f"Wrote {out} ({size_mb:,.0f} MB) with the models {', '.join(names)}")
+    log.info(
+        f"Upload it as a Kaggle data set, import {NOTEBOOK} as a notebook, and attach both it and the competition."
+    )
+    return out
+
+
+def _pack_package(folder: Path) -> None:
+    """From the modules that are running, which an installed package has too, unlike a pyproject.toml."""
+    release = version("fieldmark")
+    with TemporaryDirectory() as scratch:
+        package = Path(scratch, "fieldmark")
+        info = Path(scratch, f"fieldmark-{release}.dist-info")
+        shutil.copytree(Path(__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__", "defaults", ".*"))
+        (package / "defaults").mkdir()
+        for name in USER_FILES:
+            shutil.copyfile(shipped(name), package / "defaults" / name)
+        write_text(info / "METADATA", f"Metadata-Version: 2.1\nName: fieldmark\nVersion: {release}\n")
+        write_text(info / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        _run_module("The package could not be packed", "wheel", "pack", scratch, "--dest-dir", str(folder))
+
+
+def _download(requirements: Sequence[str], folder: Path) -> None:
+    log.info(f"Downloading wheels for Kaggle's Python {KAGGLE_PYTHON}: {', '.join(requirements)}")
+    _run_module(
+        "The wheels could not be downloaded (--skip-wheels does without)",
+        *("pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--implementation=cp"),
+        f"--python-version={KAGGLE_PYTHON}",
+        *(f"--platform={platform}" for platform in KAGGLE_PLATFORMS),
+        f"--dest={folder}",
+        *requirements,
+    )
+
+
+def _run_module(failure: str, *arguments: str) -> None:
+    result = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise UserError(f"{failure}: {(result.stderr.strip().splitlines() or ['no reason given'])[-1]}")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 if __name__ == "__main__":
     here = Path(__file__).resolve().parent
+    # Python puts this folder first, where `evaluate` or `models` would hide an installed package of that name.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     installed = find_spec("fieldmark")
     if installed is None or installed.origin is None:
         sys.exit(

@@ -1,24 +1,245 @@
-"""The network for sound."""
+"""The audio network, its backbones, and the pretrained weights that they start from."""
 
-from typing import Any
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
+import resnest.torch
+import timm
 import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save
+from timm.layers import resample_abs_pos_embed
+from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
-from .backbones import Backbone
-from .errors import UserError, first_line
+from .common.storage import replacing
+from .errors import UserError, did_you_mean, first_line, some
 from .schema import AudioConfig
-from .weight_files import Weights
+
+# --- Weights, between networks and files
+
+
+Weights = dict[str, Tensor]
+
+
+def read_weights(path: Path) -> Weights:
+    """Tensors from a safetensors or torch file. Nothing in the file is ever run."""
+    if not path.is_file():
+        raise UserError(f"There is no weights file {path}.")
+    stored: object
+    try:
+        if path.suffix == ".safetensors":
+            stored = load_file(path)
+        else:
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # a damaged pickle or archive can fail in any way
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors. Only plain state dicts are loaded, "
+            "as torch.save(model.state_dict(), FILE) or safetensors writes them."
+        ) from None
+    if isinstance(stored, Mapping):
+        stored = stored.get("state_dict", stored.get("model", stored))
+    if not isinstance(stored, Mapping) or not all(isinstance(each, Tensor) for each in stored.values()):
+        raise UserError(f"{path} is not a state dict: a mapping from names to tensors.")
+    return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}
+
+
+def load_into(module: nn.Module, weights: Weights, path: Path, backbone: str) -> None:
+    """Load every tensor, or say which do not fit."""
+    expected = module.state_dict()
+    problems = {
+        "it lacks": [name for name in expected if name not in weights and "num_batches_tracked" not in name],
+        "it also has": sorted(weights.keys() - expected.keys()),
+        "other shapes for": [
+            name for name in expected if name in weights and weights[name].shape != expected[name].shape
+        ],
+    }
+    if found := [f"{problem} {some(names, 2)}" for problem, names in problems.items() if names]:
+        raise UserError(f"{path} does not fit {backbone}: {'; '.join(found)}.")
+    module.load_state_dict(weights, strict=False)
+
+
+def write_weights(path: Path, module: nn.Module) -> None:
+    # Copies, because networks may share one tensor under two names.
+    tensors = {
+        name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in module.state_dict().items()
+    }
+    with replacing(path, durable=True) as draft:
+        draft.write_bytes(save(tensors))
+
+
+# --- Vision transformers in the layout of `transformers`, as the same networks in timm
+
+
+HUB_WEIGHTS_FILE = "model.safetensors"
+IN_TIMM = {
+    "google/vit-base-patch16-224": "vit_base_patch16_224.orig_in21k_ft_in1k",
+    "facebook/dinov2-small": "vit_small_patch14_dinov2.lvd142m",
+    "facebook/dinov2-base": "vit_base_patch14_dinov2.lvd142m",
+    "facebook/dinov2-large": "vit_large_patch14_dinov2.lvd142m",
+}
+RENAMED = {
+    r"^(vit|dinov2)\.": "",
+    r"^embeddings\.cls_token": "cls_token",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^encoder\.layer": "blocks",
+    r"^layernorm": "norm",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"attention\.output\.dense": "attn.proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+}
+QUERY = "attention.attention.query"
+
+
+def as_timm_weights(weights: Weights, backbone: Any) -> Weights:
+    """Under timm's names, with positions for the backbone's own grid. Other networks' weights pass unchanged."""
+    if any(QUERY in name for name in weights):
+        weights = _renamed(weights)
+    own = getattr(backbone, "pos_embed", None)
+    if isinstance(own, torch.Tensor) and own.ndim == 3 and weights.get("pos_embed", own).shape != own.shape:
+        extra = own.shape[1] - backbone.patch_embed.num_patches
+        grid = backbone.patch_embed.grid_size
+        weights["pos_embed"] = resample_abs_pos_embed(weights["pos_embed"], grid, num_prefix_tokens=extra)
+    return weights
+
+
+def _renamed(weights: Weights) -> Weights:
+    renamed = {}
+    for name, tensor in weights.items():
+        if QUERY in name:
+            tensor = torch.cat([weights[name.replace("query", part)] for part in ("query", "key", "value")])
+            name = name.replace(QUERY, "attn.qkv")
+        for old, new in RENAMED.items():
+            name = re.sub(old, new, name)
+        if not re.search(r"attention\.attention\.|mask_token|^pooler\.", name):
+            renamed[name] = tensor
+    return renamed
+
+
+# --- Backbones by name, and their pretrained weights
+
+
+RESNEST = "resnest50_fast_1s1x64d"  # the one published network that timm lacks
+
+# Its advice about tokens and retries would bury the one message that says what to do.
+logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+class Start(Protocol):
+    """The fields of a config that say what a network starts from."""
+
+    @property
+    def backbone(self) -> str: ...
+    @property
+    def pretrained(self) -> bool: ...
+    @property
+    def weights(self) -> str | None: ...
+
+
+def describe_start(start: Start) -> tuple[str, ...]:
+    origin = f", from {Path(start.weights).name}" if start.weights else ""
+    return (start.backbone + origin,) if start.pretrained else ()
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """`size` is the pictures' height and width. `prefix` leads the config's fields in messages."""
+
+    name: str
+    channels: int
+    size: tuple[int, int]
+    prefix: str = ""
+
+    def build(self) -> Any:
+        """With random weights. It returns pooled features."""
+        check_backbone(self.name)
+        if self.name == RESNEST and self.channels != 3:
+            raise UserError(f"{RESNEST} takes only the published front end. timm's resnest50d takes any.")
+        try:
+            return self._create(pretrained=False)
+        except Exception as error:  # each architecture has its own errors
+            raise UserError(f"{self.name} cannot be built for pictures of this size: {first_line(error)}") from None
+
+    def starting_weights(self, start: Start, *, option: str = "weights") -> Weights | None:
+        """From the file that `start` names, or from the publisher; None for a random start."""
+        if not start.pretrained:
+            return None
+        if start.weights:
+            return self._from_file(Path(start.weights).expanduser())
+        try:
+            if self.name not in IN_TIMM:
+                return self._create(pretrained=True).state_dict()
+            path = Path(hf_hub_download(self.name, HUB_WEIGHTS_FILE))
+        except Exception as error:  # hubs and HTTP clients each have their own errors
+            raise UserError(
+                f"The pretrained weights of {self.name} could not be downloaded ({type(error).__name__}). Give a local "
+                f"copy with --set {self.prefix}{option}=FILE, or start from random ones with "
+                f"--set {self.prefix}pretrained=false."
+            ) from None
+        return self._from_file(path)
+
+    def _create(self, *, pretrained: bool, **options: Any) -> nn.Module:
+        if self.name == RESNEST:
+            network = resnest.torch.resnest50_fast_1s1x64d(pretrained=pretrained)
+            network.fc = nn.Identity()
+            return network
+        name = timm_name(self.name)
+        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            options["img_size"] = self.size
+        return timm.create_model(name, pretrained, num_classes=0, in_chans=self.channels, **options)
+
+    def _from_file(self, path: Path) -> Weights:
+        path = path / HUB_WEIGHTS_FILE if path.is_dir() else path
+        backbone = self.build()
+        weights = {name.removeprefix("backbone."): tensor for name, tensor in read_weights(path).items()}
+        weights = as_timm_weights(weights, backbone)
+        expected = backbone.state_dict()
+        for name in expected.keys() & weights.keys():
+            if expected[name].ndim == 4 and expected[name].shape[1] == 1 and weights[name].shape[1:2] == (3,):
+                weights[name] = adapt_input_conv(1, weights[name])
+        # What the backbone has no place for may only be the publisher's classifier, not a deeper network's layers.
+        spare = [name for name in weights.keys() - expected.keys() if re.match(r"fc\.|head\.|classifier\.", name)]
+        load_into(backbone, {name: weights[name] for name in weights.keys() - spare}, path, self.name)
+        return backbone.state_dict()
+
+
+def check_backbone(name: str) -> None:
+    if name == RESNEST:
+        return
+    architecture, _, tag = timm_name(name).partition(".")
+    if not timm.is_model(architecture):
+        hint = did_you_mean(architecture, [RESNEST, *IN_TIMM, *timm.list_models()])
+        raise UserError(f"There is no backbone '{name}'.{hint} Any name from timm.list_models() works.")
+    tagged = timm.list_pretrained(f"{architecture}.*")
+    if tag and timm_name(name) not in tagged:
+        raise UserError(f"timm has no weights '{tag}' for {architecture}.{did_you_mean(timm_name(name), tagged)}")
+
+
+def timm_name(name: str) -> str:
+    return IN_TIMM.get(name) or re.sub(r"^(hf[-_]hub:)?timm/", "", name)
+
+
+# --- The audio network
+
 
 RARE_LOGIT = -4.0  # most species are absent from a scene, and the first steps need not be spent on that
 
 
 class AudioNetwork(nn.Module):
-    """Pictures (clips, 1, mels, frames) to logits (clips, species) and embeddings (clips, features)."""
+    """Spectrograms (clips, 1, mels, frames) to logits (clips, species) and embeddings (clips, features)."""
 
     def __init__(self, config: AudioConfig, n_species: int) -> None:
         super().__init__()
-        self.channels, self.pooling = config.front_end.channels, config.pooling
+        self.channels = config.front_end.channels
+        self.pooling = config.pooling
         self.backbone: Any = _backbone(config).build()
         if config.drop_stages:
             _drop_stages(self.backbone, config)
@@ -31,15 +252,15 @@ class AudioNetwork(nn.Module):
         if config.scenes:
             nn.init.constant_(self.head.bias, RARE_LOGIT)
 
-    def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
-        embeddings = self.embed(pictures)
+    def forward(self, spectrograms: Tensor) -> tuple[Tensor, Tensor]:
+        embeddings = self.embed(spectrograms)
         return self.head(embeddings), embeddings
 
-    def embed(self, pictures: Tensor) -> Tensor:
-        pictures = pictures.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
+    def embed(self, spectrograms: Tensor) -> Tensor:
+        spectrograms = spectrograms.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
         if self.pooling == "mean" and isinstance(self.neck, nn.Identity):
-            return self.backbone(pictures)
-        over_time = self.neck(self.backbone.forward_features(pictures)).mean(dim=2)
+            return self.backbone(spectrograms)
+        over_time = self.neck(self.backbone.forward_features(spectrograms)).mean(dim=2)
         return over_time.mean(dim=2) + (over_time.amax(dim=2) if self.pooling == "mean_max" else 0)
 
     def start_from(self, weights: Weights) -> None:
@@ -51,7 +272,7 @@ class AudioNetwork(nn.Module):
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _embedding_size(self, config: AudioConfig) -> int:
-        """Found by a trial, which also shows whether the backbone takes pictures of this size."""
+        """Found by a trial, which also shows whether the backbone takes spectrograms of this size."""
         size = (config.front_end.n_mels, config.front_end.window_frames)
         try:
             with torch.no_grad():

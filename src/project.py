@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .common.logging import log
+from .common.settings import override
+from .common.storage import write_text
 from .errors import UserError, did_you_mean, first_line
-from .journal import log
 from .schema import Config, Paths
-from .settings import override
-from .storage import write_text
 
 USER_FILES = ("params.py", "configs.py")
 SINGLE_PATHS = {"DATA_PATH": "data", "OUTPUT_PATH": "output", "CACHE_PATH": "cache"}

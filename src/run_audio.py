@@ -8,47 +8,45 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from . import corpus as corpora
-from . import hardware as hardwares
-from . import run_folder, synthetic, teacher, team, validation
-from .backbones import describe_start
-from .checkpoint import Checkpoint, History
-from .clip_folders import with_pseudo_labels, with_reviewed
-from .corpus import Corpus
-from .data import START, Batches, Labelled, Loader, Seed
+from .common import distributed, metrics
+from .common.hardware import Hardware, choose_hardware
+from .common.logging import log
+from .common.recordings import Collection, Recording
+from .common.settings import differences, override
+from .common.storage import digest
+from .common.window_scores import Scores, concatenate
+from .data import NEVER_VALIDATED, START, Batches, Corpus, Labelled, Loader, Seed, assign_folds, prepare_corpus
 from .errors import UserError
-from .folds import NEVER_VALIDATED, assign_folds
-from .hardware import Hardware
-from .journal import log
-from .model_zoo import AudioNetwork, starting_weights
-from .predictor import Predictor
-from .predictors import open_model
+from .formats import synthetic
+from .formats.clip_folders import with_pseudo_labels, with_reviewed
+from .formats.tables import write_table
+from .formats.training_data import read_collection
+from .model_zoo import AudioNetwork, Weights, describe_start, read_weights, starting_weights, write_weights
+from .models import run_folder
+from .models.predictor import Predictor
+from .models.registry import open_model
+from .models.run_folder import Run
+from .models.run_predictor import RunPredictor
 from .project import absolute, in_folder
-from .recipes import CropRecipe, SceneRecipe
-from .recordings import Collection
-from .run_folder import Run
-from .run_predictor import RunPredictor
 from .schema import AudioConfig, Paths
-from .scores import Scores, concatenate
-from .settings import differences, override
-from .storage import digest
-from .tables import write_table
-from .train import Schedule, fit
-from .training_data import read_collection
-from .training_run import check_can_train, train_once, training, write_histories
-from .weight_files import Weights, read_weights, write_weights
+from .train import Checkpoint, History, Schedule, check_can_train, fit, train_once, training, write_histories
+from .training import teacher
+from .training.recipes import CropRecipe, SceneRecipe
+
+# --- Training the folds
 
 
 def train_audio(
     config: AudioConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
 ) -> Run[AudioConfig]:
-    """Train `config` on the data at `paths` into the folder `out`, or go on with its unfinished run there."""
-    config, out = override(config), Path(out)
+    """Train `config` on the data at `paths` into the folder `out`, or resume its unfinished run there."""
+    config = override(config)
+    out = Path(out)
     check_can_train(out, config, overwrite=overwrite)
-    if team.size() > 1:
-        team.join(hardwares.choose(config.device, config.precision))
+    if distributed.world_size() > 1:
+        distributed.init_process_group(choose_hardware(config.device, config.precision))
     if config.generated_data:
-        with team.leader_first():
+        with distributed.rank_zero_first():
             paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
     collection = read_collection(paths, extra=config.extra, needs_noise=_needs_noise(config))
     return train_collection(config, collection, paths, out, name or out.absolute().name, overwrite=overwrite)
@@ -71,16 +69,16 @@ def train_collection(
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
     if config.reviewed:
         collection = with_reviewed(collection, Path(config.reviewed).expanduser())
-    taught_by = _open_teacher(config, out)
+    teacher_model = _open_teacher(config, out)
     curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
     if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
         assign_folds(collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
-    hardware = hardwares.choose(config.device, config.precision)
+    hardware = choose_hardware(config.device, config.precision)
     Batches(2, config.batch_size, 1, Seed(0, None), config.accumulate)
     AudioNetwork(config, 1)
-    with team.leader_first():
+    with distributed.rank_zero_first():
         start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
-        corpus = corpora.prepare(collection, config.front_end.rate_hz, paths.cache, curves)
+        corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, curves)
     if _needs_noise(config) and not corpus.noise:
         raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
     folds = np.full(len(corpus.recordings), NEVER_VALIDATED)
@@ -94,27 +92,28 @@ def train_collection(
         pretrained_weights=describe_start(config),
     )
     sounds = [(each.key, item.sound.samples) for each, item in zip(corpus.recordings, corpus.items, strict=True)]
-    data_id = digest(sounds, len(corpus.noise), len(corpus.negatives), taught_by and taught_by.fingerprint)
+    data_id = digest(sounds, len(corpus.noise), len(corpus.negatives), teacher_model and teacher_model.fingerprint)
     with training(out, config, data_id, overwrite=overwrite):
-        if team.leads():
+        if distributed.is_rank_zero():
             _describe(run, corpus, folds, hardware)
-        if taught_by:
-            run = _credit_teacher(run, taught_by)
+        if teacher_model:
+            run = _credit_teacher(run, teacher_model)
         if terms := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.terms]))):
             log.warning(f"{terms}. Those terms may reach this run and what is made with it.")
             run = replace(run, terms=terms)
-        with team.leader_first():
+        with distributed.rank_zero_first():
             recipe = (
-                SceneRecipe(config, config.scenes, corpus, taught_by, paths.cache)
+                SceneRecipe(config, config.scenes, corpus, teacher_model, paths.cache)
                 if config.scenes
                 else CropRecipe(config, corpus)
             )
-        histories, held_out = {}, []
+        histories = {}
+        held_out = []
         for fold in run.folds:
             history, scores = _train_fold(run, corpus, recipe, folds, fold, hardware, start)
             histories[_title(fold)] = history
             held_out += [scores] if scores else []
-        if team.leads():
+        if distributed.is_rank_zero():
             write_histories(out, histories)
             run = run_folder.finish(_summarise(run, corpus, held_out))
     return run
@@ -136,12 +135,12 @@ def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
     return open_model(config.teacher, config.device)
 
 
-def _credit_teacher(run: Run, taught_by: Predictor) -> Run:
-    notes = [f"Taught by {taught_by.name} ({taught_by.fingerprint})"]
-    if lacks := teacher.check_species(taught_by, run.species):
+def _credit_teacher(run: Run, teacher_model: Predictor) -> Run:
+    notes = [f"Taught by {teacher_model.name} ({teacher_model.fingerprint})"]
+    if lacks := teacher.check_species(teacher_model, run.species):
         log.warning(lacks)
         notes.append(lacks)
-    return replace(run, notes=tuple(notes), terms=taught_by.terms)
+    return replace(run, notes=tuple(notes), terms=teacher_model.licence)
 
 
 def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[str]) -> dict[str, np.ndarray]:
@@ -165,9 +164,13 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
 
 
 def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -> None:
-    config, extra = run.config, sum(recording.extra for recording in corpus.recordings)
+    config = run.config
+    extra = sum(recording.extra for recording in corpus.recordings)
     log.info(f"Run {run.name}, changed from the defaults: {differences(config)}")
-    log.info(f"Using {hardware}, torch {torch.__version__}" + f", {team.size()} processes" * (team.size() > 1))
+    log.info(
+        f"Using {hardware}, torch {torch.__version__}"
+        + f", {distributed.world_size()} processes" * (distributed.world_size() > 1)
+    )
     log.info(
         f"{len(corpus.species)} species, {len(corpus.recordings) - extra:,} recordings, {extra:,} extra, "
         f"{len(corpus.noise):,} noise clips, {len(corpus.problems):,} files with problems"
@@ -206,7 +209,8 @@ def _train_fold(
     hardware: Hardware,
     start: Weights | None,
 ) -> tuple[History, Scores | None]:
-    config, seed = run.config, Seed(run.config.seed, fold)
+    config = run.config
+    seed = Seed(run.config.seed, fold)
     held_out = [at for at, each in enumerate(folds) if each == fold]
     items = [item for item, each in zip(corpus.items, folds, strict=True) if each != fold]
     if len(items) < 2:
@@ -224,24 +228,25 @@ def _train_fold(
     if config.confidence_from:
         _report_curves(items, config.confidence_from)
 
-    examples, per_epoch, objective = recipe.course(items, seed, network.head.in_features)
+    examples, per_epoch, criterion = recipe.dataset_and_loss(items, seed, network.head.in_features)
     batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
     schedule = Schedule.of(config, batches)
     predictor = RunPredictor(run, hardware, [network])
 
     def held_out_scores() -> Scores:
-        recordings, sounds = [corpus.recordings[at] for at in held_out], [corpus.items[at] for at in held_out]
-        return validation.first_windows(predictor, recordings, sounds)
+        recordings = [corpus.recordings[at] for at in held_out]
+        sounds = [corpus.items[at] for at in held_out]
+        return first_windows(predictor, recordings, sounds)
 
     def validate() -> dict[str, float]:
-        return validation.figures(held_out_scores()) if held_out else {}
+        return validation_metrics(held_out_scores()) if held_out else {}
 
     def train(checkpoint: Checkpoint) -> History:
         loader = Loader(examples, batches, hardware, config.workers)
-        return fit(network, objective, loader, schedule, validate, hardware=hardware, seed=seed, checkpoint=checkpoint)
+        return fit(network, criterion, loader, schedule, validate, hardware=hardware, seed=seed, checkpoint=checkpoint)
 
     history = train_once(run.folder, _title(fold), network, train)
-    if not team.leads():
+    if not distributed.is_rank_zero():
         return history, None
     write_weights(run.weights(fold), network.eval())
     return history, held_out_scores() if held_out else None
@@ -268,9 +273,57 @@ def _summarise(run: Run, corpus: Corpus, held_out: Sequence[Scores]) -> Run:
     if held_out:
         scores = concatenate(held_out)
         run_folder.write_scores(run.folder / run_folder.OUT_OF_FOLD, scores)
-        columns |= validation.per_species(scores)
-        figures = validation.figures(scores)
-        log.info("Out of fold: " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
-        run = replace(run, metrics=figures)
+        columns |= per_species_metrics(scores)
+        results = validation_metrics(scores)
+        log.info("Out of fold: " + "  ".join(f"{name} {value:.4f}" for name, value in results.items()))
+        run = replace(run, metrics=results)
     write_table(run.folder / run_folder.PER_SPECIES, list(columns), zip(*columns.values(), strict=True))
     return run
+
+
+# --- Validation, on the first window of each held-out recording
+
+
+VALIDATION_THRESHOLD = 0.5
+VALIDATION_BATCH_SIZE = 32
+
+
+def first_windows(predictor: Predictor, recordings: Sequence[Recording], items: Sequence[Labelled]) -> Scores:
+    length = round(predictor.window_s * predictor.rate_hz)
+    values = [
+        predictor.predict(np.stack([item.sound.read(0, length) for item in items[at : at + VALIDATION_BATCH_SIZE]]))
+        for at in range(0, len(items), VALIDATION_BATCH_SIZE)
+    ]
+    starts_s = np.zeros(len(items))
+    keys = np.array([recording.key for recording in recordings])
+    probabilities = np.concatenate([prediction.probabilities for prediction in values])
+    return Scores(keys, starts_s, starts_s + predictor.window_s, predictor.species, probabilities)
+
+
+def truth_of(scores: Scores) -> np.ndarray:
+    """A recording's key starts with its species."""
+    labels = [{key.rpartition("/")[0]} for key in scores.files]
+    return metrics.as_matrix(labels, [species.code for species in scores.species])
+
+
+def validation_metrics(scores: Scores) -> dict[str, float]:
+    truth = truth_of(scores)
+    chosen = scores.values > VALIDATION_THRESHOLD
+    of_truth = np.where(truth, scores.values, 1 - scores.values).clip(min=1e-7)
+    return {
+        "val_loss": float(-np.log(of_truth).mean()),
+        "micro_f1": metrics.micro_f1(truth, chosen),
+        "samples_f1": metrics.row_f1(truth, chosen),
+        "top1": float(truth[np.arange(len(truth)), scores.values.argmax(axis=1)].mean()),
+    }
+
+
+def per_species_metrics(scores: Scores) -> dict[str, list[float]]:
+    truth = truth_of(scores)
+    precision, recall = metrics.precision_recall(truth, scores.values > VALIDATION_THRESHOLD)
+    return {
+        "validated": truth.sum(axis=0).tolist(),
+        "precision": precision.tolist(),
+        "recall": recall.tolist(),
+        "average_precision": metrics.average_precisions(truth, scores.values).tolist(),
+    }

@@ -20,7 +20,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 @dataclass(frozen=True, kw_only=True)
 class FrontEnd:
-    """How a waveform becomes the picture that the network sees."""
+    """How a waveform becomes the spectrogram that the network sees."""
 
     rate_hz: Annotated[int, Interval(ge=4_000, le=384_000)] = 32_000
     window_s: Annotated[float, Interval(ge=1, le=60)] = 5.0
@@ -234,6 +234,7 @@ class DetectorConfig(Config):
     augment: BoxAugment = BoxAugment()
 
 
+PURPOSES = {"audio": "audio", "audiovisual": "photos and videos", "detector": "finding birds in photos"}
 CONFIGS: dict[str, type[Config]] = {each.kind: each for each in (AudioConfig, AudiovisualConfig, DetectorConfig)}
 
 

@@ -3,17 +3,19 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from . import birdclef, cornell, metrics
+from .common import metrics
+from .common.logging import log
+from .common.recordings import NOCALL
 from .errors import UserError, some
-from .journal import log
-from .labelled import Labels, read_solution
-from .recordings import NOCALL
-from .tables import has_columns
+from .formats import birdclef, cornell
+from .formats.soundscape_labels import Labels, read_solution
+from .formats.tables import has_columns
 
 
 def score_submission(submission: Path | str, solution: Path | str) -> dict[str, float]:
     """The competition's metric first. A table of probabilities gets the other two ranking metrics as well."""
-    submission, truth = Path(submission), read_solution(Path(solution))
+    submission = Path(submission)
+    truth = read_solution(Path(solution))
     if has_columns(submission, "row_id", "birds") or not has_columns(submission, "row_id"):
         named = cornell.read_birds(submission)
         _check_rows(named, truth, submission)

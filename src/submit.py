@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import plots
-from .answers import Answers, join
-from .competition import Competition, read_competition
-from .deadline import Deadline
-from .ensemble import Ensemble, open_ensemble
+from .common import plots
+from .common.logging import log, progress
+from .common.recordings import NOCALL
+from .common.storage import check_writable
 from .errors import UserError
-from .journal import log, progress
-from .recordings import NOCALL
+from .formats.competition import Competition, read_competition
+from .formats.training_data import listed_species
+from .infer import Deadline, Ensemble, open_ensemble
+from .postprocess import Answers, join_answers
 from .schema import Device
-from .storage import check_writable
-from .training_data import listed_species
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Submission:
     ensemble: Ensemble
     answers: Answers
 
-    def plot(self) -> plots.Picture:
+    def plot(self) -> plots.Plot:
         counts = Counter(self.ensemble.species[at].code for at in self.answers.chosen.nonzero()[1])
         counts[NOCALL] = int((~self.answers.chosen.any(axis=1)).sum())
         return plots.species_counts(counts, f"{self.path.name}: {len(self.answers.row_ids):,} rows")
@@ -43,7 +42,9 @@ def write_submission(
     device: Device = "auto",
 ) -> Submission:
     """Blend `models` on the test audio in `data`, one file at a time, and write every row to `out`."""
-    deadline, data, out = Deadline(deadline_s), Path(data), Path(out)
+    deadline = Deadline(deadline_s)
+    data = Path(data)
+    out = Path(out)
     competition = read_competition(data)
     _check_outputs([out, *([Path(scores)] if scores else [])], data)
     ensemble = open_ensemble(
@@ -58,11 +59,13 @@ def write_submission(
     if not competition.has_audio:
         log.warning(f"there is no test audio in {competition.audio} (Kaggle adds it to score), so every row is {empty}")
     parts = []
-    files = deadline.pace(competition.soundscapes, ensemble.listener.predictors)
+    files = deadline.pace(competition.soundscapes, ensemble.scorer.predictors)
     for soundscape, in_time in progress(files, what="Scoring", unit="file", total=len(competition.soundscapes)):
-        heard = ensemble.hear(soundscape, f"its rows are {empty}") if in_time and competition.has_audio else None
-        parts.append(ensemble.answer(soundscape, heard))
-    answers = join(parts)
+        file_scores = (
+            ensemble.predict_file(soundscape, f"its rows are {empty}") if in_time and competition.has_audio else None
+        )
+        parts.append(ensemble.answer(soundscape, file_scores))
+    answers = join_answers(parts)
     competition.write_submission(out, answers, ensemble.species)
     if scores:
         competition.write_scores(Path(scores), answers, ensemble.species)

@@ -1,22 +1,112 @@
-"""The one training loop."""
+"""The one training loop, with checkpoints and resuming."""
 
+import json
+import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, fields
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, fields
 from math import isfinite
+from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import nn
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 
-from . import team
-from .checkpoint import Checkpoint, History, Position
+from .common import distributed, plots
+from .common.hardware import Hardware
+from .common.logging import log, logging_to, progress
+from .common.settings import build, changes_between
+from .common.storage import Format, clear_drafts, read_json, replacing, write_json
 from .data import STEP, Batches, Loader, Seed
-from .errors import UserError
-from .hardware import Hardware
-from .journal import log, progress
-from .schema import AudioConfig, DetectorConfig
+from .errors import UserError, first_line, some
+from .formats.tables import write_table
+from .model_zoo import read_weights, write_weights
+from .models import run_folder
+from .schema import AudioConfig, Config, DetectorConfig
+
+# --- Checkpoints: weights, optimiser and position. Random state follows from the position
+
+
+EVERY_S = 60.0  # within an epoch
+TRAINING_PER_SAVING = 20  # so that large weights or a slow disk cost at most a twentieth of the time
+History = list[dict[str, float]]
+CHECKPOINT_FORMAT = Format("checkpoint")
+PLAN_FORMAT = Format("training plan")
+HISTORY_FORMAT = Format("training history")
+
+
+@dataclass
+class Position:
+    step: int = 0
+    epoch_loss: float = 0.0  # summed over the epoch's steps so far
+    history: History = field(default_factory=list)
+    scaler: dict[str, Any] = field(default_factory=dict)  # of fp16 gradients
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._saved_at = time.monotonic()
+        self._took_s = 0.0
+
+    def is_due(self, *, epoch_ended: bool) -> bool:
+        return time.monotonic() - self._saved_at >= max(
+            TRAINING_PER_SAVING * self._took_s, 0 if epoch_ended else EVERY_S
+        )
+
+    def save(self, modules: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
+        """Weights that are no longer finite never replace good ones."""
+        began = time.monotonic()
+        tensors = dict(modules.state_dict())
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            return
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in state.items()}
+        # Copies, because networks may share one tensor under two names.
+        tensors = {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+        }
+        with replacing(self.path, durable=True) as draft:
+            try:
+                save_file(
+                    tensors,
+                    draft,
+                    {"format_version": str(CHECKPOINT_FORMAT.version), "position": json.dumps(asdict(position))},
+                )
+            except SafetensorError as error:
+                raise UserError(f"{self.path} cannot be written ({first_line(error)}). Is the disk full?") from None
+        self._saved_at = time.monotonic()
+        self._took_s = time.monotonic() - began
+
+    def restore(self, modules: nn.Module, optimizer: torch.optim.Optimizer) -> Position:
+        if not self.path.exists():
+            return Position()
+        try:
+            with safe_open(self.path, "pt") as file:
+                notes = file.metadata()
+            tensors = load_file(self.path)
+        except SafetensorError:
+            raise UserError(f"{self.path} is damaged. Delete it, and that network starts again.") from None
+        tensors, notes = CHECKPOINT_FORMAT.migrated(self.path, int(notes["format_version"]), (tensors, notes))
+        modules.load_state_dict({name: tensors[name] for name in modules.state_dict()})
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        states: dict[int, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            if name.startswith("optimizer."):
+                _, index, part = name.split(".")
+                # The fused optimiser walks raw memory, so moments must be laid out like their parameter.
+                like = torch.empty_like(parameters[int(index)] if tensor.ndim else tensor)
+                states.setdefault(int(index), {})[part] = like.copy_(tensor)
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
+        return Position(**json.loads(notes["position"]))
+
+
+# --- The loop
+
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
@@ -48,7 +138,7 @@ class Schedule:
 
 def fit(
     model: nn.Module,
-    objective: nn.Module,
+    criterion: nn.Module,
     loader: Loader,
     schedule: Schedule,
     validate: Callable[[], dict[str, float]],
@@ -57,12 +147,12 @@ def fit(
     seed: Seed,
     checkpoint: Checkpoint | None = None,
 ) -> History:
-    """Train `model` in place, from the `checkpoint` if there is one. Returns each epoch's figures.
+    """Train `model` in place, from the `checkpoint` if there is one. Returns each epoch's metrics.
 
-    `objective(model, batch, rng)` gives the loss. Any parameters of its own are trained too.
+    `criterion(model, batch, rng)` gives the loss. Any parameters of its own are trained too.
     """
-    accelerator = team.join(hardware, idle_parameters=getattr(model, "has_idle_parameters", False))
-    modules = nn.ModuleDict({"model": model, "objective": objective}).to(accelerator.device)
+    accelerator = distributed.init_process_group(hardware, idle_parameters=getattr(model, "has_idle_parameters", False))
+    modules = nn.ModuleDict({"model": model, "objective": criterion}).to(accelerator.device)
     named = [(name, each) for name, each in modules.named_parameters() if each.requires_grad]
     groups = [
         {"params": [each for name, each in named if (".backbone." in name) == pretrained], "share": share}
@@ -73,22 +163,23 @@ def fit(
     position = checkpoint.restore(modules, optimizer) if checkpoint else Position()
     prepared, stepper = accelerator.prepare(model, optimizer)
     if position.step:
-        log.info(f"Going on from step {position.step:,} of {schedule.steps:,}")
+        log.info(f"Resuming from step {position.step:,} of {schedule.steps:,}")
     if accelerator.scaler and position.scaler:
         accelerator.scaler.load_state_dict(position.scaler)
-    parts, batches = loader.batches.accumulate, iter(loader.from_step(position.step))
+    parts = loader.batches.accumulate
+    batches = iter(loader.from_step(position.step))
 
     def gradients(step: int) -> float:
         total = torch.zeros((), device=accelerator.device)
         for part in range(parts):
             batch = send_to_device(next(batches), accelerator.device, non_blocking=True)
-            rng = seed.rng(STEP, step, team.rank() * parts + part)
+            rng = seed.rng(STEP, step, distributed.rank() * parts + part)
             torch.manual_seed(rng.integers(2**32))  # for dropout
             with nullcontext() if part == parts - 1 else accelerator.no_sync(prepared):
-                loss = objective(prepared, batch, rng) / parts
+                loss = criterion(prepared, batch, rng) / parts
                 accelerator.backward(loss)
             total += loss.detach()
-        for own in objective.parameters():  # Accelerate averages only the model's
+        for own in criterion.parameters():  # Accelerate averages only the model's
             own.grad = accelerator.reduce(own.grad, "mean")
         return accelerator.reduce(total, "mean").item()
 
@@ -105,17 +196,18 @@ def fit(
                 accelerator.clip_grad_norm_([each for _, each in named], schedule.max_gradient_norm)
             stepper.step()
             stepper.zero_grad()
-            position.step, position.epoch_loss = step + 1, loss + (position.epoch_loss if within else 0)
+            position.step = step + 1
+            position.epoch_loss = loss + (position.epoch_loss if within else 0)
             bar.update()
-            if not team.leads():
+            if not distributed.is_rank_zero():
                 continue
             if ended := within + 1 == schedule.steps_per_epoch:
                 prepared.eval()
-                figures = {"loss": position.epoch_loss / schedule.steps_per_epoch, **validate()}
+                metrics = {"loss": position.epoch_loss / schedule.steps_per_epoch, **validate()}
                 prepared.train()
-                line = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
+                line = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
                 log.info(f"epoch {epoch + 1:>2}/{schedule.epochs}  {line}  {time.perf_counter() - began:.1f} s")
-                position.history.append({"epoch": epoch + 1, **figures})
+                position.history.append({"epoch": epoch + 1, **metrics})
                 began = time.perf_counter()
             if checkpoint and position.step < schedule.steps and checkpoint.is_due(epoch_ended=ended):
                 position.scaler = accelerator.scaler.state_dict() if accelerator.scaler else {}
@@ -143,5 +235,98 @@ def _naming_memory() -> Iterator[None]:
             raise
         raise UserError(
             "Training ran out of memory. Lower batch_size, or keep it and raise accumulate: with "
-            "--set accumulate=4 a batch is taken in four parts, and an unfinished run goes on."
+            "--set accumulate=4 a batch is taken in four parts, and an unfinished run resumes."
         ) from None
+
+
+# --- A run while it trains: one command at a time, resuming where an earlier one stopped
+
+
+PLAN = "plan.json"
+# They decide where and how fast a run trains, and not what it learns, so they may change when it moves.
+FREE_FIELDS = ("device", "precision", "workers", "accumulate")
+
+
+def check_can_train(out: Path, config: Config, *, overwrite: bool) -> None:
+    """The refusals of `training`, for asking before long preparation."""
+    distributed.silence_other_ranks()
+    if distributed.is_rank_zero():
+        run_folder.check_free(out, overwrite=overwrite)
+        if (out / run_folder.STARTED).exists():
+            with run_folder.locked(out):
+                _resumes(out, config, None, overwrite=overwrite)
+
+
+@contextmanager
+def training(out: Path, config: Config, data_id: str, *, overwrite: bool) -> Iterator[None]:
+    """Hold `out` while the block trains and finishes the run. `data_id` stands for what it trains on."""
+    began = time.perf_counter()
+    began_cpu = time.process_time()
+    with ExitStack() as held:
+        if distributed.is_rank_zero():
+            held.enter_context(run_folder.locked(out))
+            run_folder.check_free(out, overwrite=overwrite)
+            if not (resumes := _resumes(out, config, data_id, overwrite=overwrite)):
+                run_folder.start(out)
+                write_json(
+                    out / run_folder.CHECKPOINTS / PLAN, PLAN_FORMAT, {"config": asdict(config), "data": data_id}
+                )
+            for folder in (out, out / run_folder.CHECKPOINTS, out / run_folder.WEIGHTS):
+                clear_drafts(folder)
+            held.enter_context(logging_to(out / run_folder.LOG))
+            if resumes:
+                log.info(f"Resuming the unfinished run in {out}")
+        distributed.barrier()
+        yield
+        distributed.barrier()
+        if distributed.is_rank_zero():
+            shutil.rmtree(out / run_folder.CHECKPOINTS)
+            log.info(
+                f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
+                f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): {out}"
+            )
+
+
+def train_once(out: Path, name: str, network: nn.Module, train: Callable[[Checkpoint], History]) -> History:
+    """Call `train`, unless an earlier command finished this network. Either way `network` ends up trained."""
+    stem = out / run_folder.CHECKPOINTS / name.replace(" ", "_")
+    done = stem.with_suffix(".json")
+    weights = stem.with_suffix(".finished.safetensors")
+    if done.exists():
+        log.info(f"Finished before, and not trained again: {name}")
+        network.load_state_dict(read_weights(weights))
+        return read_json(done, HISTORY_FORMAT)["history"]
+    checkpoint = Checkpoint(stem.with_suffix(".safetensors"))
+    history = train(checkpoint)
+    if distributed.is_rank_zero():
+        write_weights(weights, network)
+        write_json(done, HISTORY_FORMAT, {"history": history})
+        checkpoint.path.unlink(missing_ok=True)
+    return history
+
+
+def write_histories(out: Path, histories: dict[str, History]) -> None:
+    epochs = [{"network": name, **row} for name, history in histories.items() for row in history]
+    columns = list(dict.fromkeys(name for row in epochs for name in row))
+    write_table(out / run_folder.HISTORY, columns, [[row.get(name, "") for name in columns] for row in epochs])
+    plots.learning_curves(histories).save(out / run_folder.LEARNING_CURVES)
+
+
+def _resumes(out: Path, config: Config, data_id: str | None, *, overwrite: bool) -> bool:
+    """Whether `out` holds unfinished work of this very run. Other unfinished work is given up only when asked."""
+    plan_file = out / run_folder.CHECKPOINTS / PLAN
+    if (out / run_folder.MANIFEST).exists() or not plan_file.exists() or not any(out.rglob("[!.]*.safetensors")):
+        return False
+    plan = read_json(plan_file, PLAN_FORMAT)
+    changes = changes_between(build(type(config), plan["config"]), config)
+    differences = [
+        f"{name} was {old} and is now {new}" for name, old, new in changes if name.split(".")[-1] not in FREE_FIELDS
+    ]
+    if data_id not in (None, plan["data"]):
+        differences.append("the training data has changed")
+    if differences and not overwrite:
+        raise UserError(
+            f"{out} holds an unfinished run that differs: {some(differences)}. "
+            "Resume it as it was, choose another --out, or add --overwrite to start again."
+        )
+    return not differences

@@ -5,31 +5,96 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 
-from . import birdclef, cuts, metrics, run_folder
-from .answers import Answers
-from .ensemble import Ensemble
+from .common import metrics
+from .common.logging import log, progress
+from .common.storage import check_writable
 from .errors import UserError
-from .evaluate import figures
-from .hearing import Hearing, hear_labelled
-from .journal import log, progress
-from .postprocess import whole_file_top_n
+from .evaluate import LabelledScores, compute_metrics, predict_labelled
+from .formats import birdclef
+from .infer import Ensemble
+from .models import run_folder
+from .models.registry import results_folder
+from .models.tuned_settings import Tuning, store_tuning
+from .postprocess import Answers, whole_file_top_n
 from .schema import Device, PostProcess
-from .storage import check_writable
-from .tuning import Tuning, store_tuning
+
+# --- Thresholds and top-n for probabilities (rows, species), given the truth
+
+
+THRESHOLDS = np.round([0.005, 0.01, 0.015, 0.02, 0.03, 0.04, *np.arange(0.05, 0.98, 0.025)], 3)
+TOP_NS = np.array([3, 2, 4, 1, 6, 10])  # of equally good ones the first wins
+STEPS_AVERAGED = 5  # a narrow peak among thresholds is luck, and does not carry over to other files
+MIN_POSITIVES = 20
+MIN_PRECISION = 0.5  # below it, naming a species spoils more rows than it mends
+
+
+def f1_table(probabilities: np.ndarray, truth: np.ndarray, fixed_top_n: np.ndarray) -> np.ndarray:
+    """Each row's F1: (rows, THRESHOLDS, TOP_NS). A row's `fixed_top_n` applies unless it is 0."""
+    best = np.argsort(-probabilities, axis=1, kind="stable")[:, : TOP_NS.max()]
+    values = np.take_along_axis(probabilities, best, 1)
+    right = np.take_along_axis(truth, best, 1)
+    over = (values[:, None] >= THRESHOLDS.astype(np.float32)[:, None]).sum(axis=2)
+    limits = np.where(fixed_top_n[:, None] > 0, fixed_top_n[:, None], TOP_NS)
+    named = np.minimum(over[:, :, None], limits[:, None])
+    hits = np.pad(right.cumsum(axis=1), ((0, 0), (1, 0)))[np.arange(len(truth))[:, None, None], named]
+    sizes = named + truth.sum(axis=1)[:, None, None]
+    return np.where(sizes > 0, 2 * hits / np.maximum(sizes, 1), 1.0)
+
+
+def best_threshold(table: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, int, float]:
+    """The threshold and top-n that suit the rows of an `f1_table`, and the mean F1 around that threshold."""
+    means = _smoothed(np.average(table, axis=0, weights=weights))
+    column = int(means.max(axis=0).argmax())
+    return _middle_of_best(means[:, column]), int(TOP_NS[column]), float(means[:, column].max())
+
+
+def species_thresholds(
+    probabilities: np.ndarray, truth: np.ndarray, common: float, weights: np.ndarray | None = None
+) -> dict[int, float]:
+    """By column, for species with enough positives: halfway from `common` to where their own F1 is highest."""
+    own = {}
+    weights = np.ones(len(truth)) if weights is None else weights
+    for column in np.flatnonzero(truth.sum(axis=0) >= MIN_POSITIVES).tolist():
+        chosen = probabilities[:, column, None] >= THRESHOLDS
+        positives = weights * truth[:, column]
+        hits = positives @ chosen
+        named = weights @ chosen
+        # A species that the model hardly hears has its best F1 where it is named everywhere.
+        f1 = 2 * hits / (named + positives.sum()) * (hits >= MIN_PRECISION * named)
+        if f1.any():
+            best = _middle_of_best(_smoothed(f1))
+            own[column] = round((best + common) / 2, 3)
+    return own
+
+
+def _smoothed(merits: np.ndarray) -> np.ndarray:
+    """Over neighbouring thresholds, the first axis. Rounded, so that a plateau stays level."""
+    return uniform_filter1d(merits, STEPS_AVERAGED, axis=0, mode="nearest").round(9)
+
+
+def _middle_of_best(merits: np.ndarray) -> float:
+    """The middle of a plateau is the furthest from both kinds of mistake."""
+    best = np.flatnonzero(merits == merits.max())
+    return float(THRESHOLDS[best[len(best) // 2]])
+
+
+# --- The search, cross-validated by file
+
 
 FOLDS = 5
 SMOOTHINGS = (0.0, 0.1, 0.2, 0.35, 0.5)
 FILE_CONTEXTS = (0.0, 0.15, 0.3, 0.45, 0.6)
 WEIGHTS = (1 / 16, 1 / 4, 1 / 2, 1.0, 2.0, 4.0, 16.0)
-LEAST_GAIN = 0.001  # below this a setting stays where it is
-MOST_NOCALL_WEIGHT = 1000
+MIN_GAIN = 0.001  # below this a setting stays where it is
+MAX_NOCALL_WEIGHT = 1000
 REPORTED = ("row_f1", "cmap", "macro_auc", "false_alarm_share")
 
 
 @dataclass(frozen=True)
 class Mix:
-    """The settings that change probabilities. The threshold and top-n only cut them."""
+    """The settings that change probabilities. The threshold and top-n only select from them."""
 
     weights: tuple[float, ...]
     smoothing: float
@@ -48,29 +113,33 @@ class Search:
     """Fits on any of several sets of rows. A mix is judged on all of them at once, and only once."""
 
     def __init__(
-        self, hearing: Hearing, row_sets: Sequence[np.ndarray], nocall_weight: float, *, by_ranking: bool
+        self, scored: LabelledScores, row_sets: Sequence[np.ndarray], nocall_weight: float, *, by_ranking: bool
     ) -> None:
-        self.hearing, self.row_sets, self.by_ranking = hearing, row_sets, by_ranking
-        limits = [whole_file_top_n(heard.duration_s) for each, heard in hearing.files for _ in each.rows]
-        self.fixed_top_n = np.where(hearing.is_window, 0, limits)
-        self.row_weights = np.where(hearing.truth.any(axis=1), 1, nocall_weight)
+        self.scored = scored
+        self.row_sets = row_sets
+        self.by_ranking = by_ranking
+        limits = [whole_file_top_n(file_scores.duration_s) for each, file_scores in scored.files for _ in each.rows]
+        self.fixed_top_n = np.where(scored.is_window, 0, limits)
+        self.row_weights = np.where(scored.truth.any(axis=1), 1, nocall_weight)
         self.merits: dict[Mix, list[float]] = {}
 
     def fit(self, row_set: int, start: Mix) -> Ensemble:
-        mix, rows, truth = start, self.row_sets[row_set], self.hearing.truth
+        mix = start
+        rows = self.row_sets[row_set]
+        truth = self.scored.truth
         while True:
             # A file's best score grows with its length, so a threshold fitted under it would not suit longer files.
             others = mix.alternatives(with_file_context=self.by_ranking)
             best = max(others, key=lambda each: self._merits(each)[row_set])
-            if not self._merits(best)[row_set] > self._merits(mix)[row_set] + LEAST_GAIN:
+            if not self._merits(best)[row_set] > self._merits(mix)[row_set] + MIN_GAIN:
                 break
             mix = best
         ensemble = self._mixed(mix)
-        probabilities = self.hearing.answers(ensemble).probabilities
-        table = cuts.f1_table(probabilities, truth, self.fixed_top_n)
-        threshold, top_n, _ = cuts.best_cut(table[rows], self.row_weights[rows])
-        windows = rows & self.hearing.is_window
-        own = cuts.species_thresholds(probabilities[windows], truth[windows], threshold, self.row_weights[windows])
+        probabilities = self.scored.answers(ensemble).probabilities
+        table = f1_table(probabilities, truth, self.fixed_top_n)
+        threshold, top_n, _ = best_threshold(table[rows], self.row_weights[rows])
+        windows = rows & self.scored.is_window
+        own = species_thresholds(probabilities[windows], truth[windows], threshold, self.row_weights[windows])
         return replace(
             ensemble,
             postprocess=replace(ensemble.postprocess, threshold=threshold, top_n=top_n),
@@ -79,16 +148,17 @@ class Search:
 
     def _mixed(self, mix: Mix) -> Ensemble:
         settings = PostProcess(neighbour_sum=False, smoothing=mix.smoothing, file_context=mix.file_context)
-        return replace(self.hearing.ensemble, weights=mix.weights, postprocess=settings)
+        return replace(self.scored.ensemble, weights=mix.weights, postprocess=settings)
 
     def _merits(self, mix: Mix) -> list[float]:
         if mix not in self.merits:
-            probabilities, truth = self.hearing.answers(self._mixed(mix)).probabilities, self.hearing.truth
+            probabilities = self.scored.answers(self._mixed(mix)).probabilities
+            truth = self.scored.truth
             if self.by_ranking:
                 self.merits[mix] = [metrics.macro_auc(truth[rows], probabilities[rows]) for rows in self.row_sets]
             else:
-                table = cuts.f1_table(probabilities, truth, self.fixed_top_n)
-                self.merits[mix] = [cuts.best_cut(table[rows], self.row_weights[rows])[2] for rows in self.row_sets]
+                table = f1_table(probabilities, truth, self.fixed_top_n)
+                self.merits[mix] = [best_threshold(table[rows], self.row_weights[rows])[2] for rows in self.row_sets]
         return self.merits[mix]
 
 
@@ -102,26 +172,27 @@ def tune_models(
     nocall_weight: float = 3.0,
     device: Device = "auto",
 ) -> dict[str, float]:
-    """Store the fitted settings in the first run among `models`. Returns the cross-validated figures.
+    """Store the fitted settings in the first run among `models`. Returns the cross-validated metrics.
 
     In the fit, a bird-free row counts `nocall_weight` times: a season has far more than the files that get labelled.
     """
-    if not 0 < nocall_weight <= MOST_NOCALL_WEIGHT:
-        raise UserError(f"--nocall-weight lies above 0 and at most at {MOST_NOCALL_WEIGHT:,}, not at {nocall_weight}.")
-    data, folders = Path(data), [Path(model).expanduser() for model in models]
-    home = next((folder for folder in folders if run_folder.is_ours(folder)), None)
+    if not 0 < nocall_weight <= MAX_NOCALL_WEIGHT:
+        raise UserError(f"--nocall-weight lies above 0 and at most at {MAX_NOCALL_WEIGHT:,}, not at {nocall_weight}.")
+    data = Path(data)
+    home = next(filter(None, map(results_folder, models)), None)
     if home:
         check_writable(home / run_folder.TUNED)
-    hearing = hear_labelled(
+    scored = predict_labelled(
         models, data, labels=labels, label_column=label_column, species_list=species_list, changes=None, device=device
     )
-    fitted, before, validated = cross_validate(hearing, nocall_weight, by_ranking=birdclef.is_competition(data))
+    fitted, before, validated = cross_validate(scored, nocall_weight, by_ranking=birdclef.is_competition(data))
 
-    log.info(f"{len(hearing.truth):,} rows of {len(hearing.files):,} files")
+    log.info(f"{len(scored.truth):,} rows of {len(scored.files):,} files")
     log.info(f"  {'':<20}{'untuned':>10}{'cross-validated by file':>26}")
     for name in REPORTED:
         log.info(f"  {name:<20}{before[name]:>10.3f}{validated[name]:>26.3f}")
-    settings, predictors = fitted.postprocess, fitted.listener.predictors
+    settings = fitted.postprocess
+    predictors = fitted.scorer.predictors
     thresholds = zip(fitted.species, fitted.thresholds.tolist(), strict=True)
     own = {species.code: threshold for species, threshold in thresholds if threshold != settings.threshold}
     flags = (
@@ -131,7 +202,7 @@ def tune_models(
     log.info(f"Fitted on all files: {flags}")
     if nocall_weight != 1:
         log.info(f"Bird-free rows counted {nocall_weight:g} times. --nocall-weight 1 fits the plain row F1 of Cornell.")
-    log.info(f"{len(own):,} species have a threshold of their own, which takes {cuts.LEAST_POSITIVES} positive rows")
+    log.info(f"{len(own):,} species have a threshold of their own, which takes {MIN_POSITIVES} positive rows")
     if len(predictors) > 1:
         shares = np.array(fitted.weights) / sum(fitted.weights)
         named = (f"{each.name} {share:.2f}" for each, share in zip(predictors, shares, strict=True))
@@ -142,7 +213,7 @@ def tune_models(
     weights = {each.fingerprint: weight for each, weight in zip(predictors, fitted.weights, strict=True)}
     report = {name: value for name, value in validated.items() if not np.isnan(value)}
     store_tuning(
-        home, Tuning(settings, weights, own, {**report, "nocall_weight": nocall_weight, "labels": hearing.labels_id})
+        home, Tuning(settings, weights, own, {**report, "nocall_weight": nocall_weight, "labels": scored.labels_id})
     )
     log.info(f"Stored in {home / run_folder.TUNED}, and used whenever just these models are")
     if validated["row_f1"] < before["row_f1"]:
@@ -152,26 +223,29 @@ def tune_models(
 
 
 def cross_validate(
-    hearing: Hearing, nocall_weight: float, *, by_ranking: bool
+    scored: LabelledScores, nocall_weight: float, *, by_ranking: bool
 ) -> tuple[Ensemble, dict[str, float], dict[str, float]]:
-    """The ensemble fitted on every row, the figures without tuning, and those of rows that each fit never saw."""
-    if len(hearing.files) < 2:
+    """The ensemble fitted on every row, the metrics without tuning, and those of rows that each fit never saw."""
+    if len(scored.files) < 2:
         raise UserError("Tuning is checked on files that it did not see, so it needs two labelled files or more.")
-    if not hearing.truth.any():
+    if not scored.truth.any():
         raise UserError("No row is labelled with one of the model's species, so there is nothing to tune on.")
-    fold_of_row = np.unique(hearing.file_of_row, return_inverse=True)[1] % FOLDS
+    fold_of_row = np.unique(scored.file_of_row, return_inverse=True)[1] % FOLDS
     folds = int(fold_of_row.max()) + 1
     # No row is in the last fold, so that fit sees them all.
-    search = Search(hearing, [fold_of_row != fold for fold in range(folds + 1)], nocall_weight, by_ranking=by_ranking)
-    predictors = hearing.ensemble.listener.predictors
-    default, equal = predictors[0].postprocess, (1.0,) * len(predictors)
+    search = Search(scored, [fold_of_row != fold for fold in range(folds + 1)], nocall_weight, by_ranking=by_ranking)
+    predictors = scored.ensemble.scorer.predictors
+    default = predictors[0].postprocess
+    equal = (1.0,) * len(predictors)
     start = Mix(equal, default.smoothing, default.file_context)
     *fits, fitted = (search.fit(fold, start) for fold in progress(range(folds + 1), what="Fitting", unit="fold"))
 
-    thresholds = np.full(hearing.truth.shape[1], default.threshold)
-    untuned = hearing.answers(replace(hearing.ensemble, weights=equal, postprocess=default, thresholds=thresholds))
+    thresholds = np.full(scored.truth.shape[1], default.threshold)
+    untuned = scored.answers(replace(scored.ensemble, weights=equal, postprocess=default, thresholds=thresholds))
     held_out = Answers(untuned.row_ids, untuned.probabilities.copy(), untuned.chosen.copy())
     for fold, ensemble in enumerate(fits):
-        answers, rows = hearing.answers(ensemble), fold_of_row == fold
-        held_out.probabilities[rows], held_out.chosen[rows] = (answers.probabilities[rows], answers.chosen[rows])
-    return fitted, figures(hearing, untuned), figures(hearing, held_out)
+        answers = scored.answers(ensemble)
+        rows = fold_of_row == fold
+        held_out.probabilities[rows] = answers.probabilities[rows]
+        held_out.chosen[rows] = answers.chosen[rows]
+    return fitted, compute_metrics(scored, untuned), compute_metrics(scored, held_out)

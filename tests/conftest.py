@@ -3,13 +3,14 @@ import os
 import sys
 from pathlib import Path
 
-import media
+import generated_media as media
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
 import fieldmark
-from fieldmark import cli, synthetic
+from fieldmark import cli
+from fieldmark.formats import synthetic
 
 ROOT = Path(__file__).resolve().parents[1]
 if Path(fieldmark.__file__).resolve().parent != ROOT / "src":
@@ -25,6 +26,14 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def fp32(monkeypatch):
+    """For tests that need equal scores: `auto` then means fp32 on the CPU, whatever this machine has."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
 
 
 def call(*arguments):

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from fieldmark import synthetic
+from fieldmark.formats import synthetic
 
 ROOT = Path(__file__).resolve().parents[1]
 RATE_HZ = synthetic.RATE_HZ

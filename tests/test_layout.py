@@ -1,47 +1,41 @@
 """Rules of the project itself: imports, packaging, and docs that keep up with the code."""
 
-import ast
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from dataclasses import fields
-from graphlib import TopologicalSorter
 from importlib import import_module
+from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, write
 
 from fieldmark import cli, schema
 
-MODULES = {path.stem: path for path in (ROOT / "src").glob("*.py") if path.stem != "__init__"}
-HEAVY = ("torch", "librosa", "sklearn", "matplotlib")
+HEAVY = ("torch", "librosa", "sklearn", "matplotlib", "pandas")
 
 
-def floors():
-    """Each module's floor, lowest first, from the table in docs/architecture.md."""
-    rows = re.findall(r"^\| \w+ \| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
-    return {name: floor for floor, row in enumerate(reversed(rows)) for name in re.findall(r"`(\w+)`", row)}
+def test_the_package_list_has_every_folder():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT / "src").parts for path in (ROOT / "src").rglob("*.py")}
+    assert set(listed) == {".".join(("fieldmark", *parts)) for parts in folders} | {"fieldmark.defaults"}
 
 
-def imports_of(path):
-    nodes = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if getattr(node, "level", 0)]
-    return {node.module or alias.name for node in nodes for alias in node.names}
-
-
-def test_imports_only_go_down():
-    graph, floor = {name: imports_of(path) for name, path in MODULES.items()}, floors()
-    assert floor.keys() == MODULES.keys()
-    assert [(name, other) for name in graph for other in graph[name] if floor[other] > floor[name]] == []
-    assert len(list(TopologicalSorter(graph).static_order())) == len(graph)
-
-
-def test_no_module_hides_a_standard_one():
-    assert not MODULES.keys() & sys.stdlib_module_names
+def test_main_py_hides_no_installed_package():
+    write("packages/evaluate.py", "")
+    script = (
+        "import runpy, sys, fieldmark.cli; sys.path[:0] = [sys.argv[1], 'packages']\n"
+        "fieldmark.cli.main = lambda: print(__import__('evaluate').__file__)\n"
+        "runpy.run_path(sys.argv[1] + '/main.py', run_name='__main__')"
+    )
+    result = subprocess.run([sys.executable, "-c", script, ROOT / "src"], capture_output=True, text=True)
+    assert Path(result.stdout.strip()).parent.name == "packages"
 
 
 @pytest.mark.parametrize(
-    ("module", "unwanted"), [("cli", (*HEAVY, "numpy")), ("ensemble", HEAVY), ("scan", (*HEAVY, "scipy", "bs4"))]
+    ("module", "unwanted"), [("cli", (*HEAVY, "numpy")), ("infer", HEAVY), ("scan", (*HEAVY, "scipy", "bs4"))]
 )
 def test_quick_paths_import_nothing_slow(module, unwanted):
     script = f"import sys, fieldmark.{module}; print(sorted(set({unwanted}) & set(sys.modules)))"
@@ -75,6 +69,6 @@ def test_the_docs_name_every_field_and_command():
 
 
 def test_every_public_name_in_the_docs_exists():
-    listed = re.findall(r"`(fieldmark\.\w+)\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"))
+    listed = re.findall(r"`(fieldmark\.[\w.]*\w)\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"))
     assert listed
     assert [(module, name) for module, name in listed if not hasattr(import_module(module), name)] == []

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from generated_media import COLOURS, photo, write_video
 from helpers import ROOT, chorus, rows_of
-from media import COLOURS, photo, write_video
 from nbclient import NotebookClient
 
 from fieldmark.errors import UserError

@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from fieldmark import cuts, metrics
-from fieldmark.answers import answer
-from fieldmark.postprocess import in_context, keep_best, whole_file_top_n
-from fieldmark.recordings import Row
+from fieldmark import tune
+from fieldmark.common import metrics
+from fieldmark.common.recordings import Row
+from fieldmark.common.species import Species
+from fieldmark.common.window_scores import Scores
+from fieldmark.postprocess import answer, in_context, keep_best, whole_file_top_n
 from fieldmark.schema import PostProcess
-from fieldmark.scores import Scores
-from fieldmark.species import Species
 
 probabilities = arrays(np.float32, st.tuples(st.integers(1, 8), st.just(5)), elements=st.floats(0, 1, width=32))
 
@@ -86,34 +86,34 @@ def test_the_table_of_cuts_equals_cutting_one_by_one(seed):
     rng = np.random.default_rng(seed)
     values, truth = rng.random((30, 12), np.float32) ** 3, rng.random((30, 12)) < 0.1
     fixed = rng.choice([0, 0, 5], 30)
-    table = cuts.f1_table(values, truth, fixed)
-    for row, threshold in enumerate(cuts.THRESHOLDS):
-        for column, top_n in enumerate(cuts.TOP_NS):
+    table = tune.f1_table(values, truth, fixed)
+    for row, threshold in enumerate(tune.THRESHOLDS):
+        for column, top_n in enumerate(tune.TOP_NS):
             chosen = keep_best(values * (values >= np.float32(threshold)), np.where(fixed, fixed, top_n))
             assert table[:, row, column] == pytest.approx(metrics.f1_of_rows(truth, chosen))
 
 
 def test_the_best_cut_lies_between_the_classes():
     truth = np.arange(40)[:, None] % 2 == 0
-    threshold, top_n, f1 = cuts.best_cut(cuts.f1_table(np.where(truth, 0.4, 0.1), truth, np.zeros(40, int)))
+    threshold, top_n, f1 = tune.best_threshold(tune.f1_table(np.where(truth, 0.4, 0.1), truth, np.zeros(40, int)))
     assert (0.2 < threshold < 0.3, top_n, f1) == (True, 3, 1)
 
 
 def test_heavier_bird_free_rows_lift_the_cuts_over_doubtful_scores():
     values = np.repeat([0.9, 0.1, 0.5, 0.5], [50, 50, 20, 16])[:, None]
     truth = np.repeat([True, False, True, False], [50, 50, 20, 16])[:, None]
-    table, weights = cuts.f1_table(values, truth, np.zeros(len(truth), int)), np.where(truth[:, 0], 1, 3)
-    assert 0.1 < cuts.best_cut(table)[0] < 0.5 < cuts.best_cut(table, weights)[0] < 0.9
+    table, weights = tune.f1_table(values, truth, np.zeros(len(truth), int)), np.where(truth[:, 0], 1, 3)
+    assert 0.1 < tune.best_threshold(table)[0] < 0.5 < tune.best_threshold(table, weights)[0] < 0.9
     assert (
-        cuts.species_thresholds(values, truth, 0.5)[0] < 0.5 < cuts.species_thresholds(values, truth, 0.5, weights)[0]
+        tune.species_thresholds(values, truth, 0.5)[0] < 0.5 < tune.species_thresholds(values, truth, 0.5, weights)[0]
     )
 
 
 def test_a_species_that_the_model_cannot_hear_keeps_the_common_threshold():
     truth = np.arange(400)[:, None] % 10 == 0
-    assert cuts.species_thresholds(np.linspace(0, 0.3, 400)[::-1, None] * ~truth + 0.1 * truth, truth, 0.6) == {}
+    assert tune.species_thresholds(np.linspace(0, 0.3, 400)[::-1, None] * ~truth + 0.1 * truth, truth, 0.6) == {}
 
 
 def test_only_species_with_enough_positives_get_their_own_threshold():
-    truth = np.arange(100)[:, None] < [cuts.LEAST_POSITIVES, cuts.LEAST_POSITIVES - 1]
-    assert cuts.species_thresholds(np.where(truth, 0.9, 0.6), truth, 0.25) == {0: pytest.approx(0.5, abs=0.02)}
+    truth = np.arange(100)[:, None] < [tune.MIN_POSITIVES, tune.MIN_POSITIVES - 1]
+    assert tune.species_thresholds(np.where(truth, 0.9, 0.6), truth, 0.25) == {0: pytest.approx(0.5, abs=0.02)}

@@ -7,16 +7,16 @@ import torchvision
 from helpers import tone, write, write_sound
 
 from fieldmark.augment import Noise, draw_crop_start_s
+from fieldmark.common.recordings import Recording
+from fieldmark.data import NEVER_VALIDATED, assign_folds
 from fieldmark.errors import UserError
-from fieldmark.folds import NEVER_VALIDATED, assign_folds
+from fieldmark.media.spectrogram import Spectrogram
 from fieldmark.model_zoo import AudioNetwork, starting_weights
-from fieldmark.objectives import union_mixup
-from fieldmark.predictors import open_model
+from fieldmark.models.registry import open_model
 from fieldmark.project import load_config
-from fieldmark.recordings import Recording
 from fieldmark.schema import Augment, FrontEnd, PostProcess
-from fieldmark.spectrogram import Spectrogram
 from fieldmark.train import Schedule
+from fieldmark.training.losses import union_mixup
 
 PUBLISHERS = {
     "resnext50_extra": (torchvision.models.resnext50_32x4d, "resnext50_32x4d_extra_3.pt"),

@@ -9,27 +9,29 @@ from pathlib import Path
 
 import pytest
 import torch
+from generated_media import SMALL_DETECTOR
 from helpers import ROOT, rows_of
-from media import SMALL_DETECTOR
 from safetensors.torch import load_file
 
-from fieldmark import checkpoint, objectives, run_folder
+from fieldmark import train
 from fieldmark.data import Batches, Seed
-from fieldmark.run_folder import read_scores
+from fieldmark.models import run_folder
+from fieldmark.models.run_folder import read_scores
+from fieldmark.training import losses
 
 QUICK = ("--config", "demo", "--set", "backbone=test_resnet", "epochs=3")
 
 
 def from_step(step, monkeypatch, change):
     """Let `change` meddle with the loss from that step on."""
-    forward, calls = objectives.PublishedObjective.forward, []
+    forward, calls = losses.MixupBceLoss.forward, []
 
     def meddled(*arguments):
         calls.append(1)
         return change(forward(*arguments)) if len(calls) >= step else forward(*arguments)
 
-    monkeypatch.setattr(objectives.PublishedObjective, "forward", meddled)
-    monkeypatch.setattr(checkpoint, "TRAINING_PER_SAVING", 0)
+    monkeypatch.setattr(losses.MixupBceLoss, "forward", meddled)
+    monkeypatch.setattr(train, "TRAINING_PER_SAVING", 0)
 
 
 def test_a_run_killed_within_an_epoch_ends_like_an_unbroken_one(data, run, refused):
@@ -54,7 +56,7 @@ def test_a_run_killed_within_an_epoch_ends_like_an_unbroken_one(data, run, refus
     assert "epochs was 3 and is now 4" in refused(*QUICK, "epochs=4", "--data", data, "--out", "killed")
     printed = run(*command, "killed")
     assert "not trained again: fold 0" in printed
-    assert "Going on from step 5 of 9" in printed
+    assert "Resuming from step 5 of 9" in printed
     assert (read_scores("killed/oof_scores.npz").values == read_scores("whole/oof_scores.npz").values).all()
     assert rows_of("killed/history.csv") == rows_of("whole/history.csv")
     assert not Path("killed", run_folder.CHECKPOINTS).exists()
@@ -62,11 +64,11 @@ def test_a_run_killed_within_an_epoch_ends_like_an_unbroken_one(data, run, refus
 
 def test_a_detector_goes_on_too(discs, run, monkeypatch):
     command = ("--config", "rtdetr_laptop", *SMALL_DETECTOR, "epochs=2", "per_epoch=16", "--data", discs, "--out")
-    save = checkpoint.Checkpoint.save
+    save = train.Checkpoint.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(checkpoint.Checkpoint, "save", lambda *arguments: save(*arguments) or 1 / 0)
+        patch.setattr(train.Checkpoint, "save", lambda *arguments: save(*arguments) or 1 / 0)
         run(*command, "broken")
-    assert "Going on from step 2" in run(*command, "broken")
+    assert "Resuming from step 2" in run(*command, "broken")
     run(*command, "whole")
     assert Path("broken/weights/model.safetensors").read_bytes() == Path("whole/weights/model.safetensors").read_bytes()
 
@@ -81,7 +83,7 @@ def test_running_out_of_memory_names_the_way_out_which_goes_on(data, run, refuse
     with monkeypatch.context() as patch:
         from_step(5, patch, lambda loss: torch.empty(2**60, dtype=torch.uint8))
         assert "accumulate" in refused(*QUICK, "folds=0", "--data", data)
-    assert "Going on from step 3" in run(*QUICK, "folds=0", "accumulate=4", "--data", data)
+    assert "Resuming from step 3" in run(*QUICK, "folds=0", "accumulate=4", "--data", data)
 
 
 def test_processes_and_parts_share_out_each_batch(monkeypatch):

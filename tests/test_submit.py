@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import rows_of, write
 
-from fieldmark import cornell
+from fieldmark.formats import cornell
 from fieldmark.tune import tune_models
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from helpers import rows_of, write
 
+from fieldmark.models.run_folder import open_run, read_curves, read_scores
 from fieldmark.project import load_config
-from fieldmark.run_folder import open_run, read_curves, read_scores
 
 QUICK = ("--config", "demo", "--set", "epochs=1", "folds=0")
 

@@ -1,0 +1,34 @@
+"""The command line. Each command imports its job when it runs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from ..errors import UserError, first_line
+from . import images, scanning, scoring, training
+
+app = typer.Typer(
+    help="Identify birds in field recordings, photos and video. Start with `fieldmark demo`. `train` may be left out.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (*training.COMMANDS, *scanning.COMMANDS, *images.COMMANDS, *scoring.COMMANDS):
+    app.command(command.__name__.strip("_").replace("_", "-"))(command)
+TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments and arguments[0].partition("=")[0] in TRAIN_FLAGS:
+        arguments.insert(0, "train")
+    try:
+        app(arguments, prog_name="fieldmark")
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:  # a full disk, a folder without permission
+        where = f": {error.filename2 or error.filename}" if error.filename else ""
+        sys.exit(f"Error: {error.strerror or first_line(error)}{where}")

@@ -1,0 +1,62 @@
+"""Commands for photos and videos."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from . import options as shared
+
+
+def identify(
+    sources: Annotated[list[Path], Argument(metavar="PATH...", help="Photos, videos, recordings, or folders.")],
+    models: Annotated[
+        list[Path],
+        Option("--model", metavar="RUN", help="Up to one each for sight, for sound, and a detector to crop."),
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="The table to write.")],
+    top: Annotated[int, Option(min=1, help="How many species to list for each file.")] = 5,
+    sure: Annotated[float, Option(min=0, max=1, help="Under this score an answer is marked unsure.")] = 0.6,
+    cards: Annotated[Path | None, Option(metavar="DIR", help="Draw a card for each file into this folder.")] = None,
+    fusion: shared.Fusion = None,
+    device: shared.OnDevice = "auto",
+) -> None:
+    """Name the bird in photos, videos and recordings."""
+    from ..identify.job import identify_media
+
+    identify_media(sources, models, out, top=top, sure=sure, cards=cards, fusion=fusion, device=device)
+
+
+def detect(
+    sources: Annotated[list[Path], Argument(metavar="PATH...", help="Photos, videos, or folders.")],
+    models: Annotated[
+        list[Path],
+        Option("--model", metavar="RUN", help="A detector's run, export, folder or name. Add a photo run for species."),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the results.")],
+    min_score: Annotated[float, Option(min=0, max=1, help="The least score of a box.")] = 0.5,
+    tile: Annotated[bool, Option("--tile", help="Also search in parts, for small birds in large photos.")] = False,
+    tile_px: Annotated[
+        int | None, Option(min=128, help="The smallest tiles' side; implies --tile. Default: 768.")
+    ] = None,
+    every: Annotated[
+        float, Option(min=0.01, help="The seconds between the frames of a video that are searched.")
+    ] = 1.0,
+    crops: Annotated[bool, Option("--crops", help="Save each bird as a picture.")] = False,
+    draw: Annotated[bool, Option(help="Save the pictures that hold birds, with their boxes.")] = True,
+    ids: Annotated[Path | None, Option(metavar="FILE", help="A COCO file whose image ids the results use.")] = None,
+    size: shared.Size = None,
+    device: shared.OnDevice = "auto",
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Draw boxes around the birds in photos and videos."""
+    from ..detect.job import DetectOptions, detect_birds
+
+    tile_px = tile_px or (768 if tile else None)
+    options = DetectOptions(
+        min_score=min_score, tile_px=tile_px, every_s=every, crops=crops, draw=draw, size_px=size, ids=ids
+    )
+    detect_birds(sources, models, out, options, device=device, overwrite=overwrite)
+
+
+COMMANDS = (identify, detect)

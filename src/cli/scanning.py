@@ -1,0 +1,125 @@
+"""Commands for an archive of recordings."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from . import options as shared
+
+if TYPE_CHECKING:
+    from ..scan.tables import TableOptions
+
+Scan = Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")]
+MinScore = Annotated[float | None, Option(help="The least score of a detection. Default: the model's own.")]
+Thresholds = Annotated[Path | None, Option(metavar="FILE", help="A threshold for each species, as review writes.")]
+Merge = Annotated[bool, Option("--merge", help="Join a species' adjacent windows into one detection.")]
+Sites = Annotated[Path | None, Option(metavar="FILE", help="A table of folder, site and time_zone.")]
+Formats = Annotated[
+    list[str] | None,
+    Option("--format", metavar="NAME", help="raven, audacity, birdnet, kaleidoscope, occupancy or all. Repeatable."),
+]
+
+
+def scan(
+    sources: Annotated[list[Path], Argument(metavar="PATH...", help="Recordings, or folders of them.")],
+    model: Annotated[list[Path], Option(metavar="RUN", help="An export, a run or BirdNET's .tflite.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where results go. A scan that is there is continued.")],
+    min_score: MinScore = None,
+    thresholds: Thresholds = None,
+    species: shared.SpeciesList = None,
+    merge: Merge = False,
+    sites: Sites = None,
+    formats: Formats = None,
+    overlap: Annotated[float, Option(help="The seconds that a window shares with the next.")] = 0.0,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Scan only the I-th of N parts of the files.")] = None,
+    threads: Annotated[int | None, Option(min=1, max=1024, help="Default: one for each core.")] = None,
+    device: shared.OnDevice = "auto",
+) -> None:
+    """Find the birds in an archive of recordings."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
+    from ..scan.job import scan_audio
+
+    options = _options(min_score, thresholds, species, merge, sites, formats)
+    scan_audio(
+        sources, shared.only(model), out, options, overlap_s=overlap, shard=shard, threads=threads, device=device
+    )
+
+
+def tables(
+    scan: Scan,
+    min_score: MinScore = None,
+    thresholds: Thresholds = None,
+    species: shared.SpeciesList = None,
+    merge: Merge = False,
+    sites: Sites = None,
+    formats: Formats = None,
+) -> None:
+    """Write a scan's tables again, without its audio."""
+    from ..scan.tables import rebuild_tables
+
+    rebuild_tables(scan, _options(min_score, thresholds, species, merge, sites, formats))
+
+
+def merge(
+    shards: Annotated[list[Path], Argument(metavar="DIR...", help="The shards' folders, or the folder of those.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the whole scan goes.")],
+    min_score: MinScore = None,
+    thresholds: Thresholds = None,
+    species: shared.SpeciesList = None,
+    merge: Merge = False,
+    sites: Sites = None,
+    formats: Formats = None,
+) -> None:
+    """Join the shards of a scan."""
+    from ..scan.shards import merge_shards
+
+    merge_shards(shards, out, _options(min_score, thresholds, species, merge, sites, formats))
+
+
+def report(
+    scan: Scan,
+    per_species: Annotated[int, Option(min=0, max=1000, help="How many clips of each species to check.")] = 20,
+    min_score: Annotated[float | None, Option(help="Default: the thresholds of the scan's tables.")] = None,
+) -> None:
+    """Write a page that shows a scan, for checking it by ear."""
+    from ..review.report import write_report
+
+    write_report(scan, per_species=per_species, min_score=min_score)
+
+
+def review(
+    scan: Scan,
+    verdicts: Annotated[list[Path], Argument(metavar="VERDICTS...", help="Files that the report saved.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: SCAN/review.")] = None,
+    precision: Annotated[float, Option(help="The share of detections that should be right.")] = 0.9,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Turn verdicts into thresholds and training clips."""
+    from ..review.job import review_verdicts
+
+    review_verdicts(scan, verdicts, out or scan / "review", wanted_precision=precision, overwrite=overwrite)
+
+
+def _options(
+    min_score: float | None,
+    thresholds: Path | None,
+    species: Path | None,
+    merge: bool,
+    sites: Path | None,
+    formats: list[str] | None,
+) -> "TableOptions":
+    from ..scan.tables import TableOptions
+
+    return TableOptions(
+        min_score=min_score,
+        thresholds=thresholds,
+        species_list=species,
+        merge=merge,
+        sites=sites,
+        formats=formats or (),
+    )
+
+
+COMMANDS = (scan, tables, report, review, merge)

@@ -1,0 +1,1 @@
+"""What every subject shares: types, storage, logging, hardware and plots."""

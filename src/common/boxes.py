@@ -1,0 +1,109 @@
+"""What every detector's output becomes. Corners are left, top, right, bottom, in pixels of the upright picture."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+Box = tuple[float, float, float, float]
+# From pictures (1, 3, height, width): scores (1, queries, categories), and boxes (1, queries, 4) as centre and sides
+# in shares of the picture.
+Queries = Callable[[np.ndarray], Sequence[np.ndarray]]
+BIRD = "bird"
+MAX_BOXES = 100  # as many as COCO's measures take
+# RT-DETR's published weights spell some COCO classes as PASCAL VOC did.
+SPELLINGS = {
+    "birds": BIRD, "motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """Highest score first. `labels` are positions in `categories`."""
+
+    corners: np.ndarray  # (boxes, 4)
+    scores: np.ndarray
+    labels: np.ndarray
+    categories: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Boxes":
+        return Boxes(self.corners[chosen], self.scores[chosen], self.labels[chosen], self.categories)
+
+    def birds(self, min_score: float = 0) -> "Boxes":
+        return self[are_birds(self.categories)[self.labels] & (self.scores >= min_score)]
+
+    def moved(self, scale: Sequence[float] = (1, 1), shift: Sequence[float] = (0, 0)) -> "Boxes":
+        return replace(self, corners=self.corners * np.tile(scale, 2) + np.tile(shift, 2))
+
+    def nms(self, max_iou: float, max_inside: float = 1) -> "Boxes":
+        """NMS: without those that overlap a surer box of their category too much, or lie too far inside it."""
+        kept = list[int]()
+        sizes = areas(self.corners)
+        for at in range(len(self)):
+            rivals = np.array(kept, int)[self.labels[kept] == self.labels[at]]
+            shared = shared_areas(self.corners[rivals], self.corners[at])
+            if not np.any(
+                (shared > max_iou * (sizes[rivals] + sizes[at] - shared)) | (shared > max_inside * sizes[at] + 1e-6)
+            ):
+                kept.append(at)
+        return self[np.array(kept, int)]
+
+    def weighted_box_fusion(self, max_iou: float) -> "Boxes":
+        """NMS, with each kept box at the weighted mean of itself and its duplicates, which evens out their errors."""
+        kept = self.nms(max_iou)
+        shared = shared_areas(kept.corners[:, None], self.corners)
+        overlaps = shared > max_iou * (areas(kept.corners)[:, None] + areas(self.corners) - shared)
+        weights = overlaps * (kept.labels[:, None] == self.labels) * self.scores**2
+        return replace(kept, corners=weights @ self.corners / weights.sum(axis=1, keepdims=True))
+
+
+def category_key(name: str) -> str:
+    """The same for every spelling of a category."""
+    plain = "".join(filter(str.isalnum, name.casefold()))
+    return SPELLINGS.get(plain, plain)
+
+
+def are_birds(categories: Sequence[str]) -> np.ndarray:
+    """Where no category is called bird, all are taken for kinds of bird."""
+    named = np.array([category_key(name) == BIRD for name in categories], bool)
+    return named if named.any() else ~named
+
+
+def areas(corners: np.ndarray) -> np.ndarray:
+    return (corners[..., 2:] - corners[..., :2]).clip(min=0).prod(axis=-1)
+
+
+def shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return areas(np.concatenate([np.maximum(first, second)[..., :2], np.minimum(first, second)[..., 2:]], axis=-1))
+
+
+def as_coco(corners: np.ndarray) -> np.ndarray:
+    """Left, top, width, height."""
+    return np.concatenate([corners[..., :2], corners[..., 2:] - corners[..., :2]], axis=-1)
+
+
+def joined(parts: Sequence[Boxes]) -> Boxes:
+    corners, scores, labels = (
+        np.concatenate([getattr(part, name) for part in parts]) for name in ("corners", "scores", "labels")
+    )
+    return Boxes(corners, scores, labels, parts[0].categories)[np.argsort(-scores, kind="stable")]
+
+
+def boxes_from_queries(
+    ask: Queries, pixels: np.ndarray, size: tuple[int, int], categories: tuple[str, ...], max_iou: float | None
+) -> Boxes:
+    """With `max_iou`: flip TTA, as the two views err differently, then weighted box fusion."""
+    scores, centred = (each[0] for each in ask(pixels[None]))
+    if max_iou is not None:
+        more, mirrored = (each[0] for each in ask(pixels[None, :, :, ::-1].copy()))
+        scores = np.vstack([scores, more])
+        centred = np.vstack([centred, mirrored * [-1, 1, 1, 1] + [1, 0, 0, 0]])
+    queries, labels = np.unravel_index(np.argsort(-scores, axis=None, kind="stable")[:MAX_BOXES], scores.shape)
+    middles, sides = np.split(centred[queries].astype(float), 2, axis=1)
+    corners = np.concatenate([middles - sides / 2, middles + sides / 2], axis=1).clip(0, 1) * np.tile(size, 2)
+    boxes = Boxes(corners, scores[queries, labels].astype(float), labels, categories)
+    boxes = boxes[(boxes.scores > 0) & (areas(corners) > 0)]
+    return boxes if max_iou is None else boxes.weighted_box_fusion(max_iou)

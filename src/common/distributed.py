@@ -1,0 +1,68 @@
+"""The process group that `torchrun` starts for one training. Without it there is one process, rank 0."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedDataParallelKwargs
+
+from ..errors import UserError
+from .hardware import Hardware
+from .logging import log
+from .machine import keep_freed_memory
+
+LONGEST_WAIT = timedelta(hours=24)  # the others wait while rank 0 decodes a competition's audio
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
+
+
+def is_rank_zero() -> bool:
+    """Rank 0 alone validates, writes and logs."""
+    return rank() == 0
+
+
+def silence_other_ranks() -> None:
+    if not is_rank_zero():
+        log.setLevel(logging.ERROR)
+
+
+def init_process_group(hardware: Hardware, *, idle_parameters: bool = False) -> Accelerator:
+    """Connect to the others, if that has not happened yet, and take this process's device."""
+    if world_size() > 1 and hardware.device == "mps":
+        raise UserError("Several processes cannot share an mps device. Leave torchrun out, or --set device=cpu.")
+    # Accelerate keeps its first device and precision for the process, and a notebook may train with another.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    if on_cpu := hardware.device == "cpu":
+        keep_freed_memory()
+    handlers = [
+        InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=LONGEST_WAIT),
+        DistributedDataParallelKwargs(find_unused_parameters=idle_parameters),
+    ]
+    precision = "no" if hardware.precision == "fp32" else hardware.precision
+    return Accelerator(cpu=on_cpu, mixed_precision=precision, kwargs_handlers=handlers if world_size() > 1 else None)
+
+
+def barrier() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+@contextmanager
+def rank_zero_first() -> Iterator[None]:
+    """For work that fills a cache or a folder, which the others then only read."""
+    if not is_rank_zero():
+        barrier()
+    yield
+    if is_rank_zero():
+        barrier()

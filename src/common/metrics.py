@@ -1,0 +1,81 @@
+"""The competitions' metrics. `truth`, `chosen` and `scores` have shape (rows, species)."""
+
+from collections.abc import Callable, Sequence, Set
+
+import numpy as np
+
+
+def row_f1(truth: np.ndarray, chosen: np.ndarray) -> float:
+    """Cornell's metric: the mean over rows of the F1 of two label sets, an empty set being the label `nocall`."""
+    return float(f1_of_rows(truth, chosen).mean())
+
+
+def f1_of_rows(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    sizes = truth.sum(axis=1) + chosen.sum(axis=1)
+    return np.where(sizes > 0, 2 * (truth & chosen).sum(axis=1) / np.maximum(sizes, 1), 1.0)
+
+
+def micro_f1(truth: np.ndarray, chosen: np.ndarray) -> float:
+    return float(2 * (truth & chosen).sum() / max(truth.sum() + chosen.sum(), 1))
+
+
+def precision_recall(truth: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Per species; NaN where nothing was chosen, or nothing is true."""
+    hits = (truth & chosen).sum(axis=0)
+    with np.errstate(invalid="ignore"):
+        return hits / chosen.sum(axis=0), hits / truth.sum(axis=0)
+
+
+def average_precisions(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Per species; NaN for one without a positive row."""
+    from sklearn.metrics import average_precision_score  # a second to import, which `score` rarely needs
+
+    return _per_species(average_precision_score, truth, scores, truth.sum(axis=0) > 0)
+
+
+def cmap(truth: np.ndarray, scores: np.ndarray) -> float:
+    """The mean average precision of the species that have a positive row."""
+    return _mean_of_known(average_precisions(truth, scores))
+
+
+def padded_cmap(truth: np.ndarray, scores: np.ndarray) -> float:
+    """BirdCLEF 2023's metric: cmAP after five all-ones rows are added to both sides."""
+    ones = np.ones((5, truth.shape[1]), bool)
+    return cmap(np.vstack([truth, ones]), np.vstack([scores, ones]))
+
+
+def macro_auc(truth: np.ndarray, scores: np.ndarray) -> float:
+    """BirdCLEF's metric since 2024: the mean ROC-AUC of the species that have a positive and a negative row."""
+    from sklearn.metrics import roc_auc_score
+
+    positives = truth.sum(axis=0)
+    return _mean_of_known(_per_species(roc_auc_score, truth, scores, (positives > 0) & (positives < len(truth))))
+
+
+def confusions(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Counts of (true, answered), with `nocall` last. A row's misses pair with its wrong answers, else `nocall`."""
+    missed = truth & ~chosen
+    wrong = chosen & ~truth
+    sides = [np.column_stack([side, ~side.any(axis=1)]).astype(int) for side in (missed, wrong)]
+    counts = sides[0].T @ sides[1]
+    np.fill_diagonal(counts, [*(truth & chosen).sum(axis=0), (~(truth | chosen).any(axis=1)).sum()])
+    return counts
+
+
+def as_matrix(label_sets: Sequence[Set[str]], labels: Sequence[str]) -> np.ndarray:
+    """Which of `labels` each row has. Other labels are passed over."""
+    columns = {label: column for column, label in enumerate(labels)}
+    matrix = np.zeros((len(label_sets), len(labels)), bool)
+    for row, present in enumerate(label_sets):
+        matrix[row, [columns[label] for label in present if label in columns]] = True
+    return matrix
+
+
+def _per_species(
+    metric: Callable[[np.ndarray, np.ndarray], float], truth: np.ndarray, scores: np.ndarray, defined: np.ndarray
+) -> np.ndarray:
+    return np.array([metric(truth[:, at], scores[:, at]) if ok else np.nan for at, ok in enumerate(defined)])
+
+
+def _mean_of_known(values: np.ndarray) -> float:
+    return float("nan") if np.isnan(values).all() else float(np.nanmean(values))

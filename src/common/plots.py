@@ -1,0 +1,125 @@
+"""Plots of arrays. Each function returns a figure, which a notebook shows and `save` writes."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import precision_recall_curve
+
+from ..schema import FrontEnd
+from .storage import replacing
+
+MAX_SPECIES_DRAWN = 40
+
+
+class Plot(Figure):
+    """A figure that notebooks display without pyplot and its global state."""
+
+    def __init__(self, width: float, height: float) -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        return buffer.getvalue()
+
+    def save(self, path: Path | str) -> None:
+        with replacing(Path(path)) as draft, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
+            self.savefig(draft, dpi=100)
+
+
+def as_text(name: object) -> str:
+    """Matplotlib reads what lies between dollar signs as a formula."""
+    return str(name).replace("$", r"\$")
+
+
+def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> Plot:
+    """One panel for each metric of an epoch, one line for each network."""
+    names = list(dict.fromkeys(name for history in histories.values() for name in history[0] if name != "epoch"))
+    plot = Plot(3.2 * len(names) + 1, 3.2)
+    panels = plot.subplots(1, len(names), squeeze=False)[0]
+    for axes, name in zip(panels, names, strict=True):
+        for label, history in histories.items():
+            axes.plot([row["epoch"] for row in history], [row.get(name) for row in history], ".-", ms=3, label=label)
+        axes.set(title=name, xlabel="epoch", yscale="log" if "loss" in name else "linear")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.grid(alpha=0.3)
+    panels[0].legend()
+    return plot
+
+
+def confidence_crops(
+    title: str, spectrogram: np.ndarray, front_end: FrontEnd, curve: np.ndarray, starts_s: np.ndarray
+) -> Plot:
+    """A recording (mels, frames) above its confidence curve and a sample of the crops drawn from it."""
+    plot = Plot(11, 5.5)
+    above, middle, below = plot.subplots(3, sharex=True, height_ratios=[3, 1.3, 1.3])
+    duration_s = spectrogram.shape[1] / front_end.frames_per_s
+    above.imshow(spectrogram, origin="lower", aspect="auto", cmap="magma", extent=(0, duration_s, 0, len(spectrogram)))
+    above.set(title=as_text(title), ylabel="mel band")
+    middle.bar(np.arange(len(curve)), curve, width=1, align="edge", edgecolor="white")
+    middle.set(ylabel=f"probability in the\nnext {front_end.window_s:g} s", ylim=(0, 1))
+    below.barh(np.arange(len(starts_s)), front_end.window_s, left=np.sort(starts_s), color="tab:orange")
+    below.set(ylabel="crops drawn", yticks=[], xlabel="seconds", xlim=(0, max(duration_s, front_end.window_s)))
+    return plot
+
+
+def curve_peaks(peaks: Mapping[str, Sequence[float]]) -> Plot:
+    """How sure a model was at best, for each group of recordings."""
+    plot = Plot(7, 3)
+    axes = plot.subplots()
+    axes.hist(list(peaks.values()), bins=20, range=(0, 1), stacked=True, label=list(peaks))
+    axes.set(xlabel="highest probability of the labelled species", ylabel="recordings")
+    axes.legend()
+    return plot
+
+
+def species_counts(counts: Mapping[str, int], title: str) -> Plot:
+    commonest = sorted(counts, key=counts.__getitem__)[-MAX_SPECIES_DRAWN:]
+    plot = Plot(7, 1.2 + 0.25 * len(commonest))
+    axes = plot.subplots()
+    axes.bar_label(axes.barh(list(map(as_text, commonest)), [counts[name] for name in commonest]), padding=2)
+    axes.set(title=as_text(title), xlabel="rows")
+    return plot
+
+
+def precision_recall(
+    names: Sequence[str], truth: np.ndarray, scores: np.ndarray, precision: np.ndarray, recall: np.ndarray
+) -> Plot:
+    """A curve for each species that has an example, with a dot where the post-processing puts it."""
+    drawn = np.flatnonzero(truth.any(axis=0)).tolist()
+    across = 6
+    down = max(-(-len(drawn) // across), 1)
+    plot = Plot(12, 1.7 * down + 0.6)
+    panels = plot.subplots(down, across, squeeze=False, sharex=True, sharey=True).ravel()
+    for axes, at in zip(panels, drawn, strict=False):
+        precisions, recalls, _ = precision_recall_curve(truth[:, at], scores[:, at])
+        axes.plot(recalls, precisions, drawstyle="steps-post")
+        axes.plot(recall[at], precision[at], "o", color="tab:orange")
+        axes.set_title(f"{as_text(names[at])} ({truth[:, at].sum()})", fontsize=9)
+        axes.set(xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
+    for axes in panels[len(drawn) :]:
+        axes.set_visible(False)
+    plot.supxlabel("recall" if len(drawn) else "no species has an example")
+    plot.supylabel("precision")
+    return plot
+
+
+def confusion(names: Sequence[str], counts: np.ndarray) -> Plot:
+    """Rows are the truth, coloured by their share of the row."""
+    side = 3.5 + 0.22 * len(names)
+    plot = Plot(side, side)
+    axes = plot.subplots()
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", fontsize=7, color=colour)
+    axes.set_xticks(range(len(names)), list(map(as_text, names)), rotation=90, fontsize=8)
+    axes.set_yticks(range(len(names)), list(map(as_text, names)), fontsize=8)
+    axes.set(xlabel="answered", ylabel="labelled")
+    return plot

@@ -1,0 +1,155 @@
+"""Atomic writes, and the versions and migrations of stored formats."""
+
+import hashlib
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import numpy as np
+
+from ..errors import UserError, first_line
+
+Content = TypeVar("Content")
+DRAFT = ".fieldmark-draft-"
+
+
+@dataclass(frozen=True)
+class Format:
+    """A stored format, declared beside its reader. To change it, append a migration, which raises its version.
+
+    The first migration takes the content of version 1 and returns that of version 2, and so on.
+    """
+
+    name: str
+    migrations: Sequence[Callable[[Any], Any]] = ()
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    def migrated(self, path: Path, version: object, content: Content) -> Content:
+        """`content`, which was read from `path` and has that `version`, in today's."""
+        if not isinstance(version, int) or version < 1:
+            raise UserError(f"{path} has no format version, so fieldmark did not write it.")
+        if version > self.version:
+            raise UserError(
+                f"{path} has version {version} of the {self.name} format, from a newer fieldmark. Upgrade to open it."
+            )
+        for migration in self.migrations[version - 1 :]:
+            content = migration(content)
+        return content
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a draft beside `path`, which takes its place only if the block ends well.
+
+    A `durable` one is on the disk before that, so that a power cut leaves the old file or the new.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{DRAFT}{uuid4().hex}{path.suffix}")
+    try:
+        yield draft
+        if durable:
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(path: Path, ours: Iterable[str] | None = None) -> Iterator[Path]:
+    """The same for a folder that passed `check_folder_free`. If `ours` names our entries, any others are kept."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=DRAFT, dir=path.parent) as scratch:
+        (draft := Path(scratch, "new")).mkdir()
+        yield draft
+        if path.exists():
+            for entry in set(path.iterdir()) - {path / name for name in ours} if ours else ():
+                if not (draft / entry.name).exists():
+                    entry.rename(draft / entry.name)
+            path.rename(Path(scratch, "old"))
+        draft.rename(path)
+
+
+def clear_drafts(folder: Path) -> None:
+    """Remove what a killed command left half written, in a folder that the caller has to itself."""
+    for draft in list(folder.glob(f"{DRAFT}*")):
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:
+    """Refuse a folder with anything in it, unless it is an earlier result, known by its `manifest`, to replace."""
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise UserError(f"{path} holds the working folder. Choose a new folder for --out.")
+    if (path / manifest).is_file():
+        if not overwrite:
+            raise UserError(f"{path} holds a finished result. Choose another --out, or add --overwrite.")
+    elif path.is_file() or any(path.glob("*")):
+        raise UserError(f"{path} holds other things. Choose a new folder for --out.")
+    check_writable(path.resolve().with_name(uuid4().hex))
+
+
+def check_writable(path: Path) -> None:
+    """Fail before long work, rather than after it, if the file `path` cannot be written."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file, such as {path / 'result.csv'}.")
+    with replacing(probe := path.with_name(f".{uuid4().hex}")) as draft:
+        draft.touch()
+    probe.unlink()
+
+
+def digest(*values: object) -> str:
+    """A short name for plain values."""
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:20]
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """A short digest of the files' contents."""
+    parts = []
+    for path in files:
+        with path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(*parts)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, stored_as: Format, values: Mapping[str, Any]) -> None:
+    document = {"format_version": stored_as.version, **values}
+    write_text(path, json.dumps(document, indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+def read_json(path: Path, stored_as: Format) -> dict[str, Any]:
+    try:
+        values = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from None
+    return stored_as.migrated(path, values.pop("format_version", None), values)
+
+
+def write_arrays(path: Path, stored_as: Format, **arrays: Any) -> None:
+    with replacing(path) as draft:
+        np.savez(draft, format_version=stored_as.version, **arrays)
+
+
+def read_arrays(path: Path, stored_as: Format) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from None
+    return stored_as.migrated(path, np.asarray(arrays.pop("format_version", None)).tolist(), arrays)

@@ -1,0 +1,97 @@
+"""What every model's output becomes, and how outputs are lined up and blended."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .species import Species, match
+
+TOUCHING_S = 1e-3  # windows that share less than this only touch
+FLOOR = 0.01  # lower scores are not kept
+SPARSE = np.dtype([("window", "<u4"), ("species", "<u2"), ("score", "<f4")])
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Probabilities for stretches of audio.
+
+    `files`, `start_s` and `end_s` have shape (rows,), and `values` (rows, species).
+    NaN means that the model does not know the species.
+    """
+
+    files: np.ndarray
+    start_s: np.ndarray
+    end_s: np.ndarray
+    species: tuple[Species, ...]
+    values: np.ndarray
+
+    def for_species(self, species: Sequence[Species]) -> "Scores":
+        if tuple(species) == self.species:
+            return self
+        values = take_columns(self.values, match(species, self.species))
+        return replace(self, species=tuple(species), values=values)
+
+    def on_windows(self, start_s: np.ndarray, end_s: np.ndarray) -> "Scores":
+        """One file's scores on other windows."""
+        values = maximum_over_overlaps(self.values, self.start_s, self.end_s, start_s, end_s)
+        return Scores(np.resize(self.files, len(start_s)), start_s, end_s, self.species, values)
+
+
+def maximum_over_overlaps(
+    values: np.ndarray, from_start_s: np.ndarray, from_end_s: np.ndarray, start_s: np.ndarray, end_s: np.ndarray
+) -> np.ndarray:
+    """For each new window, the maximum of the rows of `values`, in time order, that overlap it; else 0."""
+    firsts = np.searchsorted(from_end_s, start_s + TOUCHING_S)
+    stops = np.searchsorted(from_start_s, end_s - TOUCHING_S)
+    result = np.zeros((len(start_s), values.shape[1]), np.float32)
+    single = stops == firsts + 1
+    result[single] = values[firsts[single]]
+    for row in np.flatnonzero(stops > firsts + 1):
+        result[row] = values[firsts[row] : stops[row]].max(axis=0)
+    return result
+
+
+def no_scores(species: Sequence[Species]) -> Scores:
+    return Scores(np.zeros(0, str), np.zeros(0), np.zeros(0), tuple(species), np.zeros((0, len(species)), np.float32))
+
+
+def take_columns(values: np.ndarray, columns: Sequence[int | None]) -> np.ndarray:
+    """The given columns of `values`, with NaN for each None."""
+    taken = values[:, [column or 0 for column in columns]].astype(np.float32)
+    taken[:, [column is None for column in columns]] = np.nan
+    return taken
+
+
+def concatenate(parts: Sequence[Scores]) -> Scores:
+    species = parts[0].species
+    return Scores(
+        np.concatenate([part.files for part in parts]),
+        np.concatenate([part.start_s for part in parts]),
+        np.concatenate([part.end_s for part in parts]),
+        species,
+        np.concatenate([part.for_species(species).values for part in parts]),
+    )
+
+
+def blend(parts: Sequence[Scores], species: Sequence[Species], weights: Sequence[float]) -> Scores:
+    """The weighted mean of several models' scores for one file, on the first one's windows.
+
+    A model has no vote on a species that it lacks, and a species that all lack scores 0.
+    """
+    first = parts[0]
+    total = np.zeros((len(first.start_s), len(species)), np.float32)
+    votes = np.zeros_like(total)
+    for part, weight in zip(parts, weights, strict=True):
+        if not (np.array_equal(part.start_s, first.start_s) and np.array_equal(part.end_s, first.end_s)):
+            part = part.on_windows(first.start_s, first.end_s)
+        values = part.for_species(species).values
+        total += weight * np.nan_to_num(values)
+        votes += weight * ~np.isnan(values)
+    return replace(first, species=tuple(species), values=total / np.where(votes > 0, votes, 1))
+
+
+def sparse(probabilities: np.ndarray, first_window: int) -> np.ndarray:
+    """The scores (windows, species) from the floor up, in the order of window, then species."""
+    windows, species = np.nonzero(probabilities >= FLOOR)
+    return np.rec.fromarrays([windows + first_window, species, probabilities[windows, species]], dtype=SPARSE)

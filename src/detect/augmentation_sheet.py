@@ -1,0 +1,52 @@
+"""A detector's augmentations side by side on the user's own photos, for the notebook."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ..common.plots import Plot
+from ..formats import coco
+from ..formats.coco import training_sets
+from ..media.drawing import with_boxes
+from ..media.images import read_photo
+from ..schema import BoxAugment
+from .corruptions import CORRUPTIONS
+from .datasets import with_field_effects, with_standard_augmentations
+from .evaluation import bird_rows
+
+SHOWN_PX = 480
+MAX_READ = 200
+
+
+def show_augmentations(data: Path | str, *, photos: int = 4, seed: int = 0) -> Plot:
+    """A row for each of some training photos with birds."""
+    labelled = coco.read_sets(training_sets(Path(data)), limit=MAX_READ)
+    rng = np.random.default_rng(seed)
+    birds = {photo: rows for photo in labelled.photos if len(rows := bird_rows(photo, list(labelled.categories)))}
+    chosen = [list(birds)[at] for at in rng.permutation(len(birds))[:photos]]
+    effects = {
+        "stochastic blur": BoxAugment(blur_p=1, branches=False),
+        "branches, grey": BoxAugment(blur=False, branches_p=1, branch_colours="grey"),
+        "branches, varied": BoxAugment(blur=False, branches_p=1),
+    }
+    sheet = Plot(16, 2.1 * max(len(chosen), 1))
+    for photo, row in zip(chosen, sheet.subplots(max(len(chosen), 1), 7, squeeze=False), strict=False):
+        picture = read_photo(photo.path, SHOWN_PX)
+        corners = photo.corners[birds[photo]] * np.tile(np.divide(picture.size, photo.size), 2)
+        views = {
+            "labelled": with_boxes(picture, corners),
+            "the usual four": with_boxes(
+                *with_standard_augmentations(picture, corners, picture.size, BoxAugment(), rng)
+            ),
+            **{
+                name: Image.fromarray(with_field_effects(np.asarray(picture), corners, each, rng))
+                for name, each in effects.items()
+            },
+            **{f"evaluate: {name}": corrupt(picture, corners, rng) for name, corrupt in CORRUPTIONS.items()},
+        }
+        for axes, (title, view) in zip(row, views.items(), strict=True):
+            axes.imshow(view)
+            axes.set_title(title if photo is chosen[0] else "")
+            axes.set_axis_off()
+    return sheet

@@ -1,0 +1,151 @@
+"""The `evaluate` job for a detector: COCO's measures, then each flag, false boxes and synthetic hardships."""
+
+from collections.abc import Sequence
+from math import isnan, nan
+from pathlib import Path
+
+import numpy as np
+
+from ..common.boxes import Boxes, are_birds, as_coco, category_key
+from ..common.logging import log, progress
+from ..common.storage import check_writable, write_json
+from ..errors import UserError, needing
+from ..formats import coco
+from ..formats.coco import Photo, PhotoSet
+from ..formats.tables import write_table
+from ..media.images import read_photo
+from ..models import run_folder
+from ..models.predictor import Detector
+from ..models.registry import open_detector
+from ..models.run_folder import METRICS, METRICS_FORMAT
+from ..schema import Device
+from .corruptions import CORRUPTIONS
+
+FALSE_FROM_SCORE = 0.5  # the default of `detect`
+COCO_SHOWN = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "recall")
+PART_SHOWN = ("ap", "ap50", "recall")
+NAMES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "recall_1", "recall_10", "recall")
+IGNORED_AREA = -1.0  # outside every range of sizes, so that finding such a bird neither helps nor harms
+
+
+def evaluate_detector(
+    model: Path | str,
+    data: Path | str,
+    out: Path | str,
+    *,
+    synthetic: bool = False,
+    size_px: int | None = None,
+    device: Device = "auto",
+) -> dict[str, float]:
+    """Measure on the validation sets in `data`, or on the JSON file that it names. NaN marks an undefined figure."""
+    out = Path(out)
+    check_writable(out / METRICS)
+    detector = open_detector(model, device, size_px)
+    labelled = read_validation(Path(data))
+    photos = labelled.photos
+    keys = list(labelled.categories)
+    found = find_all(detector, labelled)
+    birds = [bird_rows(photo, keys) for photo in photos]
+    overall = coco_metrics(photos, found, keys)
+    results = {name: overall[name] for name in COCO_SHOWN}
+    log.info(f"{len(photos):,} photos, {sum(map(len, birds)):,} birds\n  {_line(results)}")
+    if len(keys) > 1:
+        results["ap_all_categories"] = coco_metrics(photos, found, keys, birds=False)["ap"]
+        log.info(f"  AP over all {len(keys)} categories {results['ap_all_categories']:.3f}")
+
+    flags = [flag for photo, rows in zip(photos, birds, strict=True) for row in rows for flag in photo.flags[row]]
+    parts = {flag: coco_metrics(photos, found, keys, flag=flag) for flag in sorted(set(flags))}
+    for name in CORRUPTIONS if synthetic else ():
+        parts[f"synthetic_{name}"] = coco_metrics(photos, find_all(detector, labelled, name), keys)
+    for part, own in parts.items():
+        results |= {f"{part}_{name}": own[name] for name in PART_SHOWN}
+        title = f"{part} ({flags.count(part)} birds)" if part in flags else part.replace("_", "ally ", 1)
+        log.info(f"  {title:<28}{_line({name: own[name] for name in PART_SHOWN})}")
+    false = [len(boxes.birds(FALSE_FROM_SCORE)) for boxes, rows in zip(found, birds, strict=True) if not len(rows)]
+    results["false_boxes_per_bird_free_photo"] = float(np.mean(false)) if false else nan
+    if false:
+        log.info(
+            f"  {np.mean(false):.2f} false boxes over {FALSE_FROM_SCORE} per bird-free photo ({len(false)} photos)"
+        )
+
+    about = {"model": detector.name, "size_px": detector.size_px, "data": labelled.sources, "photos": len(photos)}
+    write_json(
+        out / METRICS,
+        METRICS_FORMAT,
+        {name: None if isnan(value) else value for name, value in results.items()} | about,
+    )
+    write_table(out / run_folder.SKIPPED, ("file", "status", "message"), labelled.problems)
+    log.info(f"Wrote {METRICS} to {out}")
+    return results
+
+
+def read_validation(data: Path) -> PhotoSet:
+    if not (files := coco.find_sets(data, "test")):
+        raise UserError(f"There is no val.json, test.json or the like in {data.absolute()}. Give --data the COCO file.")
+    labelled = coco.read_sets(files)
+    if any("model-labelled" in source for source in labelled.sources):
+        log.warning("these boxes are model-labelled, so the results show agreement with that model, and not accuracy")
+    return labelled
+
+
+def bird_rows(photo: Photo, keys: Sequence[str]) -> np.ndarray:
+    return np.flatnonzero(np.isin(photo.categories, np.array(keys)[are_birds(keys)]))
+
+
+def find_all(detector: Detector, labelled: PhotoSet, corruption: str | None = None) -> list[Boxes]:
+    """A corruption is the same for every detector, as it is seeded by the photo's position."""
+    found = []
+    for number, photo in enumerate(progress(labelled.photos, what="Detecting", unit="photo")):
+        picture = read_photo(photo.path, 2 * detector.size_px)
+        scale = np.divide(photo.size, picture.size)
+        if corruption:
+            rows = bird_rows(photo, list(labelled.categories))
+            birds = photo.corners[rows[~photo.crowd[rows]]] / np.tile(scale, 2)
+            picture = CORRUPTIONS[corruption](picture, birds, np.random.default_rng(number))
+        found.append(detector.find(picture).moved(scale=scale.tolist()))
+    return found
+
+
+def _line(results: dict[str, float]) -> str:
+    titles = {name: name.replace("ap", "AP", 1).replace("_", " ") for name in results}
+    return "  ".join(
+        f"{titles[name]} {'undefined' if isnan(value) else f'{value:.3f}'}" for name, value in results.items()
+    )
+
+
+def coco_metrics(
+    photos: Sequence[Photo], found: Sequence[Boxes], keys: Sequence[str], *, flag: str | None = None, birds: bool = True
+) -> dict[str, float]:
+    """Of the birds among the categories `keys`, as one class, or else of each category. NaN where undefined.
+
+    With a `flag`, birds without it are ignored, and false boxes on every photo still count.
+    """
+    with needing("faster-coco-eval", "vision"):
+        from faster_coco_eval import COCO, COCOeval_faster
+
+    chosen = np.array(keys)[are_birds(keys)].tolist() if birds else keys
+    ids = {key: 1 if birds else at for at, key in enumerate(chosen, 1)}
+    truth = list[dict[str, object]]()
+    results = []
+    for image, (photo, boxes) in enumerate(zip(photos, found, strict=True), 1):
+        for at, key in enumerate(photo.categories):
+            if key in ids:
+                area = photo.areas[at] if flag is None or flag in photo.flags[at] else IGNORED_AREA
+                box = {"image_id": image, "category_id": ids[key], "bbox": as_coco(photo.corners[at]).tolist()}
+                truth.append(box | {"id": len(truth) + 1, "area": float(area), "iscrowd": int(photo.crowd[at])})
+        boxes = boxes.birds() if birds else boxes
+        for corners, score, label in zip(
+            as_coco(boxes.corners).tolist(), boxes.scores.tolist(), boxes.labels, strict=True
+        ):
+            if category := 1 if birds else ids.get(category_key(boxes.categories[label])):
+                results.append({"image_id": image, "category_id": category, "bbox": corners, "score": score})
+    if not truth or not results:
+        return dict.fromkeys(NAMES, 0.0 if truth else nan)
+    images = [{"id": image, "width": photo.size[0], "height": photo.size[1]} for image, photo in enumerate(photos, 1)]
+    categories = [{"id": number, "name": str(number)} for number in sorted(set(ids.values()))]
+    labelled = COCO({"images": images, "annotations": truth, "categories": categories})
+    evaluation = COCOeval_faster(labelled, labelled.loadRes(results), "bbox", print_function=lambda *_: None)
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return {name: float(value) if value >= 0 else nan for name, value in zip(NAMES, evaluation.stats, strict=False)}

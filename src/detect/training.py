@@ -1,0 +1,202 @@
+"""The `train` job for a detector, and its losses."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import isnan
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torchvision.ops import box_convert, box_iou, generalized_box_iou_loss
+
+from ..common import distributed
+from ..common.boxes import category_key
+from ..common.hardware import Hardware, choose_hardware
+from ..common.logging import log
+from ..common.settings import differences, override
+from ..common.species import Species
+from ..common.storage import digest
+from ..data import START, Batches, Loader, Seed
+from ..errors import UserError, some
+from ..formats import coco
+from ..formats.coco import PhotoSet, training_sets
+from ..formats.tables import write_table
+from ..media.images import read_photo
+from ..models import run_folder
+from ..models.detector_network import DetectorNetwork, starting_network
+from ..models.run_folder import Run
+from ..models.torch_detector import TorchDetector, duplicate_iou
+from ..project import absolute
+from ..schema import DetectorConfig, Paths
+from ..train import Checkpoint, History, Schedule, check_can_train, fit, train_once, training, write_histories
+from .datasets import NO_BOX, BoxDataset
+from .evaluation import coco_metrics
+
+MAX_VALIDATED = 500  # after each epoch; `evaluate` takes all
+MATCHES = 8
+SCORE_POWER = 0.5
+OVERLAP_POWER = 4.0
+L1_WEIGHT = 3.0
+GIOU_WEIGHT = 2.0
+Targets = list[dict[str, Tensor]]
+
+
+def train_detector(
+    config: DetectorConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
+) -> Run[DetectorConfig]:
+    """Train `config` on the COCO sets at `paths` into the folder `out`, or resume its unfinished run there."""
+    config = override(config)
+    out = Path(out)
+    check_can_train(out, config, overwrite=overwrite)
+    if config.weights and Path(config.weights).expanduser().resolve().is_relative_to(out.resolve()):
+        raise UserError(f"Training into {out} would replace the weights that it starts from. Choose another --out.")
+    hardware = choose_hardware(config.device, config.precision)
+    distributed.init_process_group(hardware)
+    sources = [paths.data, *(Path(each).expanduser() for each in config.more_data)]
+    photos = coco.read_sets([file for source in sources for file in training_sets(source)])
+    held_out = coco.read_sets([file for source in sources for file in coco.find_sets(source, "validation")])
+    _keep_apart(photos, held_out)
+    torch.manual_seed(Seed(config.seed, None).rng(START).integers(2**32))
+    with distributed.rank_zero_first():
+        network = starting_network(config, list(photos.categories.values()))
+    start = config.weights or config.backbone * config.pretrained
+    run = Run(
+        out, name or out.absolute().name, config, tuple(map(Species, network.categories)), (None,), absolute(paths)
+    )
+    run = replace(run, trained_on=tuple(photos.sources), pretrained_weights=(start,) if start else ())
+    data_id = digest([(photo.name, photo.corners.tolist(), photo.categories) for photo in photos.photos])
+    with training(out, config, data_id, overwrite=overwrite):
+        _describe(run, network, photos, held_out, hardware)
+        history = train_once(
+            out, "detector", network, lambda checkpoint: _fit(run, network, photos, held_out, hardware, checkpoint)
+        )
+        if distributed.is_rank_zero():
+            network.save(out / run_folder.WEIGHTS, config.size_px)
+            write_histories(out, {"detector": history})
+            write_table(out / run_folder.SKIPPED, ("file", "status", "message"), photos.problems + held_out.problems)
+            results = {key: value for key, value in history[-1].items() if key.startswith("ap")}
+            run = run_folder.finish(replace(run, metrics=results or None))
+    return run
+
+
+def _keep_apart(photos: PhotoSet, held_out: PhotoSet) -> None:
+    measured = {photo.path.resolve() for photo in held_out.photos}
+    if shared := [photo for photo in photos.photos if photo.path.resolve() in measured]:
+        log.warning(f"also among the validation photos, and not trained on: {some(photo.name for photo in shared)}")
+        photos.photos = [photo for photo in photos.photos if photo.path.resolve() not in measured]
+    if len(photos.photos) < 2 or all(photo.crowd.all() for photo in photos.photos):
+        raise UserError("Training needs two photos or more, and a box that is no crowd.")
+
+
+def _describe(run: Run, network: DetectorNetwork, photos: PhotoSet, held_out: PhotoSet, hardware: Hardware) -> None:
+    boxes = sum(len(each.corners) for each in photos.photos)
+    empty = sum(not len(each.corners) for each in photos.photos)
+    log.info(f"Run {run.name}, changed from the defaults: {differences(run.config)}")
+    log.info(f"Using {hardware}, torch {torch.__version__}")
+    log.info(f"Training on {'; '.join(photos.sources)}")
+    log.info(
+        f"{boxes:,} boxes of {len(photos.categories)} categories, {empty:,} photos without any, "
+        f"{len(held_out.photos):,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
+    )
+    if forgotten := [name for name in network.categories if category_key(name) not in {*photos.categories, "na"}]:
+        log.warning(
+            f"the data has no {some(forgotten, 3)}, so the detector will unlearn them. "
+            "To keep them, add COCO with --set more_data=DIR."
+        )
+
+
+def _fit(
+    run: Run[DetectorConfig],
+    network: DetectorNetwork,
+    photos: PhotoSet,
+    held_out: PhotoSet,
+    hardware: Hardware,
+    checkpoint: Checkpoint,
+) -> History:
+    config = run.config
+    seed = Seed(run.config.seed, None)
+    positions = {category_key(name): at for at, name in enumerate(network.categories)}
+    labels = {key: positions[key] for key in photos.categories}
+    count = config.per_epoch or len(photos.photos)
+    # Shuffled once, so that an epoch shorter than the data still draws on every set.
+    mixed = [photos.photos[at] for at in seed.rng(START, 1).permutation(len(photos.photos))]
+    examples = BoxDataset(mixed, labels, config.size_px, config.augment, seed, count)
+    batches = Batches(count, config.batch_size, config.epochs, seed, config.accumulate)
+    network.to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.preparation |= {"size": {"height": config.size_px, "width": config.size_px}}
+    detector = TorchDetector(run.name, network, hardware, config.size_px, duplicate_iou(config))
+    measured = held_out.photos[:: 1 + len(held_out.photos) // (MAX_VALIDATED + 1)]
+
+    def validate() -> dict[str, float]:
+        found = []
+        for photo in measured:
+            picture = read_photo(photo.path, config.size_px)
+            found.append(
+                detector.find(picture).moved(scale=(photo.size[0] / picture.width, photo.size[1] / picture.height))
+            )
+        results = coco_metrics(measured, found, list(held_out.categories)) if measured else {}
+        return {name: results[name] for name in ("ap", "ap50") if results and not isnan(results[name])}
+
+    criterion = OneToManyLoss() if config.matching == "many" else OneToOneLoss()
+    loader = Loader(examples, batches, hardware, config.workers)
+    schedule = Schedule.of(config, batches)
+    return fit(network, criterion, loader, schedule, validate, hardware=hardware, seed=seed, checkpoint=checkpoint)
+
+
+class OneToOneLoss(nn.Module):
+    """The detector's published loss, which matches one query to each box."""
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        return model(batch["picture"], _targets(batch)).loss
+
+
+class OneToManyLoss(nn.Module):
+    """Several queries, and several of the encoder's places, learn from each box.
+
+    That gives far more signal per photo, which a short schedule needs. The price is duplicates to merge.
+    """
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        output = model(batch["picture"])
+        targets = _targets(batch)
+        layers = zip(output.intermediate_logits.unbind(1), output.intermediate_reference_points.unbind(1), strict=True)
+        decoder = torch.stack([_aligned_loss(logits, boxes, targets) for logits, boxes in layers]).mean()
+        return decoder + _aligned_loss(output.enc_outputs_class, output.enc_outputs_coord_logits.sigmoid(), targets)
+
+
+def _targets(batch: Mapping[str, Tensor]) -> Targets:
+    pairs = zip(batch["labels"], batch["boxes"], strict=True)
+    return [{"class_labels": labels[labels != NO_BOX], "boxes": boxes[labels != NO_BOX]} for labels, boxes in pairs]
+
+
+def _aligned_loss(logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
+    """Task-aligned: a box takes the candidates that both score and fit best, and their target score is their fit."""
+    logits = logits.float()
+    boxes = boxes.float()
+    wanted = torch.zeros_like(logits)
+    aims = torch.zeros_like(boxes)
+    with torch.no_grad():
+        for at, target in enumerate(targets):
+            if not len(labels := target["class_labels"]):
+                continue
+            overlaps = box_iou(_corners(target["boxes"]), _corners(boxes[at]))
+            merit = logits[at].sigmoid().T[labels] ** SCORE_POWER * overlaps**OVERLAP_POWER
+            chosen = merit >= merit.topk(min(MATCHES, merit.shape[1]), dim=1).values[:, -1:]
+            owner = (overlaps * chosen).argmax(dim=0)
+            merit = merit * chosen * (owner == torch.arange(len(labels), device=owner.device)[:, None])
+            best_overlap = (overlaps * (merit > 0)).amax(dim=1, keepdim=True)
+            quality = (merit / merit.amax(dim=1, keepdim=True).clamp(min=1e-30)).sqrt() * best_overlap
+            wanted[at].scatter_(1, labels[owner, None], quality.amax(dim=0)[:, None])
+            aims[at] = target["boxes"][owner]
+    weights = wanted.sum(dim=2)
+    matched = weights > 0
+    naming = binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
+    placing = L1_WEIGHT * (boxes[matched] - aims[matched]).abs().sum(dim=1)
+    placing = placing + GIOU_WEIGHT * generalized_box_iou_loss(_corners(boxes[matched]), _corners(aims[matched]))
+    return (naming + (placing * weights[matched]).sum()) / weights.sum().clamp(min=len(targets))
+
+
+def _corners(centred: Tensor) -> Tensor:
+    return box_convert(centred, "cxcywh", "xyxy")

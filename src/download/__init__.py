@@ -1,0 +1,1 @@
+"""Recordings for a species list, from xeno-canto and iNaturalist."""

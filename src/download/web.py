@@ -1,0 +1,94 @@
+"""Ask a web service politely: paced, with retries, and with no address in any message, as one may hold a key."""
+
+import time
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import requests
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
+
+from ..common.logging import log
+
+Result = TypeVar("Result")
+TRIES = 5
+FIRST_WAIT_S = 2.0
+LONGEST_WAIT_S = 900.0
+TIMEOUT_S = 60.0
+MAX_FILE_BYTES = 500_000_000
+WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+DROPPED = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
+
+
+class Refused(Exception):
+    """The service will not give this. The message is the cause, in plain words."""
+
+    def __init__(self, cause: str, status: int = 0) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class Unreachable(Refused):
+    """It failed however often it was tried."""
+
+
+class Client:
+    """Requests start at least `pause_s` apart."""
+
+    def __init__(self, name: str, pause_s: float) -> None:
+        self.name = name
+        self.pause_s = pause_s
+        self._next_at = 0.0
+        self._session = requests.Session()
+        self._session.headers["User-Agent"] = f"fieldmark/{version('fieldmark')}"
+
+    def ask(self, url: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        answer = self._get(url, parameters, lambda response: response.json())
+        if not isinstance(answer, dict):
+            raise Refused("its answer has an unknown form")
+        return answer
+
+    def fetch(self, url: str, path: Path) -> None:
+        def store(response: requests.Response) -> None:
+            with path.open("wb") as file:
+                for chunk in response.iter_content(1 << 16):
+                    file.write(chunk)
+                    if file.tell() > MAX_FILE_BYTES:
+                        raise Refused(f"it is larger than {MAX_FILE_BYTES // 10**6} MB, the limit")
+
+        self._get(url, {}, store)
+
+    def _get(self, url: str, parameters: Mapping[str, Any], read: Callable[[requests.Response], Result]) -> Result:
+        for attempt in range(1, TRIES + 1):
+            time.sleep(max(self._next_at - time.monotonic(), 0))
+            self._next_at = time.monotonic() + self.pause_s
+            wait_s = FIRST_WAIT_S * 2 ** (attempt - 1)
+            try:
+                with self._session.get(url, params=parameters, timeout=TIMEOUT_S, stream=True) as response:
+                    if response.ok:
+                        return read(response)
+                    cause = f"it answers with status {response.status_code}"
+                    if response.status_code not in WORTH_RETRYING:
+                        raise Refused(cause, response.status_code)
+                    wait_s = max(wait_s, _retry_after_s(response))
+            except requests.JSONDecodeError:
+                cause = "its answer is not JSON"
+            except DROPPED:
+                cause = "the connection failed"
+            except (requests.RequestException, ValueError) as error:
+                raise Refused(f"the request cannot be made ({type(error).__name__})") from None
+            if wait_s > LONGEST_WAIT_S:
+                raise Unreachable(f"it asks for a pause of {wait_s / 60:.0f} minutes")
+            if attempt < TRIES:
+                log.info(f"{self.name}: {cause}; trying again in {wait_s:.0f} s")
+                self._next_at = max(self._next_at, time.monotonic() + wait_s)
+        raise Unreachable(f"{cause}, {TRIES} times over")
+
+
+def _retry_after_s(response: requests.Response) -> float:
+    try:
+        return Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+    except InvalidHeader:
+        return 0

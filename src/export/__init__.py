@@ -1,0 +1,1 @@
+"""Runs as fast ONNX models for a CPU."""

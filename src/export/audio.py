@@ -1,0 +1,146 @@
+"""Export an audio run: calibrate on its training mixtures, and measure the result against it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..common.hardware import Hardware
+from ..common.logging import log, progress
+from ..common.storage import write_arrays
+from ..data import Seed, prepare_corpus
+from ..errors import UserError
+from ..formats import synthetic
+from ..formats.training_data import read_collection
+from ..media.spectrogram import Spectrogram
+from ..models import export_folder
+from ..models.export_folder import Export
+from ..models.exports import ExportPredictor
+from ..models.run_folder import Run
+from ..models.run_predictor import RunPredictor
+from ..models.tuned_settings import find_tuning, store_tuning
+from ..project import in_folder, load_paths
+from ..schema import AudioConfig, Paths
+from ..training.recipes import CropRecipe, SceneRecipe
+from .to_onnx import quantise, write_onnx
+
+MAX_RECORDINGS = 400
+MIXTURES = 256
+CHECKED_WINDOWS = 128
+BATCH_SIZE = 8
+NOTABLE_SHARE = 0.1  # of detections that differ
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, spectrograms: Tensor) -> tuple[Tensor, Tensor]:
+        logits, embeddings = self.network(spectrograms)
+        return logits.sigmoid(), embeddings
+
+
+def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8: bool) -> Export:
+    front_end = run.config.front_end
+    original = RunPredictor.load(run, Hardware("cpu", "fp32"), run.folds)
+    spectrogram = Spectrogram(front_end)
+    mixtures, windows = _examples(run, data, spectrogram) if int8 or data else ([], _chirps(run))
+    tuning = find_tuning([run.folder], [run.fingerprint])
+    export = Export(
+        folder=folder,
+        kind="audio",
+        name=run.name,
+        species=run.species,
+        networks=len(run.folds),
+        int8=int8,
+        exported_from=run.fingerprint,
+        front_end=front_end,
+        postprocess=run.config.postprocess,
+        terms=run.terms,
+    )
+    write_arrays(folder / export_folder.FILTERS, export_folder.FILTERS_FORMAT, filters=spectrogram.filters.numpy())
+    example = spectrogram(torch.from_numpy(windows[:2])).numpy()
+    pairs = list(zip(original.modules, export.network_files, strict=True))
+    for network, file in progress(pairs, what="Exporting", unit="network"):
+        write_onnx(_Probabilities(network), example, ("probabilities", "embeddings"), file, any_batch=True)
+        if int8:
+            quantise(file, mixtures)
+
+    parts = np.array_split(windows, max(len(windows) // BATCH_SIZE, 1))
+    expected, found = (
+        np.concatenate([predictor.predict(part).probabilities for part in parts])
+        for predictor in (original, ExportPredictor(export))
+    )
+    check = _differences(expected, found, (tuning or run.config).postprocess.threshold)
+    log.info(
+        f"Against the run, on {len(windows)} windows of {'training audio' if mixtures else 'generated chirps'}: "
+        f"a window's scores differ by at most {check['mean_difference']:.4f} on average and "
+        f"{check['largest_difference']:.4f} at worst; {check['changed_detections']:.1%} of detections change"
+    )
+    if check["changed_detections"] > NOTABLE_SHARE:
+        log.warning("that is a lot. Compare the two with `evaluate`, or export with --float, which loses nothing.")
+    export = export_folder.finish(replace(export, check=check))
+    if tuning:
+        store_tuning(folder, replace(tuning, weights={export.fingerprint: 1.0}))
+    return export
+
+
+def _differences(expected: np.ndarray, found: np.ndarray, threshold: float) -> dict[str, float]:
+    largest = np.abs(expected - found).max(axis=1)
+    before = expected >= threshold
+    after = found >= threshold
+    return {
+        "mean_difference": float(largest.mean()),
+        "largest_difference": float(largest.max()),
+        "changed_detections": float((before != after).sum() / max((before | after).sum(), 1)),
+    }
+
+
+def _examples(
+    run: Run[AudioConfig], data: Path | None, spectrogram: Spectrogram
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Batches of spectrograms as training composed them, and plain windows of the recordings."""
+    config = run.config
+    seed = Seed(run.config.seed, None)
+    paths = _training_paths(run, data)
+    rng = np.random.default_rng(0)
+    collection = read_collection(paths, extra=False, needs_noise=False)
+    present = [each for each in collection.recordings if each.path]
+    recordings = tuple(present[at] for at in rng.permutation(len(present))[:MAX_RECORDINGS])
+    collection = replace(collection, recordings=recordings or collection.recordings, noise=collection.noise[:100])
+    corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, {}, warn_of_absent=False)
+    if not corpus.noise:
+        config = replace(config, augment=replace(config.augment, background_p=0))
+    recipe = SceneRecipe(config, config.scenes, corpus, None, paths.cache) if config.scenes else None
+    examples, count, _ = (recipe or CropRecipe(config, corpus)).dataset_and_loss(corpus.items, seed, 1)
+    mixtures = []
+    for first in range(0, MIXTURES, BATCH_SIZE):
+        batch = [examples[divmod(at, count)] for at in range(first, first + BATCH_SIZE)]
+        stacked = torch.from_numpy(np.stack([each["power" if recipe else "waveform"] for each in batch]))
+        mixtures.append((spectrogram.scaled if recipe else spectrogram)(stacked).contiguous().numpy())
+    length = config.front_end.window_samples
+    sounds = [item.sound for item in corpus.items[:CHECKED_WINDOWS]]
+    return mixtures, np.stack([each.read(int(rng.integers(max(each.samples - length, 1))), length) for each in sounds])
+
+
+def _training_paths(run: Run[AudioConfig], data: Path | None) -> Paths:
+    if data:
+        return load_paths(data)
+    if run.config.generated_data:
+        paths = load_paths()
+        return in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
+    if run.paths is None or not run.paths.data.is_dir():
+        where = f", which is no longer in {run.paths.data}" if run.paths else ""
+        raise UserError(f"int8 is calibrated on the run's training data{where}. Give --data DIR, or add --float.")
+    return run.paths
+
+
+def _chirps(run: Run) -> np.ndarray:
+    """Enough to check a float export, where the training data may be gone."""
+    rng = np.random.default_rng(0)
+    time = np.linspace(0, 1, run.config.front_end.window_samples)
+    sweeps = np.sin(time * len(time) * rng.uniform(0.3, 2, (BATCH_SIZE, 1)) + 300 * np.sin(60 * time))
+    return (sweeps * (np.sin(40 * time) > 0.5) + rng.normal(0, 0.1, sweeps.shape)).astype(np.float32)

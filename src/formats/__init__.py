@@ -1,0 +1,1 @@
+"""Other people's data layouts and tables."""

@@ -1,0 +1,119 @@
+"""The tables of BirdCLEF 2023 to 2026."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from math import isfinite
+from pathlib import Path
+
+import numpy as np
+
+from ..common.recordings import NOCALL, ROW_S, Row
+from ..common.species import Species
+from ..errors import UserError
+from ..media.audio import stem_of
+from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
+from .tables import Table, has_columns, parse_number, read_table, write_table
+
+CODE_COLUMN = "primary_label"
+SAMPLE = "sample_submission.csv"
+TEST_AUDIO = "test_soundscapes"
+LABELS = "train_soundscapes_labels.csv"
+LABELLED_AUDIO = "train_soundscapes"
+LABEL_COLUMNS = ("filename", "start", "end", CODE_COLUMN)
+FIRST_CLASS_OF_2023 = "abethr1"
+PLACEHOLDER_ROWS = 3  # what the sample holds until the scoring run
+
+
+def is_competition(data: Path) -> bool:
+    return (data / SAMPLE).is_file() and not has_columns(data / SAMPLE, "row_id", "birds")
+
+
+def read_sample(data: Path) -> tuple[list[str], list[str]]:
+    """The sample submission's row ids and class codes, in its order."""
+    table = read_table(data / SAMPLE, "row_id")
+    return table.unique("row_id"), _classes(table)
+
+
+def read_taxonomy(data: Path) -> dict[str, Species]:
+    """Names by code, from BirdCLEF's taxonomy.csv or an eBird taxonomy, whichever the folder has."""
+    paths = [*sorted(data.glob("eBird_Taxonomy*.csv")), *data.glob("taxonomy.csv")]
+    return {code: species for path in paths for code, species in read_taxonomy_file(path).items()}
+
+
+def read_taxonomy_file(path: Path) -> dict[str, Species]:
+    code = CODE_COLUMN if has_columns(path, CODE_COLUMN) else "species_code"
+    table = read_table(path, code)
+    names = (table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS))
+    return {row[0]: Species(*row) for row in zip(table.filled(code), *names, strict=True)}
+
+
+def split_labels(cell: str) -> list[str]:
+    """`['a', 'b']`, `a;b` or `a b`. In quotes, a label may hold spaces."""
+    if cell.startswith("["):
+        labels = [part.strip(" '\"") for part in cell.strip("[]").split(",")]
+    else:
+        labels = re.split(r"[;,\s]+", cell)
+    return [label for label in labels if label and label.lower() != NOCALL]
+
+
+def row_of(stem: str, end_s: float) -> Row:
+    return Row(f"{stem}_{end_s:.10g}", end_s)
+
+
+def rows_of_file(stem: str, duration_s: float) -> tuple[Row, ...]:
+    return tuple(row_of(stem, ROW_S * number) for number in range(1, max(round(duration_s / ROW_S), 1) + 1))
+
+
+def rows_by_file(row_ids: Iterable[str], table: Path) -> dict[str, list[Row]]:
+    rows: dict[str, list[Row]] = {}
+    for row_id in row_ids:
+        stem, _, end = row_id.rpartition("_")
+        if not stem or not isfinite(parse_number(end)):
+            raise UserError(f"{table}: the row_id '{row_id}' is not <file name>_<end second>.")
+        rows.setdefault(stem, []).append(Row(row_id, parse_number(end)))
+    return rows
+
+
+def read_labels(path: Path) -> dict[str, frozenset[str]]:
+    """The soundscape labels of 2026, by row id. Rows that repeat count once."""
+    table = read_table(path, *LABEL_COLUMNS)
+    labels: dict[str, frozenset[str]] = {}
+    columns = (table.filled("filename"), table.filled("start"), table.filled("end"), table.optional(CODE_COLUMN))
+    for at, (filename, start, end, cell) in enumerate(zip(*columns, strict=True)):
+        start_s = _seconds(table, at, start)
+        end_s = _seconds(table, at, end)
+        if abs(end_s - start_s - ROW_S) > 1e-3:
+            raise table.error(at, f"{start} to {end} is not a window of {ROW_S:g} s")
+        row_id = row_of(stem_of(filename), end_s).row_id
+        labels[row_id] = labels.get(row_id, frozenset()) | frozenset(split_labels(cell))
+    return labels
+
+
+def read_probabilities(path: Path) -> tuple[list[str], list[str], np.ndarray]:
+    """A table of row_id and one column per class: its row ids, classes and values (rows, classes)."""
+    table = read_table(path, "row_id")
+    classes = _classes(table)
+    columns = [table.header.index(code) for code in classes]
+    values = np.array([[table.number(at, row[column]) for column in columns] for at, row in enumerate(table.rows)])
+    return table.unique("row_id"), classes, values.reshape(len(table.rows), len(classes))
+
+
+def write_probabilities(
+    path: Path, row_ids: Iterable[str], classes: Sequence[str], values: Mapping[str, np.ndarray], *, verbatim: bool
+) -> None:
+    rows = ([row_id, *(f"{value:.7g}" for value in values[row_id].tolist())] for row_id in row_ids)
+    write_table(path, ["row_id", *classes], rows, verbatim=verbatim)
+
+
+def _classes(table: Table) -> list[str]:
+    # Without a title: an index that pandas wrote, or a spreadsheet's empty column. Kaggle adds Usage.
+    other = (table.title("row_id"), table.title("usage"), "")
+    classes = [title for title in table.header if title not in other]
+    if not classes or len(set(classes)) < len(classes):
+        raise UserError(f"{table.path} needs row_id and one column for each class, each class once.")
+    return classes
+
+
+def _seconds(table: Table, row: int, cell: str) -> float:
+    """`00:01:05`, `1:05` or `65`."""
+    return sum(table.number(row, part) * 60**power for power, part in enumerate(reversed(cell.split(":"))))

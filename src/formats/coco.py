@@ -1,0 +1,273 @@
+"""Photos with boxes, in COCO's JSON."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from ..common.boxes import category_key
+from ..common.logging import log, progress
+from ..common.machine import usable_cores
+from ..errors import UserError, first_line, some
+from ..media.images import UnreadableImage, read_photo, upright_size
+from .tables import MAX_TABLE_BYTES
+
+BIRD_ID = 16
+MODEL_LABELLED = "coco.json"  # as `detect` writes it
+ID_LISTS = {"hid_id.npy": "occluded", "nc_id.npy": "unclear", "dir_id.npy": "not_side", "lit_id.npy": "backlit"}
+SPLIT_WORDS = {"train": ("train",), "validation": ("val",), "test": ("val", "test")}
+SLACK_PX = 2  # labelling tools round outwards
+MAX_PROBLEMS_SHOWN = 10
+
+
+class _Image(BaseModel):
+    id: int | str
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+@dataclass(slots=True)
+class _Annotation:
+    image_id: int | str
+    category_id: int | str
+    bbox: list[float]
+    id: int | str = ""
+    area: float | None = None
+    iscrowd: bool = False
+    attributes: dict[str, Any] | None = None
+
+
+class _Category(BaseModel):
+    id: int | str
+    name: str
+
+
+class _Document(BaseModel):
+    images: list[_Image]
+    annotations: list[_Annotation] = []
+    categories: list[_Category]
+    info: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    """Per box: corners, the category's key, whether it is a crowd, its area and its flags."""
+
+    name: str
+    path: Path
+    size: tuple[int, int]
+    corners: np.ndarray
+    categories: tuple[str, ...]
+    crowd: np.ndarray
+    areas: np.ndarray
+    flags: tuple[frozenset[str], ...]
+
+
+@dataclass
+class PhotoSet:
+    """`categories` has names by their key. `problems` are rows of file, status and cause."""
+
+    photos: list[Photo] = field(default_factory=list)
+    categories: dict[str, str] = field(default_factory=dict)
+    problems: list[tuple[str, str, str]] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+
+
+def find_sets(data: Path, split: str) -> list[Path]:
+    """The JSON files of a split: `train.json`, `annotations/instances_train2017.json`, `train/x.json` and the like."""
+    if data.is_file():
+        return [data] * (split != "validation")
+    files = [file for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for file in sorted(data.glob(pattern))]
+    files = [
+        file
+        for file in files
+        if not file.name.startswith(("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_"))
+    ]
+    for word in SPLIT_WORDS[split]:
+        if found := [file for file in files if _names(file.relative_to(data), word)]:
+            return found
+    return [data / MODEL_LABELLED] * (split == "train" and (data / MODEL_LABELLED).is_file())
+
+
+def is_held_out(file: Path) -> bool:
+    return not _names(Path(file.name), "train") and any(_names(Path(file.name), word) for word in SPLIT_WORDS["test"])
+
+
+def image_ids(file: Path) -> dict[str, int | str]:
+    return {image.file_name.replace("\\", "/"): image.id for image in _read_document(file).images}
+
+
+def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
+    """Categories are matched by name. Photos and boxes that cannot be used are left out, and listed.
+
+    With `limit`, only about that many photos of each set are read, from all through it.
+    """
+    merged = PhotoSet()
+    for file in files:
+        document = _read_document(file)
+        keys = {str(each.id): category_key(each.name) for each in document.categories}
+        merged.categories = {category_key(each.name): each.name for each in document.categories} | merged.categories
+        info = document.info if isinstance(document.info, dict) else {}
+        before = len(merged.photos)
+        folder = _photo_folder(file, document, info)
+        flagged = _listed_flags(file, document)
+        by_image = defaultdict(list)
+        for annotation in document.annotations:
+            by_image[str(annotation.image_id)].append(annotation)
+        if len(ids := {str(image.id) for image in document.images}) < len(document.images):
+            raise UserError(f"{file} gives two photos one id, so their boxes cannot be told apart.")
+        if orphans := by_image.keys() - ids:
+            merged.problems.append(
+                (str(file), "partial", f"it has boxes for photos that it does not list: {some(sorted(orphans))}")
+            )
+        images = document.images[:: max(len(ids) // limit, 1) if limit else 1]
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            sizes = progress(
+                pool.map(partial(_checked_size, folder), images),
+                what="Checking photos",
+                unit="photo",
+                total=len(images),
+            )
+            for image, size in zip(images, sizes, strict=True):
+                if isinstance(size, str):
+                    merged.problems.append((image.file_name, "skipped", size))
+                else:
+                    merged.photos.append(
+                        _photo(image, folder, size, by_image[str(image.id)], keys, flagged, merged.problems)
+                    )
+        by_model = f", model-labelled by {info['model_labelled_by']}" if "model_labelled_by" in info else ""
+        merged.sources.append(
+            f"{file.resolve().parent.name}/{file.name}: {len(merged.photos) - before:,} photos{by_model}"
+        )
+    for name, _, problem in merged.problems[:MAX_PROBLEMS_SHOWN]:
+        log.warning(f"{name}: {problem}")
+    if len(merged.problems) > MAX_PROBLEMS_SHOWN:
+        log.warning(f"{len(merged.problems):,} problems in all; skipped.csv lists them")
+    if files and not merged.photos:
+        raise UserError(f"No photo of {some(files)} could be used.")
+    return merged
+
+
+def _names(path: Path, word: str) -> bool:
+    return re.search(rf"(?<![a-z]){word}", path.as_posix().lower()) is not None
+
+
+def _read_document(file: Path) -> _Document:
+    if file.stat().st_size > MAX_TABLE_BYTES:
+        raise UserError(f"{file} is larger than {MAX_TABLE_BYTES / 1e9:g} GB, the limit. Split it into several sets.")
+    try:
+        return TypeAdapter(_Document).validate_json(file.read_text("utf-8-sig", "replace"))
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        where = ".".join(map(str, problem["loc"])) or "its top level"
+        raise UserError(
+            f"{file} is not COCO JSON with images, annotations and categories: at {where}, {problem['msg'].lower()}."
+        ) from None
+
+
+def _photo_folder(file: Path, document: _Document, info: dict[str, Any]) -> Path:
+    stem = file.stem.removeprefix("instances_")
+    inner = (stem, f"images/{stem}", f"{stem}/images", "images", "")
+    folders = [parent / name for parent in (file.parent, file.resolve().parent.parent) for name in inner]
+    folders += [Path(str(info["photo_folder"]))] if "photo_folder" in info else []
+    names = [image.file_name.replace("\\", "/") for image in document.images[:50]]
+    best = max(folders, key=lambda folder: sum((folder / name).is_file() for name in names))
+    if names and not any((best / name).is_file() for name in names):
+        raise UserError(f"The photos of {file}, such as {names[0]}, are in none of {some(folders[:5])}.")
+    return best
+
+
+def _listed_flags(file: Path, document: _Document) -> dict[str, set[str]]:
+    """TH-Birds keeps its flags as lists of annotation ids beside the JSON."""
+    flagged = {}
+    for path, flag in ((file.with_name(name), flag) for name, flag in ID_LISTS.items()):
+        if path.is_file():
+            try:
+                flagged[flag] = set(map(str, np.load(path, allow_pickle=False).astype(int).ravel().tolist()))
+            except (ValueError, EOFError) as error:
+                raise UserError(f"{path} is not a plain list of annotation ids: {first_line(error)}") from None
+            if flagged[flag].isdisjoint(str(each.id) for each in document.annotations):
+                log.warning(f"{path} has no annotation id of {file.name}, so no bird counts as {flag}")
+    return flagged
+
+
+def _checked_size(folder: Path, image: _Image) -> tuple[int, int] | str:
+    """The upright size, or what is wrong with the photo."""
+    try:
+        size = upright_size(path := folder / image.file_name.replace("\\", "/"))
+        read_photo(path, 32)
+    except UnreadableImage as error:
+        return str(error)
+    if image.width and image.height and (image.width, image.height) != size:
+        stated = f"{image.width:g} x {image.height:g}"
+        return f"upright it is {size[0]} x {size[1]}, but its boxes were drawn on {stated}, so they would not fit"
+    return size
+
+
+def _photo(
+    image: _Image,
+    folder: Path,
+    size: tuple[int, int],
+    annotations: Sequence[_Annotation],
+    keys: dict[str, str],
+    flagged: dict[str, set[str]],
+    problems: list[tuple[str, str, str]],
+) -> Photo:
+    kept = []
+    for each in annotations:
+        if problem := _fault(each.bbox, size) or ("" if str(each.category_id) in keys else "has an unknown category"):
+            problems.append((image.file_name, "partial", f"box {each.id} {each.bbox} {problem}, and is left out"))
+        else:
+            kept.append(each)
+    boxes = np.array([each.bbox for each in kept], float).reshape(-1, 4)
+    corners = np.c_[boxes[:, :2], boxes[:, :2] + boxes[:, 2:]].clip(0, np.tile(size, 2))
+    flags = (
+        frozenset(
+            name.lower()
+            for name, value in (each.attributes or {}).items()
+            if str(value).lower() in ("1", "true", "yes")
+        )
+        | {flag for flag, ids in flagged.items() if str(each.id) in ids}
+        for each in kept
+    )
+    return Photo(
+        image.file_name,
+        folder / image.file_name.replace("\\", "/"),
+        size,
+        corners,
+        tuple(keys[str(each.category_id)] for each in kept),
+        np.array([each.iscrowd for each in kept], bool),
+        np.array([each.area or each.bbox[2] * each.bbox[3] for each in kept], float),
+        tuple(flags),
+    )
+
+
+def _fault(box: Sequence[float], size: tuple[int, int]) -> str:
+    if len(box) != 4 or not np.isfinite(box).all():
+        return "is not four numbers"
+    x, y, width, height = box
+    if width <= 0 or height <= 0:
+        return "has no area"
+    beyond = min(x, y) < -SLACK_PX or x + width > size[0] + SLACK_PX or y + height > size[1] + SLACK_PX
+    return (
+        "lies outside its picture" if beyond or x >= size[0] or y >= size[1] or min(x + width, y + height) <= 0 else ""
+    )
+
+
+def training_sets(source: Path) -> list[Path]:
+    if not (files := find_sets(source, "train")):
+        raise UserError(
+            f"There is no COCO JSON to train on in {source.absolute()}, such as train.json or "
+            "annotations/instances_train2017.json. Give --data DIR; input/README.md shows the layouts."
+        )
+    if held_out := [file for file in files if is_held_out(file)]:
+        raise UserError(f"By its name {held_out[0]} is for measuring, and training on it would spoil every result.")
+    return files

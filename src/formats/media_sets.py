@@ -1,0 +1,108 @@
+"""Labelled photos, videos and recordings: the SSW60 layout, or a folder for each species."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..common.file_search import find_files
+from ..common.species import Species, folded, from_label
+from ..errors import UserError, some
+from ..media.audio import AUDIO_SUFFIXES
+from ..media.images import PHOTO_SUFFIXES
+from ..media.video import VIDEO_SUFFIXES
+from .tables import read_table
+from .training_data import MAX_SPECIES
+
+TAXA = "taxa.csv"
+RECORDINGS = "audio_ml"
+VIDEOS = "video_ml"
+PHOTO_SETS = {"inat": ("images_inat",), "nabirds": ("images_nabirds",), "both": ("images_inat", "images_nabirds")}
+SUFFIXES = {RECORDINGS: AUDIO_SUFFIXES, VIDEOS: VIDEO_SUFFIXES} | dict.fromkeys(PHOTO_SETS["both"], PHOTO_SUFFIXES)
+SPLITS = {"train": "train", "validation": "validation", "val": "validation", "valid": "validation", "test": "test"}
+SOURCE = "ssw60.tar.gz, from github.com/visipedia/ssw60"
+CITATION = "Van Horn and others, Exploring Fine-Grained Audiovisual Categorization with the SSW60 Dataset, ECCV 2022"
+
+
+@dataclass(frozen=True)
+class Asset:
+    """`label` is a position among the set's species. `path` may be of a file that is missing."""
+
+    name: str
+    path: Path
+    label: int
+    reliable_audio: bool = True
+
+
+def is_ssw60(data: Path) -> bool:
+    return (data / TAXA).is_file()
+
+
+class Ssw60:
+    def __init__(self, data: Path) -> None:
+        if not is_ssw60(data):
+            raise UserError(f"{data} has no {TAXA}, so it is not in the SSW60 layout ({SOURCE}). Give --data DIR.")
+        self.data = data
+        table = read_table(data / TAXA, "label", "species_code")
+        names = (table.unique("species_code"), table.optional("scientific_name"), table.optional("common_name"))
+        labels = [table.number(row, cell) for row, cell in enumerate(table.unique("label"))]
+        by_label = dict(sorted(zip(labels, map(Species, *names), strict=True), key=lambda pair: pair[0]))
+        self.species = _checked(tuple(by_label.values()), data / TAXA)
+        self._positions = {label: at for at, label in enumerate(by_label)}
+
+    def require(self, parts: Sequence[str]) -> None:
+        paths = [path for part in parts for path in (self.data / f"{part}.csv", self.data / part)]
+        if missing := [path.name for path in paths if not path.exists()]:
+            raise UserError(f"This config needs {some(missing)}, which {self.data} lacks. They are in {SOURCE}.")
+
+    def assets(self, part: str, split: str) -> list[Asset]:
+        """The only way to files, so a caller gets none of a split that it did not ask for."""
+        self.require([part])
+        table = read_table(self.data / f"{part}.csv", "asset_id", "label", "split")
+        files = {folded(file.stem): file for file in find_files(self.data / part, SUFFIXES[part])}
+        columns = (table.unique("asset_id"), table.filled("label"), table.filled("split"))
+        assets = []
+        for row, (reliable, name, label, own) in enumerate(
+            zip(table.optional("reliable_audio"), *columns, strict=True)
+        ):
+            if folded(own) not in SPLITS:
+                raise table.error(row, f"the split '{own}' is none of train, validation and test")
+            if (at := self._positions.get(table.number(row, label))) is None:
+                raise table.error(row, f"{TAXA} has no label {label}")
+            if SPLITS[folded(own)] == split:
+                name = name.removesuffix(".0")  # as pandas writes whole numbers
+                path = files.get(folded(name), self.data / part / f"{name}{SUFFIXES[part][0]}")
+                assets.append(Asset(f"{part}/{path.name}", path, at, folded(reliable) not in ("0", "0.0", "false")))
+        return sorted(assets, key=lambda asset: asset.name)
+
+
+def has_splits(data: Path) -> bool:
+    return any(folded(folder.name) in SPLITS for folder in data.iterdir())
+
+
+def read_species_folders(data: Path, split: str, suffixes: tuple[str, ...]) -> tuple[tuple[Species, ...], list[Asset]]:
+    """From `data`/`split` if it has such folders, or else from `data` itself."""
+    folders = [folder for folder in sorted(data.glob("[!.]*")) if folder.is_dir()]
+    splits = {SPLITS[folded(folder.name)]: folder for folder in folders if folded(folder.name) in SPLITS}
+    if split == "train" and SPLITS.get(folded(data.resolve().name)) == "test":
+        raise UserError(f"{data} is a test split, and training on it would spoil every result. Name the folder above.")
+    if root := splits.get(split) or (splits.get("validation") if split == "test" else None):
+        folders = [folder for folder in sorted(root.glob("[!.]*")) if folder.is_dir()]
+    elif split == "test" and splits:
+        raise UserError(f"{data} has no folder called test or val. Name a folder of species folders to measure on.")
+    found = {each: find_files(each, suffixes) for each in folders if each not in splits.values()}
+    found = {folder: files for folder, files in found.items() if files and folder.name != "__MACOSX"}
+    if not found:
+        raise UserError(
+            f"There are no photos in {(root or data).absolute()}. It needs a folder for each species, or SSW60's "
+            f"{TAXA}. Give --data DIR; input/README.md shows the layouts."
+        )
+    assets = [
+        Asset(file.relative_to(data).as_posix(), file, at) for at, files in enumerate(found.values()) for file in files
+    ]
+    return _checked(tuple(from_label(folder.name) for folder in found), data), assets
+
+
+def _checked(species: tuple[Species, ...], source: Path) -> tuple[Species, ...]:
+    if not 0 < len(species) <= MAX_SPECIES:
+        raise UserError(f"{source} names {len(species):,} species, and the limits are 1 and {MAX_SPECIES:,}.")
+    return species

@@ -1,0 +1,61 @@
+"""One file's answer as a picture: best frames, spectrogram, scores over time."""
+
+from typing import Any
+
+import numpy as np
+
+from ..common.plots import Plot, as_text
+from ..media.sonogram import RANGE_DB, sonogram
+from .identifier import BEST_FRAMES, Identification, Identifier
+
+SPECIES_DRAWN = 3
+
+
+def draw_card(title: str, identification: Identification, identifier: Identifier) -> Plot:
+    best = np.argsort(-identification.fused, kind="stable")[:SPECIES_DRAWN].tolist()
+    names = [as_text(identifier.species[at].common_name or identifier.species[at].code) for at in best]
+    card = Plot(11, 5.6)
+    notes = "".join(f"; {note}" for note in identification.notes)
+    answer = f"{as_text(title)}: {names[0]} {identification.fused[best[0]]:.2f}"
+    card.suptitle(f"{answer}\nby {identification.decided_by}{as_text(notes)}")
+    timed = identification.audio_scores is not None or len(identification.frame_scores) > 1
+    top: list[Any] = [f"frame{at}" for at in range(BEST_FRAMES)] + ["sound"] * 2
+    panels = card.subplot_mosaic([top, ["time", "time", "time", "bars", "bars"]] if timed else [["frame0", "bars"]])
+    for name, axes in panels.items():
+        axes.set_axis_on() if name in ("time", "bars") else axes.set_axis_off()
+    for at, (at_s, frame) in enumerate(identification.best_frames):
+        panels[f"frame{at}"].imshow(frame)
+        panels[f"frame{at}"].set_title(f"{at_s:.1f} s" if timed else "", fontsize=9)
+
+    if (audio_scores := identification.audio_scores) and (audio_model := identifier.audio_model):
+        levels, top_hz = sonogram(audio_scores.best_waveform, audio_model.rate_hz)
+        extent = (audio_scores.best_start_s, audio_scores.best_start_s + audio_model.window_s, 0, top_hz / 1000)
+        panels["sound"].imshow(levels, "magma", vmin=0, vmax=RANGE_DB, origin="lower", aspect="auto", extent=extent)
+        panels["sound"].set(xlabel="s", ylabel="kHz")
+        panels["sound"].set_axis_on()
+        edges = np.arange(audio_scores.windows + 1) * audio_model.window_s
+        for colour, at in enumerate(best):
+            own = audio_scores.scores[audio_scores.scores["species"] == identifier.sound_columns[at]]
+            curve = np.zeros(audio_scores.windows)
+            curve[own["window"]] = own["score"]
+            panels["time"].stairs(curve, edges, baseline=None, color=f"C{colour}", linestyle="--")
+    if timed:
+        for colour, (at, name) in enumerate(zip(best, names, strict=True)):
+            points = identification.frame_scores
+            panels["time"].plot(
+                [at_s for at_s, _ in points], [each[at] for _, each in points], f"C{colour}o-", label=name
+            )
+        panels["time"].set(ylim=(-0.03, 1.03), xlabel="s", title="sight (dots) and sound (dashes)")
+        panels["time"].legend(fontsize=8)
+
+    sides = {
+        "sight": ("0.75", identification.sight),
+        "sound": ("0.45", identification.sound),
+        "fused": ("#2b6c55", identification.fused),
+    }
+    for place, (side, (shade, values)) in enumerate(sides.items()):
+        if values is not None:
+            panels["bars"].barh(np.arange(len(best)) + (place - 1) / 4, values[best], 0.25, color=shade, label=side)
+    panels["bars"].set(xlim=(0, 1), ylim=(len(best) - 0.5, -0.5), yticks=range(len(best)), yticklabels=names)
+    panels["bars"].legend(fontsize=8, loc="lower right")
+    return card

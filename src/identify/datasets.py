@@ -1,0 +1,140 @@
+"""What the sight network trains on: changed pictures, or for a frozen backbone their features."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import Dataset
+
+from ..common.logging import log, progress
+from ..common.storage import Format, digest, read_arrays, write_arrays
+from ..data import EXAMPLE, Example, Seed
+from ..formats.media_sets import Asset
+from ..media.cache import cache_entry, drop_outdated
+from ..media.images import UnreadableImage, as_array, read_photo
+from ..media.video import Frames, is_video, stills
+from ..models.image_predictor import ImageNetwork
+
+MIN_PER_EPOCH = 2048  # features cost nothing, and a few photos would give an epoch of one step
+MAX_PROBLEMS_SHOWN = 10
+FEATURES_FORMAT = Format("cached features")
+
+
+class FeatureExtractor:
+    """The backbone's features (frames, features) of photos and videos. A frozen backbone's are cached."""
+
+    def __init__(self, network: ImageNetwork, frames: int, cache: Path) -> None:
+        self.network = network
+        self.frames = frames
+        self.cache = cache
+        self.problems: dict[str, str] = {}
+        weights = [each.flatten()[:8].tolist() for each in network.backbone.state_dict().values()]
+        self._settings = (digest(weights), network.settings.size_px, network.settings.zoom, network.FEATURES_VERSION)
+
+    def of(self, assets: Sequence[Asset]) -> dict[Asset, np.ndarray]:
+        """Files that cannot be read are left out, and noted in `problems`."""
+        self.network.eval()
+        found = {}
+        for asset in progress(assets, what="Looking", unit="file"):
+            try:
+                found[asset] = self._features(asset.path)
+            except UnreadableImage as error:
+                self.note(asset, str(error))
+        return found
+
+    def readable(self, assets: Sequence[Asset]) -> list[Asset]:
+        kept = []
+        for asset in progress(assets, what="Checking pictures", unit="file"):
+            try:
+                list(Frames(asset.path, lambda seconds: [0])) if is_video(asset.path) else read_photo(asset.path, 32)
+                kept.append(asset)
+            except UnreadableImage as error:
+                self.note(asset, str(error))
+        return kept
+
+    def note(self, asset: Asset, problem: str) -> None:
+        if asset.name not in self.problems and len(self.problems) < MAX_PROBLEMS_SHOWN:
+            log.warning(f"left out {asset.name}: {problem}")
+        self.problems[asset.name] = problem
+
+    def _features(self, path: Path) -> np.ndarray:
+        settings = (*self._settings, self.frames * is_video(path))
+        cached = self.network.settings.frozen and path.is_file()
+        entry = cache_entry(self.cache / "features", path, settings, ".npz") if cached else None
+        if entry and entry.exists():
+            return read_arrays(entry, FEATURES_FORMAT)["features"]
+        features = np.stack([self.network.features(each)[0].cpu().numpy() for _, each in stills(path, self.frames)])
+        if entry:
+            write_arrays(entry, FEATURES_FORMAT, features=features)
+            drop_outdated(entry)
+        return features
+
+
+class FeatureDataset(Dataset[Example]):
+    """Species are drawn evenly, then a file, then one of its frames."""
+
+    def __init__(self, features: Mapping[Asset, np.ndarray], seed: Seed) -> None:
+        by_label: dict[int, list[np.ndarray]] = {}
+        for asset, rows in features.items():
+            by_label.setdefault(asset.label, []).append(rows)
+        self.species = list(by_label.items())
+        self.seed = seed
+        self.files = len(features)
+        means = [np.mean([rows.mean(axis=0) for rows in files], axis=0) for _, files in self.species]
+        self.centre = np.mean(means, axis=0)
+
+    def __len__(self) -> int:
+        return max(self.files, MIN_PER_EPOCH)
+
+    def __getitem__(self, key: tuple[int, int]) -> Example:
+        rng = self.seed.rng(EXAMPLE, *key)
+        label, files = self.species[rng.integers(len(self.species))]
+        rows = files[rng.integers(len(files))]
+        return {"input": rows[rng.integers(len(rows))], "label": np.array(label)}
+
+
+class ImageDataset(Dataset[Example]):
+    """A random part of each photo, or of a random frame of each video, mirrored half of the time."""
+
+    def __init__(self, assets: Sequence[Asset], size_px: int, seed: Seed) -> None:
+        self.assets = assets
+        self.size_px = size_px
+        self.seed = seed
+
+    def __len__(self) -> int:
+        return len(self.assets)
+
+    def __getitem__(self, key: tuple[int, int]) -> Example:
+        asset = self.assets[key[1]]
+        rng = self.seed.rng(EXAMPLE, *key)
+        picture = _a_frame(asset.path, rng) if is_video(asset.path) else read_photo(asset.path, 2 * self.size_px)
+        shape = np.exp(np.array([1, -1]) * rng.uniform(-0.15, 0.15))
+        sides = np.minimum(min(picture.size) * np.sqrt(rng.uniform(0.35, 1)) * shape, picture.size)
+        first = rng.uniform(0, picture.size - sides)
+        pixels = as_array(picture, (self.size_px, self.size_px), (*first, *np.minimum(first + sides, picture.size)))
+        return {"input": pixels[:, :, :: rng.choice([1, -1])].copy(), "label": np.array(asset.label)}
+
+
+class CrossEntropyLoss(nn.Module):
+    """Cross-entropy. Smoothing keeps a head from growing without end on a few pictures."""
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        return cross_entropy(model(batch["input"]), batch["label"], label_smoothing=0.1)
+
+
+@torch.no_grad()
+def logits_of(network: ImageNetwork, features: Mapping[Asset, np.ndarray]) -> list[np.ndarray]:
+    on_device = partial(torch.as_tensor, device=network.mean.device)
+    return [network.head(on_device(rows)).float().cpu().numpy() for rows in features.values()]
+
+
+def _a_frame(path: Path, rng: np.random.Generator) -> Image.Image:
+    try:
+        return next(iter(Frames(path, lambda seconds: [rng.uniform(0, seconds)])))[1]
+    except UnreadableImage:  # damaged from there on; its first frame was checked before training
+        return next(iter(Frames(path, lambda seconds: [0])))[1]

@@ -1,0 +1,1 @@
+"""Decoding audio, photos and video, and spectrograms."""

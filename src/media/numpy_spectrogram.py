@@ -1,0 +1,57 @@
+"""The front ends of `spectrogram` in numpy, so that an export needs no torch. A test holds the two together."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..schema import FrontEnd
+
+FLOOR_DB = 80
+MIN_POWER = 1e-10
+STEEPEST_FALL = 1.386  # from one band to the next, in natural logarithms of power: 6 dB
+
+
+class MelSpectrogram:
+    """Waveforms (clips, samples) to spectrograms (clips, 1, mels, frames), given `filters` (bins, mels)."""
+
+    def __init__(self, settings: FrontEnd, filters: np.ndarray) -> None:
+        self.settings = settings
+        used = np.flatnonzero(filters.any(axis=1))
+        self._bins = slice(used[0], used[-1] + 1)
+        # numpy's transform stays in float32 only when it is asked to normalise, which this undoes.
+        self._filters = np.ascontiguousarray(filters[self._bins].T * settings.n_fft, np.float32)
+        self._window = np.hanning(settings.n_fft + 1)[:-1].astype(np.float32)
+
+    def __call__(self, waveforms: np.ndarray) -> np.ndarray:
+        scaled = _grey_levels if self.settings.scaling == "grey" else _above_median
+        # One clip at a time stays in the processor's cache.
+        return np.stack([scaled(self._power(waveform)) for waveform in waveforms])[:, None]
+
+    def _power(self, waveform: np.ndarray) -> np.ndarray:
+        n_fft = self.settings.n_fft
+        frames = sliding_window_view(np.pad(waveform, n_fft // 2, "reflect"), n_fft)[:: self.settings.hop]
+        spectra = np.fft.rfft(frames * self._window, norm="ortho")[:, self._bins]
+        return self._filters @ (np.square(spectra.real) + np.square(spectra.imag)).T
+
+
+def _grey_levels(power: np.ndarray) -> np.ndarray:
+    decibels = 10 * np.log10(np.maximum(power, MIN_POWER))
+    decibels = np.maximum(decibels, decibels.max() - FLOOR_DB)
+    return np.floor(255 * ((decibels - decibels.min()) / max(np.ptp(decibels), 1e-6))) / 255
+
+
+def _above_median(power: np.ndarray) -> np.ndarray:
+    medians = _lower_median(power)
+    fall = STEEPEST_FALL * np.arange(len(power), dtype=np.float32)[:, None]
+    sloped = np.exp(np.maximum.accumulate(np.log(medians + 1e-30) + fall) - fall)
+    power = power + np.maximum(sloped - medians, 0)
+    level = power.mean()
+    log_power = np.log(power + level * 1e-6 + 1e-30)
+    sounding = power.mean(axis=0) > level * 1e-8
+    if not sounding.any():
+        return np.zeros_like(power)
+    return np.maximum((log_power - _lower_median(log_power[:, sounding])) * sounding, -2) / 2
+
+
+def _lower_median(values: np.ndarray) -> np.ndarray:
+    middle = (values.shape[1] - 1) // 2
+    return np.partition(values, middle, axis=1)[:, middle, None]

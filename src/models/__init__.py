@@ -1,0 +1,1 @@
+"""Every kind of model that `--model` opens. `registry` lists them."""

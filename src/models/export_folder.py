@@ -1,0 +1,76 @@
+"""An export on disk: ONNX networks, and all that is needed around them without torch."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from ..common.settings import build
+from ..common.species import Species
+from ..common.storage import Format, fingerprint, read_json, write_json
+from ..errors import UserError, some
+from ..schema import FrontEnd, PostProcess
+
+MANIFEST = "export.json"
+FILTERS = "mel_filters.npz"
+EXPORT_FORMAT = Format("export")
+FILTERS_FORMAT = Format("mel filters")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """`check` has its differences from the run. A detector's `species` are its categories."""
+
+    folder: Path
+    kind: Literal["audio", "detector"]
+    name: str
+    species: tuple[Species, ...]
+    networks: int
+    int8: bool
+    exported_from: str
+    front_end: FrontEnd = field(default_factory=FrontEnd)
+    postprocess: PostProcess = field(default_factory=PostProcess)
+    picture_px: int = 0
+    duplicate_iou: float | None = None
+    terms: str = ""
+    check: dict[str, float] = field(default_factory=dict)
+    fingerprint: str = ""
+
+    @property
+    def number_type(self) -> str:
+        return "int8" if self.int8 else "float32"
+
+    @property
+    def network_files(self) -> list[Path]:
+        return [self.folder / f"network{at}.onnx" for at in range(self.networks)]
+
+    @property
+    def files(self) -> list[Path]:
+        return self.network_files + [self.folder / FILTERS] * (self.kind == "audio")
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def open_export(folder: Path) -> Export:
+    values = read_json(folder / MANIFEST, EXPORT_FORMAT)
+    try:
+        export = build(Export, {**values, "folder": folder})
+    except UserError as error:
+        raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
+    if lost := [file.name for file in export.files if not file.is_file()]:
+        raise UserError(f"The export in {folder} has lost {some(lost)}. Copy the whole folder.")
+    return export
+
+
+def finish(export: Export) -> Export:
+    export = replace(export, fingerprint=fingerprint(export.files))
+    unused = (
+        ("folder", "picture_px", "duplicate_iou") if export.kind == "audio" else ("folder", "front_end", "postprocess")
+    )
+    write_json(
+        export.folder / MANIFEST,
+        EXPORT_FORMAT,
+        {name: value for name, value in asdict(export).items() if name not in unused},
+    )
+    return export

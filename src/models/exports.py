@@ -1,0 +1,122 @@
+"""Exports as kinds of model. They run in ONNX Runtime, without torch."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from ..common.boxes import Boxes, boxes_from_queries
+from ..common.logging import log
+from ..common.storage import read_arrays
+from ..errors import UserError
+from ..media.images import as_array
+from ..media.numpy_spectrogram import MelSpectrogram
+from ..schema import Device
+from . import export_folder
+from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export
+from .kind import Bundled, Description, StoredModel, format_metrics
+from .predictor import Detector, Prediction, Predictor
+from .runs import bundled_folder
+
+BATCH_SIZE = 2  # more only leave the processor's cache
+
+
+class ExportPredictor:
+    def __init__(self, export: Export, threads: int = 0) -> None:
+        self.path = export.folder
+        self.name = export.name
+        self.species = export.species
+        self.rate_hz = export.front_end.rate_hz
+        self.window_s = export.front_end.window_s
+        self.fingerprint = export.fingerprint
+        self.licence = export.terms
+        self.postprocess = export.postprocess
+        self.networks = export.networks
+        self._front_end = MelSpectrogram(
+            export.front_end, read_arrays(export.folder / FILTERS, FILTERS_FORMAT)["filters"]
+        )
+        self._sessions = [_open_session(file, threads) for file in export.network_files]
+        log.info(f"{export.name}: {export.networks} x {export.number_type} ONNX on the CPU")
+
+    def predict(self, waveforms: np.ndarray) -> Prediction:
+        probabilities = []
+        embeddings = []
+        for at in range(0, len(waveforms), BATCH_SIZE):
+            feed = {"pictures": self._front_end(waveforms[at : at + BATCH_SIZE])}
+            outputs = [session.run(None, feed) for session in self._sessions[: self.networks]]
+            probabilities.append(np.mean([output[0] for output in outputs], axis=0))
+            embeddings.append(outputs[0][1])
+        return Prediction(np.concatenate(probabilities), np.concatenate(embeddings))
+
+
+class ExportDetector:
+    def __init__(self, export: Export, threads: int = 0) -> None:
+        self.name = export.name
+        self.size_px = export.picture_px
+        self._max_iou = export.duplicate_iou
+        self.categories = tuple(each.code for each in export.species)
+        self._session = _open_session(export.network_files[0], threads)
+
+    def find(self, picture: Image.Image) -> Boxes:
+        pixels = as_array(picture, (self.size_px, self.size_px), resample=Image.Resampling.BILINEAR)
+        return boxes_from_queries(self._ask, pixels, picture.size, self.categories, self._max_iou)
+
+    def _ask(self, pictures: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {"pictures": pictures.astype(np.float32)})
+
+
+class _StoredExport(StoredModel):
+    noun = "an export"
+    keeps_results = True
+
+    @classmethod
+    def recognise(cls, path: Path) -> Self | None:
+        return cls(path) if is_export(path) and open_export(path).kind == cls.task else None
+
+    def describe(self) -> Description:
+        export = open_export(self.path)
+        return Description(
+            title=f"{export.name}, exported as {export.networks} x {export.number_type} ONNX",
+            kind=f"{self.task} export",
+            network=export.number_type,
+            species=export.species,
+            facts={"against run": format_metrics(export.check)},
+            licence=export.terms,
+            fingerprint=export.fingerprint,
+        )
+
+    def _open(self, device: Device) -> Export:
+        if device not in ("auto", "cpu"):
+            log.warning(
+                f"{self.path} is an export, which runs on the CPU. For {device}, give the run that it came from."
+            )
+        return open_export(self.path)
+
+
+class AudioExport(_StoredExport):
+    task = "audio"
+
+    def open_audio_model(self, device: Device, threads: int) -> Predictor:
+        return ExportPredictor(self._open(device), threads)
+
+    def bundled(self) -> Bundled:
+        files = [self.path / export_folder.MANIFEST, *open_export(self.path).files]
+        return bundled_folder(self.path, files, ("onnxruntime>=1.22",))
+
+
+class DetectorExport(_StoredExport):
+    task = "detector"
+
+    def open_detector(self, device: Device, size_px: int | None) -> Detector:
+        export = self._open(device)
+        if size_px not in (None, export.picture_px):
+            raise UserError(f"{self.path} takes {export.picture_px} pixels and no other size. Leave --size out.")
+        log.info(f"{export.name}: {export.number_type} ONNX on the CPU, {export.picture_px} pixels")
+        return ExportDetector(export)
+
+
+def _open_session(path: Path, threads: int) -> Any:
+    from .onnx_session import open_session  # only now, as Kaggle has no ONNX Runtime unless an export is bundled
+
+    return open_session(path, threads)

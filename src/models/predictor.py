@@ -1,0 +1,44 @@
+"""A model once it is open. Jobs use every kind through these, and never ask which kind it is."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from ..common.boxes import Boxes
+from ..common.species import Species
+from ..schema import PostProcess
+
+DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    probabilities: np.ndarray  # (windows, species)
+    embeddings: np.ndarray  # (windows, features)
+
+
+class Predictor(Protocol):
+    path: Path
+    name: str
+    fingerprint: str  # the same for a copy, and another for other weights
+    licence: str  # one that may reach what it teaches; empty if none
+    species: tuple[Species, ...]
+    rate_hz: int
+    window_s: float
+    postprocess: PostProcess
+    networks: int  # how many it averages; a caller short of time may lower it
+
+    def predict(self, waveforms: np.ndarray) -> Prediction:
+        """For float32 waveforms (windows, samples) of `window_s` at `rate_hz`."""
+        ...
+
+
+class Detector(Protocol):
+    name: str
+    categories: tuple[str, ...]
+    size_px: int
+
+    def find(self, picture: Image.Image) -> Boxes: ...

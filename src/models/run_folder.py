@@ -1,0 +1,198 @@
+"""A run on disk. It describes itself, so it can be moved and used with no network and no configs.py."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Generic
+
+import numpy as np
+
+from ..common.settings import AnyConfig, build
+from ..common.species import Species
+from ..common.storage import Format, fingerprint, read_arrays, read_json, write_arrays, write_json
+from ..common.window_scores import Scores
+from ..errors import UserError, did_you_mean, some
+from ..schema import CONFIGS, PURPOSES, AudioConfig, Config, Paths
+from .export_folder import is_export
+
+MANIFEST = "run.json"  # written last: a run is finished once it exists
+STARTED = ".fieldmark-run"  # marks a folder as ours to clear
+WEIGHTS = "weights"
+LOG = "train.log"
+FOLDS = "folds.csv"
+SKIPPED = "skipped.csv"
+HISTORY = "history.csv"
+OUT_OF_FOLD = "oof_scores.npz"
+PER_SPECIES = "species.csv"
+LEARNING_CURVES = "learning_curves.png"
+CHECKPOINTS = "checkpoints"
+LOCK = ".fieldmark-lock"
+CONFIDENCE = "confidence.npz"
+TUNED = "tuned.json"
+EVALUATION = "evaluation"
+# In EVALUATION:
+METRICS = "metrics.json"
+BY_SPECIES = "per_species.csv"
+CONFUSION = "confusion.png"
+# Of an audiovisual run:
+SOUND = "sound"
+SOUND_BEFORE_VIDEOS = "sound_before_videos"
+FUSION = "fusion.json"
+DETECTOR_FILES = ("config.json", "model.safetensors")  # in WEIGHTS, as transformers writes them
+CONTENTS = (
+    MANIFEST, WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY, OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES, CONFIDENCE, TUNED,
+    EVALUATION, CHECKPOINTS, SOUND, SOUND_BEFORE_VIDEOS, FUSION,
+)  # fmt: skip
+RUN_FORMAT = Format("run")
+SCORES_FORMAT = Format("scores")
+CONFIDENCE_FORMAT = Format("confidence")
+METRICS_FORMAT = Format("metrics")
+
+
+@dataclass(frozen=True)
+class Run(Generic[AnyConfig]):
+    """`folds` has the held-out fold of each network, and `paths` the data it trained on, if it did so here."""
+
+    folder: Path
+    name: str
+    config: AnyConfig
+    species: tuple[Species, ...]
+    folds: tuple[int | None, ...]
+    paths: Paths | None = None
+    metrics: dict[str, float] | None = None
+    notes: tuple[str, ...] = ()
+    terms: str = ""
+    fingerprint: str = ""
+    trained_on: tuple[str, ...] = ()
+    pretrained_weights: tuple[str, ...] = ()
+
+    @property
+    def weight_files(self) -> list[Path]:
+        if self.config.kind == "detector":
+            return [self.folder / WEIGHTS / name for name in DETECTOR_FILES]
+        return [self.weights(fold) for fold in self.folds]
+
+    def weights(self, fold: int | None) -> Path:
+        return self.folder / WEIGHTS / ("all.safetensors" if fold is None else f"fold{fold}.safetensors")
+
+
+def kind_of(folder: Path) -> str | None:
+    """Of a finished run; None for anything else."""
+    if not (folder / MANIFEST).is_file():
+        return None
+    return _config_type(folder, read_json(folder / MANIFEST, RUN_FORMAT)).kind
+
+
+def no_run_in(folder: Path) -> UserError:
+    if is_export(folder):
+        return UserError(f"{folder} is an export. This needs the run that it came from.")
+    if (folder / STARTED).exists():
+        return UserError(f"The run in {folder} is not finished. If it is not training, its command resumes it.")
+    runs = [str(manifest.parent) for manifest in folder.parent.glob(f"*/{MANIFEST}")]
+    return UserError(f"There is no run in {folder} (it has no {MANIFEST}).{did_you_mean(str(folder), runs)}")
+
+
+def _config_type(folder: Path, manifest: Mapping[str, Any]) -> type[Config]:
+    if (found := CONFIGS.get(str(manifest.get("kind")))) is None:
+        raise UserError(f"{folder} is a run of the kind {manifest.get('kind')}, which this fieldmark lacks. Upgrade.")
+    return found
+
+
+def open_run(folder: Path | str) -> Run[AudioConfig]:
+    return open_run_of(AudioConfig, folder)
+
+
+def open_run_of(kind: type[AnyConfig], folder: Path | str) -> Run[AnyConfig]:
+    """With `Config` as the kind, any run."""
+    folder = Path(folder)
+    if not (folder / MANIFEST).is_file():
+        raise no_run_in(folder)
+    values = read_json(folder / MANIFEST, RUN_FORMAT)
+    found = _config_type(folder, values)
+    if not issubclass(found, kind):
+        raise UserError(f"{folder} is a run for {PURPOSES[found.kind]}, and this needs one for {PURPOSES[kind.kind]}.")
+    try:
+        run = build(Run[found], {**values, "folder": folder})  # type: ignore[valid-type]
+    except UserError as error:
+        raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
+    if lost := [file for file in run.weight_files if not file.is_file()]:
+        raise UserError(f"The run in {folder} has lost its weights: {some(lost)}. Copy the whole folder.")
+    return run
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock of a process that is killed."""
+    from filelock import FileLock, Timeout  # slow to import, and only training needs it
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise UserError(
+            f"Another command is writing the run in {folder}. Wait for it, or choose another --out."
+        ) from None
+    with held:
+        yield
+
+
+def check_free(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder that holds a finished run, unless asked, or anything that is not a run."""
+    if (folder / MANIFEST).is_file() and ((folder / STARTED).exists() or (folder / WEIGHTS).is_dir()):
+        if not overwrite:
+            raise UserError(f"{folder} holds a finished run. Choose another --out, or add --overwrite.")
+    elif folder.is_file():
+        raise UserError(f"{folder} is a file, and a run needs a folder. Choose another --out.")
+    elif not (folder / STARTED).exists() and any((folder / name).exists() for name in CONTENTS):
+        raise UserError(f"{folder} holds other files that a run would replace. Choose a new folder for --out.")
+
+
+def start(folder: Path) -> None:
+    """Clear an earlier run's files from a folder that passed `check_free`. Other files stay."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / STARTED).touch()
+    for path in (folder / name for name in CONTENTS):
+        if path.is_dir():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)
+
+
+def finish(run: Run[AnyConfig]) -> Run[AnyConfig]:
+    run = replace(run, fingerprint=fingerprint(run.weight_files))
+    values = asdict(run)
+    del values["folder"]
+    write_json(run.folder / MANIFEST, RUN_FORMAT, {"kind": run.config.kind, **values})
+    return run
+
+
+def write_scores(path: Path, scores: Scores) -> None:
+    names = np.array([[each.code, each.scientific_name, each.common_name] for each in scores.species])
+    arrays: dict[str, Any] = {**vars(scores), "files": scores.files.astype(str), "species": names}
+    write_arrays(path, SCORES_FORMAT, **arrays)
+
+
+def read_scores(path: Path | str) -> Scores:
+    arrays = read_arrays(Path(path), SCORES_FORMAT)
+    species = tuple(Species(*names) for names in arrays["species"].tolist())
+    return Scores(arrays["files"], arrays["start_s"], arrays["end_s"], species, arrays["values"])
+
+
+def write_curves(folder: Path, curves: Mapping[str, np.ndarray]) -> None:
+    write_arrays(
+        folder / CONFIDENCE,
+        CONFIDENCE_FORMAT,
+        recordings=np.array(list(curves), dtype=str),
+        lengths=np.array([len(curve) for curve in curves.values()]),
+        probabilities=np.concatenate(list(curves.values())).astype(np.float32),
+    )
+
+
+def read_curves(folder: Path) -> dict[str, np.ndarray]:
+    """For each recording's key, its species' probability in the window that starts at every whole second."""
+    if not (folder / CONFIDENCE).is_file():
+        raise UserError(f"{folder} has no confidence curves yet. Run: fieldmark confidence --model {folder}")
+    arrays = read_arrays(folder / CONFIDENCE, CONFIDENCE_FORMAT)
+    curves: Sequence[np.ndarray] = np.split(arrays["probabilities"], np.cumsum(arrays["lengths"])[:-1])
+    return dict(zip(arrays["recordings"].tolist(), curves, strict=True))

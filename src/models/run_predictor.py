@@ -1,0 +1,48 @@
+"""A run as a predictor: its front end, and the mean of its folds' networks."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from ..common.hardware import Hardware
+from ..common.logging import log
+from ..media.spectrogram import Spectrogram
+from ..model_zoo import AudioNetwork, load_into, read_weights
+from .predictor import Prediction
+from .run_folder import Run
+
+
+class RunPredictor:
+    def __init__(self, run: Run, hardware: Hardware, networks: Sequence[AudioNetwork]) -> None:
+        self.path = run.folder
+        self.name = run.name
+        self.species = run.species
+        self.rate_hz = run.config.front_end.rate_hz
+        self.window_s = run.config.front_end.window_s
+        self.fingerprint = run.fingerprint
+        self.licence = run.terms
+        self.postprocess = run.config.postprocess
+        self.networks = len(networks)
+        self.modules = networks
+        self._hardware = hardware
+        self._spectrogram = Spectrogram(run.config.front_end).to(hardware.device)
+
+    @classmethod
+    def load(cls, run: Run, hardware: Hardware, folds: Iterable[int | None]) -> "RunPredictor":
+        networks = []
+        for fold in folds:
+            network = AudioNetwork(run.config, len(run.species))
+            load_into(network, read_weights(run.weights(fold)), run.weights(fold), run.config.backbone)
+            networks.append(network.on(hardware.device).eval())
+        log.info(f"{run.name}: {len(networks)} x {run.config.backbone} on {hardware}")
+        return cls(run, hardware, networks)
+
+    @torch.no_grad()
+    def predict(self, waveforms: np.ndarray) -> Prediction:
+        spectrograms = self._spectrogram(torch.from_numpy(waveforms).to(self._hardware.device))
+        with self._hardware.autocast():
+            outputs = [network(spectrograms) for network in self.modules[: self.networks]]
+        probabilities = torch.stack([logits.float().sigmoid() for logits, _ in outputs]).mean(dim=0)
+        # Each fold has an embedding space of its own, so those cannot be averaged.
+        return Prediction(probabilities.cpu().numpy(), outputs[0][1].float().cpu().numpy())

@@ -1,0 +1,1 @@
+"""Checking a scan by ear: the page, verdicts and what follows from them."""

@@ -1,0 +1,1 @@
+"""What recipes add to the one training loop."""

@@ -1,0 +1,142 @@
+"""The `pseudo-label` job: unlabelled soundscapes in, model-labelled clips to train on out."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from ..common.logging import log, progress
+from ..common.recordings import ROW_S, Soundscape
+from ..common.storage import check_folder_free, replacing_folder, write_json
+from ..common.window_scores import blend
+from ..errors import UserError
+from ..formats import clip_folders
+from ..formats.competition import is_test_audio
+from ..formats.tables import write_table
+from ..infer import Ensemble, open_ensemble
+from ..media.audio import Decoder, UnreadableAudio, find_audio, windows
+from ..postprocess import in_context
+from ..schema import Device
+
+CLIP_RATE_HZ = 32_000
+MAX_PER_FILE = 5  # of one species, so that one singer does not fill its quota
+ALSO_HEARD_SCORE = 0.1  # training neither rewards nor punishes such species
+
+
+@dataclass(frozen=True, order=True)
+class Clip:
+    score: float
+    file: Path
+    start_s: float
+    column: int
+    also: tuple[int, ...]
+
+
+def write_pseudo_labels(
+    sources: Sequence[Path | str],
+    models: Sequence[Path | str],
+    out: Path | str,
+    *,
+    min_score: float = 0.7,
+    per_species: int = 200,
+    species_list: Path | None = None,
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> int:
+    """Write each species' surest windows among `sources` into the folder `out`. Returns how many there are."""
+    out = Path(out)
+    if not 0 < min_score <= 1 or per_species < 1:
+        raise UserError("--min-score lies above 0 and at most at 1, and --per-species is 1 or more.")
+    check_folder_free(out, clip_folders.PSEUDO_MANIFEST, overwrite=overwrite)
+    files = _unlabelled_files([Path(source) for source in sources], out)
+    ensemble = open_ensemble(models, species_list=species_list, device=device)
+
+    surest: dict[int, list[Clip]] = {}
+    for file in progress(files, what="Scoring", unit="file"):
+        for clip in _clips_of(file, ensemble, min_score):
+            kept = surest.setdefault(clip.column, [])
+            (heapq.heappush if len(kept) < per_species else heapq.heappushpop)(kept, clip)
+    clips = sorted((clip for kept in surest.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s))
+    if not clips:
+        raise UserError(f"No window of the {len(files):,} files scores {min_score:g} or more. Lower --min-score.")
+
+    with replacing_folder(out) as draft:
+        rows = list(_write_clips(clips, ensemble, draft))
+        write_table(draft / clip_folders.PSEUDO_TABLE, clip_folders.PSEUDO_COLUMNS, rows)
+        labellers = [
+            {"name": each.name, "fingerprint": each.fingerprint, "terms": each.licence}
+            for each in ensemble.scorer.predictors
+        ]
+        write_json(
+            draft / clip_folders.PSEUDO_MANIFEST,
+            clip_folders.PSEUDO_FORMAT,
+            {"model_labelled_by": labellers, "min_score": min_score},
+        )
+    log.info(f"Wrote {len(rows):,} model-labelled clips of {len(surest):,} species to {out}")
+    log.info(f"Train on them with: --set pseudo_labels={out}")
+    return len(rows)
+
+
+def _unlabelled_files(sources: Sequence[Path], out: Path) -> list[Path]:
+    files = []
+    for source in sources:
+        if not source.exists():
+            raise UserError(f"There is no {source}.")
+        files += find_audio(source) if source.is_dir() else [source]
+    files = [file for file in dict.fromkeys(files) if not file.resolve().is_relative_to(out.resolve())]
+    if test := next(filter(is_test_audio, files), None):
+        raise UserError(
+            f"{test} is a test soundscape, and training on it would spoil every score on the test set. "
+            "Name the folder of unlabelled soundscapes."
+        )
+    if not files:
+        raise UserError(f"There is no audio in {', '.join(map(str, sources))}.")
+    return files
+
+
+def _clips_of(file: Path, ensemble: Ensemble, min_score: float) -> Iterator[Clip]:
+    file_scores = ensemble.predict_file(Soundscape(file.name, file, ()), "it is left out")
+    if file_scores is None:
+        return
+    scores = blend(file_scores.scores, ensemble.species, ensemble.weights)
+    values = in_context(scores.values, ensemble.postprocess)
+    best = values.max(axis=1)
+    columns = values.argmax(axis=1)
+    for column in np.unique(columns[best >= min_score]).tolist():
+        rows = np.flatnonzero((columns == column) & (best >= min_score))
+        for row in rows[np.argsort(-best[rows], kind="stable")[:MAX_PER_FILE]]:
+            also = tuple(at for at in np.flatnonzero(values[row] >= ALSO_HEARD_SCORE).tolist() if at != column)
+            yield Clip(float(best[row]), file, float(scores.start_s[row]), column, also)
+
+
+def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Iterator[tuple[object, ...]]:
+    """Yields the table's row for each clip that it wrote."""
+    (folder / clip_folders.PSEUDO_CLIPS).mkdir()
+    numbered = enumerate(progress(clips, what="Cutting", unit="clip"))
+    for file, group in groupby(numbered, key=lambda pair: pair[1].file):
+        wanted = {round(clip.start_s * CLIP_RATE_HZ): (number, clip) for number, clip in group}
+        try:
+            for start, samples in windows(
+                Decoder(file, CLIP_RATE_HZ), wanted, round(ROW_S * CLIP_RATE_HZ), CLIP_RATE_HZ
+            ):
+                number, clip = wanted[start]
+                name = f"{clip_folders.PSEUDO_CLIPS}/model_{number:06d}.flac"
+                species = ensemble.species[clip.column]
+                soundfile.write(folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ)
+                also = clip_folders.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
+                yield (
+                    name,
+                    species.code,
+                    species.scientific_name,
+                    species.common_name,
+                    clip.score,
+                    also,
+                    file,
+                    clip.start_s,
+                )
+        except UnreadableAudio as error:
+            log.warning(f"{file}: {error}; it is left out")
