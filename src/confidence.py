@@ -1,4 +1,4 @@
-"""The `confidence` job: where in each recording a model that never trained on it hears its species."""
+"""The `confidence` job: where in each recording a model that never trained on it finds its species."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -59,14 +59,23 @@ class Confidence:
         rng = np.random.default_rng(0)
         sound = self.corpus.items[[each.key for each in self.corpus.recordings].index(key)].sound
         shown = sound.read(0, max(min(sound.samples, LONGEST_DRAWN_S * front_end.rate_hz), front_end.window_samples))
-        picture = Spectrogram(front_end)(torch.from_numpy(shown)[None])[0, 0].numpy()
+        spectrogram = Spectrogram(front_end)(torch.from_numpy(shown)[None])[0, 0].numpy()
         duration_s = sound.samples / front_end.rate_hz
         starts_s = [draw_crop_start_s(rng, duration_s, front_end.window_s, curve) for _ in range(CROPS_DRAWN)]
-        return plots.confidence_crops(key, picture, front_end, curve, np.array(starts_s))
+        return plots.confidence_crops(key, spectrogram, front_end, curve, np.array(starts_s))
 
 
 def compute_confidence(model: Path | str, data: Path | str | None = None, *, device: Device = "auto") -> Confidence:
-    """Score the main and the extra recordings of the run `model`, and store the curves in it."""
+    """Score each recording with the network that held it out, and store the curves in the run.
+
+    Args:
+        model: a run with folds.
+        data: the folder of its recordings; by default the one that it trained on.
+        device: where the networks run.
+
+    Returns:
+        `curves` by recording, with `plot_peaks()` and `plot_recording(key)`.
+    """
     run = open_run(model)
     if run.paths is None or run.folds == (None,):
         why = "was imported without its folds" if run.paths is None else "trained on every recording (folds=none)"

@@ -39,7 +39,18 @@ from .training.recipes import CropRecipe, SceneRecipe
 def train_audio(
     config: AudioConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
 ) -> Run[AudioConfig]:
-    """Train `config` on the data at `paths` into the folder `out`, or resume its unfinished run there."""
+    """Train an audio model on weakly labelled recordings: one network for each fold.
+
+    Args:
+        config: what to train, as `load_config` returns it.
+        paths: where the data, the output and the cache are, as `load_paths` returns them.
+        out: the run's folder. An unfinished run of the same config there is resumed.
+        name: the run's name; by default the folder's.
+        overwrite: whether a finished run in `out` may be replaced.
+
+    Returns:
+        The run, with its `folder`, `config` and `species`.
+    """
     config = override(config)
     out = Path(out)
     check_can_train(out, config, overwrite=overwrite)
@@ -98,9 +109,9 @@ def train_collection(
             _describe(run, corpus, folds, hardware)
         if teacher_model:
             run = _credit_teacher(run, teacher_model)
-        if terms := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.terms]))):
-            log.warning(f"{terms}. Those terms may reach this run and what is made with it.")
-            run = replace(run, terms=terms)
+        if licences := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.licences]))):
+            log.warning(f"{licences}. That licence may reach this run and what is made with it.")
+            run = replace(run, terms=licences)
         with distributed.rank_zero_first():
             recipe = (
                 SceneRecipe(config, config.scenes, corpus, teacher_model, paths.cache)
@@ -167,10 +178,8 @@ def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -
     config = run.config
     extra = sum(recording.extra for recording in corpus.recordings)
     log.info(f"Run {run.name}, changed from the defaults: {differences(config)}")
-    log.info(
-        f"Using {hardware}, torch {torch.__version__}"
-        + f", {distributed.world_size()} processes" * (distributed.world_size() > 1)
-    )
+    processes = f", {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
+    log.info(f"Using {hardware}, torch {torch.__version__}{processes}")
     log.info(
         f"{len(corpus.species)} species, {len(corpus.recordings) - extra:,} recordings, {extra:,} extra, "
         f"{len(corpus.noise):,} noise clips, {len(corpus.problems):,} files with problems"

@@ -154,7 +154,7 @@ class AudioConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class Sight:
-    """The network that names the bird in a picture. A `frozen` one keeps its backbone and trains only a head."""
+    """The image model. A `frozen` one keeps its backbone and trains only a head."""
 
     backbone: str = "google/vit-base-patch16-224"
     pretrained: bool = True
@@ -170,7 +170,7 @@ class Sight:
 
 @dataclass(frozen=True, kw_only=True)
 class AudiovisualConfig(Config):
-    """A run that names the bird by sight and, unless `sound` is None, by sound."""
+    """A run with an image model (`sight`) and, unless `sound` is None, an audio model."""
 
     kind = "audiovisual"
 

@@ -12,7 +12,7 @@ def identify(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Photos, videos, recordings, or folders.")],
     models: Annotated[
         list[Path],
-        Option("--model", metavar="RUN", help="Up to one each for sight, for sound, and a detector to crop."),
+        Option("--model", metavar="RUN", help="An image model, an audio model and a detector, or some of them."),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The table to write.")],
     top: Annotated[int, Option(min=1, help="How many species to list for each file.")] = 5,
@@ -42,8 +42,8 @@ def detect(
     every: Annotated[
         float, Option(min=0.01, help="The seconds between the frames of a video that are searched.")
     ] = 1.0,
-    crops: Annotated[bool, Option("--crops", help="Save each bird as a picture.")] = False,
-    draw: Annotated[bool, Option(help="Save the pictures that hold birds, with their boxes.")] = True,
+    crops: Annotated[bool, Option("--crops", help="Save each bird as an image.")] = False,
+    draw: Annotated[bool, Option(help="Save the images that hold birds, with their boxes.")] = True,
     ids: Annotated[Path | None, Option(metavar="FILE", help="A COCO file whose image ids the results use.")] = None,
     size: shared.Size = None,
     device: shared.OnDevice = "auto",

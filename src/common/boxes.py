@@ -1,4 +1,4 @@
-"""What every detector's output becomes. Corners are left, top, right, bottom, in pixels of the upright picture."""
+"""What every detector's output becomes. Corners are left, top, right, bottom, in pixels of the upright image."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 Box = tuple[float, float, float, float]
-# From pictures (1, 3, height, width): scores (1, queries, categories), and boxes (1, queries, 4) as centre and sides
-# in shares of the picture.
+# From images (1, 3, height, width): scores (1, queries, categories), and boxes (1, queries, 4) as centre and sides
+# in shares of the image.
 Queries = Callable[[np.ndarray], Sequence[np.ndarray]]
 BIRD = "bird"
 MAX_BOXES = 100  # as many as COCO's measures take

@@ -32,7 +32,7 @@ class Collection:
     species: tuple[Species, ...]
     recordings: tuple[Recording, ...]
     noise: tuple[Path, ...] = ()
-    terms: tuple[str, ...] = ()  # the licences of models that labelled any of it
+    licences: tuple[str, ...] = ()  # of models that labelled any of it
     negatives: tuple[Recording, ...] = ()  # clips in which a listener did not hear their species
 
 

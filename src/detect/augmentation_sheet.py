@@ -20,7 +20,16 @@ MAX_READ = 200
 
 
 def show_augmentations(data: Path | str, *, photos: int = 4, seed: int = 0) -> Plot:
-    """A row for each of some training photos with birds."""
+    """Draw each augmentation of a detector on some training photos with birds.
+
+    Args:
+        data: a folder with COCO JSON to train on.
+        photos: how many to show, a row each.
+        seed: chooses the photos and the augmentations' parameters.
+
+    Returns:
+        A matplotlib figure, which a notebook shows and `save(path)` writes.
+    """
     labelled = coco.read_sets(training_sets(Path(data)), limit=MAX_READ)
     rng = np.random.default_rng(seed)
     birds = {photo: rows for photo in labelled.photos if len(rows := bird_rows(photo, list(labelled.categories)))}
@@ -32,18 +41,16 @@ def show_augmentations(data: Path | str, *, photos: int = 4, seed: int = 0) -> P
     }
     sheet = Plot(16, 2.1 * max(len(chosen), 1))
     for photo, row in zip(chosen, sheet.subplots(max(len(chosen), 1), 7, squeeze=False), strict=False):
-        picture = read_photo(photo.path, SHOWN_PX)
-        corners = photo.corners[birds[photo]] * np.tile(np.divide(picture.size, photo.size), 2)
+        image = read_photo(photo.path, SHOWN_PX)
+        corners = photo.corners[birds[photo]] * np.tile(np.divide(image.size, photo.size), 2)
         views = {
-            "labelled": with_boxes(picture, corners),
-            "the usual four": with_boxes(
-                *with_standard_augmentations(picture, corners, picture.size, BoxAugment(), rng)
-            ),
+            "labelled": with_boxes(image, corners),
+            "the usual four": with_boxes(*with_standard_augmentations(image, corners, image.size, BoxAugment(), rng)),
             **{
-                name: Image.fromarray(with_field_effects(np.asarray(picture), corners, each, rng))
+                name: Image.fromarray(with_field_effects(np.asarray(image), corners, each, rng))
                 for name, each in effects.items()
             },
-            **{f"evaluate: {name}": corrupt(picture, corners, rng) for name, corrupt in CORRUPTIONS.items()},
+            **{f"evaluate: {name}": corrupt(image, corners, rng) for name, corrupt in CORRUPTIONS.items()},
         }
         for axes, (title, view) in zip(row, views.items(), strict=True):
             axes.imshow(view)

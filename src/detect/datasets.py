@@ -41,7 +41,7 @@ def with_field_effects(
 
 
 def with_standard_augmentations(
-    picture: Image.Image, corners: np.ndarray, size: tuple[int, int], settings: BoxAugment, rng: np.random.Generator
+    image: Image.Image, corners: np.ndarray, size: tuple[int, int], settings: BoxAugment, rng: np.random.Generator
 ) -> tuple[Image.Image, np.ndarray]:
     """Expansion, crop, flip and colour, at `size`. A box whose middle is cropped away comes back without area."""
     changes = v2.Compose(
@@ -53,15 +53,15 @@ def with_standard_augmentations(
             v2.RandomPhotometricDistort(p=settings.colour_p),
         ]
     )
-    boxes = BoundingBoxes(torch.tensor(corners, dtype=torch.float32), format="XYXY", canvas_size=picture.size[::-1])
+    boxes = BoundingBoxes(torch.tensor(corners, dtype=torch.float32), format="XYXY", canvas_size=image.size[::-1])
     with torch.random.fork_rng(devices=[]):  # torchvision draws from torch's global state
         torch.default_generator.manual_seed(int(rng.integers(2**32)))
-        picture, boxes = changes(picture, boxes)
-    return picture, boxes.numpy()
+        image, boxes = changes(image, boxes)
+    return image, boxes.numpy()
 
 
 class BoxDataset(Dataset[Example]):
-    """`picture` in bytes; centred `boxes` in shares of it and their `labels`, padded with NO_BOX."""
+    """`image` in bytes; centred `boxes` in shares of it and their `labels`, padded with NO_BOX."""
 
     def __init__(
         self,
@@ -96,14 +96,14 @@ class BoxDataset(Dataset[Example]):
         corners = []
         labels = []
         for (left, top, right, bottom), at in zip(places, chosen, strict=True):
-            picture, own_corners, own_labels = self._changed(self.photos[at], (right - left, bottom - top), rng)
-            canvas.paste(picture, (left, top))
+            image, own_corners, own_labels = self._changed(self.photos[at], (right - left, bottom - top), rng)
+            canvas.paste(image, (left, top))
             corners.append(own_corners + np.array([left, top, left, top]))
             labels.append(own_labels)
         first, last = np.split(np.concatenate(corners)[:MAX_BOXES] / side, 2, axis=1)
         spare = MAX_BOXES - len(first)
         return {
-            "picture": np.asarray(canvas).transpose(2, 0, 1).copy(),
+            "image": np.asarray(canvas).transpose(2, 0, 1).copy(),
             "boxes": np.pad(np.c_[(first + last) / 2, last - first], ((0, spare), (0, 0))).astype(np.float32),
             "labels": np.pad(np.concatenate(labels)[:MAX_BOXES], (0, spare), constant_values=NO_BOX),
         }
@@ -111,12 +111,12 @@ class BoxDataset(Dataset[Example]):
     def _changed(
         self, photo: Photo, size: tuple[int, int], rng: np.random.Generator
     ) -> tuple[Image.Image, np.ndarray, np.ndarray]:
-        picture = read_photo(photo.path, 2 * self.size_px)
+        image = read_photo(photo.path, 2 * self.size_px)
         single = np.flatnonzero(~photo.crowd)
-        corners = photo.corners[single] * np.tile(np.divide(picture.size, photo.size), 2)
+        corners = photo.corners[single] * np.tile(np.divide(image.size, photo.size), 2)
         keys = [photo.categories[at] for at in single]
         birds = corners[np.array([key in self.bird_keys for key in keys], bool)]
-        picture = Image.fromarray(with_field_effects(np.asarray(picture), birds, self.settings, rng))
-        picture, corners = with_standard_augmentations(picture, corners, size, self.settings, rng)
+        image = Image.fromarray(with_field_effects(np.asarray(image), birds, self.settings, rng))
+        image, corners = with_standard_augmentations(image, corners, size, self.settings, rng)
         kept = (corners[:, 2:] - corners[:, :2]).min(axis=1, initial=np.inf) >= MIN_BOX_PX
-        return picture, corners[kept], np.array([self.labels[key] for key in keys], np.int64)[kept]
+        return image, corners[kept], np.array([self.labels[key] for key in keys], np.int64)[kept]

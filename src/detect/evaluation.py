@@ -37,7 +37,7 @@ def evaluate_detector(
     size_px: int | None = None,
     device: Device = "auto",
 ) -> dict[str, float]:
-    """Measure on the validation sets in `data`, or on the JSON file that it names. NaN marks an undefined figure."""
+    """Measure on the validation sets in `data`, or on the JSON file that it names. NaN marks an undefined metric."""
     out = Path(out)
     check_writable(out / METRICS)
     detector = open_detector(model, device, size_px)
@@ -96,13 +96,13 @@ def find_all(detector: Detector, labelled: PhotoSet, corruption: str | None = No
     """A corruption is the same for every detector, as it is seeded by the photo's position."""
     found = []
     for number, photo in enumerate(progress(labelled.photos, what="Detecting", unit="photo")):
-        picture = read_photo(photo.path, 2 * detector.size_px)
-        scale = np.divide(photo.size, picture.size)
+        image = read_photo(photo.path, 2 * detector.size_px)
+        scale = np.divide(photo.size, image.size)
         if corruption:
             rows = bird_rows(photo, list(labelled.categories))
             birds = photo.corners[rows[~photo.crowd[rows]]] / np.tile(scale, 2)
-            picture = CORRUPTIONS[corruption](picture, birds, np.random.default_rng(number))
-        found.append(detector.find(picture).moved(scale=scale.tolist()))
+            image = CORRUPTIONS[corruption](image, birds, np.random.default_rng(number))
+        found.append(detector.find(image).moved(scale=scale.tolist()))
     return found
 
 

@@ -1,6 +1,6 @@
 """The two augmentations of TH-Birds: stochastic blur and random branches.
 
-Each is drawn from a seeded generator and then applied. Pictures are bytes (height, width, 3), and no box changes.
+Each is drawn from a seeded generator and then applied. Images are bytes (height, width, 3), and no box changes.
 """
 
 from dataclasses import dataclass

@@ -136,21 +136,21 @@ class _Search:
         options = self.options
         count = 0
         try:
-            pictures: Iterable[tuple[float | None, Image.Image]]
+            images: Iterable[tuple[float | None, Image.Image]]
             if is_video(path):
-                pictures = Frames(path, lambda seconds: evenly(max(round(seconds / options.every_s), 1), seconds))
+                images = Frames(path, lambda seconds: evenly(max(round(seconds / options.every_s), 1), seconds))
                 size = None
             else:
                 in_full = options.tile_px or options.crops or self.namer
-                min_px = max(self.detector.size_px, LONGEST_PX // 2 * options.draw)
-                pictures = [(None, read_photo(path, None if in_full else min_px))]
+                min_px = max(self.detector.size_px, LONGEST_PX // 2 if options.draw else 0)
+                images = [(None, read_photo(path, None if in_full else min_px))]
                 size = upright_size(path)
                 self.images.append({"id": self.ids[name], "file_name": name, "width": size[0], "height": size[1]})
-            for at_s, picture in pictures:
-                for row in self._in_picture(name, at_s, picture, size or picture.size):
+            for at_s, image in images:
+                for row in self._in_image(name, at_s, image, size or image.size):
                     count += 1
                     yield row
-            problem = getattr(pictures, "problem", "")
+            problem = getattr(images, "problem", "")
             status = "partial" if problem else "ok"
         except UnreadableImage as error:
             status = "skipped"
@@ -170,26 +170,26 @@ class _Search:
             "categories": [{"id": coco.BIRD_ID, "name": BIRD}],
         }
 
-    def _in_picture(
-        self, name: str, at_s: float | None, picture: Image.Image, size: tuple[int, int]
+    def _in_image(
+        self, name: str, at_s: float | None, image: Image.Image, size: tuple[int, int]
     ) -> Iterator[Sequence[object]]:
-        """`size` is the file's own, where `picture` may have been read smaller."""
-        boxes = self._find(picture)
+        """`size` is the file's own, where `image` may have been read smaller."""
+        boxes = self._find(image)
         stem = name if at_s is None else f"{name}_{at_s:09.2f}s"
-        in_file = as_coco(boxes.moved(scale=np.divide(size, picture.size).tolist()).corners).round(1).tolist()
+        in_file = as_coco(boxes.moved(scale=np.divide(size, image.size).tolist()).corners).round(1).tolist()
         captions = []
         for number, (corners, box, score) in enumerate(
             zip(boxes.corners, in_file, boxes.scores.round(4).tolist(), strict=True)
         ):
             category = boxes.categories[boxes.labels[number]]
-            crop = squared(corners, picture.size)
+            crop = squared(corners, image.size)
             species: Sequence[object] = ("", "", "")
             caption = f"{category} {score:.2f}"
             if self.options.crops:
-                self._save(picture.crop(crop), f"{CROPS}/{stem}_{number + 1}.jpg")
+                self._save(image.crop(crop), f"{CROPS}/{stem}_{number + 1}.jpg")
             if self.namer and self.namer.image_model:
-                chances = self.namer.fusion.sight(
-                    self.namer.image_model.predict(picture.crop(crop), cropped=True)[0][None]
+                chances = self.namer.fusion.image_scores(
+                    self.namer.image_model.predict(image.crop(crop), cropped=True)[0][None]
                 )
                 best = self.namer.image_model.species[int(chances.argmax())]
                 chance = float(chances.max())
@@ -202,18 +202,18 @@ class _Search:
             captions.append(caption)
             yield name, *box, score, category, "" if at_s is None else round(at_s, 2), *species
         if self.options.draw and len(boxes):
-            self._save(with_boxes(picture, boxes.corners, captions), f"{DRAWN}/{stem}.jpg")
+            self._save(with_boxes(image, boxes.corners, captions), f"{DRAWN}/{stem}.jpg")
 
-    def _find(self, picture: Image.Image) -> Boxes:
+    def _find(self, image: Image.Image) -> Boxes:
         def in_part(part: Image.Image) -> Boxes:
             boxes = self.detector.find(part).birds()
             self.highest = max(self.highest, boxes.scores.max(initial=0))
             return boxes[boxes.scores >= self.options.min_score]
 
         if self.options.tile_px:
-            return find_in_tiles(lambda tile: in_part(picture.crop(tile)), picture.size, self.options.tile_px)
-        return in_part(picture)
+            return find_in_tiles(lambda tile: in_part(image.crop(tile)), image.size, self.options.tile_px)
+        return in_part(image)
 
-    def _save(self, picture: Image.Image, name: str) -> None:
+    def _save(self, image: Image.Image, name: str) -> None:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        picture.save(self.folder / name, quality=90)
+        image.save(self.folder / name, quality=90)

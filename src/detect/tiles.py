@@ -1,4 +1,4 @@
-"""Find small birds in a large picture by looking at it in parts. Pure functions."""
+"""Find small birds in a large image by looking at it in parts. Pure functions."""
 
 from collections.abc import Callable, Iterator
 from math import ceil
@@ -15,7 +15,7 @@ Tile = tuple[int, int, int, int]
 
 
 def tiles(size: tuple[int, int], tile_px: int) -> Iterator[Tile]:
-    """From the smallest up to the whole picture."""
+    """From the smallest up to the whole image."""
     while tile_px < max(size):
         xs, ys = (
             np.linspace(0, max(side - tile_px, 0), ceil(max(side - tile_px, 0) / (tile_px * (1 - OVERLAP))) + 1)

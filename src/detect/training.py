@@ -46,7 +46,18 @@ Targets = list[dict[str, Tensor]]
 def train_detector(
     config: DetectorConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
 ) -> Run[DetectorConfig]:
-    """Train `config` on the COCO sets at `paths` into the folder `out`, or resume its unfinished run there."""
+    """Train a detector on COCO JSON.
+
+    Args:
+        config: what to train, as `load_config` returns it.
+        paths: where the data, the output and the cache are, as `load_paths` returns them.
+        out: the run's folder. An unfinished run of the same config there is resumed.
+        name: the run's name; by default the folder's.
+        overwrite: whether a finished run in `out` may be replaced.
+
+    Returns:
+        The run, with its `folder`, `config` and `species`.
+    """
     config = override(config)
     out = Path(out)
     check_can_train(out, config, overwrite=overwrite)
@@ -61,7 +72,7 @@ def train_detector(
     torch.manual_seed(Seed(config.seed, None).rng(START).integers(2**32))
     with distributed.rank_zero_first():
         network = starting_network(config, list(photos.categories.values()))
-    start = config.weights or config.backbone * config.pretrained
+    start = config.weights or (config.backbone if config.pretrained else "")
     run = Run(
         out, name or out.absolute().name, config, tuple(map(Species, network.categories)), (None,), absolute(paths)
     )
@@ -132,10 +143,8 @@ def _fit(
     def validate() -> dict[str, float]:
         found = []
         for photo in measured:
-            picture = read_photo(photo.path, config.size_px)
-            found.append(
-                detector.find(picture).moved(scale=(photo.size[0] / picture.width, photo.size[1] / picture.height))
-            )
+            image = read_photo(photo.path, config.size_px)
+            found.append(detector.find(image).moved(scale=(photo.size[0] / image.width, photo.size[1] / image.height)))
         results = coco_metrics(measured, found, list(held_out.categories)) if measured else {}
         return {name: results[name] for name in ("ap", "ap50") if results and not isnan(results[name])}
 
@@ -149,7 +158,7 @@ class OneToOneLoss(nn.Module):
     """The detector's published loss, which matches one query to each box."""
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
-        return model(batch["picture"], _targets(batch)).loss
+        return model(batch["image"], _targets(batch)).loss
 
 
 class OneToManyLoss(nn.Module):
@@ -159,7 +168,7 @@ class OneToManyLoss(nn.Module):
     """
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
-        output = model(batch["picture"])
+        output = model(batch["image"])
         targets = _targets(batch)
         layers = zip(output.intermediate_logits.unbind(1), output.intermediate_reference_points.unbind(1), strict=True)
         decoder = torch.stack([_aligned_loss(logits, boxes, targets) for logits, boxes in layers]).mean()

@@ -31,7 +31,7 @@ def with_pseudo_labels(collection: Collection, folder: Path) -> Collection:
         raise UserError(
             f"{folder} has no {PSEUDO_MANIFEST}. pseudo_labels names a folder that `fieldmark pseudo-label` wrote."
         )
-    terms = [
+    licences = [
         str(each["terms"]) for each in read_json(folder / PSEUDO_MANIFEST, PSEUDO_FORMAT).get("model_labelled_by", ())
     ]
     table = read_table(folder / PSEUDO_TABLE, *NAMES[:2])
@@ -40,7 +40,7 @@ def with_pseudo_labels(collection: Collection, folder: Path) -> Collection:
         replace(clip, secondary=tuple(filter(None, also[row].split(ALSO_SEPARATOR))), model_labelled=True)
         for row, clip in _clips(table, collection, "model-labelled")
     ]
-    return replace(collection, recordings=(*collection.recordings, *clips), terms=tuple(terms))
+    return replace(collection, recordings=(*collection.recordings, *clips), licences=tuple(licences))
 
 
 def with_reviewed(collection: Collection, folder: Path) -> Collection:

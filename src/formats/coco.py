@@ -84,7 +84,7 @@ class PhotoSet:
 def find_sets(data: Path, split: str) -> list[Path]:
     """The JSON files of a split: `train.json`, `annotations/instances_train2017.json`, `train/x.json` and the like."""
     if data.is_file():
-        return [data] * (split != "validation")
+        return [] if split == "validation" else [data]
     files = [file for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for file in sorted(data.glob(pattern))]
     files = [
         file
@@ -94,7 +94,7 @@ def find_sets(data: Path, split: str) -> list[Path]:
     for word in SPLIT_WORDS[split]:
         if found := [file for file in files if _names(file.relative_to(data), word)]:
             return found
-    return [data / MODEL_LABELLED] * (split == "train" and (data / MODEL_LABELLED).is_file())
+    return [data / MODEL_LABELLED] if split == "train" and (data / MODEL_LABELLED).is_file() else []
 
 
 def is_held_out(file: Path) -> bool:
@@ -257,9 +257,7 @@ def _fault(box: Sequence[float], size: tuple[int, int]) -> str:
     if width <= 0 or height <= 0:
         return "has no area"
     beyond = min(x, y) < -SLACK_PX or x + width > size[0] + SLACK_PX or y + height > size[1] + SLACK_PX
-    return (
-        "lies outside its picture" if beyond or x >= size[0] or y >= size[1] or min(x + width, y + height) <= 0 else ""
-    )
+    return "lies outside its image" if beyond or x >= size[0] or y >= size[1] or min(x + width, y + height) <= 0 else ""
 
 
 def training_sets(source: Path) -> list[Path]:

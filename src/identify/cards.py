@@ -1,4 +1,4 @@
-"""One file's answer as a picture: best frames, spectrogram, scores over time."""
+"""One file's answer as an image: best frames, spectrogram, scores over time."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def draw_card(title: str, identification: Identification, identifier: Identifier
     notes = "".join(f"; {note}" for note in identification.notes)
     answer = f"{as_text(title)}: {names[0]} {identification.fused[best[0]]:.2f}"
     card.suptitle(f"{answer}\nby {identification.decided_by}{as_text(notes)}")
-    timed = identification.audio_scores is not None or len(identification.frame_scores) > 1
+    timed = identification.windows is not None or len(identification.frame_scores) > 1
     top: list[Any] = [f"frame{at}" for at in range(BEST_FRAMES)] + ["sound"] * 2
     panels = card.subplot_mosaic([top, ["time", "time", "time", "bars", "bars"]] if timed else [["frame0", "bars"]])
     for name, axes in panels.items():
@@ -27,7 +27,7 @@ def draw_card(title: str, identification: Identification, identifier: Identifier
         panels[f"frame{at}"].imshow(frame)
         panels[f"frame{at}"].set_title(f"{at_s:.1f} s" if timed else "", fontsize=9)
 
-    if (audio_scores := identification.audio_scores) and (audio_model := identifier.audio_model):
+    if (audio_scores := identification.windows) and (audio_model := identifier.audio_model):
         levels, top_hz = sonogram(audio_scores.best_waveform, audio_model.rate_hz)
         extent = (audio_scores.best_start_s, audio_scores.best_start_s + audio_model.window_s, 0, top_hz / 1000)
         panels["sound"].imshow(levels, "magma", vmin=0, vmax=RANGE_DB, origin="lower", aspect="auto", extent=extent)
@@ -35,7 +35,7 @@ def draw_card(title: str, identification: Identification, identifier: Identifier
         panels["sound"].set_axis_on()
         edges = np.arange(audio_scores.windows + 1) * audio_model.window_s
         for colour, at in enumerate(best):
-            own = audio_scores.scores[audio_scores.scores["species"] == identifier.sound_columns[at]]
+            own = audio_scores.scores[audio_scores.scores["species"] == identifier.audio_columns[at]]
             curve = np.zeros(audio_scores.windows)
             curve[own["window"]] = own["score"]
             panels["time"].stairs(curve, edges, baseline=None, color=f"C{colour}", linestyle="--")
@@ -45,12 +45,12 @@ def draw_card(title: str, identification: Identification, identifier: Identifier
             panels["time"].plot(
                 [at_s for at_s, _ in points], [each[at] for _, each in points], f"C{colour}o-", label=name
             )
-        panels["time"].set(ylim=(-0.03, 1.03), xlabel="s", title="sight (dots) and sound (dashes)")
+        panels["time"].set(ylim=(-0.03, 1.03), xlabel="s", title="image model (dots) and audio model (dashes)")
         panels["time"].legend(fontsize=8)
 
     sides = {
-        "sight": ("0.75", identification.sight),
-        "sound": ("0.45", identification.sound),
+        "image": ("0.75", identification.image),
+        "audio": ("0.45", identification.audio),
         "fused": ("#2b6c55", identification.fused),
     }
     for place, (side, (shade, values)) in enumerate(sides.items()):

@@ -1,4 +1,4 @@
-"""What the sight network trains on: changed pictures, or for a frozen backbone their features."""
+"""What the image model trains on: augmented images, or for a frozen backbone their features."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -40,7 +40,7 @@ class FeatureExtractor:
         """Files that cannot be read are left out, and noted in `problems`."""
         self.network.eval()
         found = {}
-        for asset in progress(assets, what="Looking", unit="file"):
+        for asset in progress(assets, what="Features", unit="file"):
             try:
                 found[asset] = self._features(asset.path)
             except UnreadableImage as error:
@@ -49,7 +49,7 @@ class FeatureExtractor:
 
     def readable(self, assets: Sequence[Asset]) -> list[Asset]:
         kept = []
-        for asset in progress(assets, what="Checking pictures", unit="file"):
+        for asset in progress(assets, what="Checking images", unit="file"):
             try:
                 list(Frames(asset.path, lambda seconds: [0])) if is_video(asset.path) else read_photo(asset.path, 32)
                 kept.append(asset)
@@ -63,7 +63,7 @@ class FeatureExtractor:
         self.problems[asset.name] = problem
 
     def _features(self, path: Path) -> np.ndarray:
-        settings = (*self._settings, self.frames * is_video(path))
+        settings = (*self._settings, self.frames if is_video(path) else 0)
         cached = self.network.settings.frozen and path.is_file()
         entry = cache_entry(self.cache / "features", path, settings, ".npz") if cached else None
         if entry and entry.exists():
@@ -112,16 +112,16 @@ class ImageDataset(Dataset[Example]):
     def __getitem__(self, key: tuple[int, int]) -> Example:
         asset = self.assets[key[1]]
         rng = self.seed.rng(EXAMPLE, *key)
-        picture = _a_frame(asset.path, rng) if is_video(asset.path) else read_photo(asset.path, 2 * self.size_px)
+        image = _a_frame(asset.path, rng) if is_video(asset.path) else read_photo(asset.path, 2 * self.size_px)
         shape = np.exp(np.array([1, -1]) * rng.uniform(-0.15, 0.15))
-        sides = np.minimum(min(picture.size) * np.sqrt(rng.uniform(0.35, 1)) * shape, picture.size)
-        first = rng.uniform(0, picture.size - sides)
-        pixels = as_array(picture, (self.size_px, self.size_px), (*first, *np.minimum(first + sides, picture.size)))
+        sides = np.minimum(min(image.size) * np.sqrt(rng.uniform(0.35, 1)) * shape, image.size)
+        first = rng.uniform(0, image.size - sides)
+        pixels = as_array(image, (self.size_px, self.size_px), (*first, *np.minimum(first + sides, image.size)))
         return {"input": pixels[:, :, :: rng.choice([1, -1])].copy(), "label": np.array(asset.label)}
 
 
 class CrossEntropyLoss(nn.Module):
-    """Cross-entropy. Smoothing keeps a head from growing without end on a few pictures."""
+    """Cross-entropy. Smoothing keeps a head from growing without end on a few images."""
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
         return cross_entropy(model(batch["input"]), batch["label"], label_smoothing=0.1)

@@ -1,4 +1,4 @@
-"""The `evaluate` job for photos and videos: top-1 and top-5 by sight, by sound and fused."""
+"""The `evaluate` job for photos and videos: top-1 and top-5 of the image model, the audio model and their fusion."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -41,13 +41,13 @@ class MediaEvaluation:
     answers: dict[str, np.ndarray]
 
     def disagreements(self, most: int = 6) -> list[plots.Plot]:
-        """Cards of files for which sight and sound name different species, though a bird is heard."""
+        """Cards of files for which the two models name different species, though a bird is heard."""
         if "sound" not in self.answers:
-            raise UserError("These files or models have no sound, so nothing can disagree with sight.")
+            raise UserError("These files or models have no sound, so nothing can disagree with the image model.")
         cards: list[plots.Plot] = []
-        sight = self.answers["sight"]
-        sound = self.answers["sound"]
-        for row in np.flatnonzero((sight != sound) & (sight != NO_ANSWER) & (sound != NO_ANSWER)):
+        by_image = self.answers["sight"]
+        by_audio = self.answers["sound"]
+        for row in np.flatnonzero((by_image != by_audio) & (by_image != NO_ANSWER) & (by_audio != NO_ANSWER)):
             if len(cards) < most and "sound" in (seen := self.identifier.identify(self.assets[row].path)).decided_by:
                 title = f"{self.assets[row].name} (labelled {self.truth[row].common_name or self.truth[row].code})"
                 cards.append(draw_card(title, seen, self.identifier))
@@ -62,7 +62,18 @@ def evaluate_media(
     fusion: Method | None = None,
     device: Device = "auto",
 ) -> MediaEvaluation:
-    """Measure on SSW60's test videos, or on a folder for each species. A side without an answer counts as wrong."""
+    """Measure top-1 and top-5 accuracy on photos or videos. A model without an answer for a file counts as wrong.
+
+    Args:
+        models: an audiovisual run and, if wanted, an audio model and a detector that crops first.
+        data: a folder in SSW60's layout, whose test videos are used, or with a folder for each species.
+        out: the folder for `metrics.json`, the tables and the confusion matrix.
+        fusion: `score` or `calibrated`; by default the run's own.
+        device: where the networks run.
+
+    Returns:
+        The metrics by name as `figures`, such as `fused_top1`, and `disagreements(most)` for cards to look at.
+    """
     out = Path(out)
     data = Path(data)
     check_writable(out / METRICS)
@@ -81,13 +92,13 @@ def evaluate_media(
         side: np.where(np.isnan(each.values).all(axis=1), NO_ANSWER, np.nan_to_num(each.values).argmax(axis=1))
         for side, each in scores.items()
     }
-    figures = {f"{side}_top{k}": float((rank <= k).mean()) for side, rank in ranks.items() for k in (1, 5)}
+    metrics = {f"{side}_top{k}": float((rank <= k).mean()) for side, rank in ranks.items() for k in (1, 5)}
     log.info(f"{len(assets):,} {what}, {len(set(labels)):,} species\n         top-1  top-5  answered")
     for side in ranks:
         answered = (answers[side] != NO_ANSWER).sum()
-        log.info(f"  {side:<7}{figures[f'{side}_top1']:.3f}  {figures[f'{side}_top5']:.3f}  {answered:,}")
+        log.info(f"  {side:<7}{metrics[f'{side}_top1']:.3f}  {metrics[f'{side}_top5']:.3f}  {answered:,}")
 
-    result = MediaEvaluation(figures, identifier, assets, truth, answers)
+    result = MediaEvaluation(metrics, identifier, assets, truth, answers)
     _write_tables(result, ranks, out)
     for side, each in scores.items():
         run_folder.write_scores(out / f"{side}_scores.npz", each)
@@ -95,7 +106,7 @@ def evaluate_media(
     for name, lines in origins.items():
         log.info(f"{name.replace('_', ' ').capitalize()}: {'; '.join(lines) or 'none'}")
     counts = {"measured_on": what, "files": len(assets), "skipped": len(listed) - len(assets)}
-    write_json(out / METRICS, METRICS_FORMAT, {**figures, **counts, "fusion": vars(identifier.fusion), **origins})
+    write_json(out / METRICS, METRICS_FORMAT, {**metrics, **counts, "fusion": vars(identifier.fusion), **origins})
     log.info(f"Wrote {METRICS}, {BY_SPECIES}, {PREDICTIONS} and the confusions to {out}")
     return result
 
@@ -127,8 +138,9 @@ def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list
             log.warning(f"left out {asset.name}: {error}")
             continue
         assets.append(asset)
-        for side, values in rows.items():
-            values.append(absent if getattr(identification, side) is None else getattr(identification, side))
+        sides = {"sight": identification.image, "sound": identification.audio, "fused": identification.fused}
+        for side, values in sides.items():
+            rows[side].append(absent if values is None else values)
     if not assets:
         raise UserError("No file could be read.")
     names = np.array([each.name for each in assets])

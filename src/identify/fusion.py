@@ -16,8 +16,8 @@ from ..models.run_folder import FUSION
 
 TEMPERATURES = np.geomspace(0.2, 5, 41)
 WEIGHTS = np.linspace(0.05, 0.95, 19)
-SIGHT_DOUBT = 0.005
-SOUND_DOUBT = 0.2  # the bird that is heard is often not the one in the picture
+IMAGE_DOUBT = 0.005
+AUDIO_DOUBT = 0.2  # the bird that is heard is often not the one in the image
 PRIOR = 2.0  # how firmly a fit on a few videos is held to a temperature of 1 and equal weights
 TINY = 1e-7
 FUSION_FORMAT = Format("fusion")
@@ -33,34 +33,34 @@ class Fusion:
     sound_weight: float = 0.5
     heard_from: float = 0.2
 
-    def sight(self, logits: np.ndarray) -> np.ndarray:
+    def image_scores(self, logits: np.ndarray) -> np.ndarray:
         """Probabilities (species,) from logits (frames, species): of all frames, or of the surer half."""
         if self.method == "score":
             return softmax(logits, axis=1).mean(axis=0)
         return softmax(logits[surest_first(logits)[: ceil(len(logits) / 2)]].mean(axis=0) / self.sight_temperature)
 
-    def hears(self, sound: np.ndarray) -> bool:
-        return bool(np.nanmax(sound) >= (TINY if self.method == "score" else self.heard_from))
+    def has_bird(self, audio: np.ndarray) -> bool:
+        return bool(np.nanmax(audio) >= (TINY if self.method == "score" else self.heard_from))
 
-    def sound(self, sound: np.ndarray) -> np.ndarray:
+    def audio_scores(self, audio: np.ndarray) -> np.ndarray:
         """Each species' own probability, as shares of one."""
-        clipped = sound.astype(float).clip(TINY, 1 - TINY)
+        clipped = audio.astype(float).clip(TINY, 1 - TINY)
         evidence = (
             np.log(clipped) if self.method == "score" else np.log(clipped / (1 - clipped)) / self.sound_temperature
         )
-        return np.where(np.isnan(sound), np.nan, softmax(np.nan_to_num(evidence, nan=-np.inf)))
+        return np.where(np.isnan(audio), np.nan, softmax(np.nan_to_num(evidence, nan=-np.inf)))
 
-    def fuse(self, sight: np.ndarray, sound: np.ndarray | None) -> np.ndarray:
-        """For what `sight` returned, and the sound's own probabilities."""
-        if sound is None or not self.hears(sound):
-            return np.nan_to_num(sight)
-        sides = np.stack([sight, self.sound(sound)])
+    def fuse(self, image: np.ndarray, audio: np.ndarray | None) -> np.ndarray:
+        """For what `image_scores` returned, and the audio model's own probabilities."""
+        if audio is None or not self.has_bird(audio):
+            return np.nan_to_num(image)
+        sides = np.stack([image, self.audio_scores(audio)])
         weights = np.array([[1 - self.sound_weight], [self.sound_weight]])
         if self.method == "score":
             return (weights * np.nan_to_num(sides)).sum(axis=0)
         # What a side does not know is as likely as what it knows and did not choose.
         choices = (~np.isnan(sides)).sum(axis=1).min()
-        doubt = np.array([[SIGHT_DOUBT], [SOUND_DOUBT]])
+        doubt = np.array([[IMAGE_DOUBT], [AUDIO_DOUBT]])
         sides = np.where(np.isnan(sides), (1 - np.nanmax(sides, axis=1, keepdims=True)) / choices, sides)
         return softmax((2 * weights * np.log((1 - doubt) * sides + doubt / choices)).sum(axis=0))
 
@@ -70,39 +70,41 @@ def surest_first(logits: np.ndarray) -> np.ndarray:
 
 
 def fit_fusion(
-    start: Fusion, logits: Sequence[np.ndarray], sounds: Sequence[np.ndarray | None], labels: Sequence[int]
+    start: Fusion, logits: Sequence[np.ndarray], audios: Sequence[np.ndarray | None], labels: Sequence[int]
 ) -> Fusion:
     """By likelihood, on examples that neither network trained on: first each side's temperature, then the weight."""
 
-    def surprise(probabilities: Sequence[np.ndarray], truth: Sequence[int]) -> float:
+    def log_loss(probabilities: Sequence[np.ndarray], truth: Sequence[int]) -> float:
         return -sum(np.log(each[label] + TINY) for each, label in zip(probabilities, truth, strict=True))
 
     fusion = start
-    heard = [
-        (sound, label) for sound, label in zip(sounds, labels, strict=True) if sound is not None and start.hears(sound)
+    with_bird = [
+        (audio, label)
+        for audio, label in zip(audios, labels, strict=True)
+        if audio is not None and start.has_bird(audio)
     ]
     if start.method == "calibrated":
         fusion = min(
             (replace(fusion, sight_temperature=float(value)) for value in TEMPERATURES),
             key=lambda each: (
-                surprise(list(map(each.sight, logits)), labels) + PRIOR * np.log(each.sight_temperature) ** 2
+                log_loss(list(map(each.image_scores, logits)), labels) + PRIOR * np.log(each.sight_temperature) ** 2
             ),
         )
         fusion = min(
             (replace(fusion, sound_temperature=float(value)) for value in TEMPERATURES),
             key=lambda each: (
-                surprise(
-                    [(1 - SOUND_DOUBT) * each.sound(sound) + SOUND_DOUBT / len(sound) for sound, _ in heard],
-                    [label for _, label in heard],
+                log_loss(
+                    [(1 - AUDIO_DOUBT) * each.audio_scores(audio) + AUDIO_DOUBT / len(audio) for audio, _ in with_bird],
+                    [label for _, label in with_bird],
                 )
                 + PRIOR * np.log(each.sound_temperature) ** 2
             ),
         )
-    sights = list(map(fusion.sight, logits))
+    images = list(map(fusion.image_scores, logits))
     return min(
         (replace(fusion, sound_weight=round(float(value), 2)) for value in WEIGHTS),
         key=lambda each: (
-            surprise(list(map(each.fuse, sights, sounds)), labels)
+            log_loss(list(map(each.fuse, images, audios)), labels)
             + PRIOR * np.log(each.sound_weight / (1 - each.sound_weight)) ** 2
         ),
     )

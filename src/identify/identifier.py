@@ -1,4 +1,4 @@
-"""Photos, videos and recordings in, species out: by sight, by sound, or by both."""
+"""Photos, videos and recordings in, species out: by the image model, the audio model, or both."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from ..infer import batches, predict
 from ..media.audio import Decoder, UnreadableAudio, regular_starts
 from ..media.crops import squared
 from ..media.images import PHOTO_SUFFIXES, UnreadableImage
-from ..media.video import is_video, tracks
+from ..media.video import is_video, stills, tracks
 from ..models import run_folder
 from ..models.predictor import Detector, Predictor
 from ..models.registry import find_model, open_detector, open_model, task_of
@@ -70,16 +70,16 @@ def predict_audio(predictor: Predictor, path: Path) -> AudioScores:
 
 @dataclass
 class Identification:
-    """Arrays are over the identifier's species, with NaN where a side lacks one."""
+    """Arrays are over the identifier's species, with NaN where a model lacks one."""
 
-    sight: np.ndarray | None = None
-    sound: np.ndarray | None = None
+    image: np.ndarray | None = None
+    audio: np.ndarray | None = None
     fused: np.ndarray = field(default_factory=lambda: np.zeros(0))
     decided_by: str = ""
     notes: list[str] = field(default_factory=list)
     frame_scores: list[tuple[float, np.ndarray]] = field(default_factory=list)
     best_frames: list[tuple[float, Image.Image]] = field(default_factory=list)
-    audio_scores: AudioScores | None = None
+    windows: AudioScores | None = None
 
 
 @dataclass
@@ -90,23 +90,24 @@ class Identifier:
     detector: Detector | None = None
 
     def __post_init__(self) -> None:
-        seen, heard = (side.species if side else () for side in (self.image_model, self.audio_model))
-        species = union([seen, heard])
-        self.sight_columns = match(species, seen)
-        self.sound_columns = match(species, heard)
-        # A folder of photos gives one name, and the model for sound may know the others.
+        in_images = self.image_model.species if self.image_model else ()
+        in_audio = self.audio_model.species if self.audio_model else ()
+        species = union([in_images, in_audio])
+        self.image_columns = match(species, in_images)
+        self.audio_columns = match(species, in_audio)
+        # A folder of photos gives one name, and the audio model may know the others.
         self.species = tuple(
             each
             if each.common_name or at is None
-            else Species(each.code, heard[at].scientific_name, heard[at].common_name)
-            for each, at in zip(species, self.sound_columns, strict=True)
+            else Species(each.code, in_audio[at].scientific_name, in_audio[at].common_name)
+            for each, at in zip(species, self.audio_columns, strict=True)
         )
-        alone = [each for each, at in zip(seen, self.sound_columns, strict=False) if at is None]
-        if heard and alone:
-            log.warning(f"{len(alone)} of {len(seen)} species are known by sight only: {some(alone)}")
+        alone = [each for each, at in zip(in_images, self.audio_columns, strict=False) if at is None]
+        if in_audio and alone:
+            log.warning(f"{len(alone)} of {len(in_images)} species are known only to the image model: {some(alone)}")
 
     def identify(self, path: Path) -> Identification:
-        """Raises UnreadableImage or UnreadableAudio if neither side can make anything of the file."""
+        """Raises UnreadableImage or UnreadableAudio if neither model can make anything of the file."""
         is_photo = path.suffix.lower() in PHOTO_SUFFIXES
         has_images, has_sound = tracks(path) if is_video(path) else (is_photo, not is_photo)
         result = Identification()
@@ -119,11 +120,11 @@ class Identifier:
                 result.notes.append(str(error))
         if has_sound and self.audio_model:
             try:
-                result.audio_scores = predict_audio(self.audio_model, path)
-                result.sound = take_columns(result.audio_scores.pooled(self.fusion.method)[None], self.sound_columns)[0]
-                result.notes.append(result.audio_scores.problem)
+                result.windows = predict_audio(self.audio_model, path)
+                result.audio = take_columns(result.windows.pooled(self.fusion.method)[None], self.audio_columns)[0]
+                result.notes.append(result.windows.problem)
             except UnreadableAudio as error:
-                if result.sight is None:
+                if result.image is None:
                     raise
                 result.notes.append(f"its sound is unusable: {error}")
         elif self.audio_model and not is_photo:
@@ -131,35 +132,37 @@ class Identifier:
         return self._decide(result, has_images)
 
     def _decide(self, result: Identification, has_images: bool) -> Identification:
-        heard = result.sound is not None and self.fusion.hears(result.sound)
-        if result.sound is not None and not heard:
+        has_bird = result.audio is not None and self.fusion.has_bird(result.audio)
+        if result.audio is not None and not has_bird:
             result.notes.append("no known bird is heard")
-        if result.sight is not None:
-            result.fused = self.fusion.fuse(result.sight, result.sound)
-            result.decided_by = "sight and sound" if heard else "sight"
-            if heard and result.sound is not None and (at := int(np.nanargmax(result.sound))) != result.fused.argmax():
+        if result.image is not None:
+            result.fused = self.fusion.fuse(result.image, result.audio)
+            result.decided_by = "sight and sound" if has_bird else "sight"
+            if (
+                has_bird
+                and result.audio is not None
+                and (at := int(np.nanargmax(result.audio))) != result.fused.argmax()
+            ):
                 result.notes.append(f"it sounds more like {self.species[at].common_name or self.species[at].code}")
-        elif result.sound is not None:
-            result.fused = np.nan_to_num(result.sound)
+        elif result.audio is not None:
+            result.fused = np.nan_to_num(result.audio)
             result.decided_by = "sound"
         elif has_images:
-            raise UnreadableImage("it has only pictures, and no --model is for sight")
+            raise UnreadableImage("it has only images, and no --model is an image model")
         else:
-            raise UnreadableAudio("it has no pictures, and no --model is for sound")
+            raise UnreadableAudio("it has no images, and no --model is an audio model")
         result.notes = list(dict.fromkeys(filter(None, result.notes)))
         return result
 
     def _predict_frames(self, path: Path, image_model: "ImagePredictor", result: Identification) -> None:
-        from ..media.video import stills
-
         frames = stills(path, image_model.run.config.frames)
         seen = []
-        for at_s, picture in frames:
-            found = self.detector.find(picture).birds(MIN_BOX_SCORE) if self.detector else None
+        for at_s, image in frames:
+            found = self.detector.find(image).birds(MIN_BOX_SCORE) if self.detector else None
             if found:
-                picture = picture.crop(squared(found.corners[0], picture.size))
-            logits, box = image_model.predict(picture, cropped=bool(found))
-            shown = picture.crop(box)
+                image = image.crop(squared(found.corners[0], image.size))
+            logits, box = image_model.predict(image, cropped=bool(found))
+            shown = image.crop(box)
             shown.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
             seen.append((at_s, logits, shown, bool(found)))
         result.notes.append(getattr(frames, "problem", ""))
@@ -169,11 +172,11 @@ class Identifier:
             result.notes.append("the detector found no bird")
         seen = with_bird or seen
         logits = np.stack([each[1] for each in seen])
-        result.sight = self._image_scores(logits)
+        result.image = self._image_scores(logits)
         result.best_frames = [(seen[at][0], seen[at][2]) for at in surest_first(logits)[:BEST_FRAMES]]
 
     def _image_scores(self, logits: np.ndarray) -> np.ndarray:
-        return take_columns(self.fusion.sight(logits)[None], self.sight_columns)[0]
+        return take_columns(self.fusion.image_scores(logits)[None], self.image_columns)[0]
 
 
 def sort_models(models: Sequence[Path | str]) -> dict[str, Path]:
@@ -189,12 +192,12 @@ def sort_models(models: Sequence[Path | str]) -> dict[str, Path]:
 def open_identifier(
     models: Sequence[Path | str], *, method: Method | None = None, device: Device = "auto"
 ) -> Identifier:
-    """A model for sound joins the sight run by species, in place of any sound network of its own."""
+    """An audio model joins the image model by species, in place of any that its run has."""
     by_kind = sort_models(models)
     image_run = by_kind.get("audiovisual")
     audio_path = by_kind.get("audio")
     if not image_run and ("detector" in by_kind or not audio_path):
-        raise UserError("Name a run that knows species by sight with --model, such as one of photos_laptop.")
+        raise UserError("Name an image model with --model, such as a run of photos_laptop.")
     audio_model = open_model(audio_path, device) if audio_path else None
     detector = open_detector(by_kind["detector"], device) if "detector" in by_kind else None
     if not image_run:

@@ -82,7 +82,7 @@ def identify_media(
 def _ranked(
     name: str, identification: Identification, identifier: Identifier, top: int, unsure: bool
 ) -> Iterator[Sequence[object]]:
-    sides = (identification.sight, identification.sound)
+    sides = (identification.image, identification.audio)
     known = np.any([~np.isnan(side) for side in sides if side is not None], axis=0)
     order = np.argsort(-identification.fused, kind="stable")
     for rank, at in enumerate(order[known[order]][:top].tolist(), 1):

@@ -1,4 +1,4 @@
-"""The `train` job for photos and videos: sight, sound, their fusion, then both again with the training videos."""
+"""The `train` job for photos and videos: the image model, the audio model, their fusion, then fine-tuning."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,7 +56,18 @@ class TrainingMedia:
 def train_audiovisual(
     config: AudiovisualConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
 ) -> Run[AudiovisualConfig]:
-    """Train `config` on the data at `paths` into the folder `out`. Finished stages are not trained again."""
+    """Train an image model and, if the config has one, an audio model and their fusion.
+
+    Args:
+        config: what to train, as `load_config` returns it.
+        paths: where the data, the output and the cache are, as `load_paths` returns them.
+        out: the run's folder. An unfinished run of the same config there is resumed.
+        name: the run's name; by default the folder's.
+        overwrite: whether a finished run in `out` may be replaced.
+
+    Returns:
+        The run, with its `folder`, `config` and `species`.
+    """
     config = override(config)
     out = Path(out)
     check_can_train(out, config, overwrite=overwrite)
@@ -86,9 +97,9 @@ def _read_media(config: AudiovisualConfig, data: Path) -> TrainingMedia:
         return TrainingMedia(species, photos, [], [], [])
     ssw60 = Ssw60(data)
     sets = media_sets.PHOTO_SETS[config.photos]
-    others = [media_sets.RECORDINGS] * bool(config.sound) + [media_sets.VIDEOS] * bool(
-        config.sound or config.train_on_frames
-    )
+    others = [media_sets.RECORDINGS] if config.sound else []
+    if config.sound or config.train_on_frames:
+        others.append(media_sets.VIDEOS)
     ssw60.require([*sets, *others])
     photos, validation = (
         [each for part in sets for each in ssw60.assets(part, split)] for split in ("train", "validation")
@@ -158,7 +169,7 @@ class _Stages:
         network = self.network
         seed = Seed(config.seed, None)
         model = network.head if sight.frozen else network
-        log.info(f"Stage: sight, on {stage}")
+        log.info(f"Stage: image model, on {stage}")
 
         def validate() -> dict[str, float]:
             features = self.extractor.of(held_out)
@@ -171,9 +182,9 @@ class _Stages:
             with distributed.rank_zero_first():
                 usable = self.extractor.of(assets) if sight.frozen else self.extractor.readable(assets)
             if len(labels := {each.label for each in usable}) < 2:
-                raise UserError("Pictures of at least two species must be readable.")
+                raise UserError("Images of at least two species must be readable.")
             if absent := [species for at, species in enumerate(self.media.species) if at not in labels]:
-                log.warning(f"no pictures, so the model will not learn: {some(absent)}")
+                log.warning(f"no images, so the model will not learn: {some(absent)}")
             examples = (
                 FeatureDataset(usable, seed) if isinstance(usable, dict) else ImageDataset(usable, sight.size_px, seed)
             )
@@ -210,7 +221,7 @@ class _Stages:
         assert config.sound
         last = earlier or not config.finetune_epochs
         folder = self.run.folder / (run_folder.SOUND if last else run_folder.SOUND_BEFORE_VIDEOS)
-        log.info(f"Stage: sound, on {'the training videos' if earlier else 'recordings'}")
+        log.info(f"Stage: audio model, on {'the training videos' if earlier else 'recordings'}")
         if (folder / run_folder.MANIFEST).is_file():
             log.info(f"Finished before, and not trained again: {folder.name}")
             return run_folder.open_run(folder)
@@ -244,19 +255,19 @@ class _Stages:
         features = self.extractor.of(unseen[:: 1 + len(unseen) // MAX_FITTING_FILES])
         logits = logits_of(self.network, features)
         labels = [each.label for each in features]
-        heard = dict.fromkeys(features)
+        audio_scores = dict.fromkeys(features)
         if sound:
             predictor = RunPredictor.load(sound, self.hardware, sound.folds)
-            for asset in progress(features, what="Listening", unit="video"):
+            for asset in progress(features, what="Predicting", unit="video"):
                 with suppress(UnreadableAudio):
-                    heard[asset] = predict_audio(predictor, asset.path)
+                    audio_scores[asset] = predict_audio(predictor, asset.path)
         fusions = [
-            fit_fusion(start, logits, [each and each.pooled(start.method) for each in heard.values()], labels)
+            fit_fusion(start, logits, [each and each.pooled(start.method) for each in audio_scores.values()], labels)
             for start in (Fusion(method="calibrated"), Fusion(method="score"))
         ]
         write_fusions(self.run.folder, fusions, f"{len(labels):,} {fitted_on}" if labels else "nothing")
         if labels:
-            chosen = fusions[self.config.fusion == "score"]
+            chosen = next(each for each in fusions if each.method == self.config.fusion)
             log.info(f"Stage: fusion, fitted on {len(labels):,} {fitted_on} that no network had trained on: {chosen}")
 
     def _trained_on(self) -> tuple[str, ...]:

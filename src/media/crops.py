@@ -33,7 +33,7 @@ def bird_box(attention: np.ndarray, patches: np.ndarray, size: tuple[int, int]) 
 
 
 def squared(box: Sequence[float], size: tuple[int, int], min_px: float = 16) -> Box:
-    """A square around `box` with a margin, moved into the picture, and cut only where it is larger than that."""
+    """A square around `box` with a margin, moved into the image, and cut only where it is larger than that."""
     corners = np.reshape(box, (2, 2))
     sides = np.minimum(max(MARGIN * np.ptp(corners, axis=0).max(), min_px), size)
     first = np.clip(corners.mean(axis=0) - sides / 2, 0, size - sides)

@@ -1,4 +1,4 @@
-"""Boxes drawn on a picture."""
+"""Boxes drawn on an image."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,10 @@ LONGEST_PX = 1600
 COLOUR = (255, 196, 0)
 
 
-def with_boxes(picture: Image.Image, corners: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
+def with_boxes(image: Image.Image, corners: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
     """A copy, small enough to leaf through."""
-    scale = min(LONGEST_PX / max(picture.size), 1)
-    drawn = picture.resize(
-        (max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)), reducing_gap=2
-    )
+    scale = min(LONGEST_PX / max(image.size), 1)
+    drawn = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), reducing_gap=2)
     pen = ImageDraw.Draw(drawn)
     line_px = max(max(drawn.size) // 400, 2)
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 6 * line_px)

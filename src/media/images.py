@@ -19,7 +19,7 @@ BEHIND_TRANSPARENT = (128, 128, 128)
 
 
 class UnreadableImage(Exception):
-    """A photo or video with no usable picture. The message is the cause, in plain words."""
+    """A photo or video with no usable image. The message is the cause, in plain words."""
 
 
 def read_photo(path: Path, min_px: int | None = None) -> Image.Image:
@@ -47,7 +47,7 @@ def as_array(
     box: Box | None = None,
     resample: Image.Resampling = Image.Resampling.BICUBIC,
 ) -> np.ndarray:
-    """The picture, or a `box` of it, stretched to `size`: bytes (3, height, width)."""
+    """The image, or a `box` of it, stretched to `size`: bytes (3, height, width)."""
     shrunk = image.resize(size, resample, box, reducing_gap=3)
     return np.ascontiguousarray(np.asarray(shrunk).transpose(2, 0, 1))
 
@@ -68,7 +68,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UnreadableImage(TOO_LARGE) from None
     except Image.UnidentifiedImageError:
         heic = path.suffix.lower() == ".heic"
-        raise UnreadableImage("HEIC is not read; export it as JPEG" if heic else "it is not a picture") from None
+        raise UnreadableImage("HEIC is not read; export it as JPEG" if heic else "it is not an image") from None
     except Exception as error:  # each decoder has its own errors
         cause = getattr(error, "strerror", None)
         raise UnreadableImage(

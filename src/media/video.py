@@ -55,7 +55,7 @@ def evenly(count: int, seconds: float) -> list[float]:
 
 
 class Frames:
-    """Iterate for (second, picture) at about the times that `choose` gives for the video's length.
+    """Iterate for (second, image) at about the times that `choose` gives for the video's length.
 
     Afterwards `problem` says what was wrong, if anything. Raises UnreadableImage if there is no frame at all.
     """
@@ -136,9 +136,9 @@ class Frames:
 
 
 def tracks(path: Path) -> tuple[bool, bool]:
-    """Whether a file has moving pictures, and whether it has sound."""
+    """Whether a file has video, and whether it has sound."""
     with _container(path) as container:
-        return _picture_stream(container) is not None, bool(container.streams.audio)
+        return _video_stream(container) is not None, bool(container.streams.audio)
 
 
 @contextmanager
@@ -158,16 +158,16 @@ def _container(path: Path) -> Iterator[Any]:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     with _container(path) as container:
-        stream = _picture_stream(container)
+        stream = _video_stream(container)
         if stream is None or stream.codec_context is None:
-            raise UnreadableImage("it has no picture track that can be decoded")
+            raise UnreadableImage("it has no video track that can be decoded")
         if stream.width * stream.height > MAX_PIXELS:
             raise UnreadableImage(TOO_LARGE)
         stream.codec_context.thread_count = 1
         yield container, stream
 
 
-def _picture_stream(container: Any) -> Any:
+def _video_stream(container: Any) -> Any:
     cover_art = av.stream.Disposition.attached_pic
     return next((stream for stream in container.streams.video if not stream.disposition & cover_art), None)
 
@@ -179,13 +179,13 @@ def _second_of(packet: Any, count: int) -> float:
 
 def _upright(frame: av.VideoFrame, stream: Any) -> Image.Image:
     width = round(frame.width * float(np.clip(float(stream.sample_aspect_ratio or 1), 0.25, 4)))
-    picture = Image.fromarray(frame.to_ndarray(format="rgb24", width=width, height=frame.height))
+    image = Image.fromarray(frame.to_ndarray(format="rgb24", width=width, height=frame.height))
     if matrix := frame.side_data.get("DISPLAYMATRIX"):
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5]
         signs = np.sign(np.array([a, b, c, d]) * (np.abs([a, b, c, d]) > max(abs(a), abs(b)) / 2))
         if (turn := TURNS.get(tuple(signs.tolist()))) is not None:
-            return picture.transpose(turn)
-    return picture
+            return image.transpose(turn)
+    return image
 
 
 def stills(path: Path, frames: int) -> Iterable[tuple[float, Image.Image]]:

@@ -37,7 +37,7 @@ class _BackboneStart:
 
 
 class DetectorNetwork(nn.Module):
-    """Pictures (n, 3, height, width) from 0 to 255 in; `preparation` is the publisher's description of its input."""
+    """Images (n, 3, height, width) from 0 to 255 in; `preparation` is the publisher's description of its input."""
 
     has_idle_parameters = True  # a batch without boxes trains no box head
     mean: Tensor
@@ -54,13 +54,13 @@ class DetectorNetwork(nn.Module):
         for name, values in (("mean", mean), ("deviation", deviation)):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
-    def forward(self, pictures: Tensor, labels: list[dict[str, Tensor]] | None = None) -> Any:
-        pixels = ((pictures - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+    def forward(self, images: Tensor, labels: list[dict[str, Tensor]] | None = None) -> Any:
+        pixels = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
         return self.detector(pixel_values=pixels, labels=labels)
 
-    def queries(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
+    def queries(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Scores (n, queries, categories) and centred boxes (n, queries, 4)."""
-        output = self(pictures)
+        output = self(images)
         logits = output.logits.float()
         boxes = output.pred_boxes.float()
         if logits.shape[-1] == len(self.categories):
@@ -137,7 +137,7 @@ def _new_rt_detr(config: DetectorConfig, categories: Sequence[str]) -> DetectorN
     backbone = Backbone(config.backbone, 3, (config.size_px, config.size_px))
     if config.queries > 21 * (config.size_px // 32) ** 2:
         raise UserError(
-            f"Pictures of {config.size_px} pixels have no {config.queries} places for queries. Lower queries."
+            f"Images of {config.size_px} pixels have no {config.queries} places for queries. Lower queries."
         )
     settings = transformers.RTDetrConfig(
         backbone_config=transformers.AutoConfig.for_model(

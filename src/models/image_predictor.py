@@ -23,7 +23,7 @@ COSINE_SCALE = 16.0  # unit-length features would need large weights, which Adam
 
 
 class FeatureHead(nn.Module):
-    """A linear layer on frozen features, less their mean over the training pictures."""
+    """A linear layer on frozen features, less their mean over the training images."""
 
     centre: Tensor
 
@@ -41,7 +41,7 @@ class FeatureHead(nn.Module):
 
 
 class ImageNetwork(nn.Module):
-    """Bytes (pictures, 3, size, size) to logits (pictures, species)."""
+    """Bytes (images, 3, size, size) to logits (images, species)."""
 
     FEATURES_VERSION = 1  # names cached features: raise it when `features` changes
     mean: Tensor
@@ -62,36 +62,36 @@ class ImageNetwork(nn.Module):
             features = self.backbone.eval()(torch.zeros(1, 3, settings.size_px, settings.size_px)).shape[1]
         self.head: Any = FeatureHead(features, n_species) if settings.frozen else nn.Linear(features, n_species)
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        return self.head(self.backbone(self._scaled(pictures)))
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(self._scaled(images)))
 
     @torch.no_grad()
-    def features(self, picture: Image.Image, *, cropped: bool = False) -> tuple[Tensor, Box]:
-        """What the head takes, and the box that was looked at. A `cropped` picture shows the bird alone already."""
-        box = (0.0, 0.0, *picture.size) if cropped else centre_box(picture.size)
+    def features(self, image: Image.Image, *, cropped: bool = False) -> tuple[Tensor, Box]:
+        """What the head takes, and the box that was looked at. A `cropped` image shows the bird alone already."""
+        box = (0.0, 0.0, *image.size) if cropped else centre_box(image.size)
         if self.settings.zoom and not cropped:
-            box = bird_box(*self._attend(self._view(picture, None)), picture.size)
-        features = self.backbone(self._view(picture, box))[0].float()
+            box = bird_box(*self._attend(self._view(image, None)), image.size)
+        features = self.backbone(self._view(image, box))[0].float()
         return (normalize(features, dim=0) if self.settings.frozen else features), box
 
-    def _attend(self, pictures: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    def _attend(self, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The class token's attention (rows, columns) in the last block, and the patches (rows, columns, features)."""
         block = self.backbone.blocks[-1].attn
         grid = self.backbone.patch_embed.grid_size
         seen: list[Tensor] = []
         with block.qkv.register_forward_hook(lambda module, inputs, output: seen.append(output)):
-            tokens = self.backbone.forward_features(pictures)[0].float()
+            tokens = self.backbone.forward_features(images)[0].float()
         queries, keys, _ = seen[0][0].float().view(len(tokens), 3, block.num_heads, -1).unbind(1)
         first = self.backbone.num_prefix_tokens
         attention = ((keys[first:] * queries[0]).sum(dim=2) * block.scale).softmax(dim=0).mean(dim=1)
         return attention.view(grid).cpu().numpy(), tokens[first:].view(*grid, -1).cpu().numpy()
 
-    def _view(self, picture: Image.Image, box: Box | None) -> Tensor:
+    def _view(self, image: Image.Image, box: Box | None) -> Tensor:
         size = (self.settings.size_px, self.settings.size_px)
-        return self._scaled(torch.from_numpy(as_array(picture, size, box))[None].to(self.mean.device))
+        return self._scaled(torch.from_numpy(as_array(image, size, box))[None].to(self.mean.device))
 
-    def _scaled(self, pictures: Tensor) -> Tensor:
-        return (pictures - self.mean) / self.deviation
+    def _scaled(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.deviation
 
 
 def backbone_of(settings: Sight) -> Backbone:
@@ -109,8 +109,8 @@ class ImagePredictor:
         log.info(f"{run.name}: {run.config.sight.backbone} on {hardware}")
 
     @torch.no_grad()
-    def predict(self, picture: Image.Image, *, cropped: bool = False) -> tuple[np.ndarray, Box]:
+    def predict(self, image: Image.Image, *, cropped: bool = False) -> tuple[np.ndarray, Box]:
         """Logits (species,), and the box that was looked at."""
         with self._hardware.autocast():
-            features, box = self._network.features(picture, cropped=cropped)
+            features, box = self._network.features(image, cropped=cropped)
         return self._network.head(features).cpu().numpy(), box

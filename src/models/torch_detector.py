@@ -24,7 +24,7 @@ def duplicate_iou(config: DetectorConfig) -> float | None:
 
 
 class TorchDetector:
-    """`size_px` replaces the publisher's: both sides, or the shorter for one that keeps a picture's shape."""
+    """`size_px` replaces the publisher's: both sides, or the shorter for one that keeps an image's shape."""
 
     def __init__(
         self, name: str, network: DetectorNetwork, hardware: Hardware, size_px: int | None, max_iou: float | None
@@ -39,18 +39,18 @@ class TorchDetector:
         self._keeps_shape = bool(size.get("shortest_edge"))
         self.size_px = size_px or size.get("shortest_edge") or size.get("height") or USUAL_SIZE["height"]
 
-    def find(self, picture: Image.Image) -> Boxes:
+    def find(self, image: Image.Image) -> Boxes:
         size = (self.size_px, self.size_px)
         if self._keeps_shape:
-            scale = self.size_px / max(min(picture.size), 0.6 * max(picture.size))  # DETR's 800 by at most 1,333
-            size = (max(round(picture.width * scale), 32), max(round(picture.height * scale), 32))
-        pixels = as_array(picture, size, resample=Image.Resampling.BILINEAR)
-        return boxes_from_queries(self._ask, pixels, picture.size, self.categories, self._max_iou)
+            scale = self.size_px / max(min(image.size), 0.6 * max(image.size))  # DETR's 800 by at most 1,333
+            size = (max(round(image.width * scale), 32), max(round(image.height * scale), 32))
+        pixels = as_array(image, size, resample=Image.Resampling.BILINEAR)
+        return boxes_from_queries(self._ask, pixels, image.size, self.categories, self._max_iou)
 
     @torch.no_grad()
-    def _ask(self, pictures: np.ndarray) -> list[np.ndarray]:
+    def _ask(self, images: np.ndarray) -> list[np.ndarray]:
         with self._hardware.autocast():
-            answers = self._network.queries(torch.from_numpy(pictures).to(self._hardware.device))
+            answers = self._network.queries(torch.from_numpy(images).to(self._hardware.device))
         return [each.cpu().numpy() for each in answers]
 
 

@@ -54,7 +54,9 @@ def test_the_published_stages_run_and_finished_ones_are_not_trained_again(ssw60,
 
 def test_the_fusion_is_fitted_before_any_network_trains_on_its_videos(fused_run):
     log = (fused_run / "train.log").read_text()
-    assert log.index("Stage: fusion, fitted on 9 training videos") < log.index("Stage: sound, on the training videos")
+    assert log.index("Stage: fusion, fitted on 9 training videos") < log.index(
+        "Stage: audio model, on the training videos"
+    )
     assert not any("video" in row["recording"] for row in rows_of(fused_run / "sound_before_videos/folds.csv"))
 
 
@@ -137,7 +139,7 @@ def test_sound_breaks_a_tie_but_neither_noise_nor_a_stranger_overrules_sight():
     assert fusion.fuse(np.array([0.9, 0.1, np.nan]), np.array([np.nan, 0.5, 0.5])).sum() == pytest.approx(1)
     published = Fusion(method="score", sound_weight=0.25)
     assert published.fuse(torn, np.array([0.1, 0.1, 0.2])) == pytest.approx([0.4375, 0.4, 0.1625])
-    assert fusion.sight(np.array([[0, 0.1], [5, 0]])) == pytest.approx(fusion.sight(np.array([[5, 0]])))
+    assert fusion.image_scores(np.array([[0, 0.1], [5, 0]])) == pytest.approx(fusion.image_scores(np.array([[5, 0]])))
 
 
 def test_the_fit_finds_a_temperature_and_distrusts_a_useless_side():
