@@ -42,7 +42,7 @@ def test_boxes_follow_every_geometric_change():
     counts = set()
     for epoch in range(80):
         example = examples[epoch, 0]
-        is_bird, covered = example["picture"][2] > 180, np.zeros((128, 128), bool)
+        is_bird, covered = example["image"][2] > 180, np.zeros((128, 128), bool)
         for x, y, width, height in example["boxes"][example["labels"] != NO_BOX] * 128:
             left, top, right, bottom = np.round([x - width / 2, y - height / 2, x + width / 2, y + height / 2]).astype(
                 int
@@ -58,7 +58,7 @@ def test_blur_and_branches_change_no_box():
     plain, changed = (examples_of(BoxAugment(blur=on, branches=on, blur_p=1, branches_p=1)) for on in (False, True))
     for epoch in range(10):
         assert (plain[epoch, 0]["boxes"] == changed[epoch, 0]["boxes"]).all()
-        assert (plain[epoch, 0]["picture"] != changed[epoch, 0]["picture"]).any()
+        assert (plain[epoch, 0]["image"] != changed[epoch, 0]["picture"]).any()
 
 
 @given(SEEDS, st.booleans())

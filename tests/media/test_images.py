@@ -43,7 +43,7 @@ def test_every_mode_gives_the_same_colours():
 def test_bad_photos_name_their_cause():
     Path("cut.jpg").write_bytes(save(UPRIGHT, "x.jpg").read_bytes()[:700])
     causes = {
-        "damaged": Path("cut.jpg"), "empty": write("empty.png", ""), "not a picture": write("page.jpg", "<html>"),
+        "damaged": Path("cut.jpg"), "empty": write("empty.png", ""), "not an image": write("page.jpg", "<html>"),
         "120 million pixels": save(Image.new("1", (12_000, 11_000)), "huge.png"), "cannot be opened": Path("gone.jpg"),
     }  # fmt: skip
     for cause, path in causes.items():
