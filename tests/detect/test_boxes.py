@@ -58,7 +58,7 @@ def test_blur_and_branches_change_no_box():
     plain, changed = (examples_of(BoxAugment(blur=on, branches=on, blur_p=1, branches_p=1)) for on in (False, True))
     for epoch in range(10):
         assert (plain[epoch, 0]["boxes"] == changed[epoch, 0]["boxes"]).all()
-        assert (plain[epoch, 0]["image"] != changed[epoch, 0]["picture"]).any()
+        assert (plain[epoch, 0]["image"] != changed[epoch, 0]["image"]).any()
 
 
 @given(SEEDS, st.booleans())
@@ -126,7 +126,7 @@ def test_sets_join_by_category_name_and_bad_boxes_are_reported():
     assert [each.categories for each in merged.photos] == [("bird",)] * 4 + [(), (), (), ("bird",), ("cat",)]
     assert merged.photos[-2].flags == ({"occluded", "backlit"},)
     assert merged.photos[-1].crowd.all()
-    for (_, _, problem), cause in zip(merged.problems, ("not a picture", "outside", "no area"), strict=True):
+    for (_, _, problem), cause in zip(merged.problems, ("not an image", "outside", "no area"), strict=True):
         assert cause in problem
     with pytest.raises(UserError, match="not COCO JSON"):
         coco.read_sets([write("list.json", "[]")])
