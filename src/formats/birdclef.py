@@ -12,7 +12,7 @@ from ..common.species import Species
 from ..errors import UserError
 from ..media.audio import stem_of
 from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
-from .tables import Table, has_columns, parse_number, read_table, write_table
+from .tables import Table, has_columns, parse_number, read_numbers, read_table, write_table
 
 CODE_COLUMN = "primary_label"
 SAMPLE = "sample_submission.csv"
@@ -91,11 +91,9 @@ def read_labels(path: Path) -> dict[str, frozenset[str]]:
 
 def read_probabilities(path: Path) -> tuple[list[str], list[str], np.ndarray]:
     """A table of row_id and one column per class: its row ids, classes and values (rows, classes)."""
-    table = read_table(path, "row_id")
-    classes = _classes(table)
-    columns = [table.header.index(code) for code in classes]
-    values = np.array([[table.number(at, row[column]) for column in columns] for at, row in enumerate(table.rows)])
-    return table.unique("row_id"), classes, values.reshape(len(table.rows), len(classes))
+    row_ids, classes, values = read_numbers(path, "row_id", ignored=["usage"])
+    _check_classes(path, classes)
+    return row_ids, classes, values
 
 
 def write_probabilities(
@@ -109,9 +107,13 @@ def _classes(table: Table) -> list[str]:
     # Without a title: an index that pandas wrote, or a spreadsheet's empty column. Kaggle adds Usage.
     other = (table.title("row_id"), table.title("usage"), "")
     classes = [title for title in table.header if title not in other]
-    if not classes or len(set(classes)) < len(classes):
-        raise UserError(f"{table.path} needs row_id and one column for each class, each class once.")
+    _check_classes(table.path, classes)
     return classes
+
+
+def _check_classes(path: Path, classes: Sequence[str]) -> None:
+    if not classes or len(set(classes)) < len(classes):
+        raise UserError(f"{path} needs row_id and one column for each class, each class once.")
 
 
 def _seconds(table: Table, row: int, cell: str) -> float:
