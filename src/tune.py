@@ -212,9 +212,9 @@ def tune_models(
         return validated
     weights = {each.fingerprint: weight for each, weight in zip(predictors, fitted.weights, strict=True)}
     report = {name: value for name, value in validated.items() if not np.isnan(value)}
-    store_tuning(
-        home, Tuning(settings, weights, own, {**report, "nocall_weight": nocall_weight, "labels": scored.labels_id})
-    )
+    fitted_on: dict[str, float | str] = {"nocall_weight": nocall_weight, "labels": scored.labels_id}
+    with_own = tuple(species for species in fitted.species if species.code in own)
+    store_tuning(home, Tuning(settings, weights, own, {**report, **fitted_on}, with_own))
     log.info(f"Stored in {home / run_folder.TUNED}, and used whenever just these models are")
     if validated["row_f1"] < before["row_f1"]:
         gain = ", for fewer false alarms" if validated["false_alarm_share"] < before["false_alarm_share"] else ""
