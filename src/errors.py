@@ -22,6 +22,11 @@ def some(names: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + more
 
 
+def plural(count: int, one: str, many: str = "") -> str:
+    """The count with its noun, as in "1 file" and "1,200 files". `many` is for nouns that take more than an s."""
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def first_line(error: BaseException) -> str:
     """What another library's error says, without its advice to programmers."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

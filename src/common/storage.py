@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,8 @@ from uuid import uuid4
 import numpy as np
 
 from ..errors import UserError, first_line
+from .folder_swap import files_in, files_named, free_name, swap_in, undo_unfinished_swap
+from .logging import log
 
 Content = TypeVar("Content")
 DRAFT = ".fieldmark-draft-"
@@ -48,6 +51,10 @@ class Format:
         return content
 
 
+FILE_LIST = ".fieldmark-files.json"
+FILE_LIST_FORMAT = Format("file list")
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yield a draft beside `path`, which takes its place only if the block ends well.
@@ -67,31 +74,57 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_folder(path: Path, ours: Iterable[str] | None = None) -> Iterator[Path]:
-    """The same for a folder that passed `check_folder_free`. If `ours` names our entries, any others are kept."""
+def replacing_folder(
+    path: Path, ours: Iterable[str | re.Pattern[str]] | None = None, *, manifest: str = ""
+) -> Iterator[Path]:
+    """The same for a folder that passed `check_folder_free`. Files that we did not write, or that were edited, stay.
+
+    A result lists its files. For an older one that does not, `ours` gives their relative names, or patterns of them;
+    without `ours`, they are those with the name of a new file. `manifest` is the file that marks a result as finished.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=DRAFT, dir=path.parent) as scratch:
-        (draft := Path(scratch, "new")).mkdir()
+    undo_unfinished_swap(path)
+    with TemporaryDirectory(prefix=DRAFT, dir=path.parent, ignore_cleanup_errors=True) as scratch:
+        (draft := Path(scratch, "result")).mkdir()
         yield draft
+        written = {name: fingerprint([draft / name]) for name in files_in(draft)}
+        # As ASCII, since a file's name need not be valid Unicode.
+        write_text(draft / FILE_LIST, json.dumps({"format_version": FILE_LIST_FORMAT.version, "files": written}))
         if path.exists():
-            for entry in set(path.iterdir()) - {path / name for name in ours} if ours else ():
-                if not (draft / entry.name).exists():
-                    entry.rename(draft / entry.name)
-            path.rename(Path(scratch, "old"))
-        draft.rename(path)
+            swap_in(path, draft, _written_by_us(path, written if ours is None else ours), manifest)
+        else:
+            draft.rename(path)
+
+
+def _written_by_us(folder: Path, unlisted: Iterable[str | re.Pattern[str]]) -> list[str]:
+    try:
+        listed = dict(read_json(folder / FILE_LIST, FILE_LIST_FORMAT)["files"])
+    except (FileNotFoundError, UserError, KeyError, TypeError, ValueError):
+        return files_named(folder, [FILE_LIST, *unlisted])
+    present = files_named(folder, [FILE_LIST, *listed])
+    return [name for name in present if name == FILE_LIST or listed[name] == fingerprint([folder / name])]
 
 
 def clear_drafts(folder: Path) -> None:
     """Remove what a killed command left half written, in a folder that the caller has to itself."""
     for draft in list(folder.glob(f"{DRAFT}*")):
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        if not draft.is_dir():
+            draft.unlink()
+        elif (draft / "new").is_dir() or (
+            draft / "old"
+        ).is_dir():  # the first release moved the user's files through these
+            kept = draft.rename(free_name(folder / "interrupted"))
+            log.warning(f"an interrupted command may have left files of yours in {kept}. Look, then delete it.")
+        else:
+            shutil.rmtree(draft)
 
 
 def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:
     """Refuse a folder with anything in it, unless it is an earlier result, known by its `manifest`, to replace."""
     if Path.cwd().is_relative_to(path.resolve()):
         raise UserError(f"{path} holds the working folder. Choose a new folder for --out.")
+    undo_unfinished_swap(path)
     if (path / manifest).is_file():
         if not overwrite:
             raise UserError(f"{path} holds a finished result. Choose another --out, or add --overwrite.")
