@@ -1,11 +1,13 @@
 """Sounds that people marked in Raven or Audacity."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import isfinite, isnan
 from pathlib import Path
 
+from ..common.species import Species, from_label, match
 from ..errors import UserError, some
-from ..media.audio import stem_of
 from .tables import Table, has_columns, parse_number, read_lines, read_table
 
 BEGIN = "Begin Time (s)"
@@ -17,12 +19,19 @@ SPECIES_COLUMNS = (
 
 @dataclass(frozen=True)
 class Mark:
-    """`file` is the recording's name where the table gives one."""
+    """`file` is the recording's name or path, where the table gives one, and `end_file` the one that it ends in.
+
+    Raven can open many files as one sound. `file_start_s` is where `file` begins in that sequence. It is None where
+    the table does not say, and the times may then count from the start of an earlier file.
+    """
 
     start_s: float
     end_s: float
     label: str
     file: str = ""
+    end_file: str = field(default="", compare=False)
+    file_start_s: float | None = field(default=None, compare=False)
+    cells: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # each column that may name the species
 
 
 def is_label_file(path: Path) -> bool:
@@ -41,7 +50,31 @@ def read_marks(path: Path, label_column: str | None = None) -> list[Mark]:
     marks = (
         _read_raven(read_table(path, BEGIN, END), label_column) if has_columns(path, BEGIN) else _read_audacity(path)
     )
-    return list(dict.fromkeys(marks))
+    return list({(mark, mark.cells): mark for mark in marks}.values())
+
+
+def labelled_for(marks: Mapping[str, Sequence[Mark]], species: Sequence[Species]) -> dict[str, tuple[Mark, ...]]:
+    """Each recording's marks, labelled from the column that names these species, where a table has several."""
+    choices = Counter(mark.cells for marked in marks.values() for mark in marked if len(mark.cells) > 1)
+    names = list({cell for cells in choices for _, cell in cells if cell})
+    found = match([from_label(name) for name in names], species)
+    known = {name for name, at in zip(names, found, strict=True) if at is not None}
+    matches: dict[tuple[str, ...], Counter[str]] = {}
+    for cells, count in choices.items():
+        matches.setdefault(tuple(dict(cells)), Counter()).update(
+            {title: count for title, cell in cells if cell in known}
+        )
+    # A column that a person corrected may match a little less often than the one that a program wrote.
+    chosen = {
+        titles: next(title for title in titles if 2 * counts[title] >= max(counts.values(), default=0))
+        for titles, counts in matches.items()
+    }
+
+    def relabelled(mark: Mark) -> Mark:
+        cells = dict(mark.cells)
+        return replace(mark, label=cells[chosen[tuple(cells)]]) if len(cells) > 1 else mark
+
+    return {name: tuple(map(relabelled, marked)) for name, marked in marks.items()}
 
 
 def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
@@ -53,8 +86,9 @@ def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
             f"{table.path} has no column called {label_column or 'Species or Annotation'}. "
             f"Say which holds the species with --label-column: {some(filter(None, table.header), 20)}."
         )
-    labels = next((cells for cells in map(table.optional, present) if any(cells)), table.optional(present[0]))
-    files = table.optional("Begin File", "Begin Path")
+    columns = {title: cells for title in present if any(cells := table.optional(title))}
+    files = _files(table, "Begin")
+    end_files = _files(table, "End")
     offsets = table.optional("File Offset (s)")
     marks = []
     for at, (begin, end) in enumerate(zip(table.filled(BEGIN), table.filled(END), strict=True)):
@@ -62,12 +96,26 @@ def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
         end_s = table.number(at, end)
         if not 0 <= start_s <= end_s:
             raise table.error(at, f"a selection cannot run from {begin} to {end} s")
-        if offsets[at]:  # over a sequence of files, Begin Time counts from the first file's start
-            start_s, end_s = (offset_s := table.number(at, offsets[at])), offset_s + end_s - start_s
-        elif files[at] != files[0]:
-            raise table.error(at, "the table spans several files, so it needs Raven's File Offset (s) column")
-        marks.append(Mark(start_s, end_s, labels[at], stem_of(files[at])))
+        if bool(files[at]) != bool(files[0]):
+            raise table.error(at, "some selections name their file and some do not")
+        file_start_s = None
+        if offsets[at]:
+            offset_s = table.number(at, offsets[at])
+            if offset_s < 0:
+                raise table.error(at, f"a selection cannot begin at {offsets[at]} s of its file")
+            file_start_s = start_s - offset_s
+            end_s = offset_s + end_s - start_s
+            start_s = offset_s
+        cells = tuple((title, column[at]) for title, column in columns.items())
+        marks.append(Mark(start_s, end_s, cells[0][1] if cells else "", files[at], end_files[at], file_start_s, cells))
     return marks
+
+
+def _files(table: Table, edge: str) -> list[str]:
+    """A path tells files of one name apart. Where it disagrees with the name, the file was renamed since."""
+    paths = [path.replace("\\", "/") for path in table.optional(f"{edge} Path")]
+    names = [name.replace("\\", "/") for name in table.optional(f"{edge} File")]
+    return [path if path.endswith(name) else name for path, name in zip(paths, names, strict=True)]
 
 
 def _read_audacity(path: Path) -> list[Mark]:

@@ -1,35 +1,81 @@
 """Soundscapes with their labels, from whichever kind of table a folder has."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import ceil, floor
 from pathlib import Path
 
 import numpy as np
 
-from ..common.logging import log, progress
+from ..common.logging import log
 from ..common.metrics import as_matrix
-from ..common.recordings import ROW_S, Soundscape
-from ..common.species import Species, folded, from_label, match
+from ..common.recordings import ROW_S, Row, Soundscape
+from ..common.species import Species, from_label, match
 from ..errors import UserError, some
-from ..media.audio import Decoder, UnreadableAudio, find_audio
+from ..media.audio import find_audio
 from . import birdclef, cornell, raven
-from .competition import files_by_stem, with_audio
+from .competition import with_audio
+from .marked_audio import MarkedAudio, measured_seconds
 from .tables import has_columns
 
 MIN_OVERLAP_S = 0.25  # of a mark with a window, unless the window holds half of the mark
-COUNTING_RATE_HZ = 8_000
 Labels = dict[str, frozenset[str]]
 
 
 @dataclass(frozen=True)
 class LabelledAudio:
+    """`drawn` and `lengths_s` go by a soundscape's name, and are empty where the labels are a table's rows."""
+
     soundscapes: tuple[Soundscape, ...]
     labels: Labels  # by row id
+    drawn: Mapping[str, tuple[raven.Mark, ...]] = field(default_factory=dict)
+    lengths_s: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def exact(self) -> bool:
+        """Whether marks were drawn around the sounds. Otherwise each is a row, with the bird somewhere in it."""
+        return bool(self.drawn)
+
+    @cached_property
+    def marks(self) -> Mapping[str, tuple[raven.Mark, ...]]:
+        """By a soundscape's name, in seconds of its file."""
+        if self.exact:
+            return self.drawn
+        return {
+            soundscape.name: tuple(
+                raven.Mark(start_s, end_s, label)
+                for row in soundscape.rows
+                if self.labels[row.row_id]
+                for start_s, end_s in [_span(soundscape, row)]
+                for label in sorted(self.labels[row.row_id])
+            )
+            for soundscape in self.soundscapes
+        }
+
+    def spans(self, soundscape: Soundscape) -> list[tuple[float, float]]:
+        """The stretches that someone labelled, in seconds. Of the rest of the file nothing is known."""
+        if self.exact:
+            return [(0.0, self.lengths_s[soundscape.name])]
+        spans: list[tuple[float, float]] = []
+        for start_s, end_s in sorted(_span(soundscape, row) for row in soundscape.rows):
+            if spans and start_s <= spans[-1][1]:
+                spans[-1] = (spans[-1][0], max(end_s, spans[-1][1]))
+            else:
+                spans.append((start_s, end_s))
+        return spans
+
+    def for_species(self, species: Sequence[Species]) -> "LabelledAudio":
+        """With the labels of whichever column of a Raven table names these species."""
+        if not self.exact or not species:
+            return self
+        drawn = raven.labelled_for(self.drawn, species)
+        return replace(self, drawn=drawn, labels=_row_labels(self.soundscapes, drawn))
 
     def truth(self, row_ids: Sequence[str], species: Sequence[Species]) -> np.ndarray:
         """(rows, species). Labels of other species are named in a warning, and count as no bird."""
-        names = sorted(frozenset().union(*self.labels.values()))
+        labels = self.for_species(species).labels
+        names = sorted(frozenset().union(*labels.values()))
         columns = match([from_label(name) for name in names], species)
         codes = {name: species[at].code for name, at in zip(names, columns, strict=True) if at is not None}
         if names and not codes:
@@ -39,7 +85,7 @@ class LabelledAudio:
             )
         if unknown := [name for name in names if name not in codes]:
             log.warning(f"labels that are not among the species, and count as no bird: {some(unknown)}")
-        rows = [{codes[name] for name in self.labels[row_id] if name in codes} for row_id in row_ids]
+        rows = [{codes[name] for name in labels[row_id] if name in codes} for row_id in row_ids]
         return as_matrix(rows, [each.code for each in species])
 
 
@@ -57,7 +103,9 @@ def read_solution(path: Path) -> Labels:
     }
 
 
-def read_labelled(data: Path, labels: Path | None = None, label_column: str | None = None) -> LabelledAudio:
+def read_labelled(
+    data: Path, labels: Path | None = None, label_column: str | None = None, species: Sequence[Species] = ()
+) -> LabelledAudio:
     """`labels` is a table, or a folder of Raven or Audacity files. Without it they are looked for in `data`."""
     for place in (data, labels):
         if place and not place.exists():
@@ -77,7 +125,7 @@ def read_labelled(data: Path, labels: Path | None = None, label_column: str | No
             f"No labelled soundscapes were found in {data}. It needs their audio, and {cornell.SOLUTION}, "
             f"{birdclef.LABELS}, or Raven or Audacity files named like the audio. --labels names another table."
         )
-    return found
+    return found.for_species(species)
 
 
 def _from_solution(path: Path, data: Path) -> LabelledAudio:
@@ -94,31 +142,30 @@ def _from_solution(path: Path, data: Path) -> LabelledAudio:
 
 
 def _from_marks(tables: Iterable[Path], data: Path, label_column: str | None) -> LabelledAudio:
-    by_stem = files_by_stem(find_audio(data))
-    marks: dict[Path, list[raven.Mark]] = {}
-    for table in tables:
-        read = raven.read_marks(table, label_column)
-        for name in {mark.file for mark in read} or {""}:
-            if audio := _audio_of(table, name, by_stem):
-                marks.setdefault(audio, []).extend(mark for mark in read if mark.file == name)
-            elif read:
-                log.warning(f"left out {table}: no audio in {data} is named like {name or 'it'}")
-
+    audio = MarkedAudio(data)
     soundscapes = []
-    labels = Labels()
-    for audio, marked in progress(sorted(marks.items()), what="Measuring", unit="file"):
-        name = audio.relative_to(data).as_posix()
-        try:
-            duration_s = sum(map(len, Decoder(audio, COUNTING_RATE_HZ))) / COUNTING_RATE_HZ
-        except UnreadableAudio as error:
-            log.warning(f"left out {audio}: {error}")
-            continue
-        if late := [mark for mark in marked if mark.start_s > duration_s]:
-            log.warning(f"{audio} lasts {duration_s:.0f} s, and {len(late)} of its labels start later")
-        rows = birdclef.rows_of_file(name, duration_s)
-        soundscapes.append(Soundscape(name, audio, rows))
-        labels |= dict(zip((row.row_id for row in rows), window_labels(marked, len(rows)), strict=True))
-    return LabelledAudio(tuple(soundscapes), labels)
+    drawn = {}
+    lengths_s = {}
+    for path, marks in sorted(audio.read(tables, label_column).items()):
+        name = path.relative_to(data).as_posix()
+        drawn[name] = tuple(marks)
+        lengths_s[name] = audio.seconds(path)
+        soundscapes.append(Soundscape(name, path, birdclef.rows_of_file(name, lengths_s[name])))
+    return LabelledAudio(tuple(soundscapes), _row_labels(soundscapes, drawn), drawn, lengths_s)
+
+
+def _row_labels(soundscapes: Iterable[Soundscape], marks: Mapping[str, Sequence[raven.Mark]]) -> Labels:
+    return {
+        row.row_id: labels
+        for each in soundscapes
+        for row, labels in zip(each.rows, window_labels(marks[each.name], len(each.rows)), strict=True)
+    }
+
+
+def _span(soundscape: Soundscape, row: Row) -> tuple[float, float]:
+    if row.end_s is not None:
+        return max(row.end_s - ROW_S, 0.0), row.end_s
+    return 0.0, measured_seconds(soundscape.path) if soundscape.path else 0.0
 
 
 def window_labels(marks: Iterable[raven.Mark], windows: int) -> list[frozenset[str]]:
@@ -131,14 +178,3 @@ def window_labels(marks: Iterable[raven.Mark], windows: int) -> list[frozenset[s
             if mark.label and overlap_s >= enough_s:
                 labels[window].add(mark.label)
     return list(map(frozenset, labels))
-
-
-def _audio_of(table: Path, name: str, by_stem: Mapping[str, list[Path]]) -> Path | None:
-    """The file that a table names, or else the one whose name starts the table's: rec.Table.1.selections.txt."""
-    title = table.name
-    stems = [name] if name else [title[:at] for at in range(len(title) - 1, 0, -1) if not title[at].isalnum()]
-    found = next((by_stem[folded(stem)] for stem in stems if folded(stem) in by_stem), [])
-    found = [file for file in found if file.parent == table.parent] or found
-    if len({file.parent for file in found}) > 1:
-        raise UserError(f"{table} may belong to {found[0]} or {found[-1]}. Put it beside its recording.")
-    return next(iter(found), None)

@@ -1,0 +1,102 @@
+from pathlib import Path
+
+import pytest
+from helpers import tone, write, write_sound
+
+from fieldmark.common.species import Species
+from fieldmark.errors import UserError
+from fieldmark.formats.soundscape_labels import read_labelled
+
+DATA = Path("data")
+
+
+def record(**seconds):
+    for name, length_s in seconds.items():
+        write_sound(DATA / f"{name.replace('__', '/')}.wav", tone(length_s))
+
+
+def table(columns, *rows):
+    lines = [f"Begin Time (s)|End Time (s)|{columns}", *rows]
+    write(DATA / "all.selections.txt", "\n".join(lines).replace("|", "\t"))
+
+
+def marks(**options):
+    labelled = read_labelled(DATA, **options)
+    return {name: [(mark.start_s, mark.end_s, mark.label) for mark in own] for name, own in labelled.marks.items()}
+
+
+@pytest.mark.parametrize("folder", ["{}/", "D:\\Survey\\{}\\", "/Volumes/old/{}/"])
+def test_begin_path_tells_files_of_one_name_apart(folder):
+    record(north__x=10, south__x=10)
+    north, south = folder.format("North"), folder.format("south")
+    table(
+        "Begin File|Begin Path|File Offset (s)|Species", f"6|8|x.wav|{north}x.wav|6|a", f"11|13|x.wav|{south}x.wav|1|b"
+    )
+    assert marks() == {"north/x.wav": [(6, 8, "a")], "south/x.wav": [(1, 3, "b")]}
+    (DATA / "north/x.wav").unlink()
+    assert marks() == {"south/x.wav": [(1, 3, "b")]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (["1|4|a.wav|x", "6|9|b.wav|y"], {"a.wav": [(1, 4, "x")], "b.wav": [(1, 4, "y")]}),
+        (["1|4|a.wav|x", "12|13|c.wav|y"], {"a.wav": [(1, 4, "x")], "c.wav": [(2, 3, "y")]}),
+        (["1|4|c.wav|x", "6|9|a.wav|y"], {"c.wav": [(1, 4, "x")], "a.wav": [(1, 4, "y")]}),
+        (["6|9|b.wav|y"], {"b.wav": [(1, 4, "y")]}),
+        (["1|4|a.wav|x", "2|3|b.wav|y"], {"a.wav": [(1, 4, "x")], "b.wav": [(2, 3, "y")]}),
+    ],
+    ids=["in order", "past an unmarked file", "out of order", "second file only", "times of each file"],
+)
+def test_without_file_offset_the_lengths_place_the_marks(rows, expected):
+    record(a=5, b=5, c=5)
+    table("Begin File|Species", *rows)
+    assert marks() == expected
+
+
+@pytest.mark.parametrize("second", ["8|9|c.wav|y", "70|71|c.wav|y"], ids=["two ways", "no way"])
+def test_lengths_that_do_not_settle_it_are_refused(second):
+    record(a=5, b=1, c=5)
+    table("Begin File|Species", "1|2|a.wav|x", second)
+    with pytest.raises(UserError, match="File Offset"):
+        marks()
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        ("Begin File|File Offset (s)|Species", ["4|7|a.wav|4|x", "11|12|c.wav|1|y"]),
+        ("Begin File|End File|File Offset (s)|Species", ["4|7|a.wav|b.wav|4|x"]),
+        ("Begin File|Species", ["4|7|a.wav|x", "8|9|b.wav|"]),
+    ],
+)
+def test_a_mark_runs_from_one_file_into_the_next(columns, rows):
+    record(a=5, b=5, c=5)
+    table(columns, *rows)
+    found = marks()
+    assert (found["a.wav"], found["b.wav"][0]) == ([(4, 5, "x")], (0, 2, "x"))
+    assert read_labelled(DATA).labels["b.wav_5"] == {"x"}
+
+
+def test_a_mark_past_the_end_of_a_single_file_stays_there():
+    record(a=5, b=5)
+    table("Begin File|File Offset (s)|Species", "3|6|a.wav|3|x")
+    assert marks() == {"a.wav": [(3, 5, "x")]}
+
+
+def test_the_column_that_names_the_models_species_is_used():
+    record(a=5)
+    table("Begin File|Common Name|Species Code", "0|3|a.wav|Made-up Tit|zzztit")
+    species = [Species("other"), Species("Parus fictus_Made-up Tit", "Parus fictus", "Made-up Tit")]
+    assert read_labelled(DATA).truth(["a.wav_5"], species).tolist() == [[False, True]]
+    assert marks(species=species) == {"a.wav": [(0, 3, "Made-up Tit")]}
+    assert marks(species=[Species("zzztit")]) == {"a.wav": [(0, 3, "zzztit")]}
+
+
+def test_a_competitions_rows_are_marks_too():
+    record(train_soundscapes__a=20)
+    rows = "filename,start,end,primary_label\na.wav,0,5,x;y\na.wav,5,10,\na.wav,15,20,y\n"
+    write(DATA / "train_soundscapes_labels.csv", rows)
+    assert marks() == {"a": [(0, 5, "x"), (0, 5, "y"), (15, 20, "y")]}
+    labelled = read_labelled(DATA)
+    assert (labelled.exact, labelled.spans(labelled.soundscapes[0])) == (False, [(0, 10), (15, 20)])
