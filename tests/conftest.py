@@ -77,6 +77,13 @@ def home(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_model_cache(home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FIELDMARK_CACHE", str(home / "model_cache"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def made(home):
     """Run a command in `home`, unless a worker has already, and return the folder that it writes."""

@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, write
 
 from fieldmark import cli, schema
+from fieldmark.cli.commands import FULL_INSTALL_ONLY
 
 HEAVY = ("torch", "librosa", "sklearn", "matplotlib", "pandas")
 
@@ -72,3 +73,11 @@ def test_every_public_name_in_the_docs_exists():
     listed = re.findall(r"`(fieldmark\.[\w.]*\w)\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"))
     assert listed
     assert [(module, name) for module, name in listed if not hasattr(import_module(module), name)] == []
+
+
+def test_the_scan_only_install_is_the_full_one_without_what_its_message_names():
+    full = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    light = [line for line in (ROOT / "requirements-scan.txt").read_text("utf-8").splitlines() if line[0] != "#"]
+    assert set(light) <= set(full)
+    left_out = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in set(full) - set(light)}
+    assert left_out == set(FULL_INSTALL_ONLY)

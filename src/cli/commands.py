@@ -18,6 +18,10 @@ app = typer.Typer(
 
 for command in (*training.COMMANDS, *scanning.COMMANDS, *images.COMMANDS, *scoring.COMMANDS):
     app.command(command.__name__.strip("_").replace("_", "-"))(command)
+FULL_INSTALL_ONLY = (
+    "accelerate", "audiomentations", "huggingface_hub", "librosa", "resnest", "safetensors", "timm", "torch",
+    "torchvision",
+)  # fmt: skip
 TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
 
 
@@ -29,6 +33,13 @@ def main() -> None:
         app(arguments, prog_name="fieldmark")
     except UserError as error:
         sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in FULL_INSTALL_ONLY:
+            raise
+        sys.exit(
+            f"Error: this needs {package}, which the scan-only install lacks. For the full one, run "
+            "`pip install -r requirements.txt` in the checkout. To scan with a run here, export it there first."
+        )
     except OSError as error:  # a full disk, a folder without permission
         where = f": {error.filename2 or error.filename}" if error.filename else ""
         sys.exit(f"Error: {error.strerror or first_line(error)}{where}")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -13,9 +13,9 @@ from ..common.boxes import BIRD, Boxes, as_coco
 from ..common.file_search import RESULT_MARK, name_files, printable
 from ..common.logging import log, progress
 from ..common.storage import Format, check_folder_free, replacing_folder, write_json, write_text
-from ..errors import UserError, some
+from ..errors import UserError, plural, some
 from ..formats import coco
-from ..formats.tables import write_table
+from ..formats.tables import read_results, write_table
 from ..identify.identifier import Identifier, open_identifier, sort_models
 from ..media.crops import squared
 from ..media.drawing import LONGEST_PX, with_boxes
@@ -25,6 +25,9 @@ from ..models.predictor import DEFAULT_DETECTOR, Detector
 from ..models.registry import open_detector
 from ..schema import Device
 from .tiles import find_in_tiles
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 MANIFEST = "detect.json"
 BOXES = "boxes.csv"
@@ -50,6 +53,18 @@ DETECT_FORMAT = Format("detect")
 
 @dataclass(frozen=True, kw_only=True)
 class DetectOptions:
+    """How `detect_birds` searches, and what it saves.
+
+    Args:
+        min_score: the least score of a box.
+        tile_px: the side of the smallest tiles, to also search a large photo in parts.
+        every_s: the seconds between the frames of a video that are searched.
+        crops: whether each bird is saved as an image.
+        draw: whether the images with birds are saved, with their boxes.
+        size_px: the pixels that the detector sees; by default its own.
+        ids: a COCO file whose image ids the results use.
+    """
+
     min_score: float = 0.5
     tile_px: int | None = None
     every_s: float = 1.0
@@ -57,6 +72,18 @@ class DetectOptions:
     draw: bool = True
     size_px: int | None = None
     ids: Path | None = None
+
+
+@dataclass(frozen=True)
+class DetectResult:
+    folder: Path
+
+    def boxes(self) -> "DataFrame":
+        numbers = ("x", "y", "width", "height", "score", "time_s", "species_score")
+        return read_results(self.folder / BOXES, numbers=numbers)
+
+    def files(self) -> "DataFrame":
+        return read_results(self.folder / FILES, numbers=("boxes",))
 
 
 def detect_birds(
@@ -67,8 +94,20 @@ def detect_birds(
     *,
     device: Device = "auto",
     overwrite: bool = False,
-) -> None:
-    """`models` is a detector and, to name each box's species, a photo run."""
+) -> DetectResult:
+    """Find boxes around the birds in photos and videos.
+
+    Args:
+        sources: files, or folders of them.
+        models: a detector and, to name each box's species, an image model.
+        out: a new folder for the results.
+        options: a `DetectOptions`.
+        device: where the networks run.
+        overwrite: whether earlier results in `out` may be replaced.
+
+    Returns:
+        The `folder`, with `boxes()` and `files()`, which read its tables as DataFrames.
+    """
     out = Path(out)
     options = options or DetectOptions()
     check_folder_free(out, MANIFEST, overwrite=overwrite)
@@ -101,11 +140,12 @@ def detect_birds(
         )
     counts = [count for _, status, count, _ in search.files if status != "skipped"]
     log.info(
-        f"{sum(counts):,} birds in {np.count_nonzero(counts):,} of {len(counts):,} files, "
+        f"{plural(sum(counts), 'bird')} in {np.count_nonzero(counts):,} of {plural(len(counts), 'file')}, "
         f"{len(files) - len(counts):,} skipped. Wrote {out}"
     )
     if counts and not any(counts):
         log.info(f"The highest score was {search.highest:.2f}. Try a lower --min-score, or --tile.")
+    return DetectResult(out)
 
 
 def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | str]:

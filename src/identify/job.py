@@ -1,20 +1,25 @@
 """The `identify` job: the best species for each of a mix of photos, videos and recordings."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..common.file_search import mark_as_result, name_files
 from ..common.logging import log, progress
 from ..common.storage import check_writable
-from ..errors import UserError
-from ..formats.tables import has_columns, write_table
+from ..errors import UserError, plural
+from ..formats.tables import has_columns, read_results, write_table
 from ..media.audio import AUDIO_SUFFIXES, UnreadableAudio
 from ..media.images import PHOTO_SUFFIXES, UnreadableImage
 from ..media.video import VIDEO_SUFFIXES
 from ..schema import Device
 from .identifier import Identification, Identifier, Method, open_identifier
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 COLUMNS = (
     "file", "rank", "species_code", "score", "sight_score", "sound_score", "common_name", "scientific_name",
@@ -22,6 +27,14 @@ COLUMNS = (
 )  # fmt: skip
 MEDIA_SUFFIXES = tuple(dict.fromkeys(PHOTO_SUFFIXES + VIDEO_SUFFIXES + AUDIO_SUFFIXES))
 MAX_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class IdentifyResult:
+    path: Path
+
+    def identifications(self) -> "DataFrame":
+        return read_results(self.path, numbers=("rank", "score", "sight_score", "sound_score"))
 
 
 def identify_media(
@@ -34,8 +47,22 @@ def identify_media(
     cards: Path | None = None,
     fusion: Method | None = None,
     device: Device = "auto",
-) -> None:
-    """Write the `top` species of every file to the table `out`. A best score under `sure` is marked unsure."""
+) -> IdentifyResult:
+    """Name the likeliest species in photos, videos and recordings.
+
+    Args:
+        sources: files, or folders of them.
+        models: an image model, an audio model and a detector that crops first, or some of them.
+        out: the CSV table to write.
+        top: how many species to list for each file.
+        sure: the score under which an answer is marked unsure.
+        cards: a folder in which each answer is drawn.
+        fusion: `score` or `calibrated`; by default the run's own.
+        device: where the networks run.
+
+    Returns:
+        The table's `path`, and `identifications()`, which reads it as a DataFrame.
+    """
     out = Path(out)
     if out.suffix.lower() in (".xlsx", ".xls", ".json"):
         raise UserError(f"The result is a CSV table. Call it {out.with_suffix('.csv')}.")
@@ -61,7 +88,7 @@ def identify_media(
             species = identifier.species[int(identification.fused.argmax())]
             unsure.append(doubtful := bool(best < sure))
             if number < MAX_SHOWN:
-                answer = f"{'unsure; perhaps ' * doubtful}{species.common_name or species.code} {best:.2f}"
+                answer = f"{'unsure; perhaps ' if doubtful else ''}{species.common_name or species.code} {best:.2f}"
                 log.info("; ".join([f"{name}: {answer}, by {identification.decided_by}", *identification.notes]))
             if cards:
                 from .cards import draw_card
@@ -76,7 +103,8 @@ def identify_media(
     else:
         listing.unlink(missing_ok=True)
     rest = f", {len(skipped):,} skipped and listed in {listing}" if skipped else ""
-    log.info(f"Wrote {out}: {len(unsure):,} files, {sum(unsure):,} of them unsure{rest}")
+    log.info(f"Wrote {out}: {plural(len(unsure), 'file')}, {sum(unsure):,} of them unsure{rest}")
+    return IdentifyResult(out)
 
 
 def _ranked(

@@ -13,6 +13,8 @@ import pytest
 from release_interface import cut_to, describe_commands, describe_parameters, result_class
 
 PINNED = json.loads(Path(__file__).with_name("interface_25d4980.json").read_text("utf-8"))
+# A scan remembers these, so their default is None: as before, which for a new scan is the released default.
+REMEMBERED = ("--overlap", "overlap_s", "--merge", "merge")
 BY_NAME = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 
 
@@ -27,7 +29,7 @@ def check_input(name, now, released):
     assert now["multiple"] or not released["multiple"], name
     if not released["required"]:
         assert not now["required"], name
-        assert now["default"] == released["default"], name
+        assert now["default"] == released["default"] or (name in REMEMBERED and now["default"] is None), name
     assert now.get("min", -math.inf) <= released.get("min", -math.inf), name
     assert now.get("max", math.inf) >= released.get("max", math.inf), name
     if "choices" in now:
@@ -48,7 +50,8 @@ def check_parameters(now, released):
             assert (now.index(parameter), parameter["kind"]) == (place, pinned["kind"]), name
         if "default" in pinned:
             assert "default" in parameter, name
-            assert cut_to(parameter["default"], pinned["default"]) == pinned["default"], name
+            remembered = name in REMEMBERED and parameter["default"] is None
+            assert remembered or cut_to(parameter["default"], pinned["default"]) == pinned["default"], name
     assert [name for name, each in by_name.items() if "default" not in each and "VAR" not in each["kind"]] == []
 
 
