@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, from_label, match
-from ..errors import UserError, some
+from ..common.species import Species, described_misses, from_label, match
+from ..errors import UserError
 from .tables import has_columns, read_lines, read_table
 
 CODE_COLUMNS = ("ebird_code", "primary_label", "species_code")
@@ -34,7 +34,6 @@ def species_on_list(asked: Sequence[Species], offered: Sequence[Species], known:
     named = [species if at is None else known[at] for species, at in zip(asked, match(asked, known), strict=True)]
     found = [a if a is not None else b for a, b in zip(match(asked, offered), match(named, offered), strict=True)]
     if absent := [species for species, at in zip(asked, found, strict=True) if at is None]:
-        log.warning(
-            f"on the species list, but not in the {'models' if offered is known else 'data'}: {some(absent, 30)}"
-        )
+        where = "models" if offered is known else "data"
+        log.warning(f"on the species list, but not in the {where}: {described_misses(absent, offered)}")
     return [offered[at] for at in sorted({at for at in found if at is not None})]
