@@ -94,18 +94,18 @@ def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
     for at, (begin, end) in enumerate(zip(table.filled(BEGIN), table.filled(END), strict=True)):
         start_s = table.number(at, begin)
         end_s = table.number(at, end)
-        if not 0 <= start_s <= end_s:
+        if end_s < max(start_s, 0):
             raise table.error(at, f"a selection cannot run from {begin} to {end} s")
         if bool(files[at]) != bool(files[0]):
             raise table.error(at, "some selections name their file and some do not")
         file_start_s = None
         if offsets[at]:
             offset_s = table.number(at, offsets[at])
-            if offset_s < 0:
-                raise table.error(at, f"a selection cannot begin at {offsets[at]} s of its file")
             file_start_s = start_s - offset_s
             end_s = offset_s + end_s - start_s
             start_s = offset_s
+        start_s = max(start_s, 0.0)  # a box may be drawn past the edge
+        end_s = max(end_s, 0.0)
         cells = tuple((title, column[at]) for title, column in columns.items())
         marks.append(Mark(start_s, end_s, cells[0][1] if cells else "", files[at], end_files[at], file_start_s, cells))
     return marks
@@ -126,10 +126,10 @@ def _read_audacity(path: Path) -> list[Mark]:
         start, end, label, *_ = (cell.strip().strip('"') for cell in [*line.split("\t"), "", ""])
         start_s = parse_number(start)
         end_s = parse_number(end)
-        if not (0 <= start_s <= end_s and isfinite(end_s)):
+        if not (isfinite(start_s) and isfinite(end_s) and end_s >= max(start_s, 0)):
             raise UserError(
                 f"{path}, line {number}: Audacity labels are start, end and label, separated by tabs, "
                 f"and a Raven table has the column {BEGIN}. This is neither: {line.strip()[:80]}"
             )
-        marks.append(Mark(start_s, end_s, label))
+        marks.append(Mark(max(start_s, 0.0), end_s, label))
     return marks

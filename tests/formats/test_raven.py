@@ -78,10 +78,10 @@ def test_a_mark_runs_from_one_file_into_the_next(columns, rows):
     assert read_labelled(DATA).labels["b.wav_5"] == {"x"}
 
 
-def test_a_mark_past_the_end_of_a_single_file_stays_there():
+def test_a_mark_past_either_end_of_a_single_file_stays_in_it():
     record(a=5, b=5)
-    table("Begin File|File Offset (s)|Species", "3|6|a.wav|3|x")
-    assert marks() == {"a.wav": [(3, 5, "x")]}
+    table("Begin File|File Offset (s)|Species", "-0.5|1|a.wav|-0.5|x", "3|6|a.wav|3|x")
+    assert marks() == {"a.wav": [(0, 1, "x"), (3, 5, "x")]}
 
 
 def test_the_column_that_names_the_models_species_is_used():
