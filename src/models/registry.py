@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..schema import Device
+from .adapted import AdaptedModel
 from .birdnet import BirdNetFile
 from .exports import AudioExport, DetectorExport
 from .hub_detector import HubDetector
@@ -13,6 +14,7 @@ from .runs import AudioRun, AudiovisualRun, DetectorRun
 
 # The first to recognise a path has it.
 KINDS: list[type[StoredModel]] = [
+    AdaptedModel,
     BirdNetFile,
     AudioExport,
     DetectorExport,
