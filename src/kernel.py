@@ -1,10 +1,12 @@
 """The Kaggle notebook's work, and the `bundle` job that packs what it needs."""
 
+import re
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -12,13 +14,15 @@ from tempfile import TemporaryDirectory
 
 from .common.logging import log
 from .common.recordings import Soundscape
+from .common.settings import check_keys
 from .common.storage import Format, check_folder_free, read_json, replacing_folder, write_json, write_text
-from .errors import UserError, did_you_mean, some
+from .errors import UserError, did_you_mean, plural, some
 from .formats import birdclef, cornell
 from .infer import Ensemble
 from .media.audio import find_audio
 from .models.registry import find_model
 from .project import USER_FILES, shipped
+from .schema import PostProcess
 from .submit import Submission, write_submission
 
 # --- The kernel: find the inputs, submit, and rehearse while the test audio is hidden
@@ -45,8 +49,19 @@ def run_kernel(
 ) -> Submission:
     """Submit with the bundle and the competition that are attached under `input_folder`.
 
-    `models` picks from the bundle by name. `test_hours` is the hidden test set's length, for the projection.
+    Args:
+        input_folder: Where Kaggle mounts the notebook's inputs.
+        out: The submission file to write.
+        models: Names of models in the bundle. By default, all of them.
+        postprocess: Values for `threshold`, `neighbour_sum`, `top_n`, `smoothing` or `file_context`, in place of the
+            models' own. None keeps a setting; any other key is refused.
+        deadline_s: The time allowed. Networks are dropped as needed to keep it.
+        test_hours: The hidden test set's length, for projecting the running time while it is hidden.
+
+    Returns:
+        The submission, which can plot itself.
     """
+    check_keys(PostProcess, postprocess or {}, "postprocess")
     root = Path(input_folder)
     bundle = _attached(root, "bundle that `fieldmark bundle` wrote", lambda at: (at / BUNDLE_MANIFEST).is_file())
     data = _attached(root, "competition", _is_competition)
@@ -90,7 +105,9 @@ def _rehearse(ensemble: Ensemble, data: Path, test_hours: float, deadline_s: flo
         if file_scores := ensemble.predict_file(Soundscape(file.name, file, ()), "the rehearsal passes over it"):
             timings.append((time.perf_counter() - began, file_scores.duration_s))
         # The first file pays for starting the device, so it counts only if there is no other.
-        spent_s, audio_s = (sum(timing[at] for timing in timings[1:] or timings) for at in (0, 1))
+        counted = timings[1:] or timings
+        spent_s = sum(took_s for took_s, _ in counted)
+        audio_s = sum(duration_s for _, duration_s in counted)
         if len(timings) > 1 and (spent_s > REHEARSAL_S or audio_s > REHEARSAL_AUDIO_S):
             break
     if not timings:
@@ -99,7 +116,7 @@ def _rehearse(ensemble: Ensemble, data: Path, test_hours: float, deadline_s: flo
     projected_s = spent_s / audio_s * test_hours * 3600
     log.info(
         f"Rehearsed on {audio_s / 60:.1f} min of other audio at {audio_s / spent_s:,.0f} times real time: "
-        f"{test_hours:g} hours of test audio would take about {projected_s / 60:,.1f} min"
+        f"{test_hours:g} h of test audio would take about {projected_s / 60:,.1f} min"
     )
     if deadline_s is not None and projected_s > deadline_s:
         log.warning(f"that is past the deadline of {deadline_s / 60:,.0f} min, so the scoring run will drop networks")
@@ -113,6 +130,12 @@ WHEELS = "wheels"
 KAGGLE_PYTHON = "3.12"
 KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
 KAGGLE_LACKS = ("av>=18", "resnest==0.0.5", "beautifulsoup4", "soupsieve")  # or may lack
+# What the first release put into a bundle.
+UNLISTED_WHEELS = r"(fieldmark|av|resnest|beautifulsoup4|soupsieve|ai_edge_litert|flatbuffers|onnxruntime)-\d[^/]*\.whl"
+UNLISTED_MODEL_FILES = (
+    r"((run|export|tuned)\.json|weights/(all|fold\d+)\.safetensors|network\d+\.onnx|mel_filters\.npz"
+    r"|audio-model\.tflite|labels/en_us\.txt)"
+)
 
 
 def write_bundle(
@@ -125,7 +148,7 @@ def write_bundle(
     contents = [find_model(source).bundled() for source in sources]
     if inside := [source for source in sources if source.resolve().is_relative_to(out.resolve())]:
         raise UserError(f"Writing {out} would replace the model {inside[0]}. Choose another --out.")
-    with replacing_folder(out) as draft:
+    with replacing_folder(out, _unlisted_files(out), manifest=BUNDLE_MANIFEST) as draft:
         (draft / WHEELS).mkdir()
         _pack_package(draft / WHEELS)
         if wheels:
@@ -141,12 +164,21 @@ def write_bundle(
                 shutil.copyfile(file, copy)
         shutil.copyfile(shipped(f"notebooks/{NOTEBOOK}"), draft / NOTEBOOK)
         write_json(draft / BUNDLE_MANIFEST, BUNDLE_FORMAT, {"models": names})
-    size_mb = sum(file.stat().st_size for file in out.rglob("*")) / 1e6
-    log.info(f"Wrote {out} ({size_mb:,.0f} MB) with the models {', '.join(names)}")
+    size_mb = sum(file.stat().st_size for file in out.rglob("*") if file.is_file()) / 1e6
+    log.info(f"Wrote {out} ({size_mb:,.0f} MB) with {plural(len(names), 'model')}: {', '.join(names)}")
     log.info(
         f"Upload it as a Kaggle data set, import {NOTEBOOK} as a notebook, and attach both it and the competition."
     )
     return out
+
+
+def _unlisted_files(out: Path) -> Iterator[str | re.Pattern[str]]:
+    """Ours in a bundle that has no list of its files. The notebook is not among them, as it may have been edited."""
+    yield BUNDLE_MANIFEST
+    yield re.compile(f"{WHEELS}/{UNLISTED_WHEELS}")
+    with suppress(FileNotFoundError, UserError):
+        for name in read_json(out / BUNDLE_MANIFEST, BUNDLE_FORMAT).get("models", ()):
+            yield re.compile(f"{MODELS}/{re.escape(name)}/{UNLISTED_MODEL_FILES}")
 
 
 def _pack_package(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """The one training loop, with checkpoints and resuming."""
 
 import json
-import shutil
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -25,7 +25,7 @@ from .data import STEP, Batches, Loader, Seed
 from .errors import UserError, first_line, some
 from .formats.tables import write_table
 from .model_zoo import read_weights, write_weights
-from .models import run_folder
+from .models import run_folder, run_writing
 from .schema import AudioConfig, Config, DetectorConfig
 
 # --- Checkpoints: weights, optimiser and position. Random state follows from the position
@@ -251,10 +251,23 @@ def check_can_train(out: Path, config: Config, *, overwrite: bool) -> None:
     """The refusals of `training`, for asking before long preparation."""
     distributed.silence_other_ranks()
     if distributed.is_rank_zero():
-        run_folder.check_free(out, overwrite=overwrite)
+        run_writing.complete_replacement(out)
+        run_writing.check_free(out, overwrite=overwrite)
         if (out / run_folder.STARTED).exists():
-            with run_folder.locked(out):
+            with run_writing.locked(out):
                 _resumes(out, config, None, overwrite=overwrite)
+
+
+@contextmanager
+def replacing_run(out: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Around `training`, which gets the folder that this yields. A finished run in `out` stays until the end."""
+    distributed.barrier()
+    if distributed.is_rank_zero():
+        with run_writing.replacing(out, overwrite=overwrite) as folder:
+            yield folder
+    else:
+        yield run_writing.place_to_write(out)
+    distributed.barrier()
 
 
 @contextmanager
@@ -264,10 +277,10 @@ def training(out: Path, config: Config, data_id: str, *, overwrite: bool) -> Ite
     began_cpu = time.process_time()
     with ExitStack() as held:
         if distributed.is_rank_zero():
-            held.enter_context(run_folder.locked(out))
-            run_folder.check_free(out, overwrite=overwrite)
+            held.enter_context(run_writing.locked(out))
+            run_writing.check_free(out, overwrite=overwrite)
             if not (resumes := _resumes(out, config, data_id, overwrite=overwrite)):
-                run_folder.start(out)
+                run_writing.start(out)
                 write_json(
                     out / run_folder.CHECKPOINTS / PLAN, PLAN_FORMAT, {"config": asdict(config), "data": data_id}
                 )
@@ -280,16 +293,19 @@ def training(out: Path, config: Config, data_id: str, *, overwrite: bool) -> Ite
         yield
         distributed.barrier()
         if distributed.is_rank_zero():
-            shutil.rmtree(out / run_folder.CHECKPOINTS)
+            run_writing.remove_checkpoints(out)
             log.info(
                 f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
-                f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): {out}"
+                f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): "
+                f"{out.parent if out.name == run_writing.REPLACEMENT else out}"
             )
 
 
 def train_once(out: Path, name: str, network: nn.Module, train: Callable[[Checkpoint], History]) -> History:
     """Call `train`, unless an earlier command finished this network. Either way `network` ends up trained."""
     stem = out / run_folder.CHECKPOINTS / name.replace(" ", "_")
+    if not re.fullmatch(run_writing.NETWORK_NAMES, stem.name):
+        raise ValueError(f"Add {stem.name} to NETWORK_NAMES, or a new start would take over its old checkpoint.")
     done = stem.with_suffix(".json")
     weights = stem.with_suffix(".finished.safetensors")
     if done.exists():

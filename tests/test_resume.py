@@ -38,7 +38,7 @@ def test_a_run_killed_within_an_epoch_ends_like_an_unbroken_one(data, run, refus
     command = (*QUICK, "--data", data, "--out")
     # It checkpoints after every step, and dawdles once it is one step into the second fold's second epoch.
     script = (
-        "import pathlib, time; from fieldmark import checkpoint as c, cli\n"
+        "import pathlib, time; from fieldmark import train as c, cli\n"
         "c.EVERY_S = c.TRAINING_PER_SAVING = 0; save = c.Checkpoint.save\n"
         "def slow(self, modules, optimizer, at):\n"
         "    save(self, modules, optimizer, at)\n"
@@ -62,7 +62,7 @@ def test_a_run_killed_within_an_epoch_ends_like_an_unbroken_one(data, run, refus
     assert not Path("killed", run_folder.CHECKPOINTS).exists()
 
 
-def test_a_detector_goes_on_too(discs, run, monkeypatch):
+def test_a_detector_resumes_too(discs, run, monkeypatch):
     command = ("--config", "rtdetr_laptop", *SMALL_DETECTOR, "epochs=2", "per_epoch=16", "--data", discs, "--out")
     save = train.Checkpoint.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -79,7 +79,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_good_weights(data, re
     assert all(each.isfinite().all() for each in load_file("run/checkpoints/fold_0.safetensors").values())
 
 
-def test_running_out_of_memory_names_the_way_out_which_goes_on(data, run, refused, monkeypatch):
+def test_running_out_of_memory_names_the_way_out_which_resumes(data, run, refused, monkeypatch):
     with monkeypatch.context() as patch:
         from_step(5, patch, lambda loss: torch.empty(2**60, dtype=torch.uint8))
         assert "accumulate" in refused(*QUICK, "folds=0", "--data", data)

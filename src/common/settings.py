@@ -1,7 +1,7 @@
 """Check settings, and change them from text such as `front_end.n_mels=64`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
 from math import isfinite
 from typing import Any, TypeVar
 
@@ -26,6 +26,14 @@ def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
         names = [".".join(steps[:depth]) for depth in range(len(steps), 0, -1)]
         field = next((name for name in names if name in known), ".".join(steps))
         raise UserError(f"{field} cannot be {known.get(field)!r}: {problem['msg'].lower()}.") from None
+
+
+def check_keys(kind: type[Any], keys: Iterable[object], what: str) -> None:
+    """For a mapping that a user typed, as `build` passes over keys that the dataclass `kind` lacks."""
+    known = [each.name for each in fields(kind)]
+    if unknown := [str(key) for key in keys if key not in known]:
+        named = " ".join(f"{what} has no setting '{key}'.{did_you_mean(key.lower(), known)}" for key in unknown)
+        raise UserError(f"{named} It takes {', '.join(known)}.")
 
 
 def override(config: AnyConfig, changes: Sequence[str] = ()) -> AnyConfig:

@@ -30,7 +30,7 @@ from ..models.run_folder import Run
 from ..models.torch_detector import TorchDetector, duplicate_iou
 from ..project import absolute
 from ..schema import DetectorConfig, Paths
-from ..train import Checkpoint, History, Schedule, check_can_train, fit, train_once, training, write_histories
+from ..train import Checkpoint, History, Schedule, check_can_train, fit, replacing_run, train_once, training, write_histories
 from .datasets import NO_BOX, BoxDataset
 from .evaluation import coco_metrics
 
@@ -78,18 +78,22 @@ def train_detector(
     )
     run = replace(run, trained_on=tuple(photos.sources), pretrained_weights=(start,) if start else ())
     data_id = digest([(photo.name, photo.corners.tolist(), photo.categories) for photo in photos.photos])
-    with training(out, config, data_id, overwrite=overwrite):
+    with (
+        replacing_run(out, overwrite=overwrite) as folder,
+        training(folder, config, data_id, overwrite=overwrite),
+    ):
+        run = replace(run, folder=folder)
         _describe(run, network, photos, held_out, hardware)
         history = train_once(
-            out, "detector", network, lambda checkpoint: _fit(run, network, photos, held_out, hardware, checkpoint)
+            folder, "detector", network, lambda checkpoint: _fit(run, network, photos, held_out, hardware, checkpoint)
         )
         if distributed.is_rank_zero():
-            network.save(out / run_folder.WEIGHTS, config.size_px)
-            write_histories(out, {"detector": history})
-            write_table(out / run_folder.SKIPPED, ("file", "status", "message"), photos.problems + held_out.problems)
+            network.save(folder / run_folder.WEIGHTS, config.size_px)
+            write_histories(folder, {"detector": history})
+            write_table(folder / run_folder.SKIPPED, ("file", "status", "message"), photos.problems + held_out.problems)
             results = {key: value for key, value in history[-1].items() if key.startswith("ap")}
             run = run_folder.finish(replace(run, metrics=results or None))
-    return run
+    return replace(run, folder=out)
 
 
 def _keep_apart(photos: PhotoSet, held_out: PhotoSet) -> None:

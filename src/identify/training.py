@@ -32,7 +32,7 @@ from ..models.run_predictor import RunPredictor
 from ..project import absolute
 from ..run_audio import train_collection
 from ..schema import AudioConfig, AudiovisualConfig, Config, Paths
-from ..train import Checkpoint, History, Schedule, check_can_train, fit, train_once, training, write_histories
+from ..train import Checkpoint, History, Schedule, check_can_train, fit, replacing_run, train_once, training, write_histories
 from .datasets import CrossEntropyLoss, FeatureDataset, FeatureExtractor, ImageDataset, logits_of
 from .fusion import Fusion, fit_fusion, write_fusions
 from .identifier import predict_audio
@@ -84,11 +84,15 @@ def train_audiovisual(
             starting_weights(config.sound, "sound.")
     run = Run(out, name or out.absolute().name, config, media.species, (None,), absolute(paths))
     names = [(each.name, each.label) for each in (*media.photos, *media.recordings, *media.videos)]
-    with training(out, config, digest(names), overwrite=overwrite):
+    with (
+        replacing_run(out, overwrite=overwrite) as folder,
+        training(folder, config, digest(names), overwrite=overwrite),
+    ):
+        run = replace(run, folder=folder)
         log.info(f"Run {run.name}, changed from the defaults: {differences(config)}")
         log.info(f"Using {hardware}, torch {torch.__version__}")
         run = _Stages(run, media, network.to(hardware.device), hardware, paths).train()
-    return run
+    return replace(run, folder=out)
 
 
 def _read_media(config: AudiovisualConfig, data: Path) -> TrainingMedia:

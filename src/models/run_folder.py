@@ -1,8 +1,6 @@
 """A run on disk. It describes itself, so it can be moved and used with no network and no configs.py."""
 
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Generic
@@ -28,7 +26,6 @@ OUT_OF_FOLD = "oof_scores.npz"
 PER_SPECIES = "species.csv"
 LEARNING_CURVES = "learning_curves.png"
 CHECKPOINTS = "checkpoints"
-LOCK = ".fieldmark-lock"
 CONFIDENCE = "confidence.npz"
 TUNED = "tuned.json"
 EVALUATION = "evaluation"
@@ -120,43 +117,6 @@ def open_run_of(kind: type[AnyConfig], folder: Path | str) -> Run[AnyConfig]:
     if lost := [file for file in run.weight_files if not file.is_file()]:
         raise UserError(f"The run in {folder} has lost its weights: {some(lost)}. Copy the whole folder.")
     return run
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock of a process that is killed."""
-    from filelock import FileLock, Timeout  # slow to import, and only training needs it
-
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / LOCK).acquire(timeout=0)
-    except Timeout:
-        raise UserError(
-            f"Another command is writing the run in {folder}. Wait for it, or choose another --out."
-        ) from None
-    with held:
-        yield
-
-
-def check_free(folder: Path, *, overwrite: bool) -> None:
-    """Refuse a folder that holds a finished run, unless asked, or anything that is not a run."""
-    if (folder / MANIFEST).is_file() and ((folder / STARTED).exists() or (folder / WEIGHTS).is_dir()):
-        if not overwrite:
-            raise UserError(f"{folder} holds a finished run. Choose another --out, or add --overwrite.")
-    elif folder.is_file():
-        raise UserError(f"{folder} is a file, and a run needs a folder. Choose another --out.")
-    elif not (folder / STARTED).exists() and any((folder / name).exists() for name in CONTENTS):
-        raise UserError(f"{folder} holds other files that a run would replace. Choose a new folder for --out.")
-
-
-def start(folder: Path) -> None:
-    """Clear an earlier run's files from a folder that passed `check_free`. Other files stay."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / STARTED).touch()
-    for path in (folder / name for name in CONTENTS):
-        if path.is_dir():
-            shutil.rmtree(path)
-        path.unlink(missing_ok=True)
 
 
 def finish(run: Run[AnyConfig]) -> Run[AnyConfig]:

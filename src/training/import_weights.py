@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..common.logging import log, logging_to
-from ..errors import UserError, some
+from ..errors import UserError, plural, some
 from ..formats.training_data import listed_species
 from ..model_zoo import AudioNetwork, load_into, read_weights, write_weights
-from ..models import run_folder
+from ..models import run_folder, run_writing
 from ..models.run_folder import Run
 from ..project import load_config
 from ..schema import AudioConfig, Paths
@@ -47,19 +48,21 @@ def import_weights(
         raise UserError(f"{name} is no audio config.")
     if not species:
         raise UserError(f"The species come from train.csv, which is not in {paths.data}. Give --data its folder.")
-    run_folder.check_free(out, overwrite=overwrite)
+    run_writing.complete_replacement(out)
+    run_writing.check_free(out, overwrite=overwrite)
     numbers = [int(found[1]) for file in files if (found := re.search(r"_(\d+)$", file.stem))]
     folds = tuple(numbers if len(set(numbers)) == len(files) else range(len(files)))
     networks = [_read_network(file, config, len(species)) for file in files]
     note = f"Imported from {some((file.name for file in files), len(files))}"
-    run = Run(out, name, config, tuple(species), folds, notes=(note,))
-    with run_folder.locked(out):
-        run_folder.start(out)
+    with run_writing.replacing(out, overwrite=overwrite) as folder, run_writing.locked(folder):
+        run = Run(folder, name, config, tuple(species), folds, notes=(note,))
+        run_writing.start(folder)
         for fold, network in zip(folds, networks, strict=True):
             write_weights(run.weights(fold), network)
-        with logging_to(out / run_folder.LOG):
+        with logging_to(folder / run_folder.LOG):
             log.info(f"{note}: {name}, {len(species)} species, in {out}")
-        return run_folder.finish(run)
+        run = run_folder.finish(run)
+    return replace(run, folder=out)
 
 
 def _read_network(file: Path, config: AudioConfig, n_species: int) -> AudioNetwork:
@@ -69,7 +72,7 @@ def _read_network(file: Path, config: AudioConfig, n_species: int) -> AudioNetwo
     }
     if "head.bias" in weights and len(weights["head.bias"]) != n_species:
         raise UserError(
-            f"{file} has {len(weights['head.bias'])} outputs, but the data lists {n_species} species. "
+            f"{file} has {plural(len(weights['head.bias']), 'output')}, but the data lists {n_species} species. "
             "Give --data the folder with the train.csv that it was trained on."
         )
     network = AudioNetwork(config, n_species)

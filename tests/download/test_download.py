@@ -162,7 +162,7 @@ def test_a_bad_key_and_a_dead_service_get_a_message_without_the_key(server, refu
     monkeypatch.setenv(services.KEY_VARIABLE, "wrong")
     assert "refuses the key" in refused(*command)
     server.down = True
-    assert "goes on" in (message := refused(*command))
+    assert "resumes" in (message := refused(*command))
     assert "wrong" not in message
     monkeypatch.delenv(services.KEY_VARIABLE)
     assert services.KEY_VARIABLE in refused(*command)
