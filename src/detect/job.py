@@ -1,7 +1,9 @@
 """The `detect` job: boxes around the birds in photos and videos."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +17,7 @@ from ..common.logging import log, progress
 from ..common.storage import Format, check_folder_free, replacing_folder, write_json, write_text
 from ..errors import UserError, plural, some
 from ..formats import coco
-from ..formats.tables import read_results, write_table
+from ..formats.tables import read_results, read_table, write_table
 from ..identify.identifier import Identifier, open_identifier, sort_models
 from ..media.crops import squared
 from ..media.drawing import LONGEST_PX, with_boxes
@@ -123,7 +125,7 @@ def detect_birds(
     ids = _image_ids([name for name, path in files.items() if not is_video(path)], options.ids)
     detector = open_detector(by_kind["detector"], device, options.size_px)
     namer = open_identifier([by_kind["audiovisual"]], device=device) if "audiovisual" in by_kind else None
-    with replacing_folder(out, ours=(DRAWN, CROPS)) as draft:
+    with replacing_folder(out, _unlisted_files(out), manifest=MANIFEST) as draft:
         (draft / RESULT_MARK).touch()
         search = _Search(detector, namer, options, draft, ids)
         rows = (
@@ -146,6 +148,22 @@ def detect_birds(
     if counts and not any(counts):
         log.info(f"The highest score was {search.highest:.2f}. Try a lower --min-score, or --tile.")
     return DetectResult(out)
+
+
+def _unlisted_files(out: Path) -> Iterator[str]:
+    """Ours in a folder that has no list of its files: the tables, and the images that its boxes gave."""
+    yield from (RESULT_MARK, MANIFEST, BOXES, FILES, RESULTS, coco.MODEL_LABELLED)
+    boxes = Counter[str]()
+    with suppress(OSError, UserError, ValueError):
+        table = read_table(out / BOXES, "file")
+        for name, time_s in zip(table.optional("file"), table.optional("time_s"), strict=True):
+            stem = _stem(name, float(time_s) if time_s else None)
+            boxes[stem] += 1
+            yield from (f"{DRAWN}/{stem}.jpg", f"{CROPS}/{stem}_{boxes[stem]}.jpg")
+
+
+def _stem(name: str, at_s: float | None) -> str:
+    return name if at_s is None else f"{name}_{at_s:09.2f}s"
 
 
 def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | str]:
@@ -215,7 +233,7 @@ class _Search:
     ) -> Iterator[Sequence[object]]:
         """`size` is the file's own, where `image` may have been read smaller."""
         boxes = self._find(image)
-        stem = name if at_s is None else f"{name}_{at_s:09.2f}s"
+        stem = _stem(name, at_s)
         in_file = as_coco(boxes.moved(scale=np.divide(size, image.size).tolist()).corners).round(1).tolist()
         captions = []
         for number, (corners, box, score) in enumerate(

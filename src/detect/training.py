@@ -30,7 +30,17 @@ from ..models.run_folder import Run
 from ..models.torch_detector import TorchDetector, duplicate_iou
 from ..project import absolute
 from ..schema import DetectorConfig, Paths
-from ..train import Checkpoint, History, Schedule, check_can_train, fit, replacing_run, train_once, training, write_histories
+from ..train import (
+    Checkpoint,
+    History,
+    Schedule,
+    check_can_train,
+    fit,
+    replacing_run,
+    train_once,
+    training,
+    write_histories,
+)
 from .datasets import NO_BOX, BoxDataset
 from .evaluation import coco_metrics
 

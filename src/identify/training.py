@@ -32,7 +32,17 @@ from ..models.run_predictor import RunPredictor
 from ..project import absolute
 from ..run_audio import train_collection
 from ..schema import AudioConfig, AudiovisualConfig, Config, Paths
-from ..train import Checkpoint, History, Schedule, check_can_train, fit, replacing_run, train_once, training, write_histories
+from ..train import (
+    Checkpoint,
+    History,
+    Schedule,
+    check_can_train,
+    fit,
+    replacing_run,
+    train_once,
+    training,
+    write_histories,
+)
 from .datasets import CrossEntropyLoss, FeatureDataset, FeatureExtractor, ImageDataset, logits_of
 from .fusion import Fusion, fit_fusion, write_fusions
 from .identifier import predict_audio
