@@ -86,7 +86,7 @@ def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
             f"{table.path} has no column called {label_column or 'Species or Annotation'}. "
             f"Say which holds the species with --label-column: {some(filter(None, table.header), 20)}."
         )
-    columns = {title: cells for title in present if any(cells := table.optional(title))}
+    columns = {title: table.optional(title) for title in present if any(table.optional(title))}
     files = _files(table, "Begin")
     end_files = _files(table, "End")
     offsets = table.optional("File Offset (s)")

@@ -1,17 +1,36 @@
-"""Find users' audio files and decode them, packet by packet, to mono at one rate."""
+"""Find users' audio files and decode them, block by block, to mono at one rate."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Generator, Iterable, Iterator
+from itertools import chain, count, dropwhile
+from math import ceil, gcd
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import av
 import numpy as np
 import soxr
 
 from ..common.file_search import find_files
+from .audio_file import (
+    WAV_PACKET_BYTES,
+    ReadFailure,
+    UnreadableAudio,
+    length_is_a_guess,
+    looks_like_audio,
+    ogg_is_cut,
+    open_container,
+    open_file,
+    stated_seconds,
+)
+from .channels import as_floats, one_channel, silence_wild_samples, to_mono
+from .chunks import Layout, Pcm, read_layout
+from .triggered import GAP_SAMPLES, bridged, is_triggered
+
+__all__ = [
+    "AUDIO_SUFFIXES", "SHORTEST_TAIL_S", "Decoder", "ReadFailure", "UnreadableAudio", "find_audio", "looks_like_audio",
+    "padded", "regular_starts", "stated_seconds", "stem_of", "to_mono", "windows",
+]  # fmt: skip
 
 AUDIO_SUFFIXES = (
     ".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".mpga", ".m4a", ".mp4", ".aac", ".aif", ".aiff", ".w64",
@@ -20,17 +39,10 @@ AUDIO_SUFFIXES = (
 MAX_RATE_HZ = 768_000
 BLOCK_S = 5
 SHORTEST_TAIL_S = 0.5  # less than this after the last whole window is codec padding more often than a bird
-WAV_SLACK_BYTES = 4096  # recorders miscount their own header, and taggers append to a file
-WAV_PACKET_BYTES = 1 << 16
+RUN_UP_S = 1  # that the resampler needs after a seek, to give what it would have given
 MP3_DELAY = 1105  # in samples, of LAME and the decoder together
 MP3_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0.{113}(?:LAME|Lav[fc])", re.DOTALL)
-OGG_PAGE_BYTES = 1 << 16  # at most
-# av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 refuses the argument.
-OPEN_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
-
-
-class UnreadableAudio(Exception):
-    """A file with no usable sound. The message is the cause, in plain words."""
+Block = tuple[np.ndarray, int, int]  # (channels, samples), their rate, and how many the file holds before them
 
 
 def find_audio(folder: Path) -> list[Path]:
@@ -43,69 +55,111 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(AUDIO_SUFFIXES) else name
 
 
-def to_mono(channels: np.ndarray) -> np.ndarray:
-    """(channels, samples) to (samples,): the mean, or the loudest channel if others are dead or inverted."""
-    if len(channels) == 1 or channels.size == 0:
-        return channels[0]
-    mean = channels.mean(axis=0)
-    powers = channels.var(axis=1)
-    return mean if mean.var() >= 0.3 * powers.max() else channels[powers.argmax()]
-
-
-def uncounted_wav_bytes(path: Path) -> int:
-    """How many more bytes a WAV holds than its header says: negative if it was cut, 0 if they agree."""
-    with path.open("rb") as file:
-        head = file.read(12)
-    stated = int.from_bytes(head[4:8], "little")
-    if (head[:4], head[8:]) != (b"RIFF", b"WAVE") or stated == 0xFFFFFFFF:  # all ones: written to a pipe
-        return 0
-    difference = path.stat().st_size - 8 - stated
-    return difference if abs(difference) > WAV_SLACK_BYTES else 0
-
-
-def stated_seconds(path: Path) -> float:
-    """The length that a file claims, for estimates only. 0 if it claims none or cannot be opened."""
-    try:
-        with _opened(path) as container:
-            return max(container.duration or 0, 0) / av.time_base
-    except UnreadableAudio:
-        return 0.0
-
-
 class Decoder:
-    """Iterate to get a file's sound as float32 blocks. Afterwards `problem` says what was wrong, if anything."""
+    """Iterate to get a file's sound as float32 blocks. Afterwards `problem` says what was wrong, if anything.
 
-    def __init__(self, path: Path, rate_hz: int) -> None:
+    `channel` counts from 1. The blocks begin at sample `start` of what an unbroken pass gives, while `samples` and
+    `seconds` count from the file's beginning.
+    """
+
+    def __init__(self, path: Path, rate_hz: int, *, channel: int | None = None, start: int = 0) -> None:
         self.path = path
         self.rate_hz = rate_hz
-        self.problem = ""
+        self.channel = channel
+        self.start = start
         self.samples = 0
         self.lowest_rate_hz = MAX_RATE_HZ  # of the file itself
         self.stated_s = 0.0
         self.comment = ""
         self.format = ""
+        self._damage = ""
+        self._wild_samples = 0
 
     @property
     def seconds(self) -> float:
         return self.samples / self.rate_hz
 
+    @property
+    def problem(self) -> str:
+        wild = f"samples that are NaN, infinite or far too large ({self._wild_samples:,}) were read as silence"
+        return "; ".join(filter(None, [self._damage, wild if self._wild_samples else ""]))
+
     def __iter__(self) -> Iterator[np.ndarray]:
-        with _opened(self.path) as container:
+        with open_file(self.path) as file:
+            layout = read_layout(file)
+            blocks = self._read_pcm(file, layout, layout.pcm) if layout and layout.pcm else self._read_coded(file)
+            try:
+                for block in self._resampled(blocks):
+                    early = max(self.start - self.samples, 0)
+                    self.samples += len(block)
+                    if early < len(block):
+                        yield block[early:]
+            finally:
+                blocks.close()  # FFmpeg lets go of the file before it is closed
+            if not self.samples:
+                raise UnreadableAudio("it holds no samples")
+            self._damage = self._against_header(file, layout) or self._damage
+
+    def _first_needed(self, block_samples: int, rate_hz: int) -> int:
+        """Where to seek to. Channels are judged block by block, so it is where a block begins in any pass."""
+        return int(max(self.start / self.rate_hz - RUN_UP_S, 0) * rate_hz) // block_samples * block_samples
+
+    def _read_pcm(self, file: BinaryIO, layout: Layout, pcm: Pcm) -> Generator[Block, None, None]:
+        _check_rate(pcm.rate_hz)
+        total = layout.size // pcm.frame_bytes
+        self.stated_s = total / pcm.rate_hz
+        self.format = "aiff" if b"COMM" in layout.metadata else "wav"
+        packet = WAV_PACKET_BYTES // pcm.frame_bytes
+        length = ceil(BLOCK_S * pcm.rate_hz / packet) * packet
+        margin = 2 * GAP_SAMPLES if is_triggered(self.path, layout) else 0
+        needed = min(self._first_needed(length, pcm.rate_hz), (total - 1) // length * length)
+        # The first block is always read, as it sets the offset that is taken from all.
+        for first in (0, *range(max(needed, length), total, length)) if total else ():
+            before = min(margin, first)
+            size = (min(first + length + margin, total) - first + before) * pcm.frame_bytes
+            file.seek(layout.start + (first - before) * pcm.frame_bytes)
+            raw = file.read(size)
+            if len(raw) < size:
+                raise ReadFailure("it shrank while it was read")
+            samples = _pcm_samples(raw, pcm)
+            if margin:
+                samples = bridged(samples)[before : before + length]
+            yield samples.reshape(-1, pcm.channels).T, pcm.rate_hz, first
+
+    def _read_coded(self, file: BinaryIO) -> Generator[Block, None, None]:
+        with open_container(file, self.path.suffix) as container:
             if not container.streams.audio:
                 raise UnreadableAudio("it has no sound track")
             self.stated_s = max(container.duration or 0, 0) / av.time_base
             track = container.streams.audio[0]
-            if container.streams.video and track.duration and track.time_base:  # the picture may outlast the sound
+            if container.streams.video and track.duration and track.time_base:  # the video may outlast the audio
                 self.stated_s = float(track.duration * track.time_base)
             self.format = container.format.name.partition(",")[0]
-            tags = track.metadata | container.metadata
-            self.comment = " ".join(text for name, text in tags.items() if name.lower() in ("comment", "description"))
-            for block in self._resampled(_mono_blocks(self._frames(container))):
-                self.samples += len(block)
-                yield block
-            if not self.samples:
-                raise UnreadableAudio("it holds no samples")
-            self._compare_with_header(container)
+            blocks = _gathered(self._frames(container), 0)
+            if (opening := next(blocks, None)) is None:
+                return
+            yield opening
+            length = opening[0].shape[1]
+            needed = self._first_needed(length, opening[1])
+            if self.format == "flac" and needed > length and (rest := self._flac_from(needed)):
+                blocks = rest
+            yield from blocks
+
+    def _flac_from(self, first: int) -> Iterator[Block] | None:
+        """None unless a frame begins at that very sample, as it does where all frames have one size."""
+        blocks = self._seek_flac(first)
+        opening = next(blocks, None)
+        return None if opening is None else chain([opening], blocks)
+
+    def _seek_flac(self, first: int) -> Iterator[Block]:
+        with open_file(self.path) as file, open_container(file, self.path.suffix) as container:
+            try:
+                container.seek(first, stream=container.streams.audio[0])
+            except av.FFmpegError:
+                return
+            frames = dropwhile(lambda frame: frame.pts is not None and frame.pts < first, self._frames(container))
+            if (frame := next(frames, None)) and frame.pts == first:
+                yield from _gathered(chain([frame], frames), first)
 
     def _frames(self, container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
         failed = False
@@ -124,43 +178,60 @@ class Decoder:
                         delay = max(delay - frame.samples, 0)
                 except av.FFmpegError:
                     # One bad packet is what a tag between or after mp3 frames looks like.
-                    self.problem = "damaged parts were skipped" if failed else self.problem
+                    self._damage = "damaged parts were skipped" if failed else self._damage
                     failed = True
         except av.FFmpegError:
-            self.problem = "it is damaged, and was read up to the damage"
+            self._damage = "it is damaged, and was read up to the damage"
 
-    def _resampled(self, blocks: Iterable[tuple[np.ndarray, int]]) -> Iterator[np.ndarray]:
+    def _mono(self, channels: np.ndarray, rate_hz: int) -> np.ndarray:
+        floats = as_floats(channels if self.channel is None else one_channel(channels, self.channel))
+        if channels.dtype.kind == "f":
+            self._wild_samples += silence_wild_samples(floats)
+        return to_mono(floats, rate_hz)
+
+    def _resampled(self, blocks: Iterable[Block]) -> Iterator[np.ndarray]:
         stream = None
         stream_rate_hz = 0
         offset = 0
+        expected = 0
         nothing = np.zeros(0, np.float32)
-        for block, rate_hz in blocks:
+        for channels, rate_hz, first in blocks:
+            block = self._mono(channels, rate_hz)
             if rate_hz != stream_rate_hz:  # joined files can change rate midway
                 if stream:
                     yield stream.resample_chunk(nothing, last=True)
-                if not 1_000 <= rate_hz <= MAX_RATE_HZ:
-                    raise UnreadableAudio(f"its rate of {rate_hz:,} Hz is outside 1,000 to {MAX_RATE_HZ:,} Hz")
+                _check_rate(rate_hz)
                 stream = soxr.ResampleStream(rate_hz, self.rate_hz, 1) if rate_hz != self.rate_hz else None
                 stream_rate_hz = rate_hz
                 self.lowest_rate_hz = min(rate_hz, self.lowest_rate_hz)
                 # An offset would turn into a click where the file starts and ends.
                 offset = block.mean() if abs(block.mean()) > block.std() else 0
             block = block - offset if offset else block
+            if first != expected:  # after a seek, begin again on a sample that both rates share
+                lead = first % (rate_hz // gcd(rate_hz, self.rate_hz))
+                block = np.pad(block, (lead, 0))
+                self.samples = (first - lead) * self.rate_hz // rate_hz
+                if stream:
+                    stream.clear()
+            expected = first + channels.shape[1]
             yield stream.resample_chunk(block) if stream else block
         if stream:
             yield stream.resample_chunk(nothing, last=True)
 
-    def _compare_with_header(self, container: av.container.InputContainer) -> None:
-        uncounted = uncounted_wav_bytes(self.path)
-        stated_s = self.stated_s
-        if uncounted > 0:
-            self.problem = "its header says less than the file holds; all of it was read"
-        elif uncounted < 0:
-            self.problem = f"it was cut short: {self.seconds:.1f} s are there, and its header says more"
-        elif container.format.name == "ogg" and _ogg_is_cut(self.path):
-            self.problem = f"it was cut short: {self.seconds:.1f} s are there, and its end is missing"
-        elif stated_s > self.seconds * 1.02 + 0.5 and not _length_is_a_guess(self.path, container):
-            self.problem = f"it was cut short: {self.seconds:.1f} s are there, and it says {stated_s:.1f} s"
+    def _against_header(self, file: BinaryIO, layout: Layout | None) -> str:
+        cut = f"it was cut short: {self.seconds:.1f} s are there, and"
+        uncounted = layout.uncounted if layout else 0
+        if uncounted > 0 and self.format != "wav" and layout and not layout.pcm:
+            return "its header says less than the file holds, and the rest could not be read"
+        if uncounted > 0 or (self.format == "flac" and 0 < self.stated_s < self.seconds - 0.5):
+            return "its header says less than the file holds; all of it was read"
+        if uncounted < 0:
+            return f"{cut} its header says more"
+        if self.format == "ogg" and ogg_is_cut(file):
+            return f"{cut} its end is missing"
+        if self.stated_s > self.seconds * 1.02 + 0.5 and not length_is_a_guess(file, self.format):
+            return f"{cut} it says {self.stated_s:.1f} s"
+        return ""
 
 
 def windows(
@@ -169,7 +240,7 @@ def windows(
     """Cut a stream into windows of `length` samples at rising `starts`, zero-padded past its end."""
     source = iter(blocks)
     held = np.zeros(0, np.float32)
-    held_from = 0
+    held_from = blocks.start if isinstance(blocks, Decoder) else 0
     for start in starts:
         while held_from + len(held) < start + length and (block := next(source, None)) is not None:
             done = min(start - held_from, len(held))
@@ -191,28 +262,29 @@ def padded(samples: np.ndarray, length: int) -> np.ndarray:
     return samples if len(samples) == length else np.pad(samples, (0, length - len(samples)))
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[av.container.InputContainer]:
-    try:
-        if not path.stat().st_size:
-            raise UnreadableAudio("the file is empty")
-        # Only real audio containers: a playlist renamed to .mp3 would make FFmpeg open other files.
-        options = {"format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr,avi,mpegts,mpeg,flv"}
-        # Left alone, FFmpeg searches 32 packets for a surround stream in disguise.
-        options |= {"max_size": str(WAV_PACKET_BYTES), "max_probe_packets": "1"}
-        if uncounted_wav_bytes(path) > 0:
-            options["ignore_length"] = "1"
-        container = av.open(str(path.absolute()), container_options=options, **OPEN_OPTIONS)
-    except av.FFmpegError:
-        raise UnreadableAudio("it is not audio, or too damaged to open") from None
-    except OSError as error:
-        raise UnreadableAudio(f"it cannot be opened ({error.strerror})") from None
-    with container:
-        yield container
+def _check_rate(rate_hz: int) -> None:
+    if not 1_000 <= rate_hz <= MAX_RATE_HZ:
+        raise UnreadableAudio(f"its rate of {rate_hz:,} Hz is outside 1,000 to {MAX_RATE_HZ:,} Hz")
 
 
-def _mono_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[tuple[np.ndarray, int]]:
-    """Gather frames into blocks long enough to judge their channels, each with its rate."""
+def _pcm_samples(raw: bytes, pcm: Pcm) -> np.ndarray:
+    if pcm.sample_bytes != 3:
+        return np.frombuffer(raw, f"{pcm.encoding}{pcm.sample_bytes}")
+    # numpy has no 24-bit type: read four bytes at every third, and clear the lowest, which is a neighbour's.
+    widened = b"\0" + raw if pcm.encoding == "<i" else raw + b"\0"
+    return np.ndarray(len(raw) // 3, f"{pcm.encoding}4", widened, strides=(3,)) & -256
+
+
+def _gathered(frames: Iterable[av.AudioFrame], first: int) -> Iterator[Block]:
+    for frame in _joined(frames):
+        samples = frame.to_ndarray()
+        channels = samples if frame.format.is_planar else samples.reshape(-1, frame.layout.nb_channels).T
+        yield channels, frame.sample_rate, first
+        first += frame.samples
+
+
+def _joined(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """Frames long enough to judge their channels."""
     held = av.AudioFifo()
     for frame in frames:
         frame.pts = None  # the queue would refuse a gap
@@ -220,13 +292,13 @@ def _mono_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[tuple[np.ndarray, 
             held.write(frame)
         except ValueError:  # another rate, layout or sample format
             if rest := held.read():
-                yield _mono(rest)
+                yield rest
             held = av.AudioFifo()
             held.write(frame)
         if held.samples >= BLOCK_S * frame.sample_rate and (block := held.read()):
-            yield _mono(block)
+            yield block
     if rest := held.read():
-        yield _mono(rest)
+        yield rest
 
 
 def _without_first(frame: av.AudioFrame, samples: int) -> av.AudioFrame:
@@ -234,37 +306,3 @@ def _without_first(frame: av.AudioFrame, samples: int) -> av.AudioFrame:
     (queue := av.AudioFifo()).write(frame)
     queue.read(samples)
     return queue.read() or frame
-
-
-def _mono(frame: av.AudioFrame) -> tuple[np.ndarray, int]:
-    samples = frame.to_ndarray()
-    channels = samples if frame.format.is_planar else samples.reshape(-1, frame.layout.nb_channels).T
-    return to_mono(_as_floats(channels)), frame.sample_rate
-
-
-def _as_floats(samples: np.ndarray) -> np.ndarray:
-    floats = samples.astype(np.float32, order="C")
-    if samples.dtype.kind == "f":
-        return floats if np.isfinite(floats).all() else np.nan_to_num(floats, copy=False, posinf=0, neginf=0)
-    floats *= 2.0 ** (1 - 8 * samples.itemsize)
-    return floats - 1 if samples.dtype.kind == "u" else floats
-
-
-def _ogg_is_cut(path: Path) -> bool:
-    """Ogg states no length. A whole file ends with a whole page, and a recorder marks that as the last."""
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - OGG_PAGE_BYTES, 0))
-        _, found, page = file.read().rpartition(b"OggS\0")
-    if not found or len(page) < 22:
-        return True
-    segments = page[21]
-    return not page[0] & 4 or len(page) < 22 + segments + sum(page[22 : 22 + segments])
-
-
-def _length_is_a_guess(path: Path, container: av.container.InputContainer) -> bool:
-    """Bare streams state no length, and FFmpeg estimates one from the first frames' bit rate."""
-    if container.format.name != "mp3":
-        return container.format.name in ("aac", "avi", "mpegts", "mpeg", "flv")
-    with path.open("rb") as file:
-        head = file.read(1 << 16)
-    return b"Xing" not in head and b"Info" not in head

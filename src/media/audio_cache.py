@@ -13,8 +13,11 @@ import soundfile
 
 from ..common.logging import progress
 from ..common.storage import replacing
-from .audio import Decoder, UnreadableAudio, padded, stated_seconds, to_mono, uncounted_wav_bytes
+from .audio import Decoder, UnreadableAudio, padded, stated_seconds, to_mono
 from .cache import cache_entry, check_space, drop_outdated
+from .channels import silence_wild_samples
+from .chunks import read_layout
+from .triggered import is_triggered
 
 BYTES_PER_SAMPLE = 2
 BLOCK_SAMPLES = 1 << 20
@@ -37,8 +40,9 @@ class Sound:
             if file.subtype == "PCM_16":  # twice as fast as letting libsndfile convert
                 crop = file.read(length, dtype="int16", always_2d=True) * np.float32(1 / 32768)
             else:
-                crop = np.nan_to_num(file.read(length, dtype="float32", always_2d=True), posinf=0, neginf=0)
-        return padded(to_mono(crop.T), length)
+                crop = file.read(length, dtype="float32", always_2d=True)
+                silence_wild_samples(crop)
+            return padded(to_mono(crop.T, file.samplerate), length)
 
     def blocks(self) -> Iterator[np.ndarray]:
         for start in range(0, self.samples, BLOCK_SAMPLES):
@@ -83,7 +87,8 @@ def _open_wav(source: Path, wav: Path, rate_hz: int) -> Sound | None:
     if not wav.is_file():
         return None
     with wav.open("rb") as file:
-        if file.read(4) != b"RIFF" or uncounted_wav_bytes(wav):
+        layout = read_layout(file) if file.read(4) == b"RIFF" else None
+        if layout is None or layout.uncounted or (wav == source and is_triggered(wav, layout)):
             return None
     try:
         with soundfile.SoundFile(wav) as sound:

@@ -10,7 +10,7 @@ from ..common.logging import log
 from ..common.storage import digest, replacing
 from ..errors import UserError
 
-CACHE_VERSION = 1  # part of every entry's name, so raising it makes them all again
+CACHE_VERSION = 2  # part of every entry's name, so raising it makes them all again
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from .audio import OPEN_OPTIONS
+from .audio_file import OPEN_OPTIONS
 from .images import MAX_PIXELS, TOO_LARGE, UnreadableImage, read_photo
 
 VIDEO_SUFFIXES = (
