@@ -1,29 +1,101 @@
-"""When a recording began, from its GUANO chunk, AudioMoth's comment or its name."""
+"""When and where a recording began, by its header and its name."""
 
 import re
+import struct
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo, available_timezones
 
 from ..errors import UserError, did_you_mean
+from ..media.audio import stem_of
+from ..media.audio_file import UnreadableAudio, open_container, open_file
+from ..media.chunks import read_layout
+from .positions import Position, position_in_header, position_in_name
 
 OFFSET = r"([+-])\s*(\d{1,2})(?::?([ \d]\d))?"
 COMMENT = re.compile(r"Recorded at (\d\d:\d\d:\d\d(?:\.\d+)?) (\d\d)/(\d\d)/(\d{4})(?: \((UTC[^)]*)\))?")
-NAME = re.compile(
-    r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)(?:-birdnet-|[-_ T$])?(\d\d)[-_.:]?(\d\d)[-_.:]?(\d\d)(?!\d)"
-    r"(Z(?![a-zA-Z])|[+-](?:0\d|1[0-4])(?:00|30|45)$)?"
+HEADER_TIME = re.compile(r"\s*(\d{4})\D(\d\d)\D([ \d]\d)[T ]?(\d\d)\D(\d\d)\D(\d\d)(\.\d+)?\s*(.*)")
+BEXT_TIME = slice(320, 338)
+WAMD_TIME = 5
+WAMD_POSITION = 6
+
+DATE = r"(?P<year>(?:19|20)\d\d)[-_.]?(?P<month>\d\d)[-_.]?(?P<day>[ \d]\d)"  # Frontier Labs once wrote a space for 0
+SHORT_DATE = r"(?P<year>0[5-9]|[1-3]\d)(?P<month>\d\d)(?P<day>\d\d)"
+TIME = r"(?P<hour>\d\d)[-_.:h]?(?P<minute>\d\d)[-_.:m]?(?P<second>\d\d)(?P<fraction>\.\d{1,9}(?![\dA-Y]))?"
+SHORT_TIME = r"(?!00(?!00|15|30|45))(?P<hour>\d\d)(?P<minute>\d\d)"  # 0001 is a handheld's first take
+NAMES = [
+    re.compile(rf"(?<!\d)(?={form}(?!\d)(?P<rest>.*))")
+    for form in (
+        rf"{DATE}(?P<between>-birdnet-(?:RTSP_\d+-)?| at |[-_ T$]|__|_T)?{TIME}",
+        rf"{SHORT_DATE}(?P<between>[-_T]){TIME}",
+        rf"{DATE}(?P<between>[-_ T]){SHORT_TIME}",
+        rf"(?<![A-Za-z]){SHORT_DATE}[-_]{SHORT_TIME}",
+        # The day may as well be the month, unless it is past 12 or they are the same.
+        r"(?P<hour>\d\d)(?P<minute>\d\d)-(?=1[3-9]|[23]\d|(\d\d)\3)(?P<day>\d\d)(?P<month>\d\d)(?P<year>20\d\d)",
+    )
+]
+OFFSET_IN_NAME = re.compile(
+    r"(?P<marked>[ _]?\(?(?:UTC|GMT)|\()?(?P<offset>[+-](?P<hours>\d\d?)(?::?(?P<minutes>00|30|45))?)(?!\.?\d)"
 )
+UTC_IN_NAME = re.compile(r"(?:Z|[ _]?\(?(?:UTC|GMT))(?![a-zA-Z])")
+BIRDNET_GO_NAME = re.compile(r"_\d{1,3}p_\d{8}T\d{6}Z")  # local time, whatever the Z says
 HEXADECIMAL_NAME = re.compile(r"[56][0-9A-F]{7}")  # the first AudioMoths counted seconds since 1970, in UTC
-MAX_CHUNKS = 64
-MAX_GUANO_BYTES = 1 << 16
+MAX_RECORDING = timedelta(hours=10)  # up to which -0600 in a name may be the time at which it ended
 
 
-def read_clock(path: Path, comment: str) -> datetime | None:
-    """A time that states its zone wins. The result is naive where the zone is unknown."""
-    times = [time for time in (_from_guano(path), _from_comment(comment), _from_name(path.stem)) if time]
-    times = [time for time in times if 1980 < time.year < 2200]  # a clock that was never set starts earlier
-    return next((time for time in times if time.tzinfo), times[0] if times else None)
+@dataclass(frozen=True)
+class Origin:
+    """`clock` is naive where the zone is unknown."""
+
+    clock: datetime | None
+    position: Position | None
+
+
+def read_origin(path: Path) -> Origin:
+    """A time that states its zone wins, and then the header over the name."""
+    chunks, tags = _read_header(path)
+    guano = _guano_fields(chunks.get(b"guan", b""))
+    wamd = dict(_wamd_fields(chunks.get(b"wamd", b"")))
+    stem = stem_of(path.name)
+    candidates = (
+        _from_header(guano.get("timestamp", "")),
+        _from_header(wamd.get(WAMD_TIME, "")),
+        _from_comment(" ".join([_text(chunks.get(b"LIST", b"")), *tags.values()])),
+        _from_name(stem, NAMES[:1]),
+        _from_header(tags.get("recordingstart", "")),
+        _from_header(_text(chunks.get(b"bext", b"")[BEXT_TIME])),  # after a full name: editors write when they saved
+        clock_in_name(path.name),
+    )
+    times = [time for time in candidates if time and _was_set(time)]
+    places = (guano.get("loc position", ""), wamd.get(WAMD_POSITION, ""), tags.get("sensorlocation", ""))
+    return Origin(
+        next((time for time in times if time.tzinfo), times[0] if times else None),
+        next(filter(None, map(position_in_header, places)), position_in_name(stem)),
+    )
+
+
+def read_clock(path: Path, comment: str = "") -> datetime | None:
+    return read_origin(path).clock
+
+
+def clock_in_name(name: str) -> datetime | None:
+    stem = stem_of(name)
+    if HEXADECIMAL_NAME.fullmatch(stem) and not stem.isdigit():
+        return datetime.fromtimestamp(int(stem, 16), UTC)
+    return _from_name(stem, NAMES)
+
+
+def corrected_clock(stored: str, name: str) -> str:
+    """A clock that an earlier version stored, with what that version missed in the file's name."""
+    named = clock_in_name(name)
+    if named is None:
+        return stored
+    plain = named.replace(tzinfo=None, microsecond=0).isoformat()
+    from_the_name = ("", plain, f"{plain}+00:00") if BIRDNET_GO_NAME.search(name) else ("", plain)
+    return named.isoformat() if stored in from_the_name else stored
 
 
 def parse_zone(text: str) -> tzinfo:
@@ -68,30 +140,82 @@ def _from_comment(comment: str) -> datetime | None:
     return None
 
 
-def _from_name(stem: str) -> datetime | None:
-    for found in NAME.finditer(stem):
+def _from_header(text: str) -> datetime | None:
+    if found := HEADER_TIME.match(text):
+        *numbers, fraction, zone = found.groups()
         with suppress(ValueError):
-            time = datetime.strptime("".join(found.groups()[:6]), "%Y%m%d%H%M%S")
-            # After a minus, four digits are as likely a counter or an end time as an offset.
-            return time.replace(tzinfo=_offset(found[7]) if found[7] and found[7][0] != "-" else None)
-    if HEXADECIMAL_NAME.fullmatch(stem) and not stem.isdigit():
-        return datetime.fromtimestamp(int(stem, 16), UTC)
+            time = datetime.strptime("".join(numbers).replace(" ", "0"), "%Y%m%d%H%M%S")
+            time = time.replace(microsecond=int(float(fraction or 0) * 1e6 + 1e-3))
+            return time.replace(tzinfo=_offset(zone) if zone.strip() else None)
     return None
 
 
-def _from_guano(path: Path) -> datetime | None:
-    with suppress(OSError, ValueError), path.open("rb") as file:
-        if file.read(12)[8:] != b"WAVE":
-            return None
-        for _ in range(MAX_CHUNKS):
-            head = file.read(8)
-            size = int.from_bytes(head[4:], "little")
-            if head[:4] == b"guan":
-                found = re.search(rb"^\s*Timestamp\s*:([^\r\n\0]+)", file.read(min(size, MAX_GUANO_BYTES)), re.M)
-                # Some Song Meters write the offset's hour with one digit.
-                text = re.sub(r"([+-])(\d:\d\d)$", r"\g<1>0\2", found[1].decode().strip()) if found else ""
-                return datetime.fromisoformat(text)
-            if len(head) < 8:
-                break
-            file.seek(size + size % 2, 1)
+def _from_name(stem: str, patterns: list[re.Pattern[str]]) -> datetime | None:
+    """The first time in a name. A second one is when the recording ended."""
+    for found in (found for pattern in patterns for found in pattern.finditer(stem)):
+        parts = found.groupdict()
+        hour, minute, second = (int(parts.get(unit) or 0) for unit in ("hour", "minute", "second"))
+        if (hour, minute, second) > (24, 0, 0) or max(minute, second) > 59:
+            continue
+        year = int(parts["year"])
+        with suppress(ValueError):
+            time = datetime(year if year > 99 else 2000 + year, int(parts["month"]), int(parts["day"]))
+            time += timedelta(hours=hour, minutes=minute, seconds=second + float(parts.get("fraction") or 0))
+            if not _was_set(time):
+                return None
+            if BIRDNET_GO_NAME.search(stem):
+                return time
+            return time.replace(tzinfo=_zone_in_name(parts["rest"], time, iso=parts.get("between") == "T"))
     return None
+
+
+def _zone_in_name(rest: str, time: datetime, *, iso: bool) -> timezone | None:
+    """From what follows the time. Where a minus may as well lead a counter or an end time, the zone stays unknown."""
+    found = OFFSET_IN_NAME.match(rest)
+    if not found:
+        return UTC if UTC_IN_NAME.match(rest) else None
+    if found["marked"] and found["marked"] != "(":
+        return _offset(found["offset"])
+    if len(found["hours"]) < 2:
+        return None
+    if found["offset"].startswith("+") or found["marked"]:
+        return _offset(found["offset"])
+    if not found["minutes"]:
+        return _offset(found["offset"]) if iso or re.match(r"_\d", rest[found.end() :]) else None
+    as_end = timedelta(hours=int(found["hours"]) - time.hour, minutes=int(found["minutes"]) - time.minute)
+    return _offset(found["offset"]) if iso or as_end % timedelta(days=1) > MAX_RECORDING else None
+
+
+def _was_set(time: datetime) -> bool:
+    """A clock that was never set starts in 1970 or 1980."""
+    return 1980 < time.year < 2200
+
+
+def _read_header(path: Path) -> tuple[dict[bytes, bytes], dict[str, str]]:
+    """A WAV's chunks and any file's tags. The decoder is the one to say what is wrong with a file."""
+    chunks: dict[bytes, bytes] = {}
+    with suppress(UnreadableAudio), open_file(path) as file:
+        if layout := read_layout(file):
+            chunks = layout.metadata
+        if b"Recorded at" not in chunks.get(b"LIST", b""):
+            with open_container(file, path.suffix) as container:
+                tags = [*(track.metadata for track in container.streams.audio[:1]), container.metadata]
+                return chunks, {name.lower(): text for each in tags for name, text in each.items()}
+    return chunks, {}
+
+
+def _guano_fields(chunk: bytes) -> dict[str, str]:
+    lines = (line.partition(":") for line in _text(chunk).splitlines())
+    return {name.strip().lower(): value.strip() for name, _, value in lines}
+
+
+def _wamd_fields(chunk: bytes) -> Iterator[tuple[int, str]]:
+    at = 0
+    while at + 6 <= len(chunk):
+        field, size = struct.unpack_from("<HI", chunk, at)
+        yield field, _text(chunk[at + 6 : at + 6 + size])
+        at += 6 + size
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode("utf-8", "replace").replace("\0", " ")
