@@ -16,7 +16,7 @@ from .formats import birdclef
 from .infer import Ensemble
 from .models import run_folder
 from .models.registry import results_folder
-from .models.tuned_settings import Tuning, store_tuning
+from .models.tuned_settings import Tuning, find_tuning, store_tuning
 from .postprocess import Answers, whole_file_top_n
 from .schema import Device, PostProcess
 
@@ -89,6 +89,8 @@ FILE_CONTEXTS = (0.0, 0.15, 0.3, 0.45, 0.6)
 WEIGHTS = (1 / 16, 1 / 4, 1 / 2, 1.0, 2.0, 4.0, 16.0)
 MIN_GAIN = 0.001  # below this a setting stays where it is
 MAX_NOCALL_WEIGHT = 1000
+RESAMPLES = 100
+MIN_SHARE_GAINING = 0.9
 REPORTED = ("row_f1", "cmap", "macro_auc", "false_alarm_share")
 
 
@@ -172,9 +174,19 @@ def tune_models(
     nocall_weight: float = 3.0,
     device: Device = "auto",
 ) -> dict[str, float]:
-    """Store the fitted settings in the first run among `models`. Returns the cross-validated metrics.
+    """Fit post-processing and blend weights, and store them in the first run if their gain holds up across files.
 
-    In the fit, a bird-free row counts `nocall_weight` times: a season has far more than the files that get labelled.
+    Args:
+        models: Runs, exports or pretrained models, which are tuned as one blend.
+        data: A folder of labelled soundscapes, or a competition's.
+        labels: The table or folder of labels, if `data` does not hold them.
+        label_column: The column of Raven tables that names the species.
+        species_list: A file of the species to keep.
+        nocall_weight: How many times a bird-free row counts. A season has far more than the files that get labelled.
+        device: Where the models run.
+
+    Returns:
+        The metrics of the fitted settings, cross-validated by file, whether or not those were stored.
     """
     if not 0 < nocall_weight <= MAX_NOCALL_WEIGHT:
         raise UserError(f"--nocall-weight lies above 0 and at most at {MAX_NOCALL_WEIGHT:,}, not at {nocall_weight}.")
@@ -185,7 +197,10 @@ def tune_models(
     scored = predict_labelled(
         models, data, labels=labels, label_column=label_column, species_list=species_list, changes=None, device=device
     )
-    fitted, before, validated = cross_validate(scored, nocall_weight, by_ranking=birdclef.is_competition(data))
+    by_ranking = birdclef.is_competition(data)
+    fitted, untuned, held_out = cross_validate(scored, nocall_weight, by_ranking=by_ranking)
+    before = compute_metrics(scored, untuned)
+    validated = compute_metrics(scored, held_out)
 
     log.info(f"{len(scored.truth):,} rows of {len(scored.files):,} files")
     log.info(f"  {'':<20}{'untuned':>10}{'cross-validated by file':>26}")
@@ -207,6 +222,14 @@ def tune_models(
         shares = np.array(fitted.weights) / sum(fitted.weights)
         named = (f"{each.name} {share:.2f}" for each, share in zip(predictors, shares, strict=True))
         log.info(f"Blend weights: {', '.join(named)}")
+    if not gain_holds_up(scored, untuned, held_out, nocall_weight, by_ranking=by_ranking):
+        earlier = find_tuning([each.path for each in predictors], [each.fingerprint for each in predictors])
+        log.warning(
+            f"tuning brings no gain that holds up across these files, so nothing is stored and "
+            f"{'the earlier tuning stays' if earlier else 'the defaults stay'} in use. "
+            "Label more files, or try the flags above."
+        )
+        return validated
     if home is None:
         log.warning("nothing is stored, as no model is a run. Give the flags above to other commands.")
         return validated
@@ -224,8 +247,8 @@ def tune_models(
 
 def cross_validate(
     scored: LabelledScores, nocall_weight: float, *, by_ranking: bool
-) -> tuple[Ensemble, dict[str, float], dict[str, float]]:
-    """The ensemble fitted on every row, the metrics without tuning, and those of rows that each fit never saw."""
+) -> tuple[Ensemble, Answers, Answers]:
+    """The ensemble fitted on every row, the answers without tuning, and each row's from a fit that never saw it."""
     if len(scored.files) < 2:
         raise UserError("Tuning is checked on files that it did not see, so it needs two labelled files or more.")
     if not scored.truth.any():
@@ -248,4 +271,34 @@ def cross_validate(
         rows = fold_of_row == fold
         held_out.probabilities[rows] = answers.probabilities[rows]
         held_out.chosen[rows] = answers.chosen[rows]
-    return fitted, compute_metrics(scored, untuned), compute_metrics(scored, held_out)
+    return fitted, untuned, held_out
+
+
+def gain_holds_up(
+    scored: LabelledScores, untuned: Answers, tuned: Answers, nocall_weight: float, *, by_ranking: bool
+) -> bool:
+    """Whether `tuned` is better in nine of ten bootstrap samples of the files, so that no single file decides.
+
+    Better is a higher F1, weighted as in the fit. `by_ranking`, it is a higher macro AUC, or that F1 at no cost in AUC.
+    """
+    truth = scored.truth
+    files = [np.flatnonzero(scored.file_of_row == file) for file in np.unique(scored.file_of_row)]
+    draws = np.random.default_rng(0).integers(len(files), size=(RESAMPLES, len(files)))
+    samples = [np.concatenate([files[at] for at in draw]) for draw in draws]
+    weights = np.where(truth.any(axis=1), 1, nocall_weight)
+    gains = weights * (metrics.f1_of_rows(truth, tuned.chosen) - metrics.f1_of_rows(truth, untuned.chosen))
+    f1_holds = _mostly_gains([gains[rows].sum() for rows in samples])
+    if not by_ranking:
+        return f1_holds
+
+    def auc_gain(rows: np.ndarray) -> float:
+        before = metrics.macro_auc(truth[rows], untuned.probabilities[rows])
+        return metrics.macro_auc(truth[rows], tuned.probabilities[rows]) - before
+
+    if auc_gain(np.arange(len(truth))) < 0:
+        return False
+    return f1_holds or _mostly_gains([auc_gain(rows) for rows in progress(samples, what="Checking", unit="sample")])
+
+
+def _mostly_gains(gains: Sequence[float]) -> bool:
+    return bool(np.mean(np.greater(gains, 1e-9)) >= MIN_SHARE_GAINING)
