@@ -51,7 +51,7 @@ def stream_lines(path: Path) -> Iterator[str]:
     """The lines of a file of any size, with their endings."""
     with path.open("rb") as file:
         blocks = iter(lambda: file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES), b"")
-        telling = next((block for block in blocks if not block.isascii()), b"")
+        telling = next((block for block in blocks if not block.isascii()), b" ")
     whole_characters = telling + bytes(-len(telling) % 4)
     try:
         with path.open(encoding=_decoded(whole_characters).original_encoding or "utf-8", newline="") as text:
@@ -143,7 +143,7 @@ def _check_exists(path: Path) -> None:
 
 
 def _as_text(path: Path, content: bytes) -> str:
-    text = _decoded(content).unicode_markup
+    text = _decoded(content).unicode_markup if content else ""
     if text is None or "\0" in text:
         raise UserError(f"{path} {NOT_TEXT}")
     return text
