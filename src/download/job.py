@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from ..common.logging import log, progress
 from ..common.species import Species, match
 from ..common.storage import DRAFT, Format, check_folder_free, clear_drafts, read_json, write_json
-from ..errors import UserError, did_you_mean
+from ..errors import UserError, did_you_mean, plural, some
 from ..formats import birdclef
 from ..formats.species_list import read_species_list
 from ..formats.tables import read_table, write_table
@@ -57,7 +57,9 @@ def download_recordings(
         log.warning(line)
     if not folder.rows:
         raise UserError("No recording was downloaded.")
-    log.info(f"{out} holds {len(folder.rows):,} recordings; {TABLE} has each one's recordist, licence and source.")
+    log.info(
+        f"{out} holds {plural(len(folder.rows), 'recording')}; {TABLE} has each one's recordist, licence and source."
+    )
     log.info(f"Train with: fieldmark --config laptop --data {out}")
 
 
@@ -108,9 +110,10 @@ def _fill_all(
         finally:
             folder.save()
         have = folder.count(species)
-        log.info(f"{species.common_name or species.code}: {have} recordings")
+        log.info(f"{species.common_name or species.code}: {plural(have, 'recording')}")
         if have < min(per_species, FEW):
-            lines.append(f"{typed} has {have or 'no'} recordings. Try a lower --quality, other lengths or licences.")
+            held_now = plural(have, "recording") if have else "no recordings"
+            lines.append(f"{typed} has {held_now}. Try a lower --quality, other lengths or licences.")
     return lines
 
 
@@ -122,6 +125,11 @@ def _look_up(typed: Species, service: Service, names: Sequence[str]) -> Species 
     candidates = service.named_like(text)
     if (at := match([typed], candidates)[0]) is not None:
         return candidates[at]
+    if len(meant := service.also_called(text)) == 1:
+        log.info(f"{service.name} has {text} as {meant[0].scientific_name}")
+        return meant[0]
+    if meant:
+        return f"'{text}' may mean {some(each.scientific_name for each in meant)}. List the one that you mean."
     # Neither service forgives a misspelling, but a name's other words may be right.
     for word in sorted(set(text.split()) - {text}, key=len)[-2:] if not names else ():
         candidates += service.named_like(word)
@@ -168,10 +176,12 @@ class _Folder:
         missing = per_species - self.count(species)
         for offer in service.offers(species, self.wanted, per_species) if missing > 0 else ():
             try:
-                missing -= self._add(species, offer, service)
+                if self._add(species, offer, service):
+                    missing -= 1
                 self._failures = 0
             except (Refused, UnreadableAudio) as error:
-                self._failures += isinstance(error, Unreachable)
+                if isinstance(error, Unreachable):
+                    self._failures += 1
                 if self._failures >= MAX_FAILURES_IN_A_ROW:
                     raise
                 log.warning(f"left out {offer.stem}: {error}")

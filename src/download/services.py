@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
 
+from ..common.bird_names import plain
+from ..common.logging import log
 from ..common.species import Species, match
 from ..common.storage import digest
 from ..errors import UserError, did_you_mean, some
+from .allowance import Allowance
 from .web import Client, Refused
 
 KEY_VARIABLE = "XENO_CANTO_API_KEY"
@@ -20,6 +23,9 @@ RATINGS = tuple("ABCDE")
 XENO_CANTO_PAUSE_S = 3.7
 INATURALIST_PAUSE_S = 1.1
 FILE_PAUSE_S = 1.0
+# From iNaturalist's "API Recommended Practices". More media than this risks a permanent block.
+INATURALIST_REQUESTS = Allowance("requests to iNaturalist", per_day=10_000)
+INATURALIST_MEDIA = Allowance("media from iNaturalist", per_day=24e9, per_hour=5e9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +54,16 @@ class Service(Protocol):
     files: Client
 
     def named_like(self, text: str) -> list[Species]: ...
+    def also_called(self, text: str) -> list[Species]: ...
     def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]: ...
 
 
 def licence_of(text: object) -> str:
     """One of LICENCES, from a code such as `CC BY-NC 4.0` or from its address. Empty for any other."""
-    plain = re.sub(r"[\s_]+", "-", str(text).lower())
-    if re.search(r"\bcc-?0\b|publicdomain/zero", plain):
+    code = re.sub(r"[\s_]+", "-", str(text).lower())
+    if re.search(r"\bcc-?0\b|publicdomain/zero", code):
         return "cc0"
-    found = re.search(r"(?:^|cc-|licenses/)(by(?:-nc)?(?:-sa|-nd)?)(?:$|/|-\d)", plain)
+    found = re.search(r"(?:^|cc-|licenses/)(by(?:-nc)?(?:-sa|-nd)?)(?:$|/|-\d)", code)
     return found[1] if found else ""
 
 
@@ -78,9 +85,14 @@ class XenoCanto:
         self.files = Client(self.name, FILE_PAUSE_S)
 
     def named_like(self, text: str) -> list[Species]:
-        queries = [_tag("en", text)] + [_scientific_query(text)] * (len(text.split()) <= 2)
+        queries = [_tag("en", text)]
+        if len(text.split()) <= 2:
+            queries.append(_scientific_query(text))
         found = next(filter(None, (_entries(self._page(query, 1), "recordings") for query in queries)), [])
         return list(dict.fromkeys(map(self._species, found)))
+
+    def also_called(self, text: str) -> list[Species]:
+        return []  # its answers do not say which name they matched
 
     def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]:
         """The best rated first, and among equals every recordist's first before anyone's second."""
@@ -146,19 +158,30 @@ class INaturalist:
 
     def __init__(self) -> None:
         self._url = os.environ.get("FIELDMARK_INATURALIST_URL", "https://api.inaturalist.org/v1")
-        self._api = Client(self.name, INATURALIST_PAUSE_S)
-        self.files = Client(self.name, FILE_PAUSE_S)
+        self._api = Client(self.name, INATURALIST_PAUSE_S, INATURALIST_REQUESTS)
+        self.files = Client(self.name, FILE_PAUSE_S, INATURALIST_MEDIA)
         self._taxa: dict[Species, int] = {}
+        self._synonyms: dict[str, list[Species]] = {}
 
     def named_like(self, text: str) -> list[Species]:
         found = []
+        synonyms = []
         for taxon in _entries(
             self._api.ask(f"{self._url}/taxa", {"q": text, "rank": "species", "per_page": 100}), "results"
         ):
             species = _by_scientific_name(taxon.get("name"), taxon.get("preferred_common_name"))
             self._taxa[species] = _whole(taxon.get("id"))
             found.append(species)
+            if plain(str(taxon.get("matched_term"))) == plain(text) and taxon.get("is_active") is not False:
+                synonyms.append(species)
+        self._synonyms[text] = list(dict.fromkeys(synonyms))
         return found
+
+    def also_called(self, text: str) -> list[Species]:
+        """The species that have `text` among their other names. After a split there are several."""
+        if text not in self._synonyms:
+            self.named_like(text)
+        return self._synonyms[text]
 
     def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]:
         if not (taxon := self._taxon(species)):
@@ -182,11 +205,20 @@ class INaturalist:
             asked["id_above"] = last
 
     def _taxon(self, species: Species) -> int | None:
-        for name in filter(None, (species.scientific_name, species.common_name)) if species not in self._taxa else ():
+        if species in self._taxa:
+            return self._taxa[species]
+        names = list(filter(None, (species.scientific_name, species.common_name)))
+        for name in names:
             candidates = self.named_like(name)
             if (at := match([species], candidates)[0]) is not None:
                 return self._taxa[candidates[at]]
-        return self._taxa.get(species)
+        for name in names:
+            if len(meant := self.also_called(name)) == 1:
+                log.info(f"{self.name} has {name} as {meant[0].scientific_name}")
+                return self._taxa[meant[0]]
+            if meant:
+                raise Refused(f"it gives the name '{name}' to {some(each.scientific_name for each in meant)}")
+        return None
 
     def _offer(self, observation: dict[str, Any], sound: dict[str, Any]) -> Offer:
         user = observation["user"] if isinstance(observation.get("user"), dict) else {}

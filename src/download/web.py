@@ -1,7 +1,8 @@
 """Ask a web service politely: paced, with retries, and with no address in any message, as one may hold a key."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,12 +12,14 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from ..common.logging import log
+from .allowance import Allowance
 
 Result = TypeVar("Result")
 TRIES = 5
 FIRST_WAIT_S = 2.0
 LONGEST_WAIT_S = 900.0
 TIMEOUT_S = 60.0
+CHUNK_BYTES = 1 << 16
 MAX_FILE_BYTES = 500_000_000
 WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 DROPPED = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
@@ -35,17 +38,19 @@ class Unreachable(Refused):
 
 
 class Client:
-    """Requests start at least `pause_s` apart."""
+    """Requests start at least `pause_s` apart. The `allowance` counts requests of `ask`, or bytes of `fetch`."""
 
-    def __init__(self, name: str, pause_s: float) -> None:
+    def __init__(self, name: str, pause_s: float, allowance: Allowance | None = None) -> None:
         self.name = name
         self.pause_s = pause_s
+        self._allowance = allowance
+        self._used = 0  # by the request under way
         self._next_at = 0.0
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"fieldmark/{version('fieldmark')}"
 
     def ask(self, url: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        answer = self._get(url, parameters, lambda response: response.json())
+        answer = self._get(url, parameters, lambda response: response.json(), least=1, most=1)
         if not isinstance(answer, dict):
             raise Refused("its answer has an unknown form")
         return answer
@@ -53,20 +58,43 @@ class Client:
     def fetch(self, url: str, path: Path) -> None:
         def store(response: requests.Response) -> None:
             with path.open("wb") as file:
-                for chunk in response.iter_content(1 << 16):
+                for chunk in response.iter_content(CHUNK_BYTES):
+                    self._used += len(chunk)
                     file.write(chunk)
                     if file.tell() > MAX_FILE_BYTES:
                         raise Refused(f"it is larger than {MAX_FILE_BYTES // 10**6} MB, the limit")
 
-        self._get(url, {}, store)
+        self._get(url, {}, store, least=0, most=MAX_FILE_BYTES + CHUNK_BYTES)
 
-    def _get(self, url: str, parameters: Mapping[str, Any], read: Callable[[requests.Response], Result]) -> Result:
+    @contextmanager
+    def _counted(self, least: int, most: int) -> Iterator[None]:
+        """The most that a request can use is reserved first, so that neither a large file nor a kill passes a limit."""
+        self._used = least
+        entry = self._allowance.reserve(most) if self._allowance else 0
+        try:
+            yield
+        finally:
+            if self._allowance and self._used != most:
+                self._allowance.settle(entry, self._used)
+
+    def _get(
+        self,
+        url: str,
+        parameters: Mapping[str, Any],
+        read: Callable[[requests.Response], Result],
+        *,
+        least: int,
+        most: int,
+    ) -> Result:
         for attempt in range(1, TRIES + 1):
             time.sleep(max(self._next_at - time.monotonic(), 0))
             self._next_at = time.monotonic() + self.pause_s
             wait_s = FIRST_WAIT_S * 2 ** (attempt - 1)
             try:
-                with self._session.get(url, params=parameters, timeout=TIMEOUT_S, stream=True) as response:
+                with (
+                    self._counted(least, most),
+                    self._session.get(url, params=parameters, timeout=TIMEOUT_S, stream=True) as response,
+                ):
                     if response.ok:
                         return read(response)
                     cause = f"it answers with status {response.status_code}"

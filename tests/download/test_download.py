@@ -6,13 +6,14 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 import soundfile
 from helpers import RATE_HZ, SMALL_SCENES, chorus, rows_of, write
 
-from fieldmark.download import services, web
+from fieldmark.download import allowance, services, web
 
 KEY = "a-secret-key"
 TAXA = [
@@ -20,6 +21,7 @@ TAXA = [
     {"id": 2, "name": "Parus major", "preferred_common_name": "Great Tit"},
     {"id": 3, "name": "Strix aluco", "preferred_common_name": "Tawny Owl"},
 ]
+SYNONYMS = {"Ox-eye": [2], "Parus vetustus": [2], "Woodsinger": [1, 2], "Ox-eye Creeper": [3]}
 
 
 class Services(BaseHTTPRequestHandler):
@@ -68,7 +70,10 @@ class Services(BaseHTTPRequestHandler):
         return {"numPages": len(pages), "recordings": [plain | each for each in pages[int(asked["page"]) - 1]]}
 
     def taxa(self, asked):
-        return {"results": [taxon for taxon in TAXA if asked["q"].lower() in json.dumps(taxon).lower()]}
+        text = asked["q"].lower()
+        synonyms = [(name, number) for name, ids in SYNONYMS.items() for number in ids if text in name.lower()]
+        by_synonym = [TAXA[number - 1] | {"matched_term": name} for name, number in reversed(synonyms)]
+        return {"results": [taxon for taxon in TAXA if text in json.dumps(taxon).lower()] + by_synonym}
 
     def observations(self, asked):
         plain = {"file_url": f"{self.base}/file.m4a", "license_code": "cc-by"}
@@ -104,6 +109,7 @@ def server(monkeypatch):
         threading.Thread(target=local.serve_forever, args=[0.01], daemon=True).start()
         for name in ("FIELDMARK_XENO_CANTO_URL", "FIELDMARK_INATURALIST_URL"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{local.server_port}")
+        monkeypatch.setenv("FIELDMARK_CACHE", "cache")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv(services.KEY_VARIABLE, KEY)
         for name in ("XENO_CANTO_PAUSE_S", "INATURALIST_PAUSE_S", "FILE_PAUSE_S"):
@@ -166,3 +172,40 @@ def test_a_bad_key_and_a_dead_service_get_a_message_without_the_key(server, refu
     assert "wrong" not in message
     monkeypatch.delenv(services.KEY_VARIABLE)
     assert services.KEY_VARIABLE in refused(*command)
+
+
+@pytest.mark.parametrize("name", ["ox-eye", "Parus vetustus", "Parus vetustus_Old Titmouse"])
+def test_a_synonym_that_inaturalist_resolves_is_downloaded(server, run, name):
+    printed = run("download", write("list.txt", f"{name}\nWoodsinger"), "--out", "birds", "--source", "inaturalist")
+    assert "as Parus major" in printed
+    assert "'Woodsinger' may mean Parus major, Turdus merula" in printed
+    assert [row["filename"].partition("/")[2] for row in rows_of("birds/train.csv")] == ["iNat1.wav", "iNat6.wav"]
+
+
+def test_the_limits_on_media_hold_across_commands(server, run, refused, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.time = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(allowance, "time", clock)
+    size = 5 * RATE_HZ * 2  # of a file of 5 s in 16 bits
+    monkeypatch.setattr(web, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(web, "MAX_FILE_BYTES", size + 1000)
+    limits = allowance.Allowance("media", per_hour=3.1 * size, per_day=5.3 * size)
+    monkeypatch.setattr(services, "INATURALIST_MEDIA", limits)
+    # Each command fetches two such files, and one of 1 s that it finds too short.
+    command = ("download", write("list.txt", "Great Tit"), "--source", "inaturalist", "--out")
+    assert "limit" not in run(*command, "first")
+    assert "hourly limit on media is reached. Waiting 60 minutes" in run(*command, "second")
+    assert clock.now == 3600
+    assert "resumes in 23 hours" in refused(*command, "third")
+    assert not Path("third/train_audio").exists()
+    clock.now = 24 * 3600
+    run(*command, "third")
+    assert len(rows_of("third/train.csv")) == 2
+
+
+def test_the_daily_limit_on_requests_stops_and_keeps_what_came(server, refused, monkeypatch):
+    monkeypatch.setattr(services, "INATURALIST_REQUESTS", allowance.Allowance("requests", per_day=2))
+    assert "daily limit" in refused("download", write("list.txt", "Great Tit"), "--source", "inaturalist", "--out", "b")
+    assert sum(times for path, times in server.seen.items() if not path.startswith("/file")) == 2
+    assert len(rows_of("b/train.csv")) == 1
