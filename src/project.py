@@ -1,8 +1,10 @@
 """Read the user's params.py and configs.py: the working folder's copies, else the shipped ones."""
 
+import ast
+import re
 import runpy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 from .common.logging import log
 from .common.settings import override
 from .common.storage import write_text
-from .errors import UserError, did_you_mean, first_line
+from .errors import UserError, did_you_mean, first_line, some
 from .schema import Config, Paths
 
 USER_FILES = ("params.py", "configs.py")
@@ -25,7 +27,15 @@ def shipped(name: str) -> Path:
 
 
 def load_config(name: str, changes: Sequence[str] = ()) -> Any:
-    """The config called `name`, of whichever kind, with `FIELD=VALUE` changes applied, checked."""
+    """A checked config from configs.py: the working folder's, or else the shipped one.
+
+    Args:
+        name: The config's name there, such as `laptop`.
+        changes: Fields to change, each as `--set` takes it: `epochs=1` or `front_end.n_mels=64`.
+
+    Returns:
+        An audio, audiovisual or detector config.
+    """
     configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, Config)}
     if name not in configs and isinstance(newer := _run("configs.py", own=False).get(name), Config):
         log.info(f"Your configs.py has no {name}, so the shipped one is used")
@@ -38,8 +48,16 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
 
 
 def load_paths(data: Path | str | None = None) -> Paths:
-    """The paths of params.py. With `data`, every part of the data is looked for in that folder instead."""
+    """The paths of params.py: the working folder's, or else the shipped one. Warns of names there that do nothing.
+
+    Args:
+        data: A folder in which to look for every part of the data instead.
+
+    Returns:
+        Where the data, the runs and the cache are.
+    """
     names = _run("params.py")
+    _warn_of_unused(_find("params.py"), [*SINGLE_PATHS, *PATH_LISTS])
     values: dict[str, Any] = {}
     for name, value in names.items():
         try:
@@ -71,8 +89,36 @@ def write_user_files() -> list[str]:
     return missing
 
 
+def _warn_of_unused(path: Path, known: Sequence[str]) -> None:
+    """Name the variables that are no setting, and that no setting is made from."""
+    tree = ast.parse(path.read_bytes())
+    assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign)]
+    # What is read anywhere else, as in a condition, a call or a function's body, may matter.
+    local = {
+        node for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.ClassDef) for node in ast.walk(each)
+    }
+    assignments = [node for node in assignments if node not in local and _names(ast.walk(node), ast.Store)]
+    assigning = {node for each in assignments for node in ast.walk(each)}
+    used = {*known, *_names(set(ast.walk(tree)) - assigning, ast.Load)}
+    flows = [(_names(ast.walk(each), ast.Store), _names(ast.walk(each), ast.Load)) for each in assignments]
+    while more := {name for stored, read in flows if stored & used for name in read} - used:
+        used |= more
+    for name in sorted({name for stored, _ in flows if not stored & used for name in stored}):
+        if not name.startswith("_"):
+            hint = did_you_mean(re.sub("DIRECTORY|DIR|FOLDER", "PATH", name.upper()), known)
+            log.warning(f"{path} sets {name}, which has no effect.{hint or f' The settings are {some(known)}.'}")
+
+
+def _names(nodes: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
+
+
+def _find(name: str) -> Path:
+    return Path(name) if Path(name).is_file() else shipped(name)
+
+
 def _run(name: str, *, own: bool = True) -> dict[str, Any]:
-    path = Path(name) if own and Path(name).is_file() else shipped(name)
+    path = _find(name) if own else shipped(name)
     try:
         return runpy.run_path(str(path))
     except Exception as error:  # the user's own Python can fail in any way
