@@ -1,14 +1,20 @@
 """Choose the device and the fastest precision that it really has."""
 
+import os
 import platform
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 from ..schema import Device, Precision
+from .logging import log
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+WAY_OUT = "For the GPU, install a PyTorch that supports it; on Kaggle, choose the T4 and not the P100."
+_GPU_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,10 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, HALF_TYPES.get(self.precision), self.precision in HALF_TYPES)
 
+    def exclusive(self) -> AbstractContextManager[object]:
+        """One thread at a time on a GPU, whichever model it calls: Apple's crashes otherwise, and none gains."""
+        return nullcontext() if self.device == "cpu" else _GPU_LOCK
+
     def __str__(self) -> str:
         detail = torch.cuda.get_device_name() if self.device == "cuda" else platform.machine()
         threads = f", {torch.get_num_threads()} threads" if self.device == "cpu" else ""
@@ -27,12 +37,37 @@ class Hardware:
 
 def choose_hardware(device: Device = "auto", precision: Precision = "auto") -> Hardware:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    chosen = next(name for name in present if present[name]) if device == "auto" else device
-    if not present[chosen]:
-        raise UserError(f"PyTorch finds no {chosen} device here. Set device to cpu or auto.")
+    chosen: str = device
+    if device == "auto":
+        chosen = next(name for name in present if present[name] and _works_or_warns(name))
+    elif not present[device]:
+        raise UserError(f"PyTorch finds no {device} device here. Set device to cpu or auto.")
+    elif failure := _failure_on(device):
+        raise UserError(f"PyTorch cannot compute on this {device} device ({failure}). Set device to cpu. {WAY_OUT}")
     if precision == "fp16" and chosen != "cuda":
         raise UserError(f"fp16 needs a CUDA device, and this is {chosen}. Set precision to auto, fp32 or bf16.")
     return Hardware(chosen, _fastest_precision(chosen) if precision == "auto" else precision)
+
+
+def _works_or_warns(device: str) -> bool:
+    if failure := _failure_on(device):
+        log.warning(f"PyTorch cannot compute on this {device} device ({failure}), so the CPU is used. {WAY_OUT}")
+    return not failure
+
+
+def _failure_on(device: str) -> str:
+    """Empty if it works. A card counts as available even where this build of torch has no kernels for it."""
+    if device == "cpu":
+        return ""
+    try:
+        if device == "cuda" and "LOCAL_RANK" in os.environ:  # or every process would take memory on the first card
+            device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+        with _GPU_LOCK:
+            ones = torch.ones(1, 1, 3, 3, device=device)
+            (torch.conv2d(ones, ones, padding=1) @ ones).sum().item()
+    except Exception as error:  # its type depends on the build and the driver
+        return first_line(error)
+    return ""
 
 
 def _fastest_precision(device: str) -> str:

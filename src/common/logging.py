@@ -5,9 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
+
+
+def _encodable(text: str, stream: TextIO) -> str:
+    """With escapes for what the stream cannot hold, as output that is redirected on Windows is in a code page."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class _Plain(logging.Formatter):
@@ -19,14 +25,14 @@ class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         write = tqdm.write if sys.stderr.isatty() else print
-        write(self.format(record), file=stream)
+        write(_encodable(self.format(record), stream), file=stream)
         stream.flush()
 
 
 class _Lines(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
-            print(self, file=sys.stderr, flush=True)
+            print(_encodable(str(self), sys.stderr), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("fieldmark")

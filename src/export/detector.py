@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..common.boxes import Boxes, areas, shared_areas
 from ..common.hardware import Hardware
 from ..common.logging import log
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..formats import coco
 from ..formats.coco import training_sets
 from ..media.images import as_array, read_photo
@@ -33,14 +33,14 @@ class _Queries(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network.queries(pictures)
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network.queries(images)
 
 
 def export_detector(run: Run[DetectorConfig], folder: Path, data: Path | None, *, int8: bool) -> Export:
     size_px = run.config.size_px
     max_iou = duplicate_iou(run.config)
-    pictures = _pictures(run, data, needed=int8)
+    images = _images(run, data, needed=int8)
     network = load_detector(run.folder, "Copy the whole run.").eval()
     export = Export(
         folder=folder,
@@ -53,17 +53,17 @@ def export_detector(run: Run[DetectorConfig], folder: Path, data: Path | None, *
         picture_px=size_px,
         duplicate_iou=max_iou,
     )
-    batches = [as_array(each, (size_px, size_px))[None].astype(np.float32) for each in pictures[-CALIBRATED:]]
+    batches = [as_array(each, (size_px, size_px))[None].astype(np.float32) for each in images[-CALIBRATED:]]
     write_onnx(_Queries(network), batches[0], ("scores", "boxes"), export.network_files[0], any_batch=False)
     if int8:
         # The backbone is most of the work, and attention and box coordinates bear rounding badly.
         quantise(export.network_files[0], batches, lambda name: "/backbone/" in name)
     original = TorchDetector(run.name, network, Hardware("cpu", "fp32"), size_px, max_iou)
     fast = ExportDetector(export)
-    changes = [_change(original.find(each), fast.find(each)) for each in pictures[:CHECKED]]
+    changes = [_change(original.find(each), fast.find(each)) for each in images[:CHECKED]]
     check = {"mean_difference": float(np.mean(changes)), "largest_difference": float(np.max(changes))}
     log.info(
-        f"Against the run, on {len(changes)} pictures: the score of the surest box differs by "
+        f"Against the run, on {plural(len(changes), 'image')}: the score of the surest box differs by "
         f"{check['mean_difference']:.4f} on average and {check['largest_difference']:.4f} at worst"
     )
     return export_folder.finish(replace(export, check=check))
@@ -78,7 +78,7 @@ def _change(expected: Boxes, found: Boxes) -> float:
     return float(abs(expected.scores[0] - found.scores[same].max(initial=0)))
 
 
-def _pictures(run: Run[DetectorConfig], data: Path | None, *, needed: bool) -> list[Image.Image]:
+def _images(run: Run[DetectorConfig], data: Path | None, *, needed: bool) -> list[Image.Image]:
     data = data or (run.paths.data if run.paths and run.paths.data.exists() else None)
     if data is None:
         if needed:

@@ -79,7 +79,8 @@ def load_detector(source: str | Path, way_out: str, **changes: Any) -> DetectorN
     """By a name on the model hub, or from a folder or run. No code of its publisher's is run."""
     path = Path(source).expanduser()
     if run_folder.kind_of(path):
-        path = run_folder.open_run_of(DetectorConfig, path).folder / run_folder.WEIGHTS
+        run_folder.check_weights(run_folder.open_run_of(DetectorConfig, path))
+        path = path / run_folder.WEIGHTS
     if path.exists():
         wanted = {"config.json": ["config.json"], "model.safetensors": ["*.safetensors", "pytorch_model*.bin"]}
         if lacks := [name for name, patterns in wanted.items() if not any(any(path.glob(each)) for each in patterns)]:

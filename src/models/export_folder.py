@@ -45,7 +45,7 @@ class Export:
 
     @property
     def files(self) -> list[Path]:
-        return self.network_files + [self.folder / FILTERS] * (self.kind == "audio")
+        return [*self.network_files, self.folder / FILTERS] if self.kind == "audio" else self.network_files
 
 
 def is_export(folder: Path) -> bool:
@@ -60,6 +60,17 @@ def open_export(folder: Path) -> Export:
         raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
     if lost := [file.name for file in export.files if not file.is_file()]:
         raise UserError(f"The export in {folder} has lost {some(lost)}. Copy the whole folder.")
+    return export
+
+
+def open_intact_export(folder: Path) -> Export:
+    """Reads all its files, as a network with a changed byte may still run, and give other scores."""
+    export = open_export(folder)
+    if export.fingerprint != fingerprint(export.files):
+        raise UserError(
+            f"The export in {folder} is damaged: its files do not match the fingerprint in {MANIFEST}. "
+            "Copy it again, or export the run again."
+        )
     return export
 
 

@@ -14,7 +14,7 @@ from ..media.images import as_array
 from ..media.numpy_spectrogram import MelSpectrogram
 from ..schema import Device
 from . import export_folder
-from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export
+from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export, open_intact_export
 from .kind import Bundled, Description, StoredModel, format_metrics
 from .predictor import Detector, Prediction, Predictor
 from .runs import bundled_folder
@@ -58,12 +58,12 @@ class ExportDetector:
         self.categories = tuple(each.code for each in export.species)
         self._session = _open_session(export.network_files[0], threads)
 
-    def find(self, picture: Image.Image) -> Boxes:
-        pixels = as_array(picture, (self.size_px, self.size_px), resample=Image.Resampling.BILINEAR)
-        return boxes_from_queries(self._ask, pixels, picture.size, self.categories, self._max_iou)
+    def find(self, image: Image.Image) -> Boxes:
+        pixels = as_array(image, (self.size_px, self.size_px), resample=Image.Resampling.BILINEAR)
+        return boxes_from_queries(self._ask, pixels, image.size, self.categories, self._max_iou)
 
-    def _ask(self, pictures: np.ndarray) -> list[np.ndarray]:
-        return self._session.run(None, {"pictures": pictures.astype(np.float32)})
+    def _ask(self, images: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {"pictures": images.astype(np.float32)})
 
 
 class _StoredExport(StoredModel):
@@ -91,7 +91,7 @@ class _StoredExport(StoredModel):
             log.warning(
                 f"{self.path} is an export, which runs on the CPU. For {device}, give the run that it came from."
             )
-        return open_export(self.path)
+        return open_intact_export(self.path)
 
 
 class AudioExport(_StoredExport):
@@ -101,7 +101,7 @@ class AudioExport(_StoredExport):
         return ExportPredictor(self._open(device), threads)
 
     def bundled(self) -> Bundled:
-        files = [self.path / export_folder.MANIFEST, *open_export(self.path).files]
+        files = [self.path / export_folder.MANIFEST, *open_intact_export(self.path).files]
         return bundled_folder(self.path, files, ("onnxruntime>=1.22",))
 
 

@@ -17,7 +17,7 @@ from ..media.crops import bird_box, centre_box
 from ..media.images import as_array
 from ..model_zoo import Backbone, load_into, read_weights
 from ..schema import AudiovisualConfig, Sight
-from .run_folder import Run
+from .run_folder import Run, check_weights
 
 COSINE_SCALE = 16.0  # unit-length features would need large weights, which Adam is slow to reach
 
@@ -100,6 +100,7 @@ def backbone_of(settings: Sight) -> Backbone:
 
 class ImagePredictor:
     def __init__(self, run: Run[AudiovisualConfig], hardware: Hardware) -> None:
+        check_weights(run)
         self.run = run
         self.species = run.species
         self._hardware = hardware
@@ -111,6 +112,7 @@ class ImagePredictor:
     @torch.no_grad()
     def predict(self, image: Image.Image, *, cropped: bool = False) -> tuple[np.ndarray, Box]:
         """Logits (species,), and the box that was looked at."""
-        with self._hardware.autocast():
-            features, box = self._network.features(image, cropped=cropped)
-        return self._network.head(features).cpu().numpy(), box
+        with self._hardware.exclusive():
+            with self._hardware.autocast():
+                features, box = self._network.features(image, cropped=cropped)
+            return self._network.head(features).cpu().numpy(), box

@@ -7,6 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from ..common.logging import log
 from ..common.settings import AnyConfig, build
 from ..common.species import Species
 from ..common.storage import Format, fingerprint, read_arrays, read_json, write_arrays, write_json
@@ -117,6 +118,17 @@ def open_run_of(kind: type[AnyConfig], folder: Path | str) -> Run[AnyConfig]:
     if lost := [file for file in run.weight_files if not file.is_file()]:
         raise UserError(f"The run in {folder} has lost its weights: {some(lost)}. Copy the whole folder.")
     return run
+
+
+def check_weights(run: Run[AnyConfig]) -> None:
+    """Weights with a changed byte still load, and give other scores."""
+    if run.fingerprint in ("", fingerprint(run.weight_files)):
+        return
+    problem = f"the files in {run.folder / WEIGHTS} do not match the fingerprint in {MANIFEST}"
+    if run.config.kind == "detector":  # its fingerprint covers a text file, which an editor or git may have respelt
+        log.warning(f"{problem}. Unless you changed them, they are damaged: copy the run again.")
+    else:
+        raise UserError(f"The run in {run.folder} is damaged: {problem}. Copy it again, or train it again.")
 
 
 def finish(run: Run[AnyConfig]) -> Run[AnyConfig]:

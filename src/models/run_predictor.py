@@ -10,7 +10,7 @@ from ..common.logging import log
 from ..media.spectrogram import Spectrogram
 from ..model_zoo import AudioNetwork, load_into, read_weights
 from .predictor import Prediction
-from .run_folder import Run
+from .run_folder import Run, check_weights
 
 
 class RunPredictor:
@@ -30,6 +30,7 @@ class RunPredictor:
 
     @classmethod
     def load(cls, run: Run, hardware: Hardware, folds: Iterable[int | None]) -> "RunPredictor":
+        check_weights(run)
         networks = []
         for fold in folds:
             network = AudioNetwork(run.config, len(run.species))
@@ -40,6 +41,10 @@ class RunPredictor:
 
     @torch.no_grad()
     def predict(self, waveforms: np.ndarray) -> Prediction:
+        with self._hardware.exclusive():
+            return self._predict(waveforms)
+
+    def _predict(self, waveforms: np.ndarray) -> Prediction:
         spectrograms = self._spectrogram(torch.from_numpy(waveforms).to(self._hardware.device))
         with self._hardware.autocast():
             outputs = [network(spectrograms) for network in self.modules[: self.networks]]

@@ -49,9 +49,9 @@ class TorchDetector:
 
     @torch.no_grad()
     def _ask(self, images: np.ndarray) -> list[np.ndarray]:
-        with self._hardware.autocast():
+        with self._hardware.exclusive(), self._hardware.autocast():
             answers = self._network.queries(torch.from_numpy(images).to(self._hardware.device))
-        return [each.cpu().numpy() for each in answers]
+            return [each.cpu().numpy() for each in answers]
 
 
 def open_torch_detector(

@@ -58,3 +58,17 @@ def test_an_export_is_bundled_and_never_replaced_unasked(demo_run, demo_export, 
     assert "is an export" in refused("export", "--model", copy, "--out", "again")
     (copy / "network1.onnx").write_bytes(b"cut")
     assert "damaged" in refused("submit", "--model", copy, "--data", data)
+
+
+def change_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def test_one_changed_byte_in_an_export_or_a_run_is_noticed(demo_run, demo_export, data, refused):
+    change_a_byte(shutil.copytree(demo_export, Path("export")) / "network0.onnx")
+    change_a_byte(shutil.copytree(demo_run, Path("run")) / "weights/fold1.safetensors")
+    assert "fingerprint" in refused("submit", "--model", "export", "--data", data)
+    assert "fingerprint" in refused("bundle", "--model", "export", "--out", "bundle", "--skip-wheels")
+    assert "fingerprint" in refused("submit", "--model", "run", "--data", data)
