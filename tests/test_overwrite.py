@@ -1,15 +1,19 @@
 """`--overwrite` replaces our files, and costs neither the user's files nor a finished run."""
 
+import shutil
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import pytest
 from faults import FAULTS, failing_at, visible_files
-from helpers import write
+from helpers import chorus, write, write_sound
 
 from fieldmark.errors import UserError
 from fieldmark.kernel import run_kernel
-from fieldmark.models import run_writing
+from fieldmark.media.audio import UnreadableAudio
+from fieldmark.models import export_folder, run_writing
+from fieldmark.training import pseudo_label
 
 MINE = ("notes.txt", "weights/best.safetensors", "checkpoints/best.safetensors", "evaluation/talk/slide.png")
 
@@ -80,3 +84,64 @@ def test_a_bundle_keeps_the_users_files_and_drops_its_old_model(demo_run, demo_e
 def test_the_kernel_names_a_setting_that_it_lacks(value):
     with pytest.raises(UserError, match=r"no setting 'treshold'\. Did you mean 'threshold'"):
         run_kernel("input", "submission.csv", postprocess={"treshold": value})
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_detect_keeps_the_users_images_and_drops_its_own(detector_run, discs, run, listed):
+    command = ("detect", *sorted(discs.rglob("*.png"))[:5], "--model", detector_run, "--out", "found")
+    run(*command, "--crops", "--min-score", 0.1)
+    assert any(Path("found/crops").iterdir())
+    if not listed:
+        as_the_first_release_wrote("found")
+    mine = add_files("found", ["crops/best.jpg", "drawn/for the paper/one.jpg"])
+    run(*command, "--min-score", 1, "--overwrite")
+    assert {name: content for name, content in visible_files("found").items() if "/" in name or "kept" in name} == mine
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_an_export_keeps_the_users_files_and_tuning(demo_run, demo_export, run, monkeypatch, listed):
+    networks = [2]
+
+    def export_quickly(run, folder, data, *, int8):
+        export = replace(export_folder.open_export(demo_export), folder=folder, networks=networks[0])
+        for file in export.files:
+            shutil.copyfile(demo_export / file.name, file)
+        return export_folder.finish(export)
+
+    monkeypatch.setattr("fieldmark.export.audio.export_audio", export_quickly)
+    command = ("export", "--model", demo_run, "--out", "fast", "--overwrite")
+    run(*command)
+    if not listed:
+        as_the_first_release_wrote("fast")
+    mine = add_files("fast", ["README.md", "evaluation/metrics.json", "network0 copy.onnx"])
+    fingerprint = export_folder.open_export(Path("fast")).fingerprint
+    tuned = write("fast/tuned.json", f'{{"entries": [{{"weights": {{"{fingerprint}": 1}}}}]}}').read_bytes()
+    run(*command)
+    assert (mine | {"tuned.json": tuned}).items() <= visible_files("fast").items()
+    networks[0] = 1
+    assert "no longer applies" in run(*command)
+    found = visible_files("fast")
+    assert found.keys() == {*mine, "tuned-kept-1.json", "export.json", "network0.onnx", "mel_filters.npz"}
+    assert found["tuned-kept-1.json"] == tuned
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_pseudo_labels_keep_the_users_clips(demo_export, run, refused, monkeypatch, listed):
+    audio = write_sound("dawn.wav", chorus())
+    command = ("pseudo-label", audio, "--model", demo_export, "--out", "labels", "--min-score", 0.2, "--overwrite")
+    run(*command)
+    assert len(list(Path("labels/clips").iterdir())) > 1
+    if not listed:
+        as_the_first_release_wrote("labels")
+    mine = add_files("labels", ["notes.txt", "clips/model_000001 good.flac", "clips/checked/model_000001.flac"])
+    write_sound(audio, chorus((1,)))
+    run(*command)
+    found = visible_files("labels")
+    assert found.keys() == {*mine, "model_labels.csv", "pseudo_labels.json", "clips/model_000000.flac"}
+
+    def unplugged(*arguments):
+        raise UnreadableAudio("it is gone")
+
+    monkeypatch.setattr(pseudo_label, "Decoder", unplugged)
+    assert "left as it was" in refused(*command)
+    assert visible_files("labels") == found

@@ -97,13 +97,23 @@ def replacing_folder(
             draft.rename(path)
 
 
-def _written_by_us(folder: Path, unlisted: Iterable[str | re.Pattern[str]]) -> list[str]:
+def is_as_written(folder: Path, name: str) -> bool:
+    """Whether the file `name` came with the result in `folder`, and is unchanged since."""
+    return _listed_files(folder).get(name) == fingerprint([folder / name])
+
+
+def _listed_files(folder: Path) -> dict[str, str]:
+    """Each file's fingerprint. Empty where the list is missing or damaged."""
     try:
-        listed = dict(read_json(folder / FILE_LIST, FILE_LIST_FORMAT)["files"])
+        return dict(read_json(folder / FILE_LIST, FILE_LIST_FORMAT)["files"])
     except (FileNotFoundError, UserError, KeyError, TypeError, ValueError):
+        return {}
+
+
+def _written_by_us(folder: Path, unlisted: Iterable[str | re.Pattern[str]]) -> list[str]:
+    if not (listed := _listed_files(folder)):
         return files_named(folder, [FILE_LIST, *unlisted])
-    present = files_named(folder, [FILE_LIST, *listed])
-    return [name for name in present if name == FILE_LIST or listed[name] == fingerprint([folder / name])]
+    return [FILE_LIST, *(name for name in files_named(folder, listed) if listed[name] == fingerprint([folder / name]))]
 
 
 def clear_drafts(folder: Path) -> None:

@@ -1,13 +1,18 @@
 """The `export` job: a run as a fast model for a CPU."""
 
+import re
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.storage import check_folder_free, replacing_folder
+from ..common.storage import check_folder_free, is_as_written, replacing_folder
 from ..errors import UserError
 from ..models import export_folder
-from ..models.run_folder import Run, open_run_of
+from ..models.run_folder import TUNED, Run, open_run_of
+from ..models.run_writing import is_tuned, set_aside_stale_tuning
 from ..schema import Config
+
+# Ours in an export that has no list of its files. Its tuned settings may have been fitted by the user.
+UNLISTED_FILES = (export_folder.MANIFEST, export_folder.FILTERS, re.compile(r"network\d+\.onnx"))
 
 
 def export_model(
@@ -22,7 +27,7 @@ def export_model(
     if model.resolve().is_relative_to(out.resolve()):
         raise UserError(f"Writing {out} would replace the run. Choose another --out.")
     check_folder_free(out, export_folder.MANIFEST, overwrite=overwrite)
-    with replacing_folder(out) as draft:
+    with replacing_folder(out, UNLISTED_FILES, manifest=export_folder.MANIFEST) as draft:
         if run.config.kind == "audio":
             from .audio import export_audio
 
@@ -31,5 +36,10 @@ def export_model(
             from .detector import export_detector
 
             export = export_detector(run, draft, data, int8=int8)
-    log.info(f"Wrote {out} ({sum(file.stat().st_size for file in out.iterdir()) / 1e6:.1f} MB)")
+        if is_tuned(out, export.fingerprint) and not is_as_written(out, TUNED):
+            log.info(f"The weights are the same, so {out / TUNED} still applies and stays")
+            (draft / TUNED).unlink(missing_ok=True)
+        size_mb = sum(file.stat().st_size for file in draft.iterdir()) / 1e6
+    set_aside_stale_tuning(out, export.fingerprint)
+    log.info(f"Wrote {out} ({size_mb:.1f} MB)")
     return export.check

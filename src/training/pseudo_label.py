@@ -1,30 +1,37 @@
 """The `pseudo-label` job: unlabelled soundscapes in, model-labelled clips to train on out."""
 
 import heapq
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 from ..common.logging import log, progress
 from ..common.recordings import ROW_S, Soundscape
 from ..common.storage import check_folder_free, replacing_folder, write_json
 from ..common.window_scores import blend
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..formats import clip_folders
 from ..formats.competition import is_test_audio
 from ..formats.tables import write_table
 from ..infer import Ensemble, open_ensemble
 from ..media.audio import Decoder, UnreadableAudio, find_audio, windows
+from ..media.clips import write_clip
 from ..postprocess import in_context
 from ..schema import Device
 
 CLIP_RATE_HZ = 32_000
 MAX_PER_FILE = 5  # of one species, so that one singer does not fill its quota
 ALSO_HEARD_SCORE = 0.1  # training neither rewards nor punishes such species
+# Ours in a folder that has no list of its files.
+UNLISTED_FILES = (
+    clip_folders.PSEUDO_MANIFEST,
+    clip_folders.PSEUDO_TABLE,
+    re.compile(rf"{clip_folders.PSEUDO_CLIPS}/model_\d{{6,}}\.flac"),
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -62,10 +69,12 @@ def write_pseudo_labels(
             (heapq.heappush if len(kept) < per_species else heapq.heappushpop)(kept, clip)
     clips = sorted((clip for kept in surest.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s))
     if not clips:
-        raise UserError(f"No window of the {len(files):,} files scores {min_score:g} or more. Lower --min-score.")
+        raise UserError(f"No window of {plural(len(files), 'file')} scores {min_score:g} or more. Lower --min-score.")
 
-    with replacing_folder(out) as draft:
+    with replacing_folder(out, UNLISTED_FILES, manifest=clip_folders.PSEUDO_MANIFEST) as draft:
         rows = list(_write_clips(clips, ensemble, draft))
+        if not rows:
+            raise UserError(f"The audio could not be read again to cut the clips, so {out} is left as it was.")
         write_table(draft / clip_folders.PSEUDO_TABLE, clip_folders.PSEUDO_COLUMNS, rows)
         labellers = [
             {"name": each.name, "fingerprint": each.fingerprint, "terms": each.licence}
@@ -76,7 +85,7 @@ def write_pseudo_labels(
             clip_folders.PSEUDO_FORMAT,
             {"model_labelled_by": labellers, "min_score": min_score},
         )
-    log.info(f"Wrote {len(rows):,} model-labelled clips of {len(surest):,} species to {out}")
+    log.info(f"Wrote {plural(len(rows), 'model-labelled clip')} of {len(surest):,} species to {out}")
     log.info(f"Train on them with: --set pseudo_labels={out}")
     return len(rows)
 
@@ -126,7 +135,7 @@ def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Ite
                 number, clip = wanted[start]
                 name = f"{clip_folders.PSEUDO_CLIPS}/model_{number:06d}.flac"
                 species = ensemble.species[clip.column]
-                soundfile.write(folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ)
+                write_clip(folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ)
                 also = clip_folders.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
                 yield (
                     name,
