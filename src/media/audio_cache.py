@@ -1,5 +1,6 @@
 """Make recordings seekable at the model's rate, so that training reads only the crop it needs."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from .audio import Decoder, UnreadableAudio, padded, stated_seconds, to_mono
 from .cache import cache_entry, check_space, drop_outdated
 from .channels import silence_wild_samples
 from .chunks import read_layout
+from .clips import native_name
 from .triggered import is_triggered
 
 BYTES_PER_SAMPLE = 2
@@ -113,10 +115,13 @@ def _decode(source: Path, entry: Path, rate_hz: int) -> Sound:
                 raise UnreadableAudio(too_long)
         floats.seek(0)
         # The front ends ignore gain, so full scale is free, and 16 bits then neither clip nor lose faint files.
-        with draft.open("wb") as file, soundfile.SoundFile(file, "w", rate_hz, 1, "PCM_16", format="WAV") as wav:
-            if decoder.problem:
-                wav.comment = decoder.problem
-            for raw in iter(partial(floats.read, 4 * BLOCK_SAMPLES), b""):
-                wav.write(np.rint(np.frombuffer(raw, np.float32) * (32767 / peak)).astype(np.int16))
+        try:
+            with soundfile.SoundFile(native_name(draft), "w", rate_hz, 1, "PCM_16", format="WAV") as wav:
+                if decoder.problem:
+                    wav.comment = decoder.problem
+                for raw in iter(partial(floats.read, 4 * BLOCK_SAMPLES), b""):
+                    wav.write(np.rint(np.frombuffer(raw, np.float32) * (32767 / peak)).astype(np.int16))
+        except soundfile.LibsndfileError:
+            raise OSError(errno.EIO, "The audio cache cannot be written. Is the disk full?", str(entry)) from None
     drop_outdated(entry)
     return Sound(source, entry, decoder.samples, decoder.problem)

@@ -5,11 +5,13 @@ import numpy as np
 SILENCE = 1e-7  # under one step of 24 bits
 MAX_HISS_RMS = 2e-3  # -54 dB of full scale
 FRAME_S = 1 / 100
-FLAT_HZ = (300, 3_300)  # what every recorder passes; above it, hiss may fall away
+FLAT_HZ = (300, 3_300)  # what every recorder passes
 QUICK_LOOK_STRIDE = 16
 CELLS = ((8, 2), (4, 16), (32, 4), (10_000, 1), (10_000, 8))  # frames by bins: from a short note to a faint drone
 MAX_DEVIATIONS = 5.5
 MAX_UNEVENNESS = 1.05
+SLOPE_BAND_BINS = 10
+ON_A_SLOPE = (0.1, 0.75)  # of the level
 MIN_DEAD_WINDOWS = 20  # worth a message, in a file that is mostly alive
 
 
@@ -38,14 +40,30 @@ def _is_hiss(samples: np.ndarray, rate_hz: int) -> bool:
     if len(frames) < 2 * QUICK_LOOK_STRIDE or rate_hz < 2 * FLAT_HZ[1]:
         return False
     quick_look = frames[::QUICK_LOOK_STRIDE]
-    return bool(quick_look.std() < MAX_HISS_RMS and _is_white(quick_look, CELLS[-1:]) and _is_white(frames, CELLS))
+    if quick_look.std() > MAX_HISS_RMS or _stands_out(_relative_powers(quick_look), CELLS[-1:]):
+        return False
+    powers = _relative_powers(frames)
+    return not _slopes(powers) and not _stands_out(powers, CELLS)
 
 
-def _is_white(frames: np.ndarray, cells: tuple[tuple[int, int], ...]) -> bool:
-    """Whether no cell of the spectrogram, of any of these shapes, holds more than chance gives to white noise."""
+def _relative_powers(frames: np.ndarray) -> np.ndarray:
+    """(frames, bins), in which white noise is 1 on average."""
     tapered = (frames - frames.mean()) * np.hanning(frames.shape[1]).astype(np.float32)
     powers = np.abs(np.fft.rfft(tapered)[:, 1:-1]).astype(np.float64) ** 2
     level = powers[:, round(FLAT_HZ[0] * FRAME_S) : round(FLAT_HZ[1] * FRAME_S)].mean()
+    return powers / (level + 1e-30)
+
+
+def _slopes(powers: np.ndarray) -> bool:
+    """Hiss is level up to where the file's rate ends it. Through a live microphone, a still night fades gradually."""
+    spectrum = powers.mean(axis=0)
+    bands = spectrum[: len(spectrum) // SLOPE_BAND_BINS * SLOPE_BAND_BINS].reshape(-1, SLOPE_BAND_BINS).mean(axis=1)
+    heard = bands[bands > ON_A_SLOPE[0]]
+    return bool((heard < ON_A_SLOPE[1]).sum() > 1 + len(heard) / 10)
+
+
+def _stands_out(powers: np.ndarray, cells: tuple[tuple[int, int], ...]) -> bool:
+    """Whether a cell of any of these shapes holds more than chance gives to white noise."""
     for cell_frames, bins in cells:
         cell_frames = min(cell_frames, len(powers))
         in_time = np.add.reduceat(powers, np.arange(0, len(powers), cell_frames))
@@ -53,6 +71,6 @@ def _is_white(frames: np.ndarray, cells: tuple[tuple[int, int], ...]) -> bool:
         # The taper makes neighbouring bins alike. The cube root of a mean power is nearly normal.
         independent = cell_frames * max(bins / 2, 1)
         limit = MAX_UNEVENNESS * (1 + MAX_DEVIATIONS / (3 * independent**0.5)) ** 3
-        if sums.max() > limit * level * cell_frames * bins:
-            return False
-    return True
+        if sums.max() > limit * cell_frames * bins:
+            return True
+    return False

@@ -24,13 +24,15 @@ WAMD_POSITION = 6
 
 DATE = r"(?P<year>(?:19|20)\d\d)[-_.]?(?P<month>\d\d)[-_.]?(?P<day>[ \d]\d)"  # Frontier Labs once wrote a space for 0
 SHORT_DATE = r"(?P<year>0[5-9]|[1-3]\d)(?P<month>\d\d)(?P<day>\d\d)"
-TIME = r"(?P<hour>\d\d)[-_.:h]?(?P<minute>\d\d)[-_.:m]?(?P<second>\d\d)(?P<fraction>\.\d{1,9}(?![\dA-Y]))?"
+TIME = r"(?P<hour>\d\d)[-_.:h]?(?P<minute>\d\d)[-_.:m]?(?P<second>\d\d)"
+FRACTION = r"(?:[.](?P<fraction>\d{1,9})(?![\dA-Y])|_(?P<milliseconds>\d{3})$)?"
 SHORT_TIME = r"(?!00(?!00|15|30|45))(?P<hour>\d\d)(?P<minute>\d\d)"  # 0001 is a handheld's first take
 NAMES = [
     re.compile(rf"(?<!\d)(?={form}(?!\d)(?P<rest>.*))")
     for form in (
-        rf"{DATE}(?P<between>-birdnet-(?:RTSP_\d+-)?| at |[-_ T$]|__|_T)?{TIME}",
-        rf"{SHORT_DATE}(?P<between>[-_T]){TIME}",
+        rf"{DATE}(?P<between>-birdnet-(?:RTSP_\d+-)?| at |[-_ T$]|__|_T)?{TIME}{FRACTION}",
+        rf"{SHORT_DATE}(?P<between>[-_T]){TIME}{FRACTION}",
+        rf"(?<=\d\.){SHORT_DATE}{TIME}",  # SoundTrap, after its serial number
         rf"{DATE}(?P<between>[-_ T]){SHORT_TIME}",
         rf"(?<![A-Za-z]){SHORT_DATE}[-_]{SHORT_TIME}",
         # The day may as well be the month, unless it is past 12 or they are the same.
@@ -160,7 +162,8 @@ def _from_name(stem: str, patterns: list[re.Pattern[str]]) -> datetime | None:
         year = int(parts["year"])
         with suppress(ValueError):
             time = datetime(year if year > 99 else 2000 + year, int(parts["month"]), int(parts["day"]))
-            time += timedelta(hours=hour, minutes=minute, seconds=second + float(parts.get("fraction") or 0))
+            fraction = float(f"0.{parts.get('fraction') or parts.get('milliseconds') or 0}")
+            time += timedelta(hours=hour, minutes=minute, seconds=second + fraction)
             if not _was_set(time):
                 return None
             if BIRDNET_GO_NAME.search(stem):

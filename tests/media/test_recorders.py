@@ -235,8 +235,9 @@ def test_hiss_is_dead_and_a_faint_call_in_it_is_not(level, rate_hz):
     assert np.flatnonzero(~dead_windows(waveforms, RATE_HZ)).tolist() == [1, 2]
 
 
-def test_faint_ambience_is_alive():
-    ambience = (WIND / 10 + noise(0.001)).astype(np.float32)
+@pytest.mark.parametrize("ambience", [WIND / 10 + noise(0.001), np.convolve(noise(0.001), [0.7, 0.3], "same")])
+def test_faint_wind_and_a_still_night_are_alive(ambience):
+    ambience = ambience.astype(np.float32)
     assert not dead_windows(np.stack([ambience * gain for gain in (1, 1e-2, 1e-4)]), RATE_HZ).any()
 
 

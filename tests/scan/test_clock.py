@@ -66,6 +66,8 @@ def origin(name, before=b"", after=b""):
         ("20240501_053000-02", ""),
         ("20240501_053000.5AFCD4F4", ""),
         ("20240501_053000+40.1213-075.0015", ""),
+        ("20240501_053000_250", ".250000"),
+        ("5678.240501053000", ""),
         ("240501_053000", ""),
         ("123456_240501-053000", ""),
         ("240501_0530", ""),
@@ -89,7 +91,7 @@ def test_counters_and_unset_clocks_are_no_times(stem):
 @given(st.text("0123456789_-+:. TZ", max_size=40))
 def test_no_name_is_an_error(tail):
     time = clock_in_name(f"20240501_053000_{tail}")
-    assert time.replace(tzinfo=None).isoformat() == DAWN
+    assert time.replace(tzinfo=None, microsecond=0).isoformat() == DAWN
     assert (clock_in_name(tail) or time).year > 1980
 
 
@@ -138,6 +140,7 @@ def test_frontier_labs_tags():
         ("20240501_053000_Dawn [-1.25 178.5]", b"", (-1.25, 178.5)),
         ("20240501_053000_Dawn _53.2500 -7.5000_", b"", (53.25, -7.5)),
         ("20240501T053000Z_+53.2500-007.5000+2.79CRSWGS_84", b"", (53.25, -7.5)),
+        ("20240501_053000_+53-007", b"", (53, -7)),
         ("robin_12.0000-15.0000", b"", None),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
