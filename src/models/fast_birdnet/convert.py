@@ -1,0 +1,137 @@
+"""Convert a BirdNET v2.4 .tflite, or a classifier trained on it, for `network`, and check the result."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from ...errors import first_line
+from ..onnx_session import UnusableNetwork
+from .layers import LayerWriter, Tensor, data_inputs
+from .network import EARLY_FILE, LATE_FILE, BirdNetNetwork
+from .onnx_builder import OnnxBuilder
+from .spectrogram import add_spectrograms, read_spectrogram
+from .tflite_graph import Operation, TfliteGraph, UnrecognisedGraph, require
+
+MAX_SCORE_ERROR = 0.002
+MAX_LOGIT_ERROR = 0.05  # leaves room for CPUs that round in other ways
+MAX_LATE_POSITIONS = 32  # with fewer, a layer spends its time on reading weights, which a batch can share
+
+
+def convert(model: Path, folder: Path) -> None:
+    """Write the converted files into `folder`, a draft that the caller keeps only if `check` passes too."""
+    content = model.read_bytes()
+    try:
+        early, late = _build(TfliteGraph(content))
+    except (struct.error, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise UnrecognisedGraph(f"its graph cannot be read ({first_line(error)})") from error
+    del content
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / EARLY_FILE).write_bytes(early.serialise())
+    (folder / LATE_FILE).write_bytes(late.serialise())
+
+
+def check(model: Path, folder: Path) -> float:
+    """The largest difference from LiteRT in a score, on generated audio. One that is too large is refused.
+
+    Logits are compared too, because most classes score near zero, where a wrong score would look right.
+    """
+    windows, expected = _litert_results(model)
+    try:
+        logits, _ = BirdNetNetwork(folder)(windows)
+    except UnusableNetwork as refusal:
+        raise UnrecognisedGraph("converted, ONNX Runtime cannot open it") from refusal
+    require(logits.shape == expected.shape, "converted, it has another number of classes")
+    logit_error = np.abs(logits - expected).max()
+    require(logit_error <= MAX_LOGIT_ERROR, f"converted, its logits differ from LiteRT's by {logit_error:.2g}")
+    score_error = float(np.abs(_sigmoid(logits) - _sigmoid(expected)).max())
+    require(score_error <= MAX_SCORE_ERROR, f"converted, its scores differ from LiteRT's by {score_error:.2g}")
+    return score_error
+
+
+def check_audio(samples: int) -> np.ndarray:
+    """Windows of a sweep in noise: plain, faint, clipped, and cut short; then noise alone, and digital silence."""
+    noise = np.random.default_rng(0).normal(0, 0.02, samples)
+    position = np.arange(samples)
+    sweep = 0.2 * np.sin(position**2 / samples) * np.sin(40 * position / samples) ** 2 + noise
+    cut_short = np.where(position < samples // 3, sweep, 0)
+    return np.array([sweep, sweep / 1000, np.clip(sweep * 20, -1, 1), cut_short, noise, np.zeros(samples)], np.float32)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2)) / 2
+
+
+def _litert_results(model: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The interpreter is gone on return, so that it and the converted network are not in memory together."""
+    logits = []
+    try:
+        interpreter = Interpreter(model_content=model.read_bytes(), num_threads=1)
+        interpreter.allocate_tensors()
+        audio = interpreter.get_input_details()[0]
+        windows = check_audio(audio["shape"][1])
+        for window in windows:
+            interpreter.set_tensor(audio["index"], window[None])
+            interpreter.invoke()
+            logits.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"])[0])
+    except (ValueError, RuntimeError) as error:
+        raise UnrecognisedGraph(f"LiteRT cannot run it ({first_line(error)})") from error
+    return windows, np.array(logits)
+
+
+def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
+    stack = next(
+        (op for op in graph.operations if op.kind == "CONCATENATION" and len(graph.shape(op.output)) == 4), None
+    )
+    if stack is None:
+        raise UnrecognisedGraph("it has no stack of spectrograms")
+    require(stack.options.axis in (3, -1), "its spectrograms are not channels")
+    spectrograms = [read_spectrogram(graph, tensor) for tensor in stack.inputs]
+    layers = _layers_after(graph, stack.output)
+    means = [layer.output for layer in layers if layer.kind == "MEAN"]
+    require(means, "it has no embedding")
+    _, samples = graph.shape(graph.input)
+
+    early = OnnxBuilder("audio", [samples])
+    name, (channels, bands, frames) = add_spectrograms(early, "audio", samples, spectrograms)
+    writer = LayerWriter(
+        graph, early, {stack.output: Tensor(name, channels, channels, bands, frames)}, fixed_batch=True
+    )
+    while True:
+        layer = layers.pop(0)
+        writer.write(layer)
+        features = writer.tensors[layer.output]
+        if layer.output == means[-1] or _can_split(graph, writer, layer, layers):
+            break
+    early.add_output("features", features.name, features.shape)
+
+    late = OnnxBuilder("features", features.shape)
+    writer = LayerWriter(graph, late, {layer.output: replace(features, name="features")}, fixed_batch=False)
+    for layer in layers:
+        writer.write(layer)
+    for output, tensor in {"logits": writer.tensors[graph.output], "embeddings": writer.tensors[means[-1]]}.items():
+        late.add_output(output, writer.vector(tensor), [tensor.channels])
+    return early, late
+
+
+def _layers_after(graph: TfliteGraph, start: int) -> list[Operation]:
+    """In order, the operations that lead from `start` to the output, without those that only compute shapes."""
+    needed = {graph.output}
+    layers = []
+    for operation in reversed(graph.operations):
+        if operation.output in needed and operation.output != start:
+            needed.update(data_inputs(graph, operation))
+            layers.append(operation)
+    return layers[::-1]
+
+
+def _can_split(graph: TfliteGraph, writer: LayerWriter, layer: Operation, remaining: Sequence[Operation]) -> bool:
+    """Whether the result of `layer` is small, and all that the remaining layers need."""
+    result = writer.tensors[layer.output]
+    if layer.kind != "CONV_2D" or result.height * result.width > MAX_LATE_POSITIONS:
+        return False
+    needed = {tensor for later in remaining for tensor in data_inputs(graph, later)}
+    return needed & writer.tensors.keys() == {layer.output}

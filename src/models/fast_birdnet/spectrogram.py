@@ -1,0 +1,153 @@
+"""BirdNET v2.4's spectrograms, read out of its graph and rewritten as convolutions.
+
+The graph keeps only the real part of each FFT, and applies the mel filters before it squares. So the Hann
+window, the FFT and the filters are one constant matrix. With the audio cut into blocks of one hop, that matrix
+is a convolution over a few blocks.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from .onnx_builder import OnnxBuilder
+from .tflite_graph import TfliteGraph, require
+
+MAX_BASIS_ERROR = 2e-7  # relative, and about as much as float32 rounds
+BASIS_STEP = 16  # the floats in the widest CPU register
+MIN_POWER = 1e-36  # keeps the logarithm finite
+
+
+@dataclass(frozen=True)
+class Spectrogram:
+    """(((frames * hann) @ matrix) ** 2) ** exponent, of audio that is scaled to -1 to 1."""
+
+    hann: np.ndarray  # (samples in a frame,)
+    matrix: np.ndarray  # (samples in a frame, bands), in float64
+    hop: int
+    exponent: float
+    epsilon: float  # of the scaling
+
+    def frames(self, samples: int) -> int:
+        return 1 + (samples - len(self.matrix)) // self.hop
+
+
+def read_spectrogram(graph: TfliteGraph, tensor: int) -> Spectrogram:
+    """`tensor` is one channel of the network's input: (batch, bands, frames, 1)."""
+    tensor, order = graph.with_constant(tensor, "TRANSPOSE")
+    require(order.tolist() == [0, 2, 1], "its spectrogram is transposed in another way")
+    tensor, axis = graph.with_constant(tensor, "REVERSE_V2")
+    require(axis.item() in (2, -1), "its spectrogram is flipped in another way")
+    tensor, exponent = graph.with_constant(tensor, "POW")
+    square = graph.producer(tensor, "MUL")
+    require(square.inputs[0] == square.inputs[1], "its spectrogram is not squared")
+    tensor, filters = graph.with_constant(square.inputs[0], "FULLY_CONNECTED")
+    tensor, fft_shape = graph.with_constant(graph.producer(tensor, "CAST").inputs[0], "RFFT2D")
+    tensor, hann = graph.with_constant(tensor, "MUL")
+    length = hann.size
+    require(fft_shape.tolist() == [1, length], "its FFT is not as long as a frame")
+    blocks, indices = graph.producer(tensor, "GATHER").inputs
+    hop = _hop_in_blocks(graph, indices) * graph.shape(blocks)[-1]
+    epsilon = _scaling_epsilon(graph, graph.producer(blocks, "STRIDED_SLICE").inputs[0])
+
+    matrix = np.fft.fft(filters[::-1].astype(np.float64), length).real.T
+    return Spectrogram(hann.ravel(), matrix, hop, exponent.item(), epsilon)
+
+
+def add_spectrograms(
+    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram]
+) -> tuple[str, tuple[int, ...]]:
+    """From audio as (batch, samples), the network's input and its shape: (channels, bands, frames)."""
+    settings = {(each.matrix.shape[1], each.frames(samples), each.epsilon) for each in spectrograms}
+    require(len(settings) == 1, "its spectrograms differ in size or scaling")
+    bands, frames, epsilon = settings.pop()
+
+    # The graph's own steps, so that faint audio is rounded as it is there. Its doubling is left to the matrix.
+    lowest = builder.add("ReduceMin", audio, axes=[1])
+    shifted = builder.add("Sub", audio, lowest)
+    peak = builder.add("ReduceMax", shifted, axes=[1])
+    divisor = builder.add("Add", peak, epsilon)
+    scaled = builder.add("Sub", builder.add("Div", shifted, divisor), 0.5)
+    # Digital silence is scaled to some level, whose spectrogram is mostly rounding errors. The power law magnifies
+    # those, so the level is taken off here, and what LiteRT would make of it is added after the convolution.
+    shifted_zero = builder.add("Min", builder.add("Relu", builder.add("Neg", lowest)), peak)
+    level = builder.add("Sub", builder.add("Div", shifted_zero, divisor), 0.5)
+    centred = builder.add("Sub", scaled, level)
+
+    channels = []
+    for spectrogram in spectrograms:
+        matrix = 2 * spectrogram.hann[:, None] * spectrogram.matrix
+        mel = _add_frame_product(builder, centred, samples, frames, matrix, spectrogram.hop)
+        mel = builder.add("Add", mel, _add_level_response(builder, level, spectrogram))
+        power = builder.add("Add", builder.add("Mul", mel, mel), MIN_POWER)
+        # Log and Exp are vectorised, and Pow is not.
+        compressed = builder.add("Exp", builder.add("Mul", builder.add("Log", power), spectrogram.exponent))
+        channels.append(builder.add("Reshape", compressed, [0, 1, bands, frames]))
+    return builder.add("Concat", *channels, axis=1), (len(channels), bands, frames)
+
+
+def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogram) -> str:
+    """The bands of a constant frame, as (batch, bands, 1, 1). LiteRT windows in float32 and transforms in float64."""
+    windowed = builder.add("Cast", builder.add("Mul", level, spectrogram.hann), to=TensorProto.DOUBLE)
+    response = builder.add("MatMul", windowed, builder.constant(2 * spectrogram.matrix))
+    return builder.add("Unsqueeze", builder.add("Cast", response, to=TensorProto.FLOAT), [2, 3])
+
+
+def _add_frame_product(
+    builder: OnnxBuilder, audio: str, samples: int, frames: int, matrix: np.ndarray, hop: int
+) -> str:
+    """Each frame times `matrix`, as (batch, bands, 1, frames)."""
+    length, bands = matrix.shape
+    taps = math.ceil(length / hop)
+    kernel = np.pad(matrix, [(0, taps * hop - length), (0, 0)]).reshape(taps, hop, bands)
+    needed = (frames + taps - 1) * hop
+    if needed > samples:
+        audio = builder.add("Pad", audio, [0, 0, 0, needed - samples])
+    else:
+        audio = builder.add("Slice", audio, [0], [needed], [1])
+    blocks = builder.add("Reshape", audio, [0, 1, frames + taps - 1, hop])
+
+    basis = _block_basis(kernel)
+    if basis.shape[1] * (hop + taps * bands) < kernel.size:
+        blocks = builder.add("MatMul", blocks, basis)
+        kernel = basis.T @ kernel
+    blocks = builder.add("Transpose", blocks, perm=[0, 3, 1, 2])
+    return builder.add("Conv", blocks, kernel.transpose(2, 1, 0)[:, :, None, :], kernel_shape=[1, taps])
+
+
+def _block_basis(kernel: np.ndarray) -> np.ndarray:
+    """The few shapes in a block that the kernel responds to, as (hop, shapes).
+
+    The low spectrogram ends at 3 kHz, so a quarter as many numbers as samples describe a block for it.
+    """
+    shapes, strengths, _ = np.linalg.svd(np.hstack(list(kernel)), full_matrices=False)
+    left_out = np.sqrt(np.cumsum(strengths[::-1] ** 2))
+    needed = int((left_out > MAX_BASIS_ERROR * left_out[-1]).sum())
+    return shapes[:, : math.ceil(needed / BASIS_STEP) * BASIS_STEP]
+
+
+def _hop_in_blocks(graph: TfliteGraph, indices: int) -> int:
+    """TensorFlow cuts frames by gathering blocks of samples, at range(frames) * hop + range(blocks in a frame)."""
+    if graph.is_constant(indices):
+        starts = graph.constant(indices)[:, 0]
+        return int(starts[1] - starts[0])
+    first_blocks, _ = graph.with_constant(indices, "ADD")
+    return int(graph.with_constant(first_blocks, "MUL")[1].item())
+
+
+def _scaling_epsilon(graph: TfliteGraph, tensor: int) -> float:
+    """Check that `tensor` is ((audio - min) / (max(audio - min) + epsilon) - 0.5) * 2."""
+    tensor, two = graph.with_constant(tensor, "MUL")
+    tensor, half = graph.with_constant(tensor, "SUB")
+    shifted, divisor = graph.producer(tensor, "DIV").inputs
+    peak, epsilon = graph.with_constant(divisor, "ADD")
+    audio, lowest = graph.producer(shifted, "SUB").inputs
+    require(
+        (two.item(), half.item()) == (2, 0.5)
+        and graph.producer(peak, "REDUCE_MAX").inputs[0] == shifted
+        and graph.producer(lowest, "REDUCE_MIN").inputs[0] == audio == graph.input,
+        "it scales the audio in another way",
+    )
+    return epsilon.item()
