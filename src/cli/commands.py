@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..errors import UserError, first_line
-from . import adapting, images, scanning, scoring, training
+from . import adapting, images, models, scanning, scoring, training
 
 app = typer.Typer(
     help="Identify birds in field recordings, photos and video. Start with `fieldmark demo`. `train` may be left out.",
@@ -16,7 +16,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for command in (*training.COMMANDS, *scanning.COMMANDS, *adapting.COMMANDS, *images.COMMANDS, *scoring.COMMANDS):
+for command in (
+    *training.COMMANDS,
+    *scanning.COMMANDS,
+    *models.COMMANDS,
+    *adapting.COMMANDS,
+    *images.COMMANDS,
+    *scoring.COMMANDS,
+):
     app.command(command.__name__.strip("_").replace("_", "-"))(command)
 FULL_INSTALL_ONLY = (
     "accelerate", "audiomentations", "huggingface_hub", "librosa", "resnest", "safetensors", "timm", "torch",

@@ -1,34 +1,38 @@
-"""A BirdNET v2.4 file that the user supplies, as a predictor. It is never shipped or fetched."""
+"""BirdNET v2.4, and classifiers trained on it in BirdNET-Analyzer, from their .tflite files."""
 
-import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from ..common.logging import log
-from ..common.species import Species
-from ..common.storage import fingerprint
-from ..errors import UserError, first_line
-from ..formats.tables import read_lines
+from ..common.machine import usable_cores
+from ..common.species import Species, folded
+from ..errors import UserError
 from ..schema import Device, PostProcess
-from .kind import Bundled, Description, StoredModel
-from .predictor import Prediction, Predictor
+from .cache import checksum, made_once, model_fingerprint, unpacked
+from .kind import Bundled, Companions, Description, StoredModel
+from .labels import read_text_labels
+from .predictor import Prediction, Predictor, sigmoid
 
 LICENCE = "BirdNET's weights are under CC BY-NC-SA 4.0 (non-commercial, share alike)"
 SOURCE = "BirdNET_v2.4_tflite.zip from Zenodo record 15050749"
+NETWORK = Path("audio-model.tflite")
 LABELS = Path("labels", "en_us.txt")
-MODEL_NAMES = ("audio-model.tflite", "BirdNET_*_Model_FP32.tflite")
+NETWORK_NAMES = (NETWORK.name, "BirdNET_*_Model_FP32.tflite", "audio-model-*.tflite", "BirdNET_*_Model_*.tflite")
+ZIP_MEMBERS = ("*.tflite", "*_Labels.txt", "labels/*.txt")
 
 
-def find_labels(model: Path) -> Path:
-    older = model.with_name(f"{model.stem.partition('_Model')[0]}_Labels.txt")
-    places = (older, model.parent / LABELS)
-    found = next((place for place in places if place.is_file()), None)
-    if found is None:
-        raise UserError(f"{model} needs its labels at {places[1]} or {places[0]}. Unpack all of {SOURCE}.")
-    return found
+class Network(Protocol):
+    window_samples: int
+    classes: int
+
+    def __call__(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Logits and embeddings, on the caller's thread."""
+        ...
 
 
 class BirdNet:
@@ -38,93 +42,156 @@ class BirdNet:
     window_s = 3.0
     postprocess = PostProcess(threshold=0.25, neighbour_sum=False)
 
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise UserError(f"There is no file {path}. BirdNET's is in {SOURCE}.")
+    def __init__(self, path: Path, device: Device = "auto", threads: int = 0) -> None:
+        from .onnx_session import choose_providers
+
         labels = find_labels(path)
-        lines = filter(None, map(str.strip, read_lines(labels)))
-        self.species = tuple(Species(line, *line.split("_", 1)) for line in lines)
         self.path = path
+        self.species = read_text_labels(labels)
         self.networks = 1
-        self.fingerprint = fingerprint([path, labels])
-        if not find_spec("ai_edge_litert"):
-            raise UserError("A .tflite model needs LiteRT. Run: pip install ai-edge-litert")
-        self._of_thread = threading.local()
-        try:
-            self._content = _with_embedding(path.read_bytes())
-            network = self._network()
-        except Exception as error:  # a damaged flatbuffer can fail in any way
-            raise UserError(f"{path} is not a model that LiteRT can open: {first_line(error)}") from None
-        sound = network.get_input_details()[0]
-        logits, *_, embedding = network.get_output_details()
-        if list(sound["shape"]) != [1, self.rate_hz * self.window_s]:
-            raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET's model for sound is {MODEL_NAMES[0]}.")
-        if logits["shape"][-1] != len(self.species):
-            raise UserError(f"{path} has {logits['shape'][-1]} outputs, but {labels} has {len(self.species)} lines.")
-        self._sound = sound["index"]
-        self._logits = logits["index"]
-        self._embedding = embedding["index"]
-        log.info(f"BirdNET: {len(self.species):,} classes on the CPU. {LICENCE}.")
+        self.fingerprint = model_fingerprint(path, labels)
+        self._network, engine = _open_network(path, choose_providers(device))
+        if self._network.window_samples != self.rate_hz * self.window_s:
+            raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET v2.4's audio model is {NETWORK}.")
+        if self._network.classes != len(self.species):
+            raise UserError(f"{path} has {self._network.classes} outputs, but {labels} has {len(self.species)} lines.")
+        self._repeats = _repeated_labels(self.species)
+        self._threads = threads or usable_cores()
+        self._pool = ThreadPoolExecutor(self._threads)
+        log.info(f"BirdNET: {len(self.species) - len(self._repeats):,} classes, {engine}. {LICENCE}.")
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
-        network = self._network()
-        logits = []
-        embeddings = []
-        for waveform in waveforms:
-            network.set_tensor(self._sound, waveform[None])
-            network.invoke()
-            logits.append(network.get_tensor(self._logits)[0])
-            embeddings.append(network.get_tensor(self._embedding)[0])
-        return Prediction(1 / (1 + np.exp(-np.nan_to_num(logits, nan=-30).clip(-30, 30))), np.nan_to_num(embeddings))
-
-    def _network(self) -> Any:
-        """An interpreter serves one thread."""
-        from ai_edge_litert.interpreter import Interpreter
-
-        if not hasattr(self._of_thread, "network"):
-            self._of_thread.network = Interpreter(model_content=self._content, num_threads=1)
-            self._of_thread.network.allocate_tensors()
-        return self._of_thread.network
+        if (parts := min(self._threads, len(waveforms))) > 1:
+            results = self._pool.map(self._network, np.array_split(waveforms, parts))
+            logits, embeddings = map(np.concatenate, zip(*results, strict=True))
+        else:
+            logits, embeddings = self._network(waveforms)
+        probabilities = sigmoid(logits)
+        for first, again in self._repeats:
+            probabilities[:, first] = np.maximum(probabilities[:, first], probabilities[:, again])
+            probabilities[:, again] = 0
+        return Prediction(probabilities, np.nan_to_num(embeddings, copy=False))
 
 
 class BirdNetFile(StoredModel):
-    """`path` is the model file, also where the folder that it came in was named."""
+    """`path` is the model file or its zip, also where the folder that it came in was named."""
 
     task = "audio"
 
     @classmethod
     def recognise(cls, path: Path) -> Self | None:
-        if path.suffix.lower() == ".tflite":
+        if path.suffix.lower() in (".tflite", ".zip") and not path.is_dir():
             return cls(path)
-        inside = (file for name in MODEL_NAMES for file in sorted(path.glob(name)) if "MData" not in file.name)
-        return next(map(cls, inside), None)
+        network = _network_in(path)
+        return cls(network) if network else None
 
     def describe(self) -> Description:
-        model = BirdNet(self.path)
-        return Description(title=model.name, kind=self.task, network=model.name, species=model.species, licence=LICENCE)
+        network = self._network_file()
+        labels = find_labels(network)
+        return Description(
+            title=BirdNet.name,
+            kind=self.task,
+            network=BirdNet.name,
+            species=tuple(dict.fromkeys(read_text_labels(labels))),
+            licence=LICENCE,
+            fingerprint=model_fingerprint(network, labels),
+        )
+
+    def companions(self) -> Companions:
+        return Companions(folder=self._network_file().parent)
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
-        return BirdNet(self.path)
+        return BirdNet(self._network_file(), device, threads)
 
     def bundled(self) -> Bundled:
+        network = self._network_file()
+        log.warning(f"{LICENCE}. Keep any copy private, and check a competition's rules.")
+        return Bundled(
+            name="birdnet",
+            files={NETWORK: network, LABELS: find_labels(network)},
+            requirements=("ai-edge-litert>=2", "flatbuffers", "onnxruntime>=1.22"),
+        )
+
+    def _network_file(self) -> Path:
         if not self.path.is_file():
-            raise UserError(f"There is no file {self.path}.")
-        log.warning(f"{LICENCE}. Keep the data set private, and check the competition's rules.")
-        files = {Path(MODEL_NAMES[0]): self.path, LABELS: find_labels(self.path)}
-        return Bundled(name="birdnet", files=files, requirements=("ai-edge-litert>=2", "flatbuffers"))
+            raise UserError(f"There is no file {self.path}. `--model birdnet-2.4` fetches BirdNET's.")
+        if self.path.name.startswith("BirdNET+"):
+            raise UserError(f"{self.path} cannot be used. Of BirdNET+ V3.0, give the audio model's .onnx file.")
+        if self.path.suffix.lower() != ".zip":
+            return self.path
+        if network := _network_in(unpacked(self.path, ZIP_MEMBERS)):
+            return network
+        raise UserError(f"{self.path} holds no {NETWORK}. Unpack it, and give the model's file or folder.")
 
 
-def _with_embedding(model_bytes: bytes) -> bytes:
-    """Make the last layer's input an output too. Asking LiteRT to keep every tensor is five times slower."""
-    import flatbuffers
-    from ai_edge_litert.schema_py_generated import ModelT
+def find_labels(model: Path) -> Path:
+    """Of an audio model or a range model."""
+    family = model.stem.partition("_Model")[0].removesuffix("_MData")
+    places = (
+        model.with_name(f"{model.stem}_Labels.txt"),
+        model.with_name(f"{family}_Labels.txt"),
+        model.parent / LABELS,
+    )
+    found = next(filter(Path.is_file, places), None)
+    if found is None:
+        raise UserError(f"{model} needs its labels at {places[2]} or {places[1]}. Unpack all of {SOURCE}.")
+    return found
 
-    if model_bytes[4:8] != b"TFL3":
-        raise ValueError("it is not a TensorFlow Lite file")
-    model = ModelT.InitFromPackedBuf(model_bytes)
-    builder = flatbuffers.Builder(len(model_bytes) + 2**20)
-    graph = model.subgraphs[0]
-    graph.outputs = [*graph.outputs, graph.operators[-1].inputs[0]]
-    model.signatureDefs = None
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
+
+def require_litert() -> None:
+    if not find_spec("ai_edge_litert"):
+        raise UserError("A .tflite model needs LiteRT. Run: pip install ai-edge-litert")
+
+
+def _network_in(folder: Path) -> Path | None:
+    """BirdNET's own, or else the only trained classifier."""
+    for name in NETWORK_NAMES:
+        if found := [file for file in sorted(folder.glob(name)) if "MData" not in file.name]:
+            return found[0]
+    trained = [file for file in folder.glob("[!.]*.tflite") if file.with_name(f"{file.stem}_Labels.txt").is_file()]
+    return trained[0] if len(trained) == 1 else None
+
+
+def _open_network(path: Path, providers: Sequence[str]) -> tuple[Network, str]:
+    """The network, and what runs it."""
+    from .fast_birdnet.network import FORMAT_VERSION, BirdNetNetwork
+    from .onnx_session import UnusableNetwork, device_name
+
+    try:
+        name = f"{checksum(path)[:20]}-{FORMAT_VERSION}"
+        folder = made_once("converted", name, lambda draft: _convert(path, draft))
+        return BirdNetNetwork(folder, providers), f"in ONNX Runtime on the {device_name(providers)}"
+    except UnusableNetwork as error:
+        require_litert()
+        from .birdnet_litert import LiteRtNetwork
+
+        network = LiteRtNetwork(path)
+        log.warning(f"{path.name} is not converted, as {error}. LiteRT runs it, which takes three times as long.")
+        return network, "in LiteRT on the CPU"
+
+
+def _convert(path: Path, folder: Path) -> None:
+    from .onnx_session import UnusableNetwork
+
+    require_litert()
+    if not find_spec("onnx"):
+        raise UnusableNetwork("that needs `pip install onnx`")
+    from .fast_birdnet.convert import check, convert
+    from .fast_birdnet.tflite_graph import UnrecognisedGraph
+
+    try:
+        convert(path, folder)
+        difference = check(path, folder)
+    except UnrecognisedGraph as error:
+        raise UnusableNetwork(str(error)) from None
+    log.info(f"Converted {path.name} for speed. On test audio, its scores are within {difference:.0e} of LiteRT's.")
+
+
+def _repeated_labels(species: Sequence[Species]) -> list[tuple[int, int]]:
+    """A species retrained in BirdNET-Analyzer's append mode has two outputs: the first, and the later one.
+
+    The first gets the higher score and the later none. Both stay, as stored scans count on the positions.
+    """
+    first: dict[str, int] = {}
+    pairs = ((first.setdefault(folded(each.code), at), at) for at, each in enumerate(species))
+    return [(earlier, at) for earlier, at in pairs if earlier != at]

@@ -40,6 +40,15 @@ class Bundled:
     requirements: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Companions:
+    """Where a model's own range model and common names are: with the `published` model, or near its `labels`."""
+
+    published: str = ""
+    folder: Path | None = None
+    labels: Path | None = None
+
+
 class StoredModel(ABC):
     """A model that has been recognised, and not yet loaded. A kind overrides what its task allows."""
 
@@ -57,6 +66,14 @@ class StoredModel(ABC):
 
     @abstractmethod
     def describe(self) -> Description: ...
+
+    @property
+    def source(self) -> str:
+        """What opens this model again, from any working folder."""
+        return str(self.path.resolve())
+
+    def companions(self) -> Companions:
+        return Companions()
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         raise self.not_for("audio")

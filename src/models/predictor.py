@@ -12,12 +12,18 @@ from ..common.species import Species
 from ..schema import PostProcess
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+MIN_LOGIT = -87.0  # its probability is the least that float32 holds in full
 
 
 @dataclass(frozen=True)
 class Prediction:
     probabilities: np.ndarray  # (windows, species)
     embeddings: np.ndarray  # (windows, features)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    """A logit that is not a number counts as the lowest."""
+    return 1 / (1 + np.exp(-np.fmax(logits, MIN_LOGIT)))
 
 
 class Predictor(Protocol):

@@ -2,13 +2,18 @@
 
 from pathlib import Path
 
+from ..errors import UserError, did_you_mean
 from ..schema import Device
 from .adapted import AdaptedModel
 from .birdnet import BirdNetFile
 from .exports import AudioExport, DetectorExport
 from .hub_detector import HubDetector
-from .kind import StoredModel, Task
+from .kind import Companions, StoredModel, Task
+from .named import NamedModel
+from .onnx_models import OnnxFile
 from .predictor import Detector, Predictor
+from .published import DEFAULT_MODEL as DEFAULT_MODEL
+from .published import PUBLISHED
 from .run_folder import no_run_in
 from .runs import AudioRun, AudiovisualRun, DetectorRun
 
@@ -22,6 +27,8 @@ KINDS: list[type[StoredModel]] = [
     AudiovisualRun,
     DetectorRun,
     HubDetector,
+    OnnxFile,
+    NamedModel,
 ]
 
 
@@ -33,7 +40,24 @@ def recognise(model: Path | str) -> StoredModel | None:
 def find_model(model: Path | str) -> StoredModel:
     if found := recognise(model):
         return found
-    raise no_run_in(Path(model).expanduser())
+    path = Path(model).expanduser()
+    name = str(path).casefold()
+    if name in PUBLISHED:
+        raise UserError(
+            f"{path.absolute()} is not a model, and a path wins over a model's name. "
+            "Rename it, or work in another folder."
+        )
+    if not path.exists() and len(path.parts) == 1 and (suggestion := did_you_mean(name, PUBLISHED)):
+        raise UserError(f"There is no model or file '{path}'.{suggestion} `fieldmark models` lists the names.")
+    raise no_run_in(path)
+
+
+def companions_of(source: str) -> Companions:
+    """There are none for an empty `source`, or for a model that has since been moved or damaged."""
+    try:
+        return find_model(source).companions() if source else Companions()
+    except UserError:
+        return Companions()
 
 
 def task_of(model: Path | str) -> Task:
@@ -49,7 +73,7 @@ def results_folder(model: Path | str) -> Path | None:
 
 
 def open_model(model: Path | str, device: Device = "auto", *, threads: int = 0) -> Predictor:
-    """An audio model. `threads` is how many an ONNX model spends on one call; 0 is every core."""
+    """An audio model. `threads` is how many a model that is no run spends on one call; 0 is every core."""
     return find_model(model).open_audio_model(device, threads)
 
 

@@ -1,0 +1,68 @@
+"""A .tflite of BirdNET v2.4's kind on LiteRT, for a graph that cannot be converted."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import BuiltinOperator, ModelT
+
+from ..errors import UserError, first_line
+
+
+class LiteRtNetwork:
+    """It is called as `fast_birdnet.network.BirdNetNetwork` is."""
+
+    def __init__(self, path: Path) -> None:
+        self._of_thread = threading.local()
+        try:
+            self._content = _with_embedding(path.read_bytes())
+            interpreter = self._interpreter()
+        except Exception as error:  # a damaged flatbuffer can fail in any way
+            raise UserError(f"{path} is not a model that LiteRT can open: {first_line(error)}") from None
+        audio = interpreter.get_input_details()[0]
+        logits, *_, embedding = interpreter.get_output_details()
+        self.window_samples = int(audio["shape"][-1])
+        self.classes = int(logits["shape"][-1])
+        self._audio = audio["index"]
+        self._logits = logits["index"]
+        self._embedding = embedding["index"]
+
+    def __call__(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        interpreter = self._interpreter()
+        logits = []
+        embeddings = []
+        for window in windows:
+            interpreter.set_tensor(self._audio, window[None])
+            interpreter.invoke()
+            logits.append(interpreter.get_tensor(self._logits)[0])
+            embeddings.append(interpreter.get_tensor(self._embedding)[0])
+        return np.array(logits), np.array(embeddings)
+
+    def _interpreter(self) -> Any:
+        """An interpreter serves one thread."""
+        if not hasattr(self._of_thread, "interpreter"):
+            self._of_thread.interpreter = Interpreter(model_content=self._content, num_threads=1)
+            self._of_thread.interpreter.allocate_tensors()
+        return self._of_thread.interpreter
+
+
+def _with_embedding(model_bytes: bytes) -> bytes:
+    """Make the embedding an output too. Asking LiteRT to keep every tensor is five times slower.
+
+    It is the last pooled vector, whatever classifier follows; without pooling, the last layer's input.
+    """
+    if model_bytes[4:8] != b"TFL3":
+        raise ValueError("it is not a TensorFlow Lite file")
+    model = ModelT.InitFromPackedBuf(model_bytes)
+    graph = model.subgraphs[0]
+    kinds = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes]
+    pooled = [each.outputs[0] for each in graph.operators if kinds[each.opcodeIndex] == BuiltinOperator.MEAN]
+    vectors = [tensor for tensor in pooled if len(graph.tensors[tensor].shape) == 2]
+    graph.outputs = [*graph.outputs, vectors[-1] if vectors else graph.operators[-1].inputs[0]]
+    model.signatureDefs = None
+    builder = flatbuffers.Builder(len(model_bytes) + 2**20)
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())

@@ -1,0 +1,188 @@
+"""Fetch published files into the cache, once. A file is checked whenever it is used, however it came there."""
+
+import os
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..common.logging import log, progress
+from ..common.storage import replacing, write_text
+from ..errors import UserError, first_line
+from .cache import CACHE_VARIABLE, ZIP_ERRORS, cache_folder, checksum, locked, members_of
+from .published import PUBLISHED, Download
+
+CHECKSUMS = "SHA256SUMS"  # as `sha256sum` writes it; a mirror's, and in the cache what was taken from that
+OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
+TIMEOUTS_S = (5, 30)  # to connect, and between two blocks
+MAX_SIZE_RATIO = 3  # of a download to the published size
+MIN_SIZE_LIMIT_BYTES = 50_000_000
+
+
+class _Failed(Exception):
+    """The message is the cause, in plain words."""
+
+
+def place_of(download: Download) -> Path:
+    return cache_folder() / download.model / download.name
+
+
+def is_cached(download: Download) -> bool:
+    path = place_of(download)
+    return path.is_file() and _is_whole(path, download, _recorded(path.parent).get(download.name))
+
+
+def megabytes(downloads: Sequence[Download]) -> str:
+    return f"{max(sum(each.size_bytes for each in downloads) / 1e6, 1):,.0f} MB"
+
+
+def fetch(downloads: Sequence[Download], what: str, way_out: str = "") -> list[Path]:
+    """The files, which are of one model, in the cache. `what` names them in messages."""
+    paths = [place_of(each) for each in downloads]
+    folder = paths[0].parent
+    if not all(map(is_cached, downloads)):
+        try:
+            with locked(folder):
+                _fetch_missing([each for each in downloads if not is_cached(each)], what, way_out)
+        except OSError as error:
+            raise UserError(
+                f"{what} cannot be stored in {folder}: {error.strerror or first_line(error)}. "
+                f"Set {CACHE_VARIABLE} to a folder that can be written, and has {megabytes(downloads)} free."
+            ) from None
+    others = [each.name for each in downloads if each.checksum and not _is_published(place_of(each), each)]
+    if others:
+        log.warning(
+            f"this is not the publisher's {what}: only {folder / CHECKSUMS} vouches for {', '.join(others)}. "
+            "Delete that folder to fetch the publisher's."
+        )
+    return paths
+
+
+def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None:
+    if not missing:
+        return
+    first = missing[0]
+    folder = place_of(first).parent
+    for path in filter(Path.exists, map(place_of, missing)):
+        log.warning(
+            f"{path} is cut short, damaged or not the publisher's file, so it is not used. "
+            f"If it is meant to be another, give its path as the model, or list it in {folder / CHECKSUMS}."
+        )
+    host = urlsplit(_base(first)).hostname
+    log.info(f"Fetching {what} ({megabytes(missing)}, {PUBLISHED[first.model].licence}) from {host} into {folder}")
+    for at, download in enumerate(missing):
+        try:
+            _download(download)
+        except _Failed as cause:
+            listing = "".join(f"\n  {_address(each, each.publisher.address)}" for each in missing[at:])
+            raise UserError(
+                f"{what} could not be fetched from {host}: {cause}. Try again, or put these files, as they are, "
+                f"in {folder}:{listing}" + (f"\n{way_out}" if way_out else "")
+            ) from None
+
+
+def _download(download: Download) -> None:
+    import pooch  # these two are slow to import, and seldom needed
+    import requests
+
+    mirror = _mirror(download)
+    if not mirror and os.environ.get(OFFLINE_VARIABLE, "").lower() in ("1", "true", "yes", "on"):
+        raise _Failed(f"{OFFLINE_VARIABLE} is set")
+    path = place_of(download)
+    with replacing(path, durable=True) as draft:
+        try:
+            stated = _stated_by(mirror).get(download.name) if mirror else None
+            with progress(what=download.name, unit="B", total=download.size_bytes, unit_scale=True) as bar:
+                downloader = pooch.HTTPDownloader(_Progress(bar, draft, download), 2**18, timeout=TIMEOUTS_S)
+                downloader(_address(download, _base(download)), str(draft), None)
+        except requests.HTTPError as error:
+            status = getattr(error.response, "status_code", "unknown")
+            raise _Failed(f"it answers with status {status} for {download.name}") from None
+        except requests.exceptions.ChunkedEncodingError:
+            raise _Failed(f"the download of {download.name} was cut short") from None
+        except requests.exceptions.SSLError:
+            raise _Failed("its certificate is not trusted (behind a proxy, set REQUESTS_CA_BUNDLE)") from None
+        except (requests.ConnectionError, requests.Timeout):
+            raise _Failed("there is no connection") from None
+        except (requests.RequestException, ValueError) as error:
+            raise _Failed(f"the request cannot be made ({type(error).__name__})") from None
+        if not _is_whole(draft, download, stated):
+            hint = f" (a mirror of other files lists them in {CHECKSUMS})" if mirror and not stated else ""
+            raise _Failed(f"{download.name} arrived cut short or corrupt, and was thrown away{hint}")
+        # Before the file, so that the file is never there without it.
+        recorded = _recorded(path.parent) | {download.name: checksum(draft)}
+        write_text(path.with_name(CHECKSUMS), "".join(f"{value}  {name}\n" for name, value in recorded.items()))
+
+
+class _Progress:
+    """A bar as pooch drives it, which counts bytes as they are stored and ends a download that has no end."""
+
+    def __init__(self, bar: Any, draft: Path, download: Download) -> None:
+        self.total = 0  # pooch sets it, to 0 if the server does not say
+        self._bar = bar
+        self._draft = draft
+        self._download = download
+
+    def update(self, _: int) -> None:
+        stored = self._draft.stat().st_size
+        if stored > max(MAX_SIZE_RATIO * self._download.size_bytes, MIN_SIZE_LIMIT_BYTES):
+            raise _Failed(f"{self._download.name} is far larger than the published file")
+        self._bar.total = max(self.total or self._download.size_bytes, stored)
+        self._bar.update(stored - self._bar.n)
+
+    def reset(self) -> None:
+        """pooch ends with this, an update and `close`. The bar's owner closes it."""
+
+    close = reset
+
+
+def _is_whole(path: Path, download: Download, stated_sha256: str | None) -> bool:
+    if download.checksum:
+        return _is_published(path, download) or (bool(stated_sha256) and checksum(path) == stated_sha256)
+    if stated_sha256:
+        return checksum(path) == stated_sha256
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return len(members_of(archive, download.members)) == len(download.members) and archive.testzip() is None
+    except (*ZIP_ERRORS, OSError):
+        return False
+
+
+def _is_published(path: Path, download: Download) -> bool:
+    algorithm, _, value = download.checksum.partition(":")
+    return path.stat().st_size == download.size_bytes and checksum(path, algorithm) == value
+
+
+def _mirror(download: Download) -> str:
+    """The address that the user chose in the publisher's place, if any. Only that may state checksums of its own."""
+    address = os.environ.get(download.publisher.variable, "").strip().rstrip("/")
+    if address and not re.match(r"https?://[\w\[]", address, re.IGNORECASE):
+        raise UserError(f"{download.publisher.variable} must be an address that starts with http:// or https://.")
+    return "" if address == download.publisher.address else address
+
+
+def _base(download: Download) -> str:
+    return _mirror(download) or download.publisher.address
+
+
+def _address(download: Download, base: str) -> str:
+    return f"{base}/{download.folder}/{download.name}"
+
+
+def _stated_by(mirror: str) -> dict[str, str]:
+    import requests
+
+    response = requests.get(f"{mirror}/{CHECKSUMS}", timeout=TIMEOUTS_S)
+    return _parse_checksums(response.text) if response.ok else {}
+
+
+def _recorded(folder: Path) -> dict[str, str]:
+    path = folder / CHECKSUMS
+    return _parse_checksums(path.read_text("utf-8-sig", "replace")) if path.is_file() else {}
+
+
+def _parse_checksums(text: str) -> dict[str, str]:
+    lines = re.findall(r"^([0-9a-fA-F]{64}) +\*?(\S.*?)\r?$", text, re.MULTILINE)
+    return {PurePosixPath(name).name: value.lower() for value, name in lines}

@@ -1,0 +1,163 @@
+"""Range models: how likely each species is at a place, in a week of the year."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..common.species import Species, match
+from ..errors import UserError, first_line
+from ..formats.tables import has_columns
+from . import birdnet, onnx_models
+from .cache import unpacked
+from .fetching import fetch, is_cached
+from .kind import Companions
+from .labels import read_label_table, read_text_labels, species_in
+from .published import BIRDNET_2, BIRDNET_2_ZIP, BIRDNET_3, BIRDNET_3_LABELS, GEOMODEL, PUBLISHED
+from .registry import companions_of
+
+WEEKS = 48  # four to a month
+ALL_YEAR = -1
+MIN_PROBABILITY = 0.03  # the makers' threshold
+META_MODEL_NAME = "BirdNET v2.4's range model"
+GEOMODEL_NAME = "BirdNET+ Geomodel"
+# Beside an audio model, the best first.
+META_MODEL_FILES = ("meta-model.tflite", "*_MData_Model_V2_*.tflite", "*_MData_Model_*.tflite")
+GEOMODEL_FILES = ("BirdNET+_Geomodel*.onnx", "BirdNET+_Geomodel*/BirdNET+_Geomodel*.onnx", "BirdNET+_Geomodel*.zip")
+WAY_OUT = f"Or run `fieldmark models --fetch {BIRDNET_3}` once there is a network, or leave the coordinates out."
+
+
+@dataclass(frozen=True)
+class RangeModel:
+    """`predict` takes a latitude, a longitude and a week, and gives a probability for each of `species`."""
+
+    name: str
+    licence: str
+    species: tuple[Species, ...]
+    predict: Callable[[float, float, int], np.ndarray]
+
+
+class Ranges:
+    """A range model, lined up with a list of species. `known` marks those that it has."""
+
+    def __init__(self, model: RangeModel, species: Sequence[Species]) -> None:
+        positions = match(species, model.species)
+        self.name = model.name
+        self.licence = model.licence
+        self.known = np.array([at is not None for at in positions], bool)
+        self._columns = np.array([at for at in positions if at is not None], int)
+        self._predict = model.predict
+
+    def probabilities(self, latitude: ArrayLike, longitude: ArrayLike, week: ArrayLike) -> np.ndarray:
+        """As (places, species), with 1 for a species that it lacks. The arguments broadcast to (places,)."""
+        asked = np.column_stack([np.ravel(each) for each in np.broadcast_arrays(latitude, longitude, week)])
+        distinct, rows = np.unique(asked.astype(float), axis=0, return_inverse=True)
+        found = np.ones((len(distinct), len(self.known)), np.float32)
+        for row, (north, east, when) in zip(found, distinct.tolist(), strict=True):
+            if not (abs(north) <= 90 and abs(east) <= 180):
+                raise UserError(
+                    f"{north:g}, {east:g} is no place: latitude runs from -90 to 90, and longitude from -180 to 180."
+                )
+            if when != ALL_YEAR and when not in range(1, WEEKS + 1):
+                raise UserError(f"A week runs from 1 to {WEEKS}, four to a month, and {when:g} is none.")
+            row[self.known] = self._predict(north, east, int(when))[self._columns]
+        return found[rows.ravel()]
+
+
+def week_of(day: date) -> int:
+    """Weeks start on days 1, 8, 15 and 22 of a month."""
+    return 4 * (day.month - 1) + min((day.day - 1) // 7, 3) + 1
+
+
+def open_ranges(species: Sequence[Species], source: str = "") -> Ranges:
+    """The range model of the model `source`; if that has none, a cached one, or else the default, fetched."""
+    companions = companions_of(source)
+    return Ranges(_beside(companions) or published_range_model(companions.published), species)
+
+
+def _beside(companions: Companions) -> RangeModel | None:
+    """Only that of the model's own generation. Of the two, V3.0 is the one that names its labels."""
+    if companions.folder is None:
+        return None
+    patterns = GEOMODEL_FILES if companions.labels else META_MODEL_FILES
+    file = next((file for pattern in patterns for file in sorted(companions.folder.glob(pattern))), None)
+    if file is None:
+        return None
+    return _open_geomodel(file, companions.labels) if companions.labels else _open_meta_model(file)
+
+
+def published_range_model(name: str) -> RangeModel:
+    """That of the published model `name`, if it has one; else a cached one, or the default."""
+    if name == BIRDNET_2 or (name != BIRDNET_3 and not is_cached(GEOMODEL) and is_cached(BIRDNET_2_ZIP)):
+        (archive,) = fetch([BIRDNET_2_ZIP], PUBLISHED[BIRDNET_2].title, WAY_OUT)
+        return _open_meta_model(unpacked(archive, birdnet.ZIP_MEMBERS) / META_MODEL_FILES[0])
+    (archive,) = fetch([GEOMODEL], GEOMODEL_NAME, WAY_OUT)
+    audio_labels = fetch([BIRDNET_3_LABELS], PUBLISHED[BIRDNET_3].title, WAY_OUT)[0] if name == BIRDNET_3 else None
+    return _open_geomodel(archive, audio_labels)
+
+
+def _open_meta_model(path: Path) -> RangeModel:
+    birdnet.require_litert()
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    def predict(latitude: float, longitude: float, week: int) -> np.ndarray:
+        interpreter.set_tensor(place["index"], np.array([[latitude, longitude, week]], np.float32))
+        interpreter.invoke()
+        return interpreter.get_tensor(output["index"])[0]
+
+    labels = birdnet.find_labels(path)
+    try:
+        # The default delegate would copy the weights, for a network that is called a few times.
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=1, experimental_op_resolver_type=plain)
+        interpreter.allocate_tensors()
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"{path} is not a model that LiteRT can open: {first_line(error)}") from None
+    place = interpreter.get_input_details()[0]
+    output = interpreter.get_output_details()[0]
+    model = RangeModel(META_MODEL_NAME, PUBLISHED[BIRDNET_2].licence, read_text_labels(labels), predict)
+    return _checked(model, path, labels)
+
+
+def _open_geomodel(path: Path, audio_labels: Path | None) -> RangeModel:
+    from .onnx_session import UnusableNetwork, start_session
+
+    def predict(latitude: float, longitude: float, week: int) -> np.ndarray:
+        weeks = range(1, WEEKS + 1) if week == ALL_YEAR else [week]
+        places = np.array([[latitude, longitude, each] for each in weeks], np.float32)
+        return session.run(None, {session.get_inputs()[0].name: places})[0].max(axis=0)
+
+    if path.suffix == ".zip":
+        folder = unpacked(path, ("*_FP16.onnx", "*_Labels.csv"))
+        path = next(folder.glob("*.onnx"), path)
+    labels = onnx_models.find_labels(path)
+    try:
+        session = start_session(path, 1)
+    except UnusableNetwork as error:
+        raise UserError(f"{path} is not a model that ONNX Runtime can open: {error}") from None
+    model = RangeModel(GEOMODEL_NAME, PUBLISHED[BIRDNET_3].licence, _geomodel_species(labels, audio_labels), predict)
+    return _checked(model, path, labels)
+
+
+def _geomodel_species(labels: Path, audio_labels: Path | None) -> tuple[Species, ...]:
+    """Under the names of the audio model's class with the same `birdnet_id`, where there is one."""
+    table = read_label_table(labels)
+    by_id = {}
+    if audio_labels and has_columns(audio_labels, "birdnet_id"):
+        audio = read_label_table(audio_labels)
+        by_id = dict(zip(audio.optional("birdnet_id"), species_in(audio), strict=True))
+        by_id.pop("", None)
+    return tuple(by_id.get(key, own) for key, own in zip(table.optional("birdnet_id"), species_in(table), strict=True))
+
+
+def _checked(model: RangeModel, path: Path, labels: Path) -> RangeModel:
+    try:
+        shape = model.predict(0, 0, 1).shape
+    except Exception as error:  # the errors of the two runtimes share no base class
+        raise UserError(f"{path} does not take a latitude, a longitude and a week ({first_line(error)}).") from None
+    if shape != (len(model.species),):
+        raise UserError(f"{path} does not give a probability for each of the {len(model.species):,} in {labels}.")
+    return model
