@@ -61,7 +61,7 @@ def species_thresholds(
         positives = weights * truth[:, column]
         hits = positives @ chosen
         named = weights @ chosen
-        # A species that the model hardly hears has its best F1 where it is named everywhere.
+        # A species that the model hardly detects has its best F1 where it is named everywhere.
         f1 = 2 * hits / (named + positives.sum()) * (hits >= MIN_PRECISION * named)
         if f1.any():
             best = _middle_of_best(_smoothed(f1))
