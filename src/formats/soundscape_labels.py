@@ -11,7 +11,7 @@ import numpy as np
 from ..common.logging import log
 from ..common.metrics import as_matrix
 from ..common.recordings import ROW_S, Row, Soundscape
-from ..common.species import Species, from_label, match
+from ..common.species import Species, described_misses, from_label, match
 from ..errors import UserError, some
 from ..media.audio import find_audio
 from . import birdclef, cornell, raven
@@ -84,7 +84,8 @@ class LabelledAudio:
                 "Label with its codes, or with scientific or common names."
             )
         if unknown := [name for name in names if name not in codes]:
-            log.warning(f"labels that are not among the species, and count as no bird: {some(unknown)}")
+            misses = described_misses([from_label(name) for name in unknown], species)
+            log.warning(f"labels that are not among the species, and count as no bird: {misses}")
         rows = [{codes[name] for name in labels[row_id] if name in codes} for row_id in row_ids]
         return as_matrix(rows, [each.code for each in species])
 

@@ -127,7 +127,7 @@ class Decoder:
             yield samples.reshape(-1, pcm.channels).T, pcm.rate_hz, first
 
     def _read_coded(self, file: BinaryIO) -> Generator[Block, None, None]:
-        with open_container(file, self.path.suffix) as container:
+        with open_container(file) as container:
             if not container.streams.audio:
                 raise UnreadableAudio("it has no sound track")
             self.stated_s = max(container.duration or 0, 0) / av.time_base
@@ -152,7 +152,7 @@ class Decoder:
         return None if opening is None else chain([opening], blocks)
 
     def _seek_flac(self, first: int) -> Iterator[Block]:
-        with open_file(self.path) as file, open_container(file, self.path.suffix) as container:
+        with open_file(self.path) as file, open_container(file) as container:
             try:
                 container.seek(first, stream=container.streams.audio[0])
             except av.FFmpegError:

@@ -1,5 +1,6 @@
 """Open a user's audio file, and tell a file that is damaged from one that the system failed to read."""
 
+import errno
 import re
 import stat
 from collections.abc import Iterator
@@ -47,28 +48,27 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
         with file:
             yield file
     except OSError as error:
+        if error.errno == errno.EINVAL:  # a seek to where no file can reach
+            raise UnreadableAudio("it is too damaged to read") from None
         raise ReadFailure(f"reading it failed ({error.strerror or error})") from None
 
 
 @contextmanager
-def open_container(file: BinaryIO, suffix: str) -> Iterator[av.container.InputContainer]:
+def open_container(file: BinaryIO) -> Iterator[av.container.InputContainer]:
     """FFmpeg's view of a file from `open_file`."""
     # Left alone, FFmpeg searches 32 packets for a surround stream in disguise.
     options = {"format_whitelist": CONTAINERS, "max_size": str(WAV_PACKET_BYTES), "max_probe_packets": "1"}
     if (layout := read_layout(file)) and layout.uncounted > 0:
         options["ignore_length"] = "1"
     file.seek(0)
-    watched = _WatchedFile(file, suffix)
     try:
-        try:
-            container = av.open(watched, "r", container_options=options, **OPEN_OPTIONS)
-        except av.FFmpegError:
-            raise UnreadableAudio("it is not audio, or too damaged to open") from None
-        with container:
-            yield container
-    finally:
-        if watched.failure:
-            raise watched.failure
+        # Through a file object, a read error stays an OSError of Python's, apart from FFmpeg's errors about damage.
+        # It must be the built-in one: Ctrl-C would be lost inside a `read` that is written in Python.
+        container = av.open(file, "r", container_options=options, **OPEN_OPTIONS)
+    except av.FFmpegError:
+        raise UnreadableAudio("it is not audio, or too damaged to open") from None
+    with container:
+        yield container
 
 
 def looks_like_audio(path: Path) -> bool:
@@ -87,7 +87,7 @@ def stated_seconds(path: Path) -> float:
         with open_file(path) as file:
             if (layout := read_layout(file)) and layout.pcm:
                 return layout.size // layout.pcm.frame_bytes / layout.pcm.rate_hz
-            with open_container(file, path.suffix) as container:
+            with open_container(file) as container:
                 return max(container.duration or 0, 0) / av.time_base
     except UnreadableAudio:
         return 0.0
@@ -110,28 +110,3 @@ def length_is_a_guess(file: BinaryIO, container_name: str) -> bool:
     file.seek(0)
     head = file.read(1 << 16)
     return b"Xing" not in head and b"Info" not in head
-
-
-class _WatchedFile:
-    """Keeps a read error, which FFmpeg would take for damage or for the file's end."""
-
-    def __init__(self, file: BinaryIO, suffix: str) -> None:
-        self._file = file
-        self.name = f"audio{suffix}" if suffix.isascii() else "audio"  # a hint of the format
-        self.failure: OSError | None = None
-
-    def read(self, size: int) -> bytes:
-        try:
-            return b"" if self.failure else self._file.read(size)
-        except OSError as error:
-            self.failure = error
-            return b""
-
-    def seek(self, offset: int, whence: int) -> int:
-        try:
-            return self._file.seek(offset, whence)
-        except (OSError, ValueError):  # a damaged index points anywhere
-            return -1
-
-    def tell(self) -> int:
-        return self._file.tell()

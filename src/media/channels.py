@@ -8,6 +8,10 @@ USUAL_PEAK = 100  # float recorders pass full scale, but not by 40 dB
 MAX_SAMPLE = 1e10  # some programs write floats on the scale of 32-bit integers
 MAX_PEAK_OVER_MEDIAN = 1e5
 MIN_POWER_OF_MEAN = 0.3  # of the loudest channel's. Unrelated channels of one level give 0.5, a dead one 0.25
+MIN_TREBLE_OF_MEAN = 0.05  # of the dullest channel's
+DEAD_TREBLE = 1e-3  # of the loudest channel's
+TREBLE_STRIDE = 31
+MIN_CALL_CONTRAST = 7  # noise reaches about 4
 FRAME_S = 1 / 64
 FRAMES_PER_CELL = 4
 BAND_HZ = 320  # the first band holds hum and most of the wind
@@ -48,11 +52,20 @@ def to_mono(channels: np.ndarray, rate_hz: int = 32_000) -> np.ndarray:
     """(channels, samples) to (samples,): the mean or, where the channels are unlike, the one with the birds."""
     if len(channels) == 1 or channels.shape[1] < 2:
         return channels[0]
-    mean = channels.mean(axis=0)
+    mean = channels.sum(axis=0)
+    mean /= len(channels)
     powers = np.array([_power(channel) for channel in channels])
-    if _power(mean) >= MIN_POWER_OF_MEAN * powers.max() and not _treble_cancels(channels):
+    steps = channels[:, 1::TREBLE_STRIDE] - channels[:, :-1:TREBLE_STRIDE]  # hum and wind hardly show in these
+    trebles = steps.var(axis=1)
+    # One microphone may be wired the other way round, under a hum that both share.
+    cancels = steps.mean(axis=0).var() < MIN_TREBLE_OF_MEAN * trebles.min()
+    if _power(mean) >= MIN_POWER_OF_MEAN * powers.max() and not cancels:
         return mean
-    return channels[_with_the_birds(channels, int(powers.argmax()), rate_hz)]
+    loudest = int(channels.var(axis=1).argmax())  # to the last digit, as an inverted pair is nearly a tie
+    hisses = trebles[loudest] > powers[loudest]
+    if not hisses and np.delete(trebles, loudest).max() <= DEAD_TREBLE * trebles[loudest]:
+        return channels[loudest]
+    return channels[_with_the_birds(channels, loudest, rate_hz)]
 
 
 def _power(samples: np.ndarray) -> float:
@@ -62,12 +75,6 @@ def _power(samples: np.ndarray) -> float:
     return square - offset**2 if offset**2 < square / 2 else float(samples.var())
 
 
-def _treble_cancels(channels: np.ndarray) -> bool:
-    """One microphone is wired the other way round, and a hum that both share hides that."""
-    steps = channels[:, 1::31] - channels[:, :-1:31]
-    return bool(steps.mean(axis=0).var() < 0.05 * steps.var(axis=1).min())
-
-
 def _with_the_birds(channels: np.ndarray, loudest: int, rate_hz: int) -> int:
     """The loudest, unless another has clearly more calls, or more sound above the rumble and no fewer calls."""
     frame = round(FRAME_S * rate_hz)
@@ -75,23 +82,24 @@ def _with_the_birds(channels: np.ndarray, loudest: int, rate_hz: int) -> int:
         return loudest
     powers = np.stack([_band_powers(channel, frame, rate_hz) for channel in channels])
     calls = np.array([_call_contrast(each[:, FIRST_SONG_BAND:]) for each in powers])
-    above_rumble = powers[:, :, 1:].sum(axis=(1, 2))
-    clearer = (calls > 4 * calls[loudest]) & (calls > 10)
-    fuller = (above_rumble > 2 * above_rumble[loudest]) & (2 * calls > calls[loudest])
-    if clearer.any():
+    has_calls = calls[loudest] > MIN_CALL_CONTRAST
+    if calls.max() > max(MIN_CALL_CONTRAST, (4 if has_calls else 1.5) * calls[loudest]):
         return int(calls.argmax())
-    return int((above_rumble * fuller).argmax()) if fuller.any() else loudest
+    above_rumble = powers[:, :, 1 if has_calls else FIRST_SONG_BAND :].sum(axis=(1, 2))
+    fuller = (above_rumble > 2 * above_rumble[loudest]) & (2 * calls > calls[loudest])
+    return int(np.where(fuller, above_rumble, 0).argmax()) if fuller.any() else loudest
 
 
 def _band_powers(samples: np.ndarray, frame: int, rate_hz: int) -> np.ndarray:
-    """(cells of time, bands)."""
+    """(cells of time, bands). From every other frame and, at high rates, every other sample: it runs on each block."""
     cells = len(samples) // (frame * FRAMES_PER_CELL)
-    frames = samples[: cells * FRAMES_PER_CELL * frame].reshape(cells, FRAMES_PER_CELL, frame)
-    spectra = np.fft.rfft(frames * np.hanning(frame).astype(np.float32))
+    step = 2 if rate_hz >= 44_100 else 1
+    frames = samples[: cells * FRAMES_PER_CELL * frame].reshape(cells, FRAMES_PER_CELL, frame)[:, ::2, ::step]
+    spectra = np.fft.rfft(frames * np.hanning(frames.shape[2]))
     bins = round(BAND_HZ * FRAME_S)
-    bands = min(TOP_HZ, rate_hz // 2) // BAND_HZ
-    powers = np.abs(spectra[:, :, : bands * bins]).astype(np.float64) ** 2
-    return powers.reshape(cells, FRAMES_PER_CELL, bands, bins).sum(axis=(1, 3))
+    bands = min(TOP_HZ, rate_hz // step // 2) // BAND_HZ
+    parts = spectra.view(np.float64)[:, :, : 2 * bands * bins].reshape(cells, -1, bands, 2 * bins)
+    return np.einsum("cfbp,cfbp->cb", parts, parts)
 
 
 def _call_contrast(powers: np.ndarray) -> float:

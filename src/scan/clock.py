@@ -201,7 +201,7 @@ def _read_header(path: Path) -> tuple[dict[bytes, bytes], dict[str, str]]:
         if layout := read_layout(file):
             chunks = layout.metadata
         if b"Recorded at" not in chunks.get(b"LIST", b""):
-            with open_container(file, path.suffix) as container:
+            with open_container(file) as container:
                 tags = [*(track.metadata for track in container.streams.audio[:1]), container.metadata]
                 return chunks, {name.lower(): text for each in tags for name, text in each.items()}
     return chunks, {}

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import struct
+import sys
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from helpers import tone, write, write_sound
 
 from fieldmark.media import audio_cache
 from fieldmark.media.audio import Decoder, ReadFailure, UnreadableAudio, looks_like_audio, regular_starts, windows
+from fieldmark.media.audio_file import open_container, open_file
 from fieldmark.media.dead_microphone import dead_message, dead_windows
 from fieldmark.media.triggered import elapsed_s, file_s, gaps_from_bytes, read_gaps
 
@@ -181,6 +183,18 @@ def test_a_read_error_is_not_damage(name, share, monkeypatch):
     monkeypatch.setattr(Path, "open", lambda *_: Failing(content))
     with pytest.raises(ReadFailure, match="Input/output error"):
         decoded(name)
+
+
+def test_no_python_code_runs_inside_ffmpeg_where_it_would_swallow_ctrl_c():
+    called = []
+    with open_file(write_sound("a.flac", noise(0.1, 10 * RATE_HZ))) as file, open_container(file) as container:
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+        try:
+            packets = list(container.demux())
+        finally:
+            sys.setprofile(None)
+    assert len(packets) > 10
+    assert "read" not in called
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="this system has no named pipes")
