@@ -9,30 +9,47 @@ from typer import Argument, Option
 from . import options as shared
 
 if TYPE_CHECKING:
-    from ..scan.tables import TableOptions
+    from ..scan.options import TableOptions
 
 Scan = Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")]
 MinScore = Annotated[float | None, Option(help="The least score of a detection. Default: the model's own.")]
 Thresholds = Annotated[Path | None, Option(metavar="FILE", help="A threshold for each species, as review writes.")]
-Merge = Annotated[bool, Option("--merge", help="Join a species' adjacent windows into one detection.")]
+Merge = Annotated[
+    bool | None, Option("--merge/--no-merge", help="Join a species' adjacent windows into one detection.")
+]
 Sites = Annotated[Path | None, Option(metavar="FILE", help="A table of folder, site and time_zone.")]
 Formats = Annotated[
     list[str] | None,
     Option("--format", metavar="NAME", help="raven, audacity, birdnet, kaleidoscope, occupancy or all. Repeatable."),
 ]
+Forget = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Drop a remembered option: min-score, thresholds, species, merge, sites or all."),
+]
 
 
 def scan(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Recordings, or folders of them.")],
-    model: Annotated[list[Path], Option(metavar="RUN", help="An export, a run or BirdNET's .tflite.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where results go. A scan that is there is continued.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where results go. A scan that is there is resumed.")],
+    model: Annotated[
+        list[Path] | None,
+        Option(metavar="NAME", help="A model's name or path. Default: the scan's own, or else birdnet-3."),
+    ] = None,
     min_score: MinScore = None,
     thresholds: Thresholds = None,
     species: shared.SpeciesList = None,
-    merge: Merge = False,
+    merge: Merge = None,
     sites: Sites = None,
     formats: Formats = None,
-    overlap: Annotated[float, Option(help="The seconds that a window shares with the next.")] = 0.0,
+    forget: Forget = None,
+    overlap: Annotated[float | None, Option(help="The seconds that a window shares with the next. Default: 0.")] = None,
+    channel: Annotated[int | None, Option(min=1, help="Scan only this channel, counted from 1.")] = None,
+    embeddings: Annotated[
+        bool | None, Option(help="Kept by default, for adapt and search. Given, it adds them to files without.")
+    ] = None,
+    only_these: Annotated[
+        bool, Option("--only-these", help="Leave earlier folders and cards out of the tables. Their scores are kept.")
+    ] = False,
     shard: Annotated[str | None, Option(metavar="I/N", help="Scan only the I-th of N parts of the files.")] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, help="Default: one for each core.")] = None,
     device: shared.OnDevice = "auto",
@@ -41,9 +58,19 @@ def scan(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
     from ..scan.job import scan_audio
 
-    options = _options(min_score, thresholds, species, merge, sites, formats)
+    options = _options(min_score, thresholds, species, merge, sites, formats, forget)
     scan_audio(
-        sources, shared.only(model), out, options, overlap_s=overlap, shard=shard, threads=threads, device=device
+        sources,
+        shared.only(model) if model else None,
+        out,
+        options,
+        overlap_s=overlap,
+        channel=channel,
+        embeddings=embeddings,
+        only_these=only_these,
+        shard=shard,
+        threads=threads,
+        device=device,
     )
 
 
@@ -52,14 +79,16 @@ def tables(
     min_score: MinScore = None,
     thresholds: Thresholds = None,
     species: shared.SpeciesList = None,
-    merge: Merge = False,
+    merge: Merge = None,
     sites: Sites = None,
     formats: Formats = None,
+    forget: Forget = None,
+    unadapt: Annotated[bool, Option("--unadapt", help="Go back from an adapted model's scores to its base's.")] = False,
 ) -> None:
     """Write a scan's tables again, without its audio."""
     from ..scan.tables import rebuild_tables
 
-    rebuild_tables(scan, _options(min_score, thresholds, species, merge, sites, formats))
+    rebuild_tables(scan, _options(min_score, thresholds, species, merge, sites, formats, forget), unadapt=unadapt)
 
 
 def merge(
@@ -68,14 +97,15 @@ def merge(
     min_score: MinScore = None,
     thresholds: Thresholds = None,
     species: shared.SpeciesList = None,
-    merge: Merge = False,
+    merge: Merge = None,
     sites: Sites = None,
     formats: Formats = None,
+    forget: Forget = None,
 ) -> None:
     """Join the shards of a scan."""
     from ..scan.shards import merge_shards
 
-    merge_shards(shards, out, _options(min_score, thresholds, species, merge, sites, formats))
+    merge_shards(shards, out, _options(min_score, thresholds, species, merge, sites, formats, forget))
 
 
 def report(
@@ -106,11 +136,12 @@ def _options(
     min_score: float | None,
     thresholds: Path | None,
     species: Path | None,
-    merge: bool,
+    merge: bool | None,
     sites: Path | None,
     formats: list[str] | None,
+    forget: list[str] | None,
 ) -> "TableOptions":
-    from ..scan.tables import TableOptions
+    from ..scan.options import TableOptions
 
     return TableOptions(
         min_score=min_score,
@@ -119,6 +150,7 @@ def _options(
         merge=merge,
         sites=sites,
         formats=formats or (),
+        forget=forget or (),
     )
 
 

@@ -1,53 +1,67 @@
 """Find users' files in folders, and name them as the result tables do."""
 
 import os
+import stat
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import UserError, some
 from .logging import log
 
 HIDDEN_FOLDERS = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information")
-RESULT_MARK = ".fieldmark-result"  # the clips and pictures in such a folder are ours, and no input
+RESULT_MARK = ".fieldmark-result"  # the clips and images in such a folder are ours, and no input
 MAX_FILES = 5_000_000
+
+
+@dataclass
+class Listing:
+    """The files asked for, those with other endings, and the links and folders that cannot be reached."""
+
+    files: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+    unreachable: set[Path] = field(default_factory=set)
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """Files at any depth, in a fixed order, without hidden files and folders."""
-    found = list[Path]()
-    visited = set[str]()
-    for parent, folders, names in os.walk(folder, onerror=_warn, followlinks=True):
-        real = os.path.realpath(parent)
-        # The first is a link back to a folder above.
-        if real in visited or (visited and RESULT_MARK in names):
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(HIDDEN_FOLDERS))
-        found += [
-            Path(parent, name) for name in sorted(names) if not name.startswith(".") and name.lower().endswith(suffixes)
-        ]
-        if len(found) > MAX_FILES:
-            raise UserError(f"{folder} holds more than {MAX_FILES:,} files, the limit. Take a part at a time.")
-    return found
+    return _walk([folder], suffixes).files
 
 
-def name_files(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: str) -> tuple[Path, dict[str, Path]]:
-    """The common folder of `sources`, and their files by their path from it, in the order of those names."""
+def list_sources(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: str) -> tuple[list[Path], Listing]:
+    """`sources` in full, and the files that they are or hold."""
     paths = [Path(os.path.normpath(Path(source).expanduser().absolute())) for source in sources]
     if not paths:
         raise UserError(f"Name at least one file or folder of {what}.")
     if missing := [source for source, path in zip(sources, paths, strict=True) if not path.exists()]:
         raise UserError(f"There is no file or folder {some(missing)}.")
+    listing = _walk([path for path in paths if path.is_dir()], suffixes)
+    named = [path for path in paths if not path.is_dir() and not path.name.startswith("._")]
+    if named:
+        listing.files = list(dict.fromkeys(listing.files + named))
+    if not listing.files:
+        others = f" To take files with other endings, name them: {some(listing.others, 3)}" if listing.others else ""
+        raise UserError(f"There are no {what} in {some(sources)}. Looked for: {' '.join(suffixes)}{others}")
+    return paths, listing
+
+
+def common_folder(paths: Sequence[Path]) -> Path:
     try:
-        root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
+        return Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
     except ValueError:
         raise UserError("These paths are on different drives. Take one drive at a time.") from None
-    files = [file for path in paths for file in (find_files(path, suffixes) if path.is_dir() else [path])]
-    named = {printable(file.relative_to(root).as_posix()): file for file in files if not file.name.startswith("._")}
-    if not named:
-        raise UserError(f"There are no {what} in {some(sources)}. Looked for: {' '.join(suffixes)}")
-    return root, dict(sorted(named.items()))
+
+
+def name_files(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: str) -> tuple[Path, dict[str, Path]]:
+    """The common folder of `sources`, and their files by their path from it, in the order of those names."""
+    paths, listing = list_sources(sources, suffixes, what)
+    root = common_folder(paths)
+    return root, dict(sorted((name_from(root, file), file) for file in listing.files))
+
+
+def name_from(folder: Path, file: Path) -> str:
+    return printable("/".join(file.parts[len(folder.parts) :]))
 
 
 def mark_as_result(folder: Path) -> None:
@@ -63,6 +77,58 @@ def printable(name: str | Path) -> str:
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
-def _warn(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
-        log.warning(f"the folder {error.filename} cannot be read ({error.strerror}), and is left out")
+def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
+    """Each folder once. Links wait until all real folders are done, so that none takes over a folder's name."""
+    listing = Listing()
+    visited = set[str]()
+    folders = deque(sorted(tops, key=Path.is_symlink))
+    while folders:
+        folder = folders.popleft()
+        if (real := os.path.realpath(folder)) in visited:
+            continue
+        entries = _entries(folder, listing)
+        if folder not in tops and any(entry.name == RESULT_MARK for entry in entries):
+            continue
+        visited.add(real)
+        inner = []
+        for entry in entries:
+            path = folder / entry.name
+            kind = _kind(entry)
+            if kind == "unreachable":
+                listing.unreachable.add(path)
+            if kind == "folder":
+                if not entry.name.startswith(HIDDEN_FOLDERS):
+                    (folders if entry.is_symlink() else inner).append(path)
+            elif entry.name.startswith("."):
+                continue
+            elif not entry.name.lower().endswith(suffixes):
+                if kind == "file":
+                    listing.others.append(path)
+            elif kind == "special":
+                log.warning(f"{printable(path)} is a pipe or a device, not a file, and is left out")
+            else:
+                listing.files.append(path)
+        folders.extendleft(reversed(inner))
+        if len(listing.files) > MAX_FILES:
+            raise UserError(f"{some(tops)} holds more than {MAX_FILES:,} files, the limit. Take a part at a time.")
+    return listing
+
+
+def _entries(folder: Path, listing: Listing) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
+    except OSError as error:
+        listing.unreachable.add(folder)
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            log.warning(f"the folder {error.filename} cannot be read ({error.strerror}), and is left out")
+        return []
+
+
+def _kind(entry: os.DirEntry[str]) -> str:
+    try:
+        if entry.is_file():
+            return "file"
+        return "folder" if stat.S_ISDIR(entry.stat().st_mode) else "special"
+    except OSError:
+        return "unreachable"

@@ -8,7 +8,9 @@ import numpy as np
 from .species import Species, match
 
 TOUCHING_S = 1e-3  # windows that share less than this only touch
-FLOOR = 0.01  # lower scores are not kept
+FLOOR = 0.01  # lower scores are seldom of use as detections
+FAINT_FLOOR = 0.001  # but a scan keeps them down to here, as an adapted model builds on them
+MAX_SPARSE_SPECIES = 256  # in one window, so that the size of a scan does not grow with the model's classes
 SPARSE = np.dtype([("window", "<u4"), ("species", "<u2"), ("score", "<f4")])
 
 
@@ -91,7 +93,15 @@ def blend(parts: Sequence[Scores], species: Sequence[Species], weights: Sequence
     return replace(first, species=tuple(species), values=total / np.where(votes > 0, votes, 1))
 
 
-def sparse(probabilities: np.ndarray, first_window: int) -> np.ndarray:
-    """The scores (windows, species) from the floor up, in the order of window, then species."""
-    windows, species = np.nonzero(probabilities >= FLOOR)
-    return np.rec.fromarrays([windows + first_window, species, probabilities[windows, species]], dtype=SPARSE)
+def sparse(probabilities: np.ndarray, first_window: int, floor: float = FLOOR) -> np.ndarray:
+    """Each window's best scores (windows, species) from the floor up, in the order of window, then species."""
+    kept = probabilities >= floor
+    for window in np.flatnonzero(np.count_nonzero(kept, axis=1) > MAX_SPARSE_SPECIES):
+        best_first = np.argpartition(-probabilities[window], MAX_SPARSE_SPECIES)
+        kept[window, best_first[MAX_SPARSE_SPECIES:]] = False
+    windows, species = np.divmod(np.flatnonzero(kept), kept.shape[1])
+    scores = np.zeros(len(windows), SPARSE)
+    scores["window"] = windows + first_window
+    scores["species"] = species
+    scores["score"] = probabilities[windows, species]
+    return scores

@@ -8,30 +8,34 @@ import soundfile
 import soxr
 
 from ..media.audio import Decoder, UnreadableAudio, padded, to_mono, windows
-from ..scan.store import ScannedFile, probe, stamp
+from ..media.clips import native_name
+from ..scan.identity import is_at
+from ..scan.records import ScannedFile
 
 RATE_HZ = 32_000
 EXACT_SEEKS = ("WAV", "WAVEX", "RF64", "W64", "AIFF", "FLAC")
 
 
-def excerpts(file: ScannedFile, starts_s: Iterable[float], seconds: float) -> dict[float, np.ndarray]:
+def excerpts(
+    file: ScannedFile, starts_s: Iterable[float], seconds: float, channel: int | None
+) -> dict[float, np.ndarray]:
     """By their start, each at full volume. Raises UnreadableAudio if the file is no longer the one scanned."""
-    if stamp(file.path)[0] != file.size or probe(file.path) != file.probe:
+    if not is_at(file, file.path):
         raise UnreadableAudio("it has changed or moved since the scan")
     starts_s = sorted(set(starts_s))
     length = round(seconds * RATE_HZ)
     cut = []
-    if file.status == "ok":  # only a whole file's header can be trusted for seeking
+    if file.status == "ok" and not channel:  # only a whole file's header can be trusted for seeking
         with suppress(soundfile.SoundFileError):
             cut = list(_by_seeking(file, starts_s, seconds))
     if not cut:
         starts = [round(start_s * RATE_HZ) for start_s in starts_s]
-        cut = [samples for _, samples in windows(Decoder(file.path, RATE_HZ), starts, length, RATE_HZ)]
+        cut = [samples for _, samples in windows(Decoder(file.path, RATE_HZ, channel=channel), starts, length, RATE_HZ)]
     return {start_s: _loud(padded(samples[:length], length)) for start_s, samples in zip(starts_s, cut, strict=False)}
 
 
 def _by_seeking(file: ScannedFile, starts_s: Iterable[float], seconds: float) -> Iterator[np.ndarray]:
-    with file.path.open("rb") as opened, soundfile.SoundFile(opened) as sound:
+    with soundfile.SoundFile(native_name(file.path)) as sound:
         for start_s in (
             starts_s if sound.format in EXACT_SEEKS and abs(len(sound) / sound.samplerate - file.seconds) < 1 else ()
         ):

@@ -1,16 +1,16 @@
 """The `review` job: a listener's verdicts to a threshold for each species, and to clips to train on."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 from ..common.file_search import RESULT_MARK
 from ..common.logging import log, progress
-from ..common.species import Species, match
+from ..common.species import from_label, match
 from ..common.storage import check_folder_free, replacing_folder, write_json
 from ..common.window_scores import FLOOR
 from ..errors import UserError, some
@@ -18,8 +18,11 @@ from ..formats import clip_folders
 from ..formats.competition import is_test_audio
 from ..formats.tables import write_table
 from ..media.audio import UnreadableAudio
+from ..media.clips import write_clip
 from ..scan.findings import Findings
-from ..scan.store import ScannedFile, Selection, open_store
+from ..scan.records import ScannedFile
+from ..scan.settings import Selection
+from ..scan.store import open_store
 from ..scan.thresholds import NEVER
 from . import calibration
 from .excerpts import RATE_HZ, excerpts
@@ -27,6 +30,13 @@ from .verdicts import Claim, read_verdicts
 
 THRESHOLDS = "thresholds.csv"
 MIN_VERDICTS = 5
+RELEASED_FILES = (
+    RESULT_MARK,
+    THRESHOLDS,
+    clip_folders.REVIEW_TABLE,
+    clip_folders.REVIEW_MANIFEST,
+    re.compile(r"(right|wrong)/reviewed_\d{6,}\.flac"),
+)
 THRESHOLD_COLUMNS = ("species_code", "threshold", "estimated_precision", "right", "wrong", "common_name", "note")
 
 
@@ -55,11 +65,11 @@ def review_verdicts(
         raise UserError(f"Writing {out} would replace {inside[0]}. Choose another --out.")
     verdicts = read_verdicts(sources)
     with open_store(Path(scan)) as store:
-        findings = Findings(store, replace(store.read_settings(), selection=Selection()))
+        findings = Findings(store, replace(store.read_settings(), selection=Selection()), judged=False)
         judged = _in_scan(verdicts, findings)
         if not judged:
             raise UserError(f"{some(sources)} holds no verdict on a file and species of the scan in {scan}.")
-        with replacing_folder(out, ours=("right", "wrong")) as draft:
+        with replacing_folder(out, RELEASED_FILES, manifest=clip_folders.REVIEW_MANIFEST) as draft:
             (draft / RESULT_MARK).touch()
             every = [each for of_file in judged.values() for each in of_file]
             write_table(draft / THRESHOLDS, THRESHOLD_COLUMNS, _thresholds(every, findings, wanted_precision))
@@ -79,14 +89,14 @@ def review_verdicts(
 def _in_scan(verdicts: Mapping[Claim, bool], findings: Findings) -> dict[str, list[Judged]]:
     """Scores come from the scan, so verdicts also serve a later scan of the same files with another model."""
     codes = sorted({claim.code for claim in verdicts})
-    columns = dict(zip(codes, match([Species(code) for code in codes], findings.species), strict=True))
+    columns = dict(zip(codes, match([from_label(code) for code in codes], findings.species), strict=True))
     claims = defaultdict(list)
     judged = defaultdict(list)
     unknown = set()
     for claim in verdicts:
         claims[claim.file].append(claim)
     by_last_part = defaultdict(list)
-    for name in findings.store.names():
+    for name in (file.name for file in findings.files):
         by_last_part[name.rpartition("/")[2]].append(name)
     for name in sorted(claims):
         if (file := findings.store.find(name) or _under_another_root(name, findings, by_last_part)) is None:
@@ -117,7 +127,7 @@ def _under_another_root(name: str, findings: Findings, by_last_part: Mapping[str
 
 def _thresholds(judged: Sequence[Judged], findings: Findings, wanted: float) -> Iterator[tuple[object, ...]]:
     counts = np.zeros((len(findings.species), calibration.STEPS), np.int32)
-    for file in findings.store.files():
+    for file in findings.files:
         windows = findings.windows(file)
         np.add.at(counts, (windows["species"], calibration.step_of(windows["score"])), 1)
     by_column = defaultdict(list)
@@ -155,7 +165,9 @@ def _write_clips(
         file = findings.store.find(name)
         assert isinstance(file, ScannedFile)
         try:
-            cut = excerpts(file, (each.start_s for each in judged[name]), findings.model.window_s)
+            cut = excerpts(
+                file, (each.start_s for each in judged[name]), findings.model.window_s, findings.settings.channel
+            )
         except UnreadableAudio as error:
             log.warning(f"{name}: {error}; it gives no clips")
             continue
@@ -166,8 +178,7 @@ def _write_clips(
             species = findings.species[each.column]
             clip = f"{verdict}/reviewed_{number:06d}.flac"
             (folder / verdict).mkdir(exist_ok=True)
-            with (folder / clip).open("wb") as sound:
-                soundfile.write(sound, cut[each.start_s], RATE_HZ, format="FLAC")
+            write_clip(folder / clip, cut[each.start_s], RATE_HZ)
             yield clip, species.code, species.scientific_name, species.common_name, verdict, name, each.start_s
     if from_tests:
         log.warning(f"{some(from_tests, 3)}: test soundscapes. Training on their clips spoils every score on them.")

@@ -1,5 +1,6 @@
 """The `report` job: a page that shows a scan, and lets a listener judge a sample of it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -8,7 +9,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import soundfile
 from jinja2 import Environment
 from matplotlib.image import imsave
 
@@ -17,11 +17,13 @@ from ..common.logging import log, progress
 from ..common.storage import digest, replacing_folder, write_text
 from ..errors import UserError, some
 from ..media.audio import UnreadableAudio
+from ..media.clips import write_clip
 from ..media.sonogram import RANGE_DB, TOP_HZ, sonogram
 from ..scan.findings import Findings
+from ..scan.occupancy import without_gaps
+from ..scan.options import check_min_score
 from ..scan.store import open_store
-from ..scan.tables import check_min_score, warn_if_unfinished
-from ..scan.writers import without_gaps
+from ..scan.tables import warn_if_unfinished
 from .excerpts import RATE_HZ, excerpts
 from .tally import Sampled, Tally
 from .verdicts import VERDICTS_FORMAT
@@ -35,7 +37,7 @@ def write_report(scan: Path | str, *, per_species: int = 20, min_score: float | 
     """Write `scan`/report, by the options of the scan's latest tables. Returns the page."""
     folder = Path(scan) / FOLDER
     check_min_score(min_score)
-    with open_store(Path(scan)) as store:
+    with open_store(Path(scan), exclusive=True) as store:
         if folder.exists() and not (folder / RESULT_MARK).exists():
             raise UserError(f"{folder} is no report of ours. Move it away.")
         settings = store.read_settings()
@@ -48,7 +50,9 @@ def write_report(scan: Path | str, *, per_species: int = 20, min_score: float | 
         for found in progress(findings, what="Counting", unit="file"):
             tally.add(found)
         sample = tally.sample()
-        with replacing_folder(folder, ours=(PAGE, CLIPS)) as draft:
+        with replacing_folder(
+            folder, (RESULT_MARK, PAGE, re.compile(rf"{CLIPS}/\d+\.(mp3|jpg)")), manifest=PAGE
+        ) as draft:
             (draft / RESULT_MARK).touch()
             clips = _write_clips(findings, sample, draft / CLIPS)
             page = Environment(autoescape=True).from_string(_part("html"))
@@ -75,14 +79,13 @@ def _write_clips(
     for name in progress(sorted(wanted), what="Cutting clips", unit="file"):
         try:
             file = findings.store.find(name)
-            cut = excerpts(file, wanted[name], findings.model.window_s) if file else {}
+            cut = excerpts(file, wanted[name], findings.model.window_s, findings.settings.channel) if file else {}
         except UnreadableAudio:
             lost.append(name)
             continue
         for start_s, samples in cut.items():
             number = numbers[name, start_s] = len(numbers)
-            with (folder / f"{number}.mp3").open("wb") as sound:
-                soundfile.write(sound, samples, RATE_HZ, format="MP3")
+            write_clip(folder / f"{number}.mp3", samples, RATE_HZ)
             imsave(folder / f"{number}.jpg", sonogram(samples, RATE_HZ)[0], 0, RANGE_DB, "magma", origin="lower")
     if lost:
         log.warning(

@@ -8,11 +8,12 @@ from ..common.logging import log
 from ..common.species import folded
 from ..common.storage import Format
 from ..errors import some
-from ..formats.tables import read_table
+from ..formats.tables import read_chunks
 
 WORDS = dict.fromkeys(("right", "yes", "y", "true", "1", "correct"), True) | dict.fromkeys(
     ("wrong", "no", "n", "false", "0", "incorrect"), False
 )
+COLUMNS = ("file", "start_s", "end_s", "species_code", "verdict")
 VERDICTS_FORMAT = Format("verdicts")
 
 
@@ -30,14 +31,13 @@ def read_verdicts(paths: Iterable[Path]) -> dict[Claim, bool]:
     """Rows without a verdict are passed over. Claims on which two rows disagree are left out, with a warning."""
     verdicts: dict[Claim, bool] = {}
     disputed = set()
-    for path in paths:
-        table = read_table(path, "file", "start_s", "end_s", "species_code", "verdict")
+    for table in (
+        table for path in paths for table in read_chunks(path, *COLUMNS, keep=["format_version"], only_filled="verdict")
+    ):
         versions = (int(table.number(row, cell or "1")) for row, cell in enumerate(table.optional("format_version")))
-        table = VERDICTS_FORMAT.migrated(path, max(versions, default=1), table)
+        table = VERDICTS_FORMAT.migrated(table.path, max(versions, default=1), table)
         columns = [table.filled(name) for name in ("file", "start_s", "end_s", "species_code")]
         for row, (word, file, start, end, code) in enumerate(zip(table.optional("verdict"), *columns, strict=True)):
-            if not word:
-                continue
             if folded(word) not in WORDS:
                 raise table.error(row, f"the verdict '{word}' is neither right nor wrong; leave it empty if unsure")
             claim = Claim(file, table.number(row, start), table.number(row, end), code)

@@ -1,6 +1,7 @@
 """From an archive of recordings to tables of detections."""
 
 from .job import scan_audio
-from .tables import TableOptions
+from .options import TableOptions
+from .result import ScanResult
 
-__all__ = ["TableOptions", "scan_audio"]
+__all__ = ["ScanResult", "TableOptions", "scan_audio"]

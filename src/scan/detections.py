@@ -2,40 +2,57 @@
 
 import numpy as np
 
-DETECTION = np.dtype([("start_s", "f8"), ("end_s", "f8"), ("species", "u2"), ("score", "f8")])
-DECIMALS = 4  # scores are rounded before they are cut, so that a table and its threshold agree
+from ..common.window_scores import SPARSE
+
+DETECTION = np.dtype([("start_s", "f8"), ("end_s", "f8"), ("species", "u2"), ("score", "f8"), ("right", "?")])
+DECIMALS = 4  # scores are rounded before a threshold is applied, so that a table and its threshold agree
 
 
 def smoothed(scores: np.ndarray, windows: int, weight: float, reach: int) -> np.ndarray:
-    """Each score mixed with those `reach` windows to either side, as `postprocess.in_context` does for all."""
-    values = scores["score"].astype(float)
-    window = scores["window"].astype(np.int64)
+    """Each score mixed with those `reach` windows to either side, as `postprocess.in_context` does for all.
+
+    A window with no score of its own gets one from its neighbours.
+    """
     if not weight or not len(scores):
-        return values
-    keys = window << 16 | scores["species"]
-    total = np.zeros(len(keys))
-    neighbours = np.zeros(len(keys))
-    for step in (-reach, reach):
+        return scores
+    stored = scores["window"].astype(np.int64) << 16 | scores["species"]
+    keys = np.unique(np.concatenate([stored - (reach << 16), stored, stored + (reach << 16)]))
+    keys = keys[(keys >= 0) & (keys >> 16 < windows)]
+    window = keys >> 16
+
+    def values_at(step: int) -> np.ndarray:
         wanted = keys + (step << 16)
-        at = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
-        total += values[at] * (keys[at] == wanted)
-        neighbours += (window + step >= 0) & (window + step < windows)
-    return np.where(neighbours > 0, (1 - weight) * values + weight * total / np.maximum(neighbours, 1), values)
+        at = np.searchsorted(stored, wanted).clip(max=len(stored) - 1)
+        return np.where(stored[at] == wanted, scores["score"][at], 0.0)
+
+    neighbours = np.count_nonzero([window >= reach, window + reach < windows], axis=0)
+    own = values_at(0)
+    mixed = (1 - weight) * own + weight * (values_at(-reach) + values_at(reach)) / np.maximum(neighbours, 1)
+    result = np.zeros(len(keys), SPARSE)
+    result["window"] = window
+    result["species"] = keys & 0xFFFF
+    result["score"] = np.where(neighbours > 0, mixed, own)
+    return result
 
 
-def in_seconds(scores: np.ndarray, values: np.ndarray, step_s: float, window_s: float, seconds: float) -> np.ndarray:
+def in_seconds(scores: np.ndarray, step_s: float, window_s: float, seconds: float) -> np.ndarray:
     start_s = scores["window"] * step_s
-    columns = [start_s.round(3), np.minimum(start_s + window_s, seconds).round(3), scores["species"]]
-    return np.asarray(np.rec.fromarrays([*columns, values.round(DECIMALS)], dtype=DETECTION))
+    rows = np.zeros(len(scores), DETECTION)
+    rows["start_s"] = start_s.round(3)
+    rows["end_s"] = np.minimum(start_s + window_s, seconds).round(3)
+    rows["species"] = scores["species"]
+    rows["score"] = scores["score"].astype(float).round(DECIMALS)
+    return rows
 
 
 def merged(detections: np.ndarray) -> np.ndarray:
     """Windows of one species that touch or overlap become one detection, with their highest score."""
     if not len(detections):
         return detections
-    rows = np.sort(detections, order=["species", "start_s"])
+    rows = detections[np.lexsort((detections["start_s"], detections["species"]))]
     apart = (rows["species"][1:] != rows["species"][:-1]) | (rows["start_s"][1:] > rows["end_s"][:-1] + 2e-3)
     firsts = np.flatnonzero(np.r_[True, apart])
     runs = rows[firsts]
-    runs["end_s"], runs["score"] = (np.maximum.reduceat(rows[name], firsts) for name in ("end_s", "score"))
-    return np.sort(runs, order=["start_s", "species"])
+    for name in ("end_s", "score", "right"):
+        runs[name] = np.maximum.reduceat(rows[name], firsts)
+    return runs[np.lexsort((runs["species"], runs["start_s"]))]

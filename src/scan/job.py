@@ -1,85 +1,132 @@
 """The `scan` job: an archive of recordings to detections. The same command resumes where it stopped."""
 
+import os
 import re
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..common.file_search import name_files, printable
+from ..common.file_search import Listing, common_folder, list_sources, name_from, printable
 from ..common.logging import hours_bar, log
 from ..common.machine import keep_freed_memory, one_thread_for_each_call, usable_cores
 from ..common.storage import digest
-from ..errors import UserError, some
+from ..errors import UserError, plural, some
 from ..media.audio import AUDIO_SUFFIXES
+from ..media.audio_file import looks_like_audio
+from ..models.adapted import AdaptedModel, AdaptedPredictor
 from ..models.predictor import Predictor
-from ..models.registry import open_model
-from ..models.tuned_settings import find_tuning
+from ..models.registry import DEFAULT_MODEL, find_model
 from ..schema import Device
-from .scoring import score_files
-from .store import DATABASE, ScanModel, ScanSettings, ScanStore, open_store
-from .tables import TableOptions, warn_of_dropped, write_tables
-from .writers import DETECTIONS, FILES, FORMATS
+from .adaptation import add_adapted_scores, open_adapted, with_adaptation
+from .database import DATABASE
+from .options import TableOptions
+from .planning import plan
+from .records import Placement
+from .result import ScanResult
+from .scoring import Scorer
+from .settings import ScanSettings, describe
+from .store import ScanStore, open_store
+from .tables import write_tables
+from .writers import FORMATS, TABLES
 
 SHORTEST_STEP_S = 0.1
-TABLES = (DETECTIONS, FILES, *(file for file, _ in FORMATS.values()))
 
 
 def scan_audio(
     sources: Sequence[Path | str],
-    model: Path | str,
+    model: Path | str | None,
     out: Path | str,
     options: TableOptions | None = None,
     *,
-    overlap_s: float = 0.0,
+    overlap_s: float | None = None,
+    channel: int | None = None,
+    embeddings: bool | None = None,
+    only_these: bool = False,
     shard: str | None = None,
     threads: int | None = None,
     device: Device = "auto",
-) -> None:
-    """Score the files and folders `sources` into the folder `out`, and write its tables."""
+) -> ScanResult:
+    """Score recordings and write their tables. A scan that is in `out` already is resumed, or added to.
+
+    Args:
+        sources: Files, and folders that are searched at any depth.
+        model: A model's name or path. None is the one that `out` was scanned with, or else the default.
+        out: The folder of the scan.
+        options: What the tables hold.
+        overlap_s: The seconds that a window shares with the next. None is as before, or else 0.
+        channel: The only channel to scan, from 1. None is as before, or else chosen for each file.
+        embeddings: False leaves them out, and True also reads again the files that lack them. None is as before.
+        only_these: Whether files that were scanned earlier, and are not in `sources` now, leave the tables.
+        shard: `I/N`, to scan only the I-th of N parts of the files.
+        threads: None is one for each core.
+        device: Where networks run.
+
+    Returns:
+        The scan, whose tables are read as DataFrames when they are asked for.
+    """
     out = Path(out)
     options = options or TableOptions()
     part = _parse_shard(shard) if shard else None
+    if channel is not None and channel < 1:
+        raise UserError("--channel counts from 1.")
     check_scan_folder(out)
-    root, files = name_files(sources, AUDIO_SUFFIXES, "recordings")
-    predictor = open_model(model, device, threads=1)
-    settings = ScanSettings(
-        model=_describe(predictor, overlap_s), root=printable(root.as_posix()), shard=part, archive=digest(*files)
+    paths, listing = list_sources(
+        [sources] if isinstance(sources, str | Path) else sources, AUDIO_SUFFIXES, "recordings"
     )
-    settings = options.applied_to(settings)
+    root = common_folder(paths)
+    earlier = _earlier_settings(out)
+    stored_model = find_model(model or _model_of(earlier, out))
+    predictor = stored_model.open_audio_model(device, 1)
+    adapted = predictor if isinstance(predictor, AdaptedPredictor) else None
+    base = adapted.base if adapted else predictor
+    source = (stored_model.base if isinstance(stored_model, AdaptedModel) else stored_model).source
+    described = describe(base, source, _step_s(base, overlap_s, earlier))
+    settings = ScanSettings(model=described, root=printable(root.as_posix()), shard=part, channel=channel)
     if part:
-        # By name alone, so that a file stays in its shard when others are added.
-        files = {name: path for name, path in files.items() if zlib.crc32(name.encode()) % part[1] == part[0] - 1}
+        settings = replace(settings, archive=_keep_shard(listing, root, part))
+    if earlier:
+        settings = _continued(earlier, settings, out)
+    if embeddings is False and (adapted or settings.adapted):
+        raise UserError("An adapted model needs the embeddings. Leave --no-embeddings out.")
+    if embeddings is not None or adapted:
+        settings = replace(settings, embeddings=embeddings is not False)
+    shown = describe(adapted, "", described.step_s) if adapted else settings.adapted
+    wished = options.applied_to(replace(settings, adapted=shown))
+    _warn_of_other_endings(listing, root)
+
     with open_store(out, create=True) as store:
-        if not store.is_new:
-            earlier = store.read_settings()
-            check_same_scoring(earlier.model, settings.model, out)
-            if earlier.shard != part:
-                holds = "shard {}/{}".format(*earlier.shard) if earlier.shard else "a scan without --shard"
-                raise UserError(f"{out} holds {holds}. Give each shard its own --out.")
-            warn_of_dropped(earlier.selection, settings.selection)
-            settings = replace(settings, sites=settings.sites or earlier.sites)
+        if store.has_scores:  # another command may have come between
+            check_same_scoring(store.read_settings(), settings, out)
         store.write_settings(settings)
-        left = store.plan(files)
-        if unlisted := store.count_unlisted():
-            log.warning(
-                f"{unlisted:,} files of an earlier scan are not among these, and are left out of the tables. "
-                "Their scores are kept: name their folders too, and they return without being read."
-            )
-        log.info(f"{len(files):,} files: {len(files) - len(left):,} scanned before, {len(left):,} to scan")
-        _score(left, predictor, settings.model.step_s, threads or usable_cores(), store)
-        write_tables(store, replace(settings, finished=True), options.format_names)
+        left = plan(store, paths, listing, only_these=only_these or bool(part), add_embeddings=embeddings is True)
+        if left and settings.adapted and not adapted:
+            adapted = open_adapted(settings, out)
+        known = len(listing.files) - len(left)
+        log.info(f"{plural(len(listing.files), 'file')}: {known:,} scanned before, {len(left):,} to scan")
+        _score(store, settings, left, base, threads or usable_cores())
+        if settings.adapted and not adapted and _lacks_adapted_scores(store, settings):
+            adapted = open_adapted(settings, out)
+        if adapted:
+            settings = with_adaptation(store, settings, adapted)
+            add_adapted_scores(store, settings, adapted)
+        settings = replace(wished, finished=True, adapted=settings.adapted, layer=settings.layer)
+        write_tables(store, settings, options.format_names(), only_if_changed=True)
+    return ScanResult(out)
 
 
 def check_scan_folder(out: Path) -> None:
     if out.is_file():
         raise UserError(f"{out} is a file, and a scan needs a folder. Choose another --out.")
-    if not (out / DATABASE).exists() and (present := [name for name in TABLES if (out / name).exists()]):
+    ours = (*TABLES, *(next(iter(files)) for files in FORMATS.values()))
+    if not (out / DATABASE).exists() and (present := [name for name in ours if (out / name).exists()]):
         raise UserError(f"{out} is no scan, yet holds {some(present)}, which a scan may replace. Choose another --out.")
 
 
-def check_same_scoring(held: ScanModel, new: ScanModel, folder: Path) -> None:
+def check_same_scoring(earlier: ScanSettings, settings: ScanSettings, folder: Path) -> None:
+    held = earlier.model
+    new = settings.model
     if held.fingerprint != new.fingerprint or held.species != new.species:
         raise UserError(
             f"{folder} holds a scan with another model ({held.name}, {held.fingerprint[:8]}; this is {new.name}, "
@@ -90,6 +137,49 @@ def check_same_scoring(held: ScanModel, new: ScanModel, folder: Path) -> None:
             f"{folder} holds a scan with other windows (--overlap {held.window_s - held.step_s:g}). "
             "Give that overlap, or give each its own folder."
         )
+    if earlier.channel != settings.channel:
+        holds = f"channel {earlier.channel}" if earlier.channel else "no single channel"
+        raise UserError(f"{folder} holds a scan of {holds}. Give each --channel its own folder.")
+
+
+def _earlier_settings(out: Path) -> ScanSettings | None:
+    """A command that got no score binds the next to nothing."""
+    if not (out / DATABASE).exists():
+        return None
+    with open_store(out, exclusive=True) as store:
+        if store.is_new:
+            return None
+        settings = store.read_settings()
+        return settings if settings.finished or store.has_scores else None
+
+
+def _model_of(earlier: ScanSettings | None, out: Path) -> str:
+    if earlier and not earlier.model.source:
+        raise UserError(f"{out} was scanned with {earlier.model.name}. Name that with --model.")
+    return earlier.model.source if earlier else DEFAULT_MODEL
+
+
+def _continued(earlier: ScanSettings, asked: ScanSettings, out: Path) -> ScanSettings:
+    """The scan's own settings, with what this command brings."""
+    if earlier.shard != asked.shard:
+        holds = "shard {}/{}".format(*earlier.shard) if earlier.shard else "a scan without --shard"
+        raise UserError(f"{out} holds {holds}. Give each shard its own --out.")
+    if earlier.channel and not asked.channel:
+        log.info(f"Using --channel {earlier.channel} as before")
+    channel = asked.channel or earlier.channel
+    settings = replace(earlier, model=asked.model, root=asked.root, archive=asked.archive, channel=channel)
+    check_same_scoring(earlier, settings, out)
+    return replace(settings, finished=False)
+
+
+def _step_s(predictor: Predictor, overlap_s: float | None, earlier: ScanSettings | None) -> float:
+    if overlap_s is None:
+        if earlier and earlier.model.step_s != earlier.model.window_s:
+            log.info(f"Using --overlap {earlier.model.window_s - earlier.model.step_s:g} as before")
+        return earlier.model.step_s if earlier else round(predictor.window_s, 3)
+    if not 0 <= overlap_s <= predictor.window_s - SHORTEST_STEP_S + 1e-9:
+        raise UserError(f"--overlap is in seconds, from 0 to {predictor.window_s - SHORTEST_STEP_S:g} for this model.")
+    return round(predictor.window_s - overlap_s, 3)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
@@ -99,39 +189,57 @@ def _parse_shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _describe(predictor: Predictor, overlap_s: float) -> ScanModel:
-    if not 0 <= overlap_s <= predictor.window_s - SHORTEST_STEP_S + 1e-9:
-        raise UserError(f"--overlap is in seconds, from 0 to {predictor.window_s - SHORTEST_STEP_S:g} for this model.")
-    tuning = find_tuning([predictor.path], [predictor.fingerprint])
-    postprocess = (tuning or predictor).postprocess
-    return ScanModel(
-        name=predictor.name,
-        fingerprint=predictor.fingerprint,
-        terms=predictor.licence,
-        species=predictor.species,
-        rate_hz=predictor.rate_hz,
-        window_s=predictor.window_s,
-        step_s=round(predictor.window_s - overlap_s, 3),
-        smoothing=postprocess.smoothing,
-        threshold=postprocess.threshold,
-        thresholds=tuning.thresholds if tuning else {},
-    )
+def _keep_shard(listing: Listing, root: Path, part: tuple[int, int]) -> str:
+    """By name alone, so that a file stays in its shard when others are added. Returns a digest of all names."""
+    number, total = part
+    names = {name_from(root, file): file for file in listing.files}
+    listing.files = [file for name, file in names.items() if zlib.crc32(name.encode()) % total == number - 1]
+    return digest(*sorted(names))
 
 
-def _score(files: Mapping[str, Path], predictor: Predictor, step_s: float, threads: int, store: ScanStore) -> None:
+def _warn_of_other_endings(listing: Listing, root: Path) -> None:
+    """They are not scanned unasked, since `x.wav.bak` would count a recording twice."""
+    named = set(listing.files) if listing.others else set()
+    if names := [name_from(root, file) for file in listing.others if file not in named and looks_like_audio(file)]:
+        log.warning(
+            f"{plural(len(names), 'file holds', 'files hold')} audio under no known extension, and will be left out: "
+            f"{some(names)}. To scan one, rename it or name it by itself."
+        )
+
+
+def _lacks_adapted_scores(store: ScanStore, settings: ScanSettings) -> bool:
+    done = store.recordings_in(settings.layer)
+    return any(file.windows and file.embedded and file.recording not in done for file in store.files())
+
+
+def _score(
+    store: ScanStore, settings: ScanSettings, files: Sequence[Placement], predictor: Predictor, threads: int
+) -> None:
+    if not files:
+        return
     keep_freed_memory()
     began = time.perf_counter()
-    seconds = 0.0
+    scorer = Scorer(store, settings, predictor, threads)
     with hours_bar("Scanning") as bar, one_thread_for_each_call():
 
         def tell(done_s: float, all_s: float) -> None:
             bar.total = all_s / 3600 + 1e-6  # a bar past its total forgets it
             bar.update(done_s / 3600 - bar.n)
-            store.save_if_due()
 
-        for file in score_files(files, predictor, step_s, threads, tell):
-            store.add(file)
-            seconds += file.seconds
-    if seconds:
+        scorer.run(files, tell)
+    if seconds := scorer.scored_s:
         took_s = time.perf_counter() - began
         log.info(f"Scored {seconds / 3600:,.2f} hours in {took_s:,.1f} s, {seconds / took_s:,.0f} times real time")
+    if gone := sorted(filter(_is_gone, {Path(os.path.realpath(file.path)).parent for file in scorer.unread})):
+        raise UserError(
+            f"{some(gone, 3)} vanished during the scan, which is not finished. "
+            "Plug the drive in again, and the same command resumes where it stopped."
+        )
+
+
+def _is_gone(folder: Path) -> bool:
+    """The folder at which a drive was mounted stays behind, empty."""
+    try:
+        return not any(folder.iterdir())
+    except OSError:
+        return True

@@ -1,127 +1,274 @@
 """Score many files on many threads. Reading and scoring are separate tasks, so one long file fills cores too."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from ..common.window_scores import SPARSE, sparse
+from ..common.window_scores import sparse
 from ..errors import first_line
-from ..infer import SILENCE, batches, predict
-from ..media.audio import SHORTEST_TAIL_S, Decoder, UnreadableAudio, regular_starts
+from ..infer import batches, predict
+from ..media.audio import SHORTEST_TAIL_S, Decoder, ReadFailure, UnreadableAudio, regular_starts
+from ..media.dead_microphone import dead_message, dead_windows
 from ..models.predictor import Predictor
-from .clock import read_clock
-from .store import ScannedFile, probe, stamp
+from .identity import Probe, content_of, probe_of, stamp_of
+from .packing import BLOCK_WINDOWS, Block, Embedded, joined
+from .planning import with_origin
+from .records import UNHASHED, Placement, Recording
+from .settings import ScanSettings
+from .store import ScanStore
 
 FULL_RATE_HZ = 32_000  # holds all that birds sing, whatever rate a model takes
+NOTE_OF_RETRY = "the next scan tries again"
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """Consecutive windows: their SPARSE scores, which of them are dead, and their embeddings if those are kept."""
+
+    scores: np.ndarray
+    dead: np.ndarray
+    embedded: Embedded | None
+
+    def split(self, first: int, windows: int) -> tuple["_Scored", "_Scored"]:
+        """After so many `windows`, where `first` is the number of the first."""
+        at = np.searchsorted(self.scores["window"], first + windows)
+        head = _Scored(self.scores[:at], self.dead[:windows], self.embedded and self.embedded[:windows])
+        return head, _Scored(self.scores[at:], self.dead[windows:], self.embedded and self.embedded[windows:])
 
 
 class _Reading:
-    """A file on its way through. At most one thread reads it at a time."""
+    """A recording on its way through. At most one thread reads it at a time."""
 
-    def __init__(self, name: str, path: Path, predictor: Predictor, step_s: float) -> None:
-        self.name = name
-        self.path = path
+    def __init__(
+        self, file: Placement, recording: Recording, done: Sequence[int], predictor: Predictor, settings: ScanSettings
+    ) -> None:
+        """`done` has the number of dead windows in each block that is stored already."""
+        self.file = file
+        self.recording = recording
         self.predictor = predictor
-        self.step_s = step_s
-        self.stamp = stamp(path)  # before reading, so that a file that is still being copied counts as changed
-        self.decoder = Decoder(path, predictor.rate_hz)
-        starts = regular_starts(step_s, predictor.rate_hz)
-        self._batches = batches(self.decoder, starts, predictor.rate_hz, predictor.window_s)
-        self.sounding = False
-        self.parts: dict[int, np.ndarray] = {}
-        self.windows = 0
+        self.settings = settings
+        self.stored = len(done) * BLOCK_WINDOWS
+        self.windows = self.stored
+        self.dead = sum(done)
+        rate_hz = predictor.rate_hz
+        start = next(islice(regular_starts(settings.model.step_s, rate_hz), self.stored, None))
+        starts = islice(regular_starts(settings.model.step_s, rate_hz), self.stored, None)
+        self.decoder = Decoder(file.path, rate_hz, channel=settings.channel, start=start)
+        # Damage before the place of resuming is not seen again.
+        self.earlier_problem = recording.message if done and not recording.status else ""
+        self._batches = batches(self.decoder, starts, rate_hz, predictor.window_s)
+        self.parts: dict[int, _Scored] = {}
         self.tasks = 0
         self.ended = False
         self.failure = ""
+        self.retry = False
 
     def read(self) -> np.ndarray | None:
         try:
             return next(self._batches, (None, None))[1]
         except UnreadableAudio as error:
             self.failure = str(error)
+            self.retry = isinstance(error, ReadFailure)
         except Exception as error:  # one file, however odd, must not end a scan of days
             self.failure = f"it could not be read ({first_line(error)})"
+            self.retry = True
         return None
 
-    def score(self, first_window: int, waveforms: np.ndarray) -> float:
-        if not self.sounding and np.ptp(waveforms, axis=1).max() >= SILENCE:
-            self.sounding = True
-        self.parts[first_window] = sparse(predict(self.predictor, waveforms).probabilities, first_window)
-        return len(waveforms) * self.step_s
+    def score(self, first: int, waveforms: np.ndarray) -> _Scored:
+        dead = dead_windows(waveforms, self.predictor.rate_hz)
+        probabilities = np.zeros((len(dead), 1), np.float32)
+        embeddings = np.zeros((len(dead), 0), np.float32)
+        if not dead.all():
+            prediction = predict(self.predictor, waveforms)
+            probabilities = np.where(dead[:, None], 0, prediction.probabilities)
+            embeddings = np.where(dead[:, None], 0, prediction.embeddings)
+        embedded = Embedded.of(embeddings) if self.settings.embeddings else None
+        return _Scored(sparse(probabilities, first, self.settings.model.floor), dead, embedded)
 
-    def result(self) -> ScannedFile:
+    def blocks(self, until: int | None = None) -> Iterator[Block]:
+        """The blocks that are ready: all `until` a window, or else whole ones that are surely not the last."""
+        ready = self.stored
+        while ready in self.parts:
+            ready += len(self.parts[ready].dead)
+        end = min(ready, self._sure_windows()) // BLOCK_WINDOWS * BLOCK_WINDOWS if until is None else until
+        while self.stored < end:
+            first = self.stored
+            stop = min(first + BLOCK_WINDOWS, end)
+            parts = []
+            while self.stored < stop:
+                part, rest = self.parts.pop(self.stored).split(self.stored, stop - self.stored)
+                parts.append(part)
+                self.stored += len(part.dead)
+                if len(rest.dead):
+                    self.parts[self.stored] = rest
+            dead = sum(int(part.dead.sum()) for part in parts)
+            self.dead += dead
+            embedded = joined([part.embedded for part in parts if part.embedded]) if parts[0].embedded else None
+            yield Block(first, stop - first, np.concatenate([part.scores for part in parts]), dead, embedded)
+
+    def _sure_windows(self) -> int:
+        """Fewer than the file will turn out to have."""
+        model = self.settings.model
+        return max(self.windows - 1 - int(model.window_s / model.step_s), 0)
+
+    def last_window(self) -> int:
+        """With overlap, the last windows may hold nothing that the one before did not."""
+        model = self.settings.model
+        fresh_s = self.decoder.seconds - (model.window_s - model.step_s) - SHORTEST_TAIL_S
+        return max(min(self.windows, max(int(fresh_s / model.step_s + 1e-6) + 1, 1)), self.stored)
+
+    def outcome(self) -> Recording:
+        """Once all blocks are stored."""
         decoder = self.decoder
-        window_s = self.predictor.window_s
-        seconds = decoder.seconds if self.windows else 0.0
-        # With overlap, the last windows may hold nothing that the one before did not.
-        fresh_s = seconds - (window_s - self.step_s) - SHORTEST_TAIL_S
-        windows = min(self.windows, max(int(fresh_s / self.step_s + 1e-6) + 1, 1))
-        scores = np.concatenate([np.zeros(0, SPARSE), *(self.parts[first] for first in sorted(self.parts))])
-        problems = [self.failure, decoder.problem]
-        if windows and decoder.lowest_rate_hz < min(decoder.rate_hz, FULL_RATE_HZ):
-            rate_hz = decoder.lowest_rate_hz
-            problems.append(
-                f"its rate of {rate_hz:,} Hz holds nothing above {rate_hz // 2:,} Hz, where some birds sing"
-            )
-        if windows and seconds < window_s - SHORTEST_TAIL_S:
-            problems.append(f"it lasts {seconds:.1f} s, less than one window of {window_s:g} s")
-        message = "; ".join(filter(None, problems))
-        clock = read_clock(self.path, decoder.comment)
-        return ScannedFile(
-            self.name,
-            self.path,
-            *self.stamp,
-            probe=probe(self.path) if windows else "",
-            status="skipped" if not windows else "partial" if message else "ok",
+        model = self.settings.model
+        windows = self.stored
+        seconds = max(decoder.seconds, (windows - 1) * model.step_s) if windows else 0.0
+        if self.failure and windows:  # what was decoded after the last window has no scores
+            seconds = min(seconds, (windows - 1) * model.step_s + model.window_s)
+        problems = [self.failure, decoder.problem or self.earlier_problem, NOTE_OF_RETRY if self.retry else ""]
+        if windows and seconds < model.window_s - SHORTEST_TAIL_S:
+            problems.append(f"it lasts {seconds:.1f} s, less than one window of {model.window_s:g} s")
+        notes = [dead_message(self.dead, windows)]
+        if windows and (rate_hz := decoder.lowest_rate_hz) < min(decoder.rate_hz, FULL_RATE_HZ):
+            notes.append(f"its rate of {rate_hz:,} Hz holds nothing above {rate_hz // 2:,} Hz, where some birds sing")
+        return replace(
+            self.recording,
+            status="skipped" if not windows else "partial" if any(problems) else "ok",
+            message="; ".join(filter(None, problems + notes)),
             seconds=seconds,
-            message=message or ("" if self.sounding else "it holds only digital silence; was the microphone dead?"),
-            clock=clock.isoformat() if clock else "",
             windows=windows,
-            scores=scores[scores["window"] < windows],
+            dead_windows=self.dead,
+            floor=model.floor,
+            embedded=self.settings.embeddings,
+            retry=self.retry or not windows,
         )
 
 
-def score_files(
-    files: Mapping[str, Path], predictor: Predictor, step_s: float, threads: int, tell: Callable[[float, float], None]
-) -> Iterator[ScannedFile]:
-    """Yields files as they finish. `tell` gets the seconds of audio scored so far, and an estimate of all."""
-    unopened = (_Reading(name, path, predictor, step_s) for name, path in files.items())
-    all_bytes = sum(stamp(path)[0] for path in files.values())
-    scored_s = 0.0
-    opened_s = 0.0
-    opened_bytes = 1
-    idle: deque[_Reading] = deque()
-    pending: dict[Future[Any], _Reading] = {}
+class Scorer:
+    """Only the thread that calls `run` uses the store."""
 
-    def submit(reading: _Reading, task: Callable[..., object], *arguments: object) -> None:
-        reading.tasks += 1
-        pending[pool.submit(task, *arguments)] = reading
+    def __init__(self, store: ScanStore, settings: ScanSettings, predictor: Predictor, threads: int) -> None:
+        self.store = store
+        self.settings = settings
+        self.predictor = predictor
+        self.threads = threads
+        self.scored_s = 0.0
+        self.unread: list[Placement] = []  # files that the system could not read to their end
+        self._recordings = {each.id: each for each in store.recordings()}
+        self._by_content = {each.content: each.id for each in self._recordings.values()}
+        self._unhashed = {
+            (each.size, each.probe): each for each in self._recordings.values() if each.content.startswith(UNHASHED)
+        }
+        self._last_id = max(self._recordings, default=0)
+        self._begun = set[int]()
 
-    with ThreadPoolExecutor(threads) as pool:
-        while True:
-            while len(pending) < 2 * threads and (reading := idle.popleft() if idle else next(unopened, None)):
-                submit(reading, reading.read)
-            if not pending:
-                return
-            for task in wait(pending, return_when=FIRST_COMPLETED).done:
-                reading = pending.pop(task)
-                result = task.result()
-                reading.tasks -= 1
-                if result is None:
-                    reading.ended = True
-                elif isinstance(result, float):
-                    scored_s += result
-                    tell(scored_s, max(opened_s * all_bytes / opened_bytes, scored_s))
-                else:
-                    if not reading.windows and reading.decoder.stated_s:
-                        opened_s = opened_s + reading.decoder.stated_s
-                        opened_bytes = opened_bytes + reading.stamp[0]
-                    submit(reading, reading.score, reading.windows, result)
-                    reading.windows += len(result)
-                    idle.append(reading)
-                if reading.ended and not reading.tasks:
-                    yield reading.result()
+    def run(self, files: Sequence[Placement], tell: Callable[[float, float], None]) -> None:
+        """`tell` gets the seconds of audio scored so far, and an estimate of all."""
+        waiting = deque(files)
+        all_bytes = sum(file.stamp.size for file in files)
+        opened_s = 0.0
+        opened_bytes = 1
+        idle: deque[_Reading] = deque()
+        pending: dict[Future[Any], tuple[_Reading | Placement, int]] = {}
+
+        def submit(reading: _Reading, task: Callable[..., object], *arguments: object) -> None:
+            reading.tasks += 1
+            pending[pool.submit(task, *arguments)] = (reading, reading.windows)
+
+        with ThreadPoolExecutor(self.threads) as pool:
+            while pending or idle or waiting:
+                while len(pending) < 2 * self.threads and (idle or waiting):
+                    if idle:
+                        following = idle.popleft()
+                        submit(following, following.read)
+                    else:
+                        file = waiting.popleft()
+                        pending[pool.submit(_identified, file)] = (file, 0)
+                done = wait(pending, return_when=FIRST_COMPLETED).done
+                for task in [task for task in pending if task in done]:
+                    reading, first = pending.pop(task)
+                    if isinstance(reading, Placement):
+                        idle.extend(self._begin(reading, task))
+                        continue
+                    reading.tasks -= 1
+                    result = task.result()
+                    if result is None:
+                        reading.ended = True
+                    elif isinstance(result, _Scored):
+                        reading.parts[first] = result
+                        self._checkpoint(reading)
+                        self.scored_s += len(result.dead) * self.settings.model.step_s
+                        tell(self.scored_s, max(opened_s * all_bytes / opened_bytes, self.scored_s))
+                    else:
+                        if not reading.windows and reading.decoder.stated_s:
+                            opened_s += reading.decoder.stated_s
+                            opened_bytes += reading.file.stamp.size
+                        submit(reading, reading.score, reading.windows, result)
+                        reading.windows += len(result)
+                        idle.append(reading)
+                    if reading.ended and not reading.tasks:
+                        self._finish(reading)
+                self.store.save_if_due()
+        self.store.save()
+
+    def _begin(self, file: Placement, task: "Future[tuple[Placement, str, Probe]]") -> list[_Reading]:
+        """Nothing if the file cannot be opened, or is a copy of one that needs no more reading."""
+        try:
+            file, content, probe = task.result()
+        except OSError as error:
+            self.unread.append(file)
+            if not file.recording or not self._recordings[file.recording].status:
+                self.store.put_placement(replace(file, message=f"it cannot be opened ({error.strerror})"))
+            return []
+        key = file.recording or self._by_content.get(content) or self._add_recording(content, file.stamp.size, probe)
+        recording = self._recordings[key]
+        is_copy = file.recording is None and not recording.retry
+        file = replace(file, recording=key)
+        self.store.put_placement(file)
+        if is_copy or key in self._begun:
+            return []
+        self._begun.add(key)
+        done = self.store.whole_blocks(key, embedded=self.settings.embeddings)
+        if recording.status:
+            done = done[: max(recording.windows - 1, 0) // BLOCK_WINDOWS]
+        return [_Reading(file, recording, done, self.predictor, self.settings)]
+
+    def _add_recording(self, content: str, size: int, probe: Probe) -> int:
+        self._last_id += 1
+        self._recordings[self._last_id] = Recording(self._last_id, content, size, probe.digest)
+        self._by_content[content] = self._last_id
+        self.store.put_recording(self._recordings[self._last_id])
+        if probe.telling and (same := self._unhashed.get((size, probe.digest))):  # but for its date
+            verdicts = self.store.verdicts
+            verdicts.add(replace(each, content=content) for each in verdicts.history(same.content))
+        return self._last_id
+
+    def _checkpoint(self, reading: _Reading) -> None:
+        for block in reading.blocks():
+            self.store.put_block(reading.recording.id, block)
+            if reading.decoder.problem and not reading.recording.status:
+                self.store.put_recording(replace(reading.recording, message=reading.decoder.problem))
+
+    def _finish(self, reading: _Reading) -> None:
+        if reading.retry:
+            self.unread.append(reading.file)
+            if reading.recording.status and reading.last_window() <= reading.recording.windows:
+                return  # an earlier try got as far
+        for block in reading.blocks(until=reading.last_window()):
+            self.store.put_block(reading.recording.id, block)
+        recording = reading.outcome()
+        with suppress(OSError):
+            if (now := stamp_of(reading.file.path)) and now[:2] != reading.file.stamp[:2]:  # it is still being written
+                recording = replace(recording, retry=True)
+        self._recordings[recording.id] = recording
+        self.store.put_recording(recording)
+
+
+def _identified(file: Placement) -> tuple[Placement, str, Probe]:
+    return with_origin(file), "" if file.recording else content_of(file.path), probe_of(file.path)

@@ -6,9 +6,14 @@ from pathlib import Path
 
 from ..common.logging import progress
 from ..errors import UserError, some
+from .adaptation import add_adapted_scores, open_adapted, with_adaptation
+from .database import DATABASE
 from .job import check_same_scoring, check_scan_folder
-from .store import DATABASE, ScanSettings, open_store
-from .tables import TableOptions, write_tables
+from .options import TableOptions
+from .records import Placement, Recording
+from .settings import BASE, ScanSettings
+from .store import ScanStore, open_store
+from .tables import write_tables
 
 
 def merge_shards(sources: Sequence[Path | str], out: Path | str, options: TableOptions | None = None) -> None:
@@ -18,19 +23,46 @@ def merge_shards(sources: Sequence[Path | str], out: Path | str, options: TableO
     check_scan_folder(out)
     shards = _complete_set([folder for source in sources for folder in _scans_in(Path(source), out)])
     first = next(iter(shards.values()))
-    settings = options.applied_to(replace(first, shard=None))
     with open_store(out, create=True) as store:
+        settings = replace(first, shard=None, adapted=None, layer=BASE)
         if not store.is_new:
-            if (earlier := store.read_settings()).shard:
+            if (settings := store.read_settings()).shard:
                 raise UserError(f"{out} holds a shard. Choose another --out.")
-            check_same_scoring(earlier.model, first.model, out)
+            check_same_scoring(settings, first, out)
         store.write_settings(replace(settings, finished=False))
-        store.plan({})
+        adapted = None
+        if first.adapted or settings.adapted:
+            adapted = open_adapted(first, next(iter(shards))) if first.adapted else open_adapted(settings, out)
+            settings = with_adaptation(store, settings, adapted)
+        settings = options.applied_to(replace(settings, finished=True))
+        held = {each.content: each for each in store.recordings()}
+        files = []
         for folder in progress(shards, what="Merging", unit="shard"):
             with open_store(folder) as shard:
-                for file in shard.files():
-                    store.add(file)
-        write_tables(store, settings, options.format_names)
+                files += _copy(shard, store, held)
+        store.replace_placements(sorted(files, key=lambda file: file.name))
+        if adapted:
+            add_adapted_scores(store, settings, adapted)
+        write_tables(store, settings, options.format_names())
+
+
+def _copy(shard: ScanStore, store: ScanStore, held: dict[str, Recording]) -> list[Placement]:
+    """Add a shard's recordings and verdicts to those `held`, by content. Returns its files."""
+    ids = {}
+    last_id = max((each.id for each in held.values()), default=0)
+    for theirs in shard.recordings():
+        ours = held.get(theirs.content)
+        if ours is None or ours.retry or (theirs.embedded and not theirs.retry and not ours.embedded):
+            if ours is None:
+                last_id += 1
+            ours = held[theirs.content] = replace(theirs, id=ours.id if ours else last_id)
+            store.copy_blocks(shard, theirs.id, ours.id)
+            store.put_recording(ours)
+            store.save_if_due()
+        ids[theirs.id] = ours.id
+    known = set(store.verdicts.history())
+    store.verdicts.add(each for each in shard.verdicts.history() if each not in known)
+    return [replace(each, recording=ids.get(each.recording or 0)) for each in shard.placements() if each.listed]
 
 
 def _scans_in(source: Path, out: Path) -> list[Path]:
@@ -49,7 +81,7 @@ def _complete_set(folders: Sequence[Path]) -> dict[Path, ScanSettings]:
         if numbers.setdefault(settings.shard, folder) != folder:
             raise UserError(f"{numbers[settings.shard]} and {folder} hold the same shard. Name one of them.")
         first_folder, first = next(iter(shards.items()))
-        check_same_scoring(first.model, settings.model, first_folder)
+        check_same_scoring(first, settings, first_folder)
         if first.archive != settings.archive:
             raise UserError(f"{first_folder} and {folder} are shards of different files. Run every shard again.")
     totals = sorted({total for _, total in numbers})

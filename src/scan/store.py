@@ -1,224 +1,305 @@
-"""A scan's own record, in SQLite: every file's outcome and scores. All tables are made from it."""
+"""A scan's record, which all tables are made from: recordings, their scores and embeddings, and where they lie."""
 
-import hashlib
 import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, astuple
+from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..common.settings import build
-from ..common.species import Species
-from ..common.storage import Format
-from ..common.window_scores import SPARSE
+from ..common.window_scores import FLOOR, SPARSE
 from ..errors import UserError, first_line
-from .sites import Site
+from .database import DATABASE, damaged, insert, open_database, transaction
+from .packing import BLOCK_WINDOWS, FAINT, STRONG, Block, Embedded, packed_scores, unpacked_scores
+from .records import Placement, Recording, Root, ScannedFile, Stamp
+from .settings import BASE, ScanSettings
+from .verdicts import Verdicts
 
-SCAN_FORMAT = Format("scan")
-DATABASE = "scan.sqlite"
 COMMIT_EVERY_S = 2.0
-PROBE_BYTES = 8192
-COLUMNS = "name, path, size, modified_ns, probe, status, seconds, message, clock, windows, scores"
-SCHEMA = f"""
-BEGIN;
-CREATE TABLE scan (settings TEXT);
-CREATE TABLE files (
-    listed INT, name TEXT, path BLOB PRIMARY KEY, size INT, modified_ns INT, probe TEXT, status TEXT, seconds REAL,
-    message TEXT, clock TEXT, windows INT, scores BLOB
-);
-CREATE INDEX by_name ON files (name);
-PRAGMA user_version = {SCAN_FORMAT.version};
-COMMIT;
+MEAN_BLOCKS = 400
+FILES_QUERY = """
+SELECT name, path, root, label, card, clock, latitude, longitude, gaps, p.message, id, content, r.size, probe,
+    status, r.message, seconds, windows, dead_windows, floor, embedded
+FROM placements p LEFT JOIN recordings r ON id = recording WHERE (status != '' OR p.message != '')
 """
+UNREAD = (0, "", 0, "", "skipped")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScanModel:
-    """The model and its windows. `thresholds` has the species that `tune` gave one of their own."""
-
-    name: str
-    fingerprint: str
-    terms: str
-    species: tuple[Species, ...]
-    rate_hz: int
-    window_s: float
-    step_s: float
-    smoothing: float
-    threshold: float
-    thresholds: dict[str, float]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Selection:
-    """Which scores the tables count as detections. Species are given by code."""
-
-    min_score: float | None = None
-    thresholds: dict[str, float] = field(default_factory=dict)
-    species: tuple[str, ...] | None = None
-    merge: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScanSettings:
-    """`archive` stands for the names of all files before they were split into shards."""
-
-    model: ScanModel
-    root: str
-    finished: bool = False
-    shard: tuple[int, int] | None = None
-    archive: str = ""
-    sites: tuple[Site, ...] = ()
-    selection: Selection = Selection()
-
-
-@dataclass(frozen=True)
-class ScannedFile:
-    name: str
-    path: Path
-    size: int
-    modified_ns: int
-    probe: str
-    status: str
-    seconds: float
-    message: str
-    clock: str  # ISO 8601, or empty
-    windows: int
-    scores: np.ndarray  # of SPARSE
-
-
-def stamp(path: Path) -> tuple[int, int]:
-    """Size and time of change; zeros for a file that is gone, which reading it will report."""
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
-    return 0, 0
-
-
-def probe(path: Path) -> str:
-    """Recorders on one schedule write files of the same name, size and time. This tells those apart."""
-    with suppress(OSError), path.open("rb") as file:
-        head = file.read(PROBE_BYTES)
-        file.seek(path.stat().st_size // 2)
-        return hashlib.sha256(head + file.read(PROBE_BYTES)).hexdigest()[:20]
-    return ""
+class DamagedScores(UserError):
+    """What is stored of one recording cannot be read."""
 
 
 class ScanStore:
-    def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
+    """What is added waits in memory until `save`, so that the database is locked for moments only."""
+
+    def __init__(self, folder: Path, database: sqlite3.Connection, *, exclusive: bool) -> None:
         self.folder = folder
+        self.exclusive = exclusive
+        self.verdicts = Verdicts(database)
         self._database = database
-        self._committed = time.monotonic()
+        self._unsaved: list[tuple[str, Sequence[object]]] = []
+        self._saved = time.monotonic()
+
+    def save(self) -> None:
+        unsaved = self._unsaved
+        self._unsaved = []
+        if unsaved:
+            with transaction(self._database):
+                for statement, values in unsaved:
+                    self._database.execute(statement, values)
+        self._saved = time.monotonic()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved > COMMIT_EVERY_S:
+            self.save()
+
+    # --- Settings
 
     @property
     def is_new(self) -> bool:
-        return self._database.execute("SELECT 1 FROM scan").fetchone() is None
+        return not self._rows("SELECT 1 FROM documents WHERE name = 'settings'")
+
+    @property
+    def has_scores(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM scores LIMIT 1"))
 
     def read_settings(self) -> ScanSettings:
         if self.is_new:
             raise UserError(f"The scan in {self.folder} has not begun. Run its command again.")
-        return build(ScanSettings, json.loads(self._database.execute("SELECT settings FROM scan").fetchone()[0]))
+        try:
+            return build(ScanSettings, self.read_document("settings"))
+        except (UserError, AttributeError):
+            raise damaged(self.folder / DATABASE, "its settings cannot be read") from None
 
     def write_settings(self, settings: ScanSettings) -> None:
-        self._database.execute("DELETE FROM scan")
-        self._database.execute("INSERT INTO scan VALUES (?)", [json.dumps(asdict(settings))])
-        self._database.commit()
+        self.write_document("settings", asdict(settings))
 
-    def plan(self, files: Mapping[str, Path]) -> dict[str, Path]:
-        """List the results that still hold for `files`, and no others. Returns the files that are left to scan."""
-        query = "SELECT path, name, size, modified_ns, probe FROM files WHERE status != 'skipped'"
-        rows = self._database.execute(query).fetchall()
-        present = set(map(os.fsencode, files.values()))
-        stamps = {path: (size, modified) for path, _, size, modified, _ in rows}
-        elsewhere: dict[tuple[object, ...], dict[str, bytes]] = {}
-        for path, name, size, modified, probed in rows:
-            if path not in present:
-                elsewhere.setdefault((name.rpartition("/")[2], size, modified), {})[probed] = path
-        self._database.execute("DELETE FROM files WHERE status = 'skipped'")
-        self._database.execute("UPDATE files SET listed = 0")
-        left = {}
-        for name, file in files.items():
-            path = os.fsencode(file)
-            now = stamp(file)
-            moved = elsewhere.get((name.rpartition("/")[2], *now))  # such as a drive under another letter
-            stored = path if stamps.get(path) == now else moved.pop(probe(file), None) if moved else None
-            if stored != path:
-                self._database.execute("DELETE FROM files WHERE path = ?", [path])
-            if stored:
-                change = "UPDATE files SET listed = 1, name = ?, path = ? WHERE path = ?"
-                self._database.execute(change, [name, path, stored])
-            else:
-                left[name] = file
-        return left
+    def read_document(self, name: str) -> Any:
+        """Plain values that are kept with the scan, or None."""
+        rows = self._rows("SELECT json FROM documents WHERE name = ?", name)
+        with self._checking_rows():
+            return json.loads(rows[0][0]) if rows else None
 
-    def add(self, file: ScannedFile) -> None:
-        row = vars(file) | {"path": os.fsencode(file.path), "scores": file.scores.tobytes()}
-        self._database.execute(f"INSERT OR REPLACE INTO files VALUES (1{', ?' * len(row)})", list(row.values()))
-        self.save_if_due()
+    def write_document(self, name: str, values: object) -> None:
+        self._add("documents", name, json.dumps(values))
+        self.save()
 
-    def save_if_due(self) -> None:
-        if time.monotonic() - self._committed > COMMIT_EVERY_S:
-            self._database.commit()
-            self._committed = time.monotonic()
+    # --- Files
 
-    def files(self) -> Iterator[ScannedFile]:
-        """Those that the last command named, in the order of their names."""
-        return map(_file, self._database.execute(f"SELECT {COLUMNS} FROM files WHERE listed ORDER BY name"))
-
-    def names(self) -> list[str]:
-        return [name for (name,) in self._database.execute("SELECT name FROM files WHERE listed")]
+    def files(self) -> list[ScannedFile]:
+        """Those in the tables, in the order of their names."""
+        with self._checking_rows():
+            return list(map(_file, self._rows(f"{FILES_QUERY} AND listed ORDER BY name")))
 
     def find(self, name: str) -> ScannedFile | None:
-        query = f"SELECT {COLUMNS} FROM files WHERE name = ? ORDER BY listed DESC"
-        row = self._database.execute(query, [name]).fetchone()
-        return _file(row) if row else None
+        rows = self._rows(f"{FILES_QUERY} AND name = ? ORDER BY listed DESC", name)
+        with self._checking_rows():
+            return _file(rows[0]) if rows else None
 
-    def count_unlisted(self) -> int:
-        return self._database.execute("SELECT count(*) FROM files WHERE NOT listed").fetchone()[0]
+    def recordings(self) -> list[Recording]:
+        return [Recording(*row) for row in self._rows("SELECT * FROM recordings")]
+
+    def placements(self) -> list[Placement]:
+        with self._checking_rows():
+            return list(map(_placement, self._rows("SELECT * FROM placements")))
+
+    def put_recording(self, recording: Recording) -> None:
+        self._add("recordings", *astuple(recording))
+
+    def put_placement(self, placement: Placement) -> None:
+        self._unsaved.append(("DELETE FROM placements WHERE listed AND name = ?", [placement.name]))
+        self._add("placements", *_placement_row(placement))
+
+    def replace_placements(self, placements: Iterable[Placement]) -> None:
+        self._unsaved.append(("DELETE FROM placements", ()))
+        for placement in placements:
+            self._add("placements", *_placement_row(placement))
+        self.save()
+
+    # --- Scores and embeddings
+
+    def scores(self, file: ScannedFile, lowest: float = 0.0, layer: int = BASE) -> np.ndarray:
+        """SPARSE, by window and species; some may lie under `lowest`. A file that lacks `layer` gives the base's."""
+        query = "SELECT first, data FROM {} WHERE recording = ? AND layer = ? ORDER BY first"
+        strong = self._rows(query.format("scores"), file.recording, layer)
+        if not strong and layer != BASE:
+            return self.scores(file, lowest)
+        faint = self._rows(query.format("faint_scores"), file.recording, layer) if lowest < FLOOR else []
+        with self._checking_scores(file):
+            if len(strong) * BLOCK_WINDOWS < file.windows:
+                raise ValueError("a block is missing")
+            parts = [unpacked_scores(data, STRONG, first) for first, data in strong]
+            parts += [unpacked_scores(data, FAINT, first) for first, data in faint]
+        scores = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, SPARSE), *parts])
+        if faint:
+            scores = scores.take(np.argsort(scores["window"].astype(np.int64) << 16 | scores["species"], kind="stable"))
+        return scores[: np.searchsorted(scores["window"], file.windows)]
+
+    def embedded_blocks(self, file: ScannedFile) -> Iterator[tuple[int, Embedded]]:
+        """Each block's first window and embeddings. Blocks in which the microphone was dead are left out."""
+        for first in range(0, file.windows if file.embedded else 0, BLOCK_WINDOWS):
+            embedded = self._embedded(file, first)
+            if embedded.codes.size:
+                yield first, embedded
+
+    def embeddings(self, file: ScannedFile) -> np.ndarray:
+        """(windows, features), with zeros for dead windows. A file with none has no features."""
+        blocks = list(self.embedded_blocks(file))
+        values = np.zeros((file.windows, blocks[0][1].codes.shape[1] if blocks else 0), np.float32)
+        for first, embedded in blocks:
+            values[first : first + len(embedded)] = embedded.values()
+        return values
+
+    def mean_embedding(self) -> np.ndarray | None:
+        """Of blocks spread evenly over the files in the tables."""
+        files = [file for file in self.files() if file.embedded and not file.dead]
+        blocks = [(file, first) for file in files for first in range(0, file.windows, BLOCK_WINDOWS)]
+        total: Any = 0.0
+        windows = 0
+        for file, first in blocks[:: len(blocks) // MEAN_BLOCKS + 1]:
+            embedded = self._embedded(file, first)
+            if embedded.codes.size:
+                total = total + embedded.values().sum(axis=0, dtype=float)
+                windows += np.count_nonzero(embedded.scale)
+        return (total / windows).astype(np.float32) if windows else None
+
+    def put_block(self, recording: int, block: Block, layer: int = BASE) -> None:
+        strong, faint = packed_scores(block)
+        if layer == BASE:  # what was made from the old scores no longer holds
+            for table in ("scores", "faint_scores"):
+                self._unsaved.append((f"DELETE FROM {table} WHERE recording = ? AND layer > {BASE}", [recording]))
+        self._add("scores", recording, layer, block.first, block.windows, block.dead_windows, strong)
+        self._add("faint_scores", recording, layer, block.first, faint)
+        if block.embedded is not None:
+            self._add("embeddings", recording, block.first, block.windows, block.embedded.to_bytes())
+
+    def whole_blocks(self, recording: int, *, embedded: bool) -> list[int]:
+        """The number of dead windows in each whole block that need not be scored again."""
+        query = f"""
+            SELECT first, dead_windows FROM scores s LEFT JOIN embeddings e USING (recording, first)
+            WHERE recording = ? AND layer = {BASE} AND s.windows = {BLOCK_WINDOWS} AND (NOT ? OR e.windows = s.windows)
+            ORDER BY first
+        """
+        rows = self._rows(query, recording, embedded)
+        return [dead for number, (first, dead) in enumerate(rows) if first == number * BLOCK_WINDOWS]
+
+    def recordings_in(self, layer: int) -> set[int]:
+        return {row[0] for row in self._rows("SELECT recording FROM scores WHERE layer = ? AND first = 0", layer)}
+
+    def drop_layers_except(self, layer: int) -> None:
+        """And except the base's. A recording at a time, so that others need not wait."""
+        for recording, other in self._rows(
+            f"SELECT recording, layer FROM scores WHERE layer NOT IN ({BASE}, ?) AND first = 0", layer
+        ):
+            for table in ("scores", "faint_scores"):
+                self._unsaved.append((f"DELETE FROM {table} WHERE recording = ? AND layer = ?", [recording, other]))
+            if len(self._unsaved) >= 1000:
+                self.save()
+        self.save()
+
+    def discard_scores(self, recording: int, message: str) -> None:
+        """So that the next scan reads the recording again."""
+        self._drop_blocks(recording)
+        change = "status = 'skipped', message = ?, seconds = 0, windows = 0, embedded = 0, retry = 1"
+        self._unsaved.append((f"UPDATE recordings SET {change} WHERE id = ?", [message, recording]))
+        self.save()
+
+    def copy_blocks(self, other: "ScanStore", theirs: int, ours: int) -> None:
+        """The base's scores and the embeddings of a recording in another scan."""
+        self._drop_blocks(ours)
+        for table in ("scores", "faint_scores", "embeddings"):
+            layer = "" if table == "embeddings" else f"AND layer = {BASE}"
+            for _, *values in other._rows(f"SELECT * FROM {table} WHERE recording = ? {layer}", theirs):
+                self._add(table, ours, *values)
+
+    def _embedded(self, file: ScannedFile, first: int) -> Embedded:
+        rows = self._rows(
+            "SELECT data, windows FROM embeddings WHERE recording = ? AND first = ?", file.recording, first
+        )
+        with self._checking_scores(file):
+            return Embedded.from_bytes(*rows[0])[: file.windows - first]
+
+    def _drop_blocks(self, recording: int) -> None:
+        for table in ("scores", "faint_scores", "embeddings"):
+            self._unsaved.append((f"DELETE FROM {table} WHERE recording = ?", [recording]))
+
+    def _add(self, table: str, *values: object) -> None:
+        self._unsaved.append((insert(table, len(values)), values))
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        return self._database.execute(query, values).fetchall()
+
+    @contextmanager
+    def _checking_rows(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            raise damaged(self.folder / DATABASE, first_line(error)) from None
+
+    @contextmanager
+    def _checking_scores(self, file: ScannedFile) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, IndexError):
+            message = "its stored scores were damaged; run scan, and it is read again"
+            if self.exclusive:
+                self.discard_scores(file.recording, message)
+            else:
+                message = "its stored scores are damaged; run tables and then scan, and it is read again"
+            raise DamagedScores(f"{file.name}: {message}") from None
 
 
 @contextmanager
-def open_store(folder: Path, *, create: bool = False) -> Iterator[ScanStore]:
-    """One command at a time has a scan open. What it added is kept, however it ends."""
-    path = folder / DATABASE
-    if not create and not path.is_file():
-        raise UserError(f"There is no scan in {folder} (it has no {DATABASE}). Name the folder that scan wrote.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with closing(sqlite3.connect(path, timeout=0)) as database:
-            database.executescript(
-                "PRAGMA trusted_schema = OFF; PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;"
-            )
-            if version := database.execute("PRAGMA user_version").fetchone()[0]:
-                SCAN_FORMAT.migrated(path, version, database)
-            else:
-                database.executescript(SCHEMA)
-            try:
-                yield ScanStore(folder, database)
-            finally:
-                database.commit()
-    except sqlite3.Error as error:
-        raise UserError(_explained(error, path)) from None
+def open_store(folder: Path, *, create: bool = False, exclusive: bool = False) -> Iterator[ScanStore]:
+    """Any number of commands may read a scan and store verdicts, beside one that has it `exclusive`.
+
+    What a command added is kept, however it ends.
+    """
+    exclusive = exclusive or create
+    with open_database(folder, create=create, exclusive=exclusive) as database:
+        store = ScanStore(folder, database, exclusive=exclusive)
+        try:
+            yield store
+        finally:
+            store.save()
 
 
-def _explained(error: sqlite3.Error, path: Path) -> str:
-    name = getattr(error, "sqlite_errorname", "")
-    if name.startswith("SQLITE_BUSY"):
-        return f"Another command is using the scan in {path.parent}. Wait for it, or choose another --out."
-    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
-        return (
-            f"{path} cannot be written: the disk is full, or does not allow it. "
-            "Mend that, and the same command resumes where it stopped."
-        )
-    return f"{path} is damaged ({first_line(error)}). Scan into a new folder."
+@lru_cache(maxsize=4096)
+def _root(path: bytes, label: str, card: int) -> Root:
+    return Root(Path(os.fsdecode(path)), label, card)
 
 
-def _file(row: tuple) -> ScannedFile:
-    name, path, size, modified_ns, probed, status, seconds, message, clock, windows, scores = row
-    path = Path(os.fsdecode(path))
-    scores = np.frombuffer(scores, SPARSE)
-    return ScannedFile(name, path, size, modified_ns, probed, status, seconds, message, clock, windows, scores)
+def _position(latitude: float | None, longitude: float | None) -> tuple[float, float] | None:
+    return None if latitude is None or longitude is None else (float(latitude), float(longitude))
+
+
+def _file(row: Sequence[Any]) -> ScannedFile:
+    name, path, root, label, card, clock, latitude, longitude, gaps, unread, *recorded = row
+    if unread:
+        recorded = [*UNREAD, unread, 0.0, 0, 0, 0.0, False]
+    *identity, status, message, seconds, windows, dead_windows, floor, embedded = recorded
+    if clock:
+        datetime.fromisoformat(clock)
+    place = (name, Path(os.fsdecode(path)), _root(root, label, card), clock, _position(latitude, longitude), gaps)
+    outcome = (status, message, float(seconds), int(windows), int(dead_windows), float(floor), bool(embedded))
+    return ScannedFile(*place, *identity, *outcome)
+
+
+def _placement(row: Sequence[Any]) -> Placement:
+    listed, name, path, root, label, card, *stamp, recording, message, clock, latitude, longitude, gaps = row
+    place = (name, Path(os.fsdecode(path)), _root(root, label, card), Stamp(*stamp))
+    return Placement(*place, recording, message, clock, _position(latitude, longitude), gaps, bool(listed))
+
+
+def _placement_row(file: Placement) -> tuple[object, ...]:
+    place = (file.name, os.fsencode(file.path), os.fsencode(file.root.path), file.root.label, file.root.card)
+    origin = (file.clock, *(file.position or (None, None)), file.gaps)
+    return file.listed, *place, *file.stamp, file.recording, file.message, *origin

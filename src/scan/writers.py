@@ -1,17 +1,16 @@
 """The tables of a scan: ours, and those that other programs read."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import date, timedelta
-from itertools import count, pairwise
+from functools import partial
+from itertools import count
 from pathlib import Path, PurePosixPath
 
-from ..common.file_search import printable
-from ..common.logging import log
+from ..common.file_search import name_from, printable
 from ..common.species import Species, folded
 from ..formats.tables import write_table
-from .clock import later, zone_name
+from .clock import zone_name
 from .findings import Findings, Found
+from .occupancy import write_occupancy
 
 DETECTIONS = "detections.csv"
 FILES = "files.csv"
@@ -19,20 +18,22 @@ RAVEN_COLUMNS = (
     "Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)", "Common Name",
     "Species Code", "Confidence", "Begin Path", "Begin File", "File Offset (s)",
 )  # fmt: skip
-LONGEST_GAP_DAYS = 90  # a longer one lies between seasons, or comes from a clock that was never set
-MAX_SPECIES_UNDETECTED = 500  # a model with more knows the world, and its zeros would only bloat the table
+BIRDNET_COLUMNS = ("Start (s)", "End (s)", "Scientific name", "Common name", "Confidence", "File")
+TABLES_VERSION = 1  # raise it when a table changes, so that a scan with nothing new writes its tables again
 Row = Sequence[object]
 
 
 def write_detections(findings: Findings, path: Path) -> None:
     def rows(found: Found) -> Iterator[Row]:
         zone = zone_name(found.began)
-        for start_s, end_s, species, score in _each(findings, found):
-            time = later(found.began, start_s).isoformat(timespec="seconds") if found.began else ""
+        for start_s, end_s, column, score, right in found.detections.tolist():
+            species = findings.species[column]
+            time = found.time_at(start_s)
             names = (species.common_name, species.scientific_name)
-            yield found.file.name, start_s, end_s, species.code, score, *names, found.site, time, zone
+            place = (found.site, time.isoformat(timespec="seconds") if time else "", zone)
+            yield found.file.name, start_s, end_s, species.code, score, *names, *place, "right" if right else ""
 
-    header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone"
+    header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,verdict"
     write_table(path, header.split(","), (row for found in findings for row in rows(found)))
 
 
@@ -46,22 +47,23 @@ def write_files(findings: Findings, path: Path) -> None:
 
 
 def write_birdnet(findings: Findings, path: Path) -> None:
-    rows = (
-        (start_s, end_s, species.scientific_name or species.code, _common(species), score, printable(found.file.path))
-        for found in findings
-        for start_s, end_s, species, score in _each(findings, found)
-    )
-    write_table(path, ("Start (s)", "End (s)", "Scientific name", "Common name", "Confidence", "File"), rows)
+    write_table(path, BIRDNET_COLUMNS, (row for found in findings for row in _birdnet_rows(findings, found)))
+
+
+def write_birdnet_results(findings: Findings, folder: Path) -> None:
+    """BirdNET-Analyzer and NSNSDAcoustics pair a table with its recording by these names."""
+    _write_one_per_file(findings, folder, ".BirdNET.results.csv", BIRDNET_COLUMNS, partial(_birdnet_rows, findings))
 
 
 def write_kaleidoscope(findings: Findings, path: Path) -> None:
-    root = str(Path(findings.settings.root))
-    rows = (
-        (root, *found.file.name.rpartition("/")[::2], start_s, end_s - start_s, _common(species), score)
-        for found in findings
-        for start_s, end_s, species, score in _each(findings, found)
-    )
-    write_table(path, ("INDIR", "FOLDER", "IN FILE", "OFFSET", "DURATION", "TOP1MATCH", "TOP1DIST"), rows)
+    def rows(found: Found) -> Iterator[Row]:
+        root = found.file.root.path
+        folder, _, name = name_from(root, found.file.path).rpartition("/")
+        for start_s, end_s, species, score in _each(findings, found):
+            yield printable(root), folder, name, start_s, end_s - start_s, _common(species), score
+
+    header = ("INDIR", "FOLDER", "IN FILE", "OFFSET", "DURATION", "TOP1MATCH", "TOP1DIST")
+    write_table(path, header, (row for found in findings for row in rows(found)))
 
 
 def write_raven(findings: Findings, folder: Path) -> None:
@@ -82,53 +84,27 @@ def write_audacity(findings: Findings, folder: Path) -> None:
     _write_one_per_file(findings, folder, ".txt", (), rows)
 
 
-def write_occupancy(findings: Findings, path: Path) -> None:
-    seconds: dict[tuple[str, date], float] = defaultdict(float)
-    counts: dict[tuple[str, date], Counter[int]] = defaultdict(Counter)
-    undated = 0
-    for found in findings:
-        undated += found.began is None and found.file.seconds > 0
-        for time, recorded_s, species in found.hours():
-            seconds[found.site, time.date()] += recorded_s
-            counts[found.site, time.date()].update(species.tolist())
-    if undated:
-        log.warning(f"{undated:,} files have no clock time, and are left out of the occupancy table")
-    columns = findings.wanted.nonzero()[0].tolist()
-    if findings.settings.selection.species is None and len(columns) > MAX_SPECIES_UNDETECTED:
-        columns = sorted({column for heard in counts.values() for column in heard})
-
-    def rows(site: str, day: date) -> Iterator[Row]:
-        for column in columns:
-            species = findings.species[column]
-            recorded_s = seconds.get((site, day), 0)
-            number = counts[site, day][column] if recorded_s else None
-            outcome = ("NA", "NA") if number is None else (int(number > 0), number)
-            yield site, day, species.code, *outcome, recorded_s / 3600, species.common_name, species.scientific_name
-
-    days = without_gaps(day for _, day in seconds)
-    header = "site,date,species_code,detected,detections,hours_recorded,common_name,scientific_name"
-    sites = sorted({site for site, _ in seconds})
-    write_table(path, header.split(","), (row for site in sites for day in days for row in rows(site, day)))
-
-
-FORMATS: dict[str, tuple[str, Callable[[Findings, Path], None]]] = {
-    "raven": ("raven", write_raven),
-    "audacity": ("audacity", write_audacity),
-    "birdnet": ("birdnet.csv", write_birdnet),
-    "kaleidoscope": ("kaleidoscope.csv", write_kaleidoscope),
-    "occupancy": ("occupancy.csv", write_occupancy),
+Writer = Callable[[Findings, Path], None]
+# By file, or by folder if the name has no suffix: those of every scan, and those that --format asks for.
+TABLES: dict[str, Writer] = {FILES: write_files, DETECTIONS: write_detections}
+FORMATS: dict[str, dict[str, Writer]] = {
+    "raven": {"raven": write_raven},
+    "audacity": {"audacity": write_audacity},
+    "birdnet": {"birdnet.csv": write_birdnet, "birdnet": write_birdnet_results},
+    "kaleidoscope": {"kaleidoscope.csv": write_kaleidoscope},
+    "occupancy": {"occupancy.csv": write_occupancy},
 }
 
 
-def without_gaps(days: Iterable[date]) -> list[date]:
-    recorded = sorted(set(days))
-    gaps = [(day, (following - day).days) for day, following in pairwise(recorded)]
-    between = [day + timedelta(step) for day, gap in gaps if gap <= LONGEST_GAP_DAYS for step in range(1, gap)]
-    return sorted(recorded + between)
-
-
 def _each(findings: Findings, found: Found) -> Iterator[tuple[float, float, Species, float]]:
-    return ((start, end, findings.species[column], score) for start, end, column, score in found.detections.tolist())
+    for start_s, end_s, column, score, _ in found.detections.tolist():
+        yield start_s, end_s, findings.species[column], score
+
+
+def _birdnet_rows(findings: Findings, found: Found) -> Iterator[Row]:
+    path = printable(found.file.path)
+    for start_s, end_s, species, score in _each(findings, found):
+        yield start_s, end_s, species.scientific_name or species.code, _common(species), score, path
 
 
 def _common(species: Species) -> str:
@@ -143,5 +119,6 @@ def _write_one_per_file(
         name = PurePosixPath(found.file.name.replace("\\", "_"))
         stem = str(name.with_name(name.stem.encode()[:200].decode(errors="ignore")))
         choices = (stem + (f"{name.suffix}.{number}" if number > 1 else "") for number in count(1))
-        taken.add(folded(stem := next(choice for choice in choices if folded(choice) not in taken)))
-        write_table(folder / f"{stem}{ending}", header, rows(found), separator="\t")
+        stem = next(choice for choice in choices if folded(choice) not in taken)
+        taken.add(folded(stem))
+        write_table(folder / f"{stem}{ending}", header, rows(found), separator="," if ending.endswith(".csv") else "\t")

@@ -1,6 +1,5 @@
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import soundfile
 from helpers import RATE_HZ, SMALL_SCENES, chorus, rows_of, write, write_sound
 from playwright.sync_api import sync_playwright
+from tiny_scans import add_file
 
 from fieldmark.common.window_scores import sparse
 from fieldmark.scan.store import open_store
@@ -106,12 +106,10 @@ def test_a_report_without_the_audio_or_without_detections_still_opens(scanned, r
 def test_the_page_stays_small_with_a_million_detections(scanned, page, run):
     rng = np.random.default_rng(0)
     with open_store(Path("out")) as store:
-        like = next(file for file in store.files() if file.clock)
         for number in range(200):
             scores = sparse(rng.uniform(0.6, 1, (834, 6)), 0)
             clock = f"2024-05-{number % 28 + 1:02}T{number % 24:02}:00:00"
-            name = f"site{number % 9}/{number}.wav"
-            store.add(replace(like, name=name, path=Path(name), seconds=4170, windows=834, clock=clock, scores=scores))
+            add_file(store, f"site{number % 9}/{number}.wav", scores, 834, clock)
     run("report", "out")
     assert Path("out/report/index.html").stat().st_size < 100_000
     page.goto(Path("out/report/index.html").absolute().as_uri())

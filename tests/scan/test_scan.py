@@ -55,11 +55,12 @@ def test_everyday_variants_give_the_clean_result_or_a_message(scan):
         assert heard(rows, name) == pytest.approx(clean, abs=0.15), name
     assert not heard(rows, "b/rec.flac")
     assert {name: row["status"] for name, row in files.items()} == {
-        **dict.fromkeys([*same, "clean.wav", "b/rec.flac"], "ok"),
-        **dict.fromkeys(["short.wav", "narrow.wav", "cut.wav", "unfinished.wav"], "partial"),
+        **dict.fromkeys([*same, "clean.wav", "b/rec.flac", "narrow.wav"], "ok"),
+        **dict.fromkeys(["short.wav", "cut.wav", "unfinished.wav"], "partial"),
         **dict.fromkeys(["empty.wav", "page.mp3", "header.wav"], "skipped"),
     }
     assert "digital silence" in files.pop("b/rec.flac")["message"]
+    assert "nothing above 4,000 Hz" in files.pop("narrow.wav")["message"]
     assert all(bool(row["message"]) == (row["status"] != "ok") for row in files.values())
 
 
@@ -89,7 +90,7 @@ def test_only_new_and_changed_files_are_read_again(scan, run, monkeypatch):
     assert {row["species_code"] for row in rows_of("out/detections.csv")} == {rows[0]["species_code"]}
     printed = run("tables", "out", "--min-score", 1)
     assert "The highest score was 0." in printed
-    assert "made with --species" in printed
+    assert "Using --species as before" in printed
 
 
 def test_a_folder_takes_one_model_one_window_and_one_command(scan, demo_run, demo_export, refused):
@@ -99,7 +100,7 @@ def test_a_folder_takes_one_model_one_window_and_one_command(scan, demo_run, dem
     assert "another model" in refused("scan", "drive", "--model", demo_run, "--out", "out")
     assert "other windows" in refused(*command, "out", "--overlap", 1)
     assert "Did you mean 'raven'" in refused(*command, "out", "--format", "ravn")
-    with store.open_store(Path("out")):
+    with store.open_store(Path("out"), exclusive=True):
         assert "Another command" in refused(*command, "out")
     assert "is no scan" in refused(*command, write("mine/files.csv", "mine").parent)
     assert rows_of("out/detections.csv") == before
@@ -110,7 +111,7 @@ def test_a_folder_takes_one_model_one_window_and_one_command(scan, demo_run, dem
 
 def test_a_scan_killed_at_random_moments_ends_like_an_unbroken_one(scan, demo_export):
     for number in range(40):
-        write_sound(f"drive/{number}.flac", chorus(range(number, number + 4)), RATE_HZ)
+        write_sound(f"drive/{number}.flac", chorus(range(number, number + 4)) * (1 - number / 200), RATE_HZ)
     script = (
         "import sys; from fieldmark import cli; from fieldmark.scan import store; store.COMMIT_EVERY_S = 0.02\n"
         "try: cli.main()\nfinally: assert 'torch' not in sys.modules"
@@ -133,12 +134,12 @@ def test_a_scan_killed_at_random_moments_ends_like_an_unbroken_one(scan, demo_ex
 
 def test_a_full_disk_is_named_and_loses_nothing(scan, demo_export, refused, monkeypatch):
     for number in range(60):
-        write_sound(f"drive/{number:0>100}.wav", chorus((number,)), RATE_HZ)
+        write_sound(f"drive/{number:0>100}.wav", chorus((number,)) * (1 - number / 200), RATE_HZ)
     connect = sqlite3.connect
 
     def on_a_small_disk(*arguments, **options):
         database = connect(*arguments, **options)
-        database.execute("PRAGMA max_page_count = 12")
+        database.execute("PRAGMA max_page_count = 21")
         return database
 
     with monkeypatch.context() as patch:
@@ -162,6 +163,9 @@ def test_three_shards_merged_equal_one_scan(scan, run, refused):
     for table in ("detections.csv", "files.csv"):
         assert Path("whole", table).read_bytes() == Path("out", table).read_bytes()
     assert "0 to scan" in scan(out="whole")[2]
+    with store.open_store(Path("whole")) as whole, store.open_store(Path("out")) as one:
+        for merged, file in zip(whole.files(), one.files(), strict=True):
+            assert whole.embeddings(merged).tolist() == one.embeddings(file).tolist() != [[], []]
 
 
 def test_other_programs_read_the_formats_and_edits_are_kept(scan, run):
@@ -176,6 +180,8 @@ def test_other_programs_read_the_formats_and_edits_are_kept(scan, run):
     assert list(zip(labels.start_times, labels.end_times, labels.labels, strict=True)) == expected
     last = rows_of("out/birdnet.csv")[-1]
     assert (last["Confidence"], last["File"]) == (rows[-1]["score"], str(Path("drive/=cmd.wav").absolute()))
+    assert rows_of("out/birdnet/=cmd.wav.2.BirdNET.results.csv")[-1] == last
+    assert Path("out/birdnet/=cmd.BirdNET.results.csv").is_file()
     last = rows_of("out/kaleidoscope.csv")[-1]
     assert (last["IN FILE"], last["OFFSET"], last["DURATION"]) == ("'=cmd.wav", rows[-1]["start_s"], "5.0")
 
@@ -198,6 +204,6 @@ def test_sites_give_local_times_and_occupancy_tells_silence_from_absence(scan):
         ("Pond", "2024-05-01T23:59:55-04:00", "America/New_York"),
         ("Pond", "2024-05-02T00:00:00-04:00", "America/New_York"),
     ]
-    assert "time zone of 1 files is unknown" in printed
+    assert "time zone of 1 file is unknown" in printed
     days = [row for row in rows_of("out/occupancy.csv") if row["species_code"] == rows[0]["species_code"]]
-    assert [row["detected"] for row in days] == ["1", "1", "NA", "0", "1", "NA", "NA", "NA"]
+    assert [row["detected"] for row in days] == ["1", "1", "NA", "NA", "1", "NA", "NA", "NA"]

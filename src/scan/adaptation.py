@@ -1,0 +1,78 @@
+"""An adapted model's scores, made from a scan's stored scores and embeddings, and kept beside those."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..common.logging import log, progress
+from ..common.window_scores import sparse
+from ..errors import UserError
+from ..models.adapted import AdaptedPredictor
+from ..models.registry import open_model
+from .packing import in_blocks
+from .settings import ScanSettings, describe
+from .store import DamagedScores, ScanStore, open_store
+from .tables import rebuild_tables, write_tables
+
+
+def adapt_scan(scan: Path | str, predictor: AdaptedPredictor) -> None:
+    """From now on the tables of `scan` hold the scores of `predictor`. No audio is read."""
+    with open_store(Path(scan), exclusive=True) as store:
+        settings = store.read_settings()
+        if predictor.base.fingerprint != settings.model.fingerprint:
+            raise UserError(f"{predictor.name} was adapted from another model than {scan}'s ({settings.model.name}).")
+        if not any(file.embedded for file in store.files()):
+            raise UserError(f"The scan in {scan} has no embeddings. Run its command again with --embeddings.")
+        settings = with_adaptation(store, settings, predictor)
+        add_adapted_scores(store, settings, predictor)
+        write_tables(store, settings)
+
+
+def undo_adaptation(scan: Path | str) -> None:
+    rebuild_tables(scan, unadapt=True)
+
+
+def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: AdaptedPredictor) -> ScanSettings:
+    """Another model gets an empty layer, so the scan stays as it was until those settings are stored."""
+    adapted = describe(predictor, str(predictor.path.absolute()), settings.model.step_s)
+    if settings.adapted and settings.adapted.fingerprint == adapted.fingerprint:
+        return replace(settings, adapted=adapted)
+    store.drop_layers_except(settings.layer)
+    return replace(settings, adapted=adapted, layer=settings.layer + 1)
+
+
+def open_adapted(settings: ScanSettings, scan: Path) -> AdaptedPredictor:
+    """The model that the scan was adapted with."""
+    assert settings.adapted
+    source = settings.adapted.source
+    predictor = open_model(source, threads=1) if Path(source).exists() else None
+    if not isinstance(predictor, AdaptedPredictor) or predictor.fingerprint != settings.adapted.fingerprint:
+        raise UserError(
+            f"{scan} was adapted with {source}, which has moved or changed. Name it with --model, "
+            f"or go back to {settings.model.name} with: fieldmark tables {scan} --unadapt"
+        )
+    return predictor
+
+
+def add_adapted_scores(store: ScanStore, settings: ScanSettings, predictor: AdaptedPredictor) -> None:
+    """For the recordings that lack them, and have embeddings."""
+    done = store.recordings_in(settings.layer)
+    files = {file.recording: file for file in store.files() if file.embedded and file.recording not in done}
+    for file in progress(files.values(), what="Adapting", unit="file"):
+        try:
+            blocks = {block.first: block for block in in_blocks(store.scores(file), file.windows)}
+            for first, embedded in store.embedded_blocks(file):
+                scores = blocks[first].scores
+                base = np.zeros((len(embedded), len(settings.model.species)), np.float32)
+                base[scores["window"] - first, scores["species"]] = scores["score"]
+                probabilities = predictor.head.apply(base, embedded.values())
+                probabilities[embedded.scale == 0] = 0  # dead windows
+                blocks[first] = replace(blocks[first], scores=sparse(probabilities, first, settings.shown.floor))
+        except DamagedScores as error:
+            log.warning(str(error))
+            continue
+        for block in blocks.values():
+            store.put_block(file.recording, block, settings.layer)
+        store.save_if_due()
+    store.save()

@@ -1,0 +1,217 @@
+"""Which files a scan lists after a command, and under what names.
+
+Inside the folders that a command names, the tables follow what is there now. What was scanned elsewhere stays, under
+its names. So does a card: a folder in which none of the earlier recordings is left.
+"""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+from ..common.file_search import common_folder, name_from, printable
+from ..common.logging import log
+from ..errors import plural, some
+from .identity import stamp_of
+from .records import Placement, Recording, Root
+
+WAY_OUT = "To list only what is in the folders that you name, add --only-these."
+
+
+class Placing:
+    """`present` are the files that a command found, still without name and root."""
+
+    def __init__(
+        self,
+        sources: Sequence[Path],
+        present: Sequence[Placement],
+        unreachable: set[Path],
+        recordings: Mapping[int, Recording],
+    ) -> None:
+        self._sources = sources
+        self._present = present
+        self._unreachable = unreachable
+        self._folders = {path for path in sources if path.is_dir()}
+        self._named_files = set(sources) - self._folders
+        # Empty and silent files are the same on every card, so they are no sign of which one this is.
+        self._distinct = {key for key, each in recordings.items() if each.dead_windows < each.windows}
+        self._whole = {key for key in self._distinct if recordings[key].status == "ok"}
+        self._found = {each.recording for each in present} & self._distinct
+        self._ancestors = cache(lambda folder: (folder, *folder.parents))
+
+    def listed(self, earlier: Sequence[Placement], *, only_these: bool) -> list[Placement]:
+        """The placements for the tables, given the `earlier` ones."""
+        away = [each for each in earlier if self._is_named(each) and self._is_unreachable(each)]
+        if away:
+            names = some((each.name for each in away), 3)
+            log.warning(f"{plural(len(away), 'file')} cannot be reached, and earlier results are kept: {names}")
+        away_paths = {each.path for each in away}
+        present = [each for each in self._present if each.path not in away_paths]
+        if only_these:
+            root = Root(common_folder(self._sources))
+            return _named([(root, [*present, *{each.path: each for each in away}.values()])], [])
+        inside = [each for each in earlier if self._is_named(each) and each.path not in away_paths]
+        elsewhere = [each for each in earlier if not self._is_named(each)]
+        staying = self._staying_elsewhere(elsewhere, inside)
+        if staying:
+            log.info(f"{plural(len(staying), 'file')} scanned earlier in other folders will stay listed. {WAY_OUT}")
+        kept = away + staying
+        roots = list(dict.fromkeys(each.root for each in (*kept, *inside)))
+        if not roots:
+            return _named([(Root(common_folder(self._sources)), present)], [])
+        drive_of = self._drives(roots, present)
+        now = _grouped(present, drive_of)
+        before = _grouped(inside, drive_of)
+        groups = []
+        unplaced = []
+        for drive in sorted(now.keys() | before.keys()):
+            root, cards = self._root_and_cards(drive, now[drive], before[drive], away, roots)
+            kept += cards
+            if cards and not now[drive]:
+                log.warning(f"{drive} is empty or gone, and its earlier results are kept. {WAY_OUT}")
+            elif root:
+                groups.append((root, now[drive]))
+            elif now[drive]:
+                unplaced.append(drive)
+        for drive in unplaced:
+            taken = {each.name.rpartition("/")[0] for each in kept}
+            taken.update(*(_site_folders(root, files) for root, files in groups))
+            root = self._new_root(drive, now[drive], roots, elsewhere, taken)
+            roots.append(root)
+            groups.append((root, now[drive]))
+            if root.card > 1:
+                under = f", with names and sites under {root.label}" if root.label else ""
+                log.warning(
+                    f"{drive} holds none of the recordings that were scanned there, so it is taken for another card, "
+                    f"and added to them{under}. {WAY_OUT}"
+                )
+        return _named(groups, kept)
+
+    def _is_named(self, file: Placement) -> bool:
+        return file.path in self._named_files or not self._folders.isdisjoint(self._ancestors(file.path.parent))
+
+    def _is_unreachable(self, file: Placement) -> bool:
+        if not self._unreachable or not file.recording:
+            return False
+        return file.path in self._unreachable or not self._unreachable.isdisjoint(self._ancestors(file.path.parent))
+
+    def _staying_elsewhere(self, elsewhere: Sequence[Placement], inside: Sequence[Placement]) -> list[Placement]:
+        """Without the files that have moved into the named folders, and without folders that were copied there."""
+        known = {(each.path, each.recording) for each in inside}
+        arrived = [each for each in self._present if (each.path, each.recording) not in known]
+        names = {(each.path.name, each.recording) for each in arrived}
+        recordings = {each.recording for each in arrived} & self._distinct
+        staying = []
+        by_root = defaultdict(list)
+        for each in elsewhere:
+            by_root[each.root].append(each)
+        for files in by_root.values():
+            distinct = [each for each in files if each.recording in self._distinct]
+            if distinct and all((each.path.name, each.recording) in names for each in distinct):
+                continue
+            moved = {each.name for each in distinct if each.recording in recordings and not _is_there(each)}
+            folder_moved = moved and 2 * len(moved) >= len(distinct)
+            staying += [each for each in files if each.name not in moved and (not folder_moved or _is_there(each))]
+        return staying
+
+    def _drives(self, roots: Sequence[Root], present: Sequence[Placement]) -> Callable[[Path], Path]:
+        """The folders that may each be plugged in or swapped as a whole."""
+        drives = self._folders | {path.parent for path in self._named_files} | {root.path for root in roots}
+        folders = {each.path.parent for each in present}
+        above = {above for folder in folders for above in self._ancestors(folder)}
+        drives |= {each for each in above if not self._folders.isdisjoint(each.parents) and os.path.ismount(each)}
+        return cache(lambda folder: next(each for each in self._ancestors(folder) if each in drives))
+
+    def _root_and_cards(
+        self,
+        drive: Path,
+        files: Sequence[Placement],
+        before: Sequence[Placement],
+        away: Sequence[Placement],
+        roots: Sequence[Root],
+    ) -> tuple[Root | None, list[Placement]]:
+        """The earlier root that the files of `drive` belong to, if any, and the files of other cards, which stay."""
+        here = {each.recording for each in files} & self._distinct
+        still_there = [each for each in before if each.recording in here]
+        still_there += [each for each in away if drive in self._ancestors(each.path.parent)]
+        votes = Counter(each.root for each in still_there)
+        root = votes.most_common(1)[0][0] if votes and files else None
+        cards = []
+        for other in {each.root for each in before} - {root}:
+            card = [each for each in before if each.root == other]
+            whole = [each for each in card if each.recording in self._whole]
+            gone = [each for each in whole if each.recording not in self._found]
+            if 2 * len(gone) > len(whole) and not self._is_one_edited_file(card, files):
+                cards += [each for each in card if each.recording not in self._found]
+        if root is None:
+            around = [each for each in roots if each.path in self._ancestors(drive)]
+            nearest = max((len(each.path.parts) for each in around), default=0)
+            occupied = {each.root for each in cards}
+            root = next((each for each in around if len(each.path.parts) == nearest and each not in occupied), None)
+        return root, cards
+
+    def _is_one_edited_file(self, before: Sequence[Placement], files: Sequence[Placement]) -> bool:
+        """A file that was named by itself, or has another length, is no card."""
+        if len(before) != 1:
+            return False
+        now = next((each for each in files if each.path == before[0].path), None)
+        return now is not None and (now.path in self._named_files or now.stamp.size != before[0].stamp.size)
+
+    def _new_root(
+        self,
+        drive: Path,
+        files: Sequence[Placement],
+        roots: Sequence[Root],
+        elsewhere: Sequence[Placement],
+        taken: set[str],
+    ) -> Root:
+        """With a label under which no folder of its files has the name of one that is `taken`."""
+        own = printable(drive.name) or "drive"
+        here = {each.recording for each in files} & self._distinct
+        labels = [each.root.label for each in elsewhere if each.recording in here and each.root not in roots][:1]
+        if any(drive in self._ancestors(root.path) for root in roots):
+            labels.append("")
+        card = 1 + max((root.card for root in roots if root.path in self._ancestors(drive)), default=0)
+        if card == 1:
+            labels.append(f"{own}/")
+        labels += [f"{own}-{number}/" for number in range(max(card, 2), card + len(taken) + 2)]
+        choices = (Root(drive, label, card) for label in labels)
+        return next(root for root in choices if taken.isdisjoint(_site_folders(root, files)))
+
+
+def _is_there(file: Placement) -> bool:
+    try:
+        stamp = stamp_of(file.path)
+    except OSError:
+        return False
+    return stamp is not None and stamp[:2] == file.stamp[:2] and (not file.stamp.is_unique or stamp == file.stamp)
+
+
+def _grouped(files: Iterable[Placement], drive_of: Callable[[Path], Path]) -> dict[Path, list[Placement]]:
+    groups = defaultdict(list)
+    for each in files:
+        groups[drive_of(each.path.parent)].append(each)
+    return groups
+
+
+def _name(root: Root, path: Path) -> str:
+    return root.label + name_from(root.path, path)
+
+
+def _site_folders(root: Root, files: Iterable[Placement]) -> set[str]:
+    one_of_each = {each.path.parent: each.path for each in files}
+    return {_name(root, path).rpartition("/")[0] for path in one_of_each.values()}
+
+
+def _named(groups: Iterable[tuple[Root, Iterable[Placement]]], kept: Sequence[Placement]) -> list[Placement]:
+    listed = {each.name: each for each in kept}
+    for root, files in groups:
+        for each in files:
+            wanted = _name(root, each.path)
+            choices = (f"{wanted} ({number})" if number > 1 else wanted for number in count(1))
+            name = next(choice for choice in choices if choice not in listed)
+            listed[name] = replace(each, name=name, root=root)
+    return [listed[name] for name in sorted(listed)]

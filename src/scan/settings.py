@@ -1,0 +1,86 @@
+"""What a scan remembers of its commands. A new field with a default needs no migration."""
+
+from dataclasses import dataclass, field
+
+from ..common.species import Species
+from ..common.window_scores import FAINT_FLOOR
+from ..models.predictor import Predictor
+from ..models.tuned_settings import find_tuning
+from .sites import Site
+
+BASE = 0  # the layer of the scores that came from the audio
+SMOOTHED_FLOOR = 5e-5  # a neighbour under this cannot change a smoothed score's last decimal
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanModel:
+    """The model and its windows. `thresholds` has the species that `tune` gave one of their own."""
+
+    name: str
+    fingerprint: str
+    terms: str
+    species: tuple[Species, ...]
+    rate_hz: int
+    window_s: float
+    step_s: float
+    smoothing: float
+    threshold: float
+    thresholds: dict[str, float]
+    source: str = ""  # what opens it again
+
+    @property
+    def floor(self) -> float:
+        return SMOOTHED_FLOOR if self.smoothing else FAINT_FLOOR
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which scores the tables count as detections. Species are given by code."""
+
+    min_score: float | None = None
+    thresholds: dict[str, float] = field(default_factory=dict)
+    species: tuple[str, ...] | None = None
+    merge: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanSettings:
+    """`archive` stands for the names of all files before they were split into shards.
+
+    The scores of an `adapted` model lie in `layer`, beside those of `model`, its base.
+    """
+
+    model: ScanModel
+    root: str
+    finished: bool = False
+    shard: tuple[int, int] | None = None
+    archive: str = ""
+    channel: int | None = None
+    embeddings: bool = True
+    adapted: ScanModel | None = None
+    layer: int = BASE
+    sites: tuple[Site, ...] = ()
+    selection: Selection = Selection()
+
+    @property
+    def shown(self) -> ScanModel:
+        """The model whose scores are in the tables."""
+        return self.adapted or self.model
+
+
+def describe(predictor: Predictor, source: str, step_s: float) -> ScanModel:
+    tuning = find_tuning([predictor.path], [predictor.fingerprint])
+    postprocess = (tuning or predictor).postprocess
+    return ScanModel(
+        name=predictor.name,
+        fingerprint=predictor.fingerprint,
+        terms=predictor.licence,
+        species=predictor.species,
+        rate_hz=predictor.rate_hz,
+        window_s=predictor.window_s,
+        step_s=step_s,
+        smoothing=postprocess.smoothing,
+        threshold=postprocess.threshold,
+        thresholds=tuning.thresholds_for(predictor.species) if tuning else {},
+        source=source,
+    )

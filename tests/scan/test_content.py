@@ -1,0 +1,281 @@
+"""Results follow the audio, whatever happens to files, folders and drives."""
+
+import errno
+import os
+import random
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from helpers import rows_of, write
+from tiny_scans import BIRDS, detected, record
+
+from fieldmark.media.audio import Decoder, ReadFailure
+from fieldmark.scan import planning, recognising, scan_audio, scoring
+from fieldmark.scan.store import open_store
+from fieldmark.scan.verdicts import Verdict
+
+NAME = "20240501_053000.wav"
+needs_links = pytest.mark.skipif(os.name == "nt", reason="Windows lets few users make links")
+
+
+def swap(first, second):
+    Path(first).rename("aside")
+    Path(second).rename(first)
+    Path("aside").rename(second)
+
+
+def birds_by_site(out="out"):
+    return sorted(set(detected(out, "site", "species_code")))
+
+
+@pytest.fixture(params=["disk", "memory card"])
+def any_drive(request, monkeypatch):
+    """On a card, files of one date and size share their whole stamp."""
+    if request.param == "memory card":
+        stamp_of = planning.stamp_of
+        monkeypatch.setattr(planning, "stamp_of", lambda path: stamp_of(path)._replace(changed_ns=0, inode="7"))
+
+
+@pytest.mark.parametrize("song", ["{}{}", "  {}      "])
+def test_swapped_folders_take_their_birds_along(scan_tones, model, any_drive, song):
+    record(f"drive/hill/{NAME}", song.replace("{}", "b"))
+    record(f"drive/pond/{NAME}", song.replace("{}", "r"))
+    scan_tones("drive")
+    scored = model.windows
+    swap("drive/hill", "drive/pond")
+    scan_tones("drive")
+    assert birds_by_site() == [("hill", "eurrob1"), ("pond", "eurbla")]
+    assert model.windows == scored
+
+
+@pytest.mark.parametrize("song", ["{}{}", "  {}      "])
+def test_a_second_card_adds_to_the_first(scan_tones, any_drive, song):
+    record(f"card/{NAME}", song.replace("{}", "b"))
+    scan_tones("card", "--sites", write("sites.csv", "folder,time_zone\n.,UTC\n"))
+    Path("card").rename("pocket")
+    record(f"card/{NAME}", song.replace("{}", "r"))
+    assert "another card" in scan_tones("card")
+    both = [("card", "eurbla"), ("card-2", "eurrob1")]
+    assert birds_by_site() == both
+    assert set(detected("out", "time_zone")) == {("UTC",)}
+    swap("card", "pocket")
+    assert "0 to scan" in scan_tones("card")
+    assert birds_by_site() == both
+    scan_tones("card", "--only-these")
+    assert birds_by_site() == [("card", "eurbla")]
+
+
+def test_a_change_between_the_probed_places_is_noticed(scan_tones):
+    record("drive/other.wav", "t")
+    record("drive/x.wav", "-b------")
+    scan_tones("drive")
+    record("drive/x.wav", "-r------")
+    scan_tones("drive")
+    assert detected()[1:] == [("x.wav", "1.0", "eurrob1")]
+
+
+def test_a_rescan_of_unchanged_files_opens_none(scan_tones, monkeypatch):
+    record("drive/x.wav", "b")
+    scan_tones("drive")
+    monkeypatch.delattr(recognising, "probe_of")
+    written = Path("out/detections.csv").stat().st_ino
+    printed = scan_tones("drive")
+    assert "1 file: 1 scanned before" in printed
+    assert "1 detection of 1 species" in printed
+    assert Path("out/detections.csv").stat().st_ino == written
+    Path("out/detections.csv").unlink()
+    scan_tones("drive")
+    assert len(detected()) == 1
+
+
+def test_exact_copies_at_two_sites_are_scored_once_and_listed_twice(scan_tones, model):
+    record(f"drive/hill/{NAME}", "b")
+    record("drive/pond/20240602_120000.wav", "b")
+    assert "more than once" in scan_tones("drive")
+    assert detected("out", "site", "time") == [("hill", "2024-05-01T05:30:00"), ("pond", "2024-06-02T12:00:00")]
+    assert model.windows == 1
+
+
+def test_later_folders_leave_names_sites_and_zones_as_they_were(scan_tones):
+    record(f"may/pond/{NAME}", "b")
+    record("june/pond/20240601_053000.wav", "r")
+    record("july/ridge/20240701_053000.wav", "t")
+    scan_tones("may", "--sites", write("sites.csv", "folder,site,time_zone\npond,Pond,UTC-5\n"))
+    (may,) = detected("out", "file", "site", "time")
+    scan_tones("may", "june")
+    scan_tones("july")
+    assert detected("out", "file", "site", "time") == [
+        ("july/ridge/20240701_053000.wav", "july/ridge", "2024-07-01T05:30:00"),
+        ("june/pond/20240601_053000.wav", "Pond", "2024-06-01T05:30:00-05:00"),
+        may,
+    ]
+    before = detected()
+    assert "0 to scan" in scan_tones(".")
+    assert detected() == before
+
+
+def test_a_copy_of_the_drive_takes_its_place(scan_tones):
+    record("drive/a/x.wav", "b")
+    record("drive/b/x.wav", "r")
+    scan_tones("drive")
+    before = detected()
+    shutil.copytree("drive", "backup", copy_function=shutil.copyfile)
+    assert "0 to scan" in scan_tones("backup")
+    assert detected() == before
+
+
+@needs_links
+def test_a_link_to_a_sibling_does_not_take_over_its_site(scan_tones):
+    record("drive/pond/x.wav", "b")
+    Path("drive/latest").symlink_to("pond")
+    scan_tones("drive")
+    assert birds_by_site() == [("pond", "eurbla")]
+
+
+@needs_links
+def test_links_to_an_unplugged_drive_keep_their_results(scan_tones):
+    record("drive/own.wav", "b")
+    Path("drive/file.wav").symlink_to(record("usb/x.wav", "r").absolute())
+    Path("drive/folder").symlink_to(record("usb/pond/x.wav", "t").parent.absolute())
+    scan_tones("drive")
+    before = detected()
+    Path("usb").rename("pocket")
+    assert "2 files cannot be reached" in scan_tones("drive")
+    assert detected() == before
+    Path("pocket").rename("usb")
+    assert "0 to scan" in scan_tones("drive")
+    assert detected() == before
+
+
+def test_a_passing_read_error_is_tried_again(scan_tones, monkeypatch):
+    class Failing(Decoder):
+        def __iter__(self):
+            for block in super().__iter__():
+                yield block
+                if self.seconds >= 20:
+                    raise ReadFailure(os.strerror(errno.EIO))
+
+    record("drive/x.wav", "b" * 40)
+    with monkeypatch.context() as patch:
+        patch.setattr(scoring, "Decoder", Failing)
+        scan_tones("drive")
+    assert rows_of("out/files.csv")[0]["status"] == "partial"
+    assert 0 < len(detected()) < 40
+    scan_tones("drive")
+    assert rows_of("out/files.csv")[0]["status"] == "ok"
+    assert len(detected()) == 40
+
+
+def test_a_drive_that_vanishes_leaves_the_scan_and_its_shard_unfinished(scan_tones, model, refused):
+    for number in range(6):
+        record(f"drive/{number}.wav", "b", number)
+    model.before_batch = lambda: Path("drive").exists() and Path("drive").rename("pocket")
+    assert "vanished" in refused("scan", "drive", "--out", "out", "--shard", "1/1", "--threads", 1)
+    assert "unfinished: shard 1/1" in refused("merge", "out", "--out", "whole")
+    model.before_batch = lambda: None
+    Path("pocket").rename("drive")
+    scan_tones("drive", "--shard", "1/1")
+    assert len(detected()) == 6
+
+
+def kill_after(model, windows):
+    def kill():
+        if model.windows >= limit:
+            model.before_batch = lambda: None
+            raise KeyboardInterrupt
+
+    limit = model.windows + windows
+    model.before_batch = kill
+
+
+@pytest.mark.parametrize("overlap_s", [0, 0.5])
+def test_a_long_file_resumes_near_where_it_was_killed(model, overlap_s):
+    record("drive/long.wav", "br-t " * 120)
+    kill_after(model, 560)
+    with pytest.raises(KeyboardInterrupt):
+        scan_audio(["drive"], None, "out", overlap_s=overlap_s, threads=1)
+    model.windows = 0
+    scan_audio(["drive"], None, "out", threads=2)
+    resumed = model.windows
+    model.windows = 0
+    scan_audio(["drive"], None, "fresh", overlap_s=overlap_s)
+    assert resumed == model.windows - 512
+    for table in ("detections.csv", "files.csv"):
+        assert rows_of(f"out/{table}") == rows_of(f"fresh/{table}")
+    with open_store(Path("out")) as store, open_store(Path("fresh")) as fresh:
+        assert store.embeddings(store.files()[0]).tolist() == fresh.embeddings(fresh.files()[0]).tolist()
+
+
+@needs_links
+@pytest.mark.parametrize("seed", range(6))
+def test_any_history_ends_like_a_fresh_scan_and_loses_nothing(model, any_drive, seed):
+    rng = random.Random(seed)
+    sites = [Path("drive", name) for name in ("hill", "pond", "usb")]
+    for folder in (*sites[:2], Path("usb")):
+        folder.mkdir(parents=True)
+    sites[2].symlink_to(Path("usb").absolute())
+    record("drive/anchor.wav", "b")  # a drive on which nothing at all is left would be another card
+    scores = {}
+    verdicts = []
+
+    def files():
+        return sorted(file for site in sites for file in site.glob("*.wav"))
+
+    def any_place():
+        return rng.choice(sites) / f"2024050{rng.randint(1, 3)}_053000.wav"
+
+    def write_song(path):
+        notes = "".join(rng.choices("brt-", k=2))
+        record(path, rng.choice([notes + "--", f" {notes[0]}     "]), rng.randrange(3))
+
+    def rescan():
+        scan_audio(["drive"], None, "out", threads=2)
+
+    def rescan_unplugged():
+        Path("usb").rename("pocket")
+        rescan()
+        Path("pocket").rename("usb")
+
+    def kill():
+        kill_after(model, rng.randint(0, 8))
+        with suppress(KeyboardInterrupt):
+            rescan()
+        model.before_batch = lambda: None
+
+    def compare(fresh):
+        rescan()
+        scan_audio(["drive"], None, fresh)
+        with open_store(Path("out")) as store:
+            file = rng.choice(store.files())
+            verdicts.append(Verdict(file.content, 1, 2, rng.choice(BIRDS), rng.choice(["right", "wrong"])))
+            store.verdicts.add(verdicts[-1:])
+            for file in store.files():
+                now = store.scores(file).tolist()
+                assert scores.setdefault(file.content, (file, now))[1] == now
+        with open_store(Path(fresh)) as store:
+            store.verdicts.add(verdicts)
+        rescan()
+        scan_audio(["drive"], None, fresh)
+        for table in ("detections.csv", "files.csv"):
+            assert rows_of(f"out/{table}") == rows_of(f"{fresh}/{table}")
+
+    steps = [
+        lambda: write_song(any_place()),
+        lambda: write_song(any_place()),
+        lambda: write_song(rng.choice(files())),
+        lambda: swap(*sites[:2]),
+        lambda: rng.choice(files()).replace(any_place()),
+        rescan_unplugged,
+        kill,
+        rescan,
+    ]
+    write_song(any_place())
+    for number in range(3):
+        for step in rng.choices(steps, k=8):
+            step()
+        compare(f"fresh{number}")
+    with open_store(Path("out")) as store:
+        assert store.verdicts.history() == verdicts
+        assert all(store.scores(file).tolist() == stored for file, stored in scores.values())
