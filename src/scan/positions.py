@@ -2,9 +2,11 @@
 
 import re
 from functools import lru_cache
+from math import isfinite
 from typing import NamedTuple
 
 from ..errors import UserError
+from ..formats.tables import parse_number
 
 NUMBER = r"\d+(?:[.,]\d+)?"
 DEGREES = re.compile(
@@ -46,6 +48,8 @@ def checked_position(latitude: float | None, longitude: float | None) -> Positio
 
 def parse_degrees(text: str, sides: str) -> float:
     """`-7.5`, `-7,5`, `7.5 W` or `7°30'W`. `sides` is `NS` for a latitude and `EW` for a longitude."""
+    if isfinite(number := parse_number(text)):
+        return number
     found = DEGREES.fullmatch(re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text.strip().upper()))
     parts = [float(part.replace(",", ".")) for part in found.group(2, 3, 4) if part] if found else []
     whole = all(part.is_integer() for part in parts[:-1]) and all(part < 60 for part in parts[1:])

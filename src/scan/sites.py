@@ -16,6 +16,7 @@ from .positions import Position, checked_position, parse_degrees, zone_at
 COLUMNS = (
     ("site",), ("time_zone", "tz", "zone"), ("clock_zone",), ("latitude", "lat"), ("longitude", "lon", "long", "lng"),
 )  # fmt: skip
+NO_VALUE = ("", "na", "n/a")  # R writes NA for an empty number
 MAX_HOURS_FROM_SUN = 4  # western China's clocks are 3 hours ahead of it
 
 _zone = cache(parse_zone)
@@ -113,8 +114,8 @@ class SiteFinder:
 def _site(folder: str, name: str, time_zone: str, clock_zone: str, latitude: str, longitude: str) -> Site:
     for zone in filter(None, (time_zone, clock_zone)):
         _zone(zone)
-    north = parse_degrees(latitude, "NS") if latitude else None
-    east = parse_degrees(longitude, "EW") if longitude else None
+    north = None if latitude.casefold() in NO_VALUE else parse_degrees(latitude, "NS")
+    east = None if longitude.casefold() in NO_VALUE else parse_degrees(longitude, "EW")
     checked_position(north, east)
     return Site(folder, name, time_zone, clock_zone, north, east)
 

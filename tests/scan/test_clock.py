@@ -171,10 +171,12 @@ def test_clock_zone_overrules_a_file(clock, name, overruled):
     assert site.overrules(datetime.fromisoformat(clock), name) == overruled
 
 
-@pytest.mark.parametrize("cells", ["53,5;-7,5", "53.5 N;7.5W", "53°30'N;7° 30' 0\" W", "53.5°;\N{MINUS SIGN}7.5"])
+@pytest.mark.parametrize(
+    "cells", ["53,5;-7,5", "5.35E+01;-7.5", "53.5 N;7.5W", "53°30'N;7° 30' 0\" W", "53.5°;\N{MINUS SIGN}7.5"]
+)
 def test_coordinates_as_people_write_them(cells):
-    (site,) = read_sites(write("s.csv", f"Folder;Lat;Long\na;{cells}\n"))
-    assert site.position == (53.5, -7.5)
+    sites = read_sites(write("s.csv", f"Folder;Lat;Long\na;{cells}\nb;NA;NA\n"))
+    assert [site.position for site in sites] == [(53.5, -7.5), None]
 
 
 @pytest.mark.parametrize(
