@@ -145,3 +145,27 @@ def test_pseudo_labels_keep_the_users_clips(demo_export, run, refused, monkeypat
     monkeypatch.setattr(pseudo_label, "Decoder", unplugged)
     assert "left as it was" in refused(*command)
     assert visible_files("labels") == found
+
+
+def test_an_import_that_fails_leaves_the_old_run(demo_run, data, run, refused, monkeypatch):
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(demo_run / "weights/fold0.safetensors")
+    published = {name.removeprefix("backbone.").replace("head.", "fc."): each for name, each in weights.items()}
+    save_file(published, "net_3.safetensors")
+    shutil.copytree(demo_run, "run")
+    mine = add_files("run", MINE)
+    old = visible_files("run")
+    command = ("import", "net_3.safetensors", "--config", "demo", "--data", data, "--out", "run", "--overwrite")
+
+    def full_disk(*arguments):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fieldmark.training.import_weights.write_weights", full_disk)
+        assert "No space" in refused(*command)
+    assert visible_files("run") == old
+    run(*command)
+    assert visible_files("run").keys() == {*mine, "run.json", "train.log", "weights/fold3.safetensors"} | {
+        name for name in old if name.startswith("submission")
+    }
