@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from faults import FAULTS, failing_at, visible_files
-from helpers import chorus, write, write_sound
+from helpers import RATE_HZ, chorus, rows_of, write, write_sound
 
 from fieldmark.errors import UserError
 from fieldmark.kernel import run_kernel
@@ -169,3 +169,27 @@ def test_an_import_that_fails_leaves_the_old_run(demo_run, data, run, refused, m
     assert visible_files("run").keys() == {*mine, "run.json", "train.log", "weights/fold3.safetensors"} | {
         name for name in old if name.startswith("submission")
     }
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_report_and_a_review_keep_the_users_files_among_their_clips(demo_export, run, listed):
+    def judge(verdict):
+        write("v.csv", f"{header}\n1,dawn.wav,{row['start_s']},{row['end_s']},{row['species_code']},1,{verdict}\n")
+        run("report", "scan")
+        run("review", "scan", "v.csv", "--out", "review", "--overwrite")
+
+    header = "format_version,file,start_s,end_s,species_code,score,verdict"
+    write_sound("drive/dawn.wav", chorus(), RATE_HZ)
+    run("scan", "drive", "--model", demo_export, "--out", "scan")
+    row = rows_of("scan/detections.csv")[0]
+    judge("right")
+    if not listed:
+        as_the_first_release_wrote("scan/report")
+        as_the_first_release_wrote("review")
+    in_report = add_files("scan/report", ["verdicts.csv", "clips/owl.mp3", "clips/best/0.mp3"])
+    in_review = add_files("review", ["right/reviewed_000001 copy.flac", "wrong/odd/frog.flac"])
+    judge("wrong")
+    assert in_report.items() <= visible_files("scan/report").items()
+    assert not any("kept" in name for name in visible_files("scan/report"))
+    ours = {"review.json", "thresholds.csv", "clips.csv", "wrong/reviewed_000001.flac"}
+    assert visible_files("review").keys() == {*in_review, *ours}
