@@ -70,7 +70,6 @@ class Decoder:
         self.samples = 0
         self.lowest_rate_hz = MAX_RATE_HZ  # of the file itself
         self.stated_s = 0.0
-        self.comment = ""
         self.format = ""
         self._damage = ""
         self._wild_samples = 0

@@ -79,10 +79,6 @@ def read_origin(path: Path) -> Origin:
     )
 
 
-def read_clock(path: Path, comment: str = "") -> datetime | None:
-    return read_origin(path).clock
-
-
 def clock_in_name(name: str) -> datetime | None:
     stem = stem_of(name)
     if HEXADECIMAL_NAME.fullmatch(stem) and not stem.isdigit():
