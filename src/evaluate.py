@@ -9,8 +9,10 @@ import numpy as np
 
 from .common import metrics, plots
 from .common.logging import log, progress
+from .common.machine import usable_cores
 from .common.recordings import NOCALL, ROW_S, Soundscape
 from .common.storage import check_writable, digest, write_json
+from .common.threads import in_order
 from .errors import UserError
 from .formats.soundscape_labels import read_labelled
 from .formats.tables import write_table
@@ -54,10 +56,8 @@ def predict_labelled(
     )
     asked = [(at, row) for at, soundscape in enumerate(labelled.soundscapes) for row in soundscape.rows]
     truth = labelled.truth([row.row_id for _, row in asked], ensemble.species)
-    file_scores = [
-        ensemble.predict_file(each, "it is left out")
-        for each in progress(labelled.soundscapes, what="Scoring", unit="file")
-    ]
+    scored = in_order(lambda each: ensemble.predict_file(each, "it is left out"), labelled.soundscapes, usable_cores())
+    file_scores = list(progress(scored, what="Scoring", unit="file", total=len(labelled.soundscapes)))
     if not any(file_scores):
         raise UserError("None of the labelled soundscapes could be read.")
     kept = np.array([file_scores[at] is not None for at, _ in asked])

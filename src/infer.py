@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from math import ceil, inf
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 
 from .common.logging import log
 from .common.recordings import ROW_S, Soundscape
-from .common.settings import build
+from .common.settings import build, check_keys
 from .common.species import Species, lacking, match, union
 from .common.window_scores import Scores, blend, no_scores, take_columns
 from .errors import UserError, some
@@ -34,8 +35,8 @@ def batches(
     blocks: Iterable[np.ndarray], starts: Iterable[int], rate_hz: int, window_s: float
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """A stream as batches of start seconds (windows,) and waveforms (windows, samples)."""
-    cut = windows(blocks, starts, round(window_s * rate_hz), rate_hz)
-    while batch := list(islice(cut, BATCH_SIZE)):
+    stream = windows(blocks, starts, round(window_s * rate_hz), rate_hz)
+    while batch := list(islice(stream, BATCH_SIZE)):
         yield np.array([start for start, _ in batch]) / rate_hz, np.stack([window for _, window in batch])
 
 
@@ -69,6 +70,8 @@ class Scorer:
     species: tuple[Species, ...]
     wanted: frozenset[Species]
     _columns: list[list[int | None]] = field(init=False)
+    # Files may be decoded on many threads, while a model spreads one batch over every core by itself.
+    _turn: Lock = field(init=False, default_factory=Lock)
 
     def __post_init__(self) -> None:
         self._columns = [
@@ -105,9 +108,9 @@ class Scorer:
         for start_s, waveforms in batches(decoder, row_starts(decoder.rate_hz, window_s), decoder.rate_hz, window_s):
             starts.append(start_s)
             for at in members:
-                values[at].append(
-                    take_columns(predict(self.predictors[at], waveforms).probabilities, self._columns[at])
-                )
+                with self._turn:
+                    prediction = predict(self.predictors[at], waveforms)
+                values[at].append(take_columns(prediction.probabilities, self._columns[at]))
         start_s = np.concatenate(starts)
         files = np.full(len(start_s), decoder.path.name)
         return {
@@ -168,6 +171,7 @@ def open_ensemble(
     """
     if not models:
         raise UserError("Name at least one model.")
+    check_keys(PostProcess, changes or {}, "postprocess")
     asked = read_species_list(species_list) if species_list else None
     predictors = [open_model(model, device) for model in models]
     fingerprints = [predictor.fingerprint for predictor in predictors]
@@ -181,7 +185,7 @@ def open_ensemble(
     settings = build(PostProcess, asdict((tuning or predictors[0]).postprocess) | given)
     ensemble = Ensemble(scorer, (1.0,) * len(models), settings, np.full(len(scorer.species), settings.threshold))
     if tuning:
-        own = {} if "threshold" in given else tuning.thresholds
+        own = {} if "threshold" in given else tuning.thresholds_for(scorer.species)
         ensemble = replace(
             ensemble,
             weights=tuple(tuning.weights[fingerprint] for fingerprint in fingerprints),
@@ -196,7 +200,7 @@ def open_ensemble(
 def _choose_species(
     predictors: Sequence[Predictor], listed: Sequence[Species], asked: Sequence[Species] | None
 ) -> tuple[Species, ...]:
-    known = union(predictor.species for predictor in predictors)
+    known = tuple(dict.fromkeys(union(predictor.species for predictor in predictors)))  # a model may list one twice
     wanted = listed or known
     if asked is not None:
         wanted = species_on_list(asked, wanted, known)

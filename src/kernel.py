@@ -146,6 +146,8 @@ def write_bundle(
     sources = [Path(model).expanduser() for model in models]
     check_folder_free(out, BUNDLE_MANIFEST, overwrite=overwrite)
     contents = [find_model(source).bundled() for source in sources]
+    for warning in dict.fromkeys(model.warning for model in contents if model.warning):
+        log.warning(warning)
     if inside := [source for source in sources if source.resolve().is_relative_to(out.resolve())]:
         raise UserError(f"Writing {out} would replace the model {inside[0]}. Choose another --out.")
     with replacing_folder(out, _unlisted_files(out), manifest=BUNDLE_MANIFEST) as draft:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from .common import plots
 from .common.logging import log, progress
-from .common.recordings import NOCALL
+from .common.machine import usable_cores
+from .common.recordings import NOCALL, Soundscape
 from .common.storage import check_writable
+from .common.threads import in_order
 from .errors import UserError
 from .formats.competition import Competition, read_competition
 from .formats.training_data import listed_species
@@ -41,7 +43,7 @@ def write_submission(
     deadline_s: float | None = None,
     device: Device = "auto",
 ) -> Submission:
-    """Blend `models` on the test audio in `data`, one file at a time, and write every row to `out`."""
+    """Blend `models` on the test audio in `data`, and write every row to `out`."""
     deadline = Deadline(deadline_s)
     data = Path(data)
     out = Path(out)
@@ -58,14 +60,17 @@ def write_submission(
     empty = NOCALL if competition.classes is None else "0"
     if not competition.has_audio:
         log.warning(f"there is no test audio in {competition.audio} (Kaggle adds it to score), so every row is {empty}")
-    parts = []
+
+    def answer(file: tuple[Soundscape, bool]) -> Answers:
+        soundscape, in_time = file
+        wanted = in_time and competition.has_audio
+        file_scores = ensemble.predict_file(soundscape, f"its rows are {empty}") if wanted else None
+        return ensemble.answer(soundscape, file_scores)
+
     files = deadline.pace(competition.soundscapes, ensemble.scorer.predictors)
-    for soundscape, in_time in progress(files, what="Scoring", unit="file", total=len(competition.soundscapes)):
-        file_scores = (
-            ensemble.predict_file(soundscape, f"its rows are {empty}") if in_time and competition.has_audio else None
-        )
-        parts.append(ensemble.answer(soundscape, file_scores))
-    answers = join_answers(parts)
+    # A deadline times each file, and drops networks between two.
+    parts = in_order(answer, files, usable_cores() if deadline_s is None else 1)
+    answers = join_answers(list(progress(parts, what="Scoring", unit="file", total=len(competition.soundscapes))))
     competition.write_submission(out, answers, ensemble.species)
     if scores:
         competition.write_scores(Path(scores), answers, ensemble.species)

@@ -10,7 +10,12 @@ from ..schema import Device
 
 Data = Annotated[Path | None, Option(metavar="DIR", help="The data folder. Default: the paths in params.py.")]
 Models = Annotated[
-    list[Path], Option("--model", metavar="RUN", help="A run, an export or BirdNET's .tflite. Repeat for more.")
+    list[Path],
+    Option(
+        "--model",
+        metavar="MODEL",
+        help="A name from `fieldmark models`, a run, an export or a model's file. Repeat for more.",
+    ),
 ]
 SpeciesList = Annotated[Path | None, Option("--species", metavar="FILE", help="Answer for these species only.")]
 OnDevice = Annotated[Device, Option("--device", help="Where networks run.")]
@@ -23,7 +28,9 @@ TopN = Annotated[int | None, Option(help="The most species in a 5 s row.")]
 NeighbourSum = Annotated[bool | None, Option(help="Also name what the windows on either side hold.")]
 Smoothing = Annotated[float | None, Option(help="The weight of neighbouring windows, 0 to 1.")]
 FileContext = Annotated[float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")]
-Fusion = Annotated[Literal["calibrated", "score"] | None, Option(help="How sight and sound join. Default: the run's.")]
+Fusion = Annotated[
+    Literal["calibrated", "score"] | None, Option(help="How the image and audio models join. Default: the run's.")
+]
 Size = Annotated[int | None, Option(min=64, max=2048, help="The pixels that a detector sees. Default: its own.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
 

@@ -105,11 +105,11 @@ class BirdNetFile(StoredModel):
 
     def bundled(self) -> Bundled:
         network = self._network_file()
-        log.warning(f"{LICENCE}. Keep any copy private, and check a competition's rules.")
         return Bundled(
             name="birdnet",
             files={NETWORK: network, LABELS: find_labels(network)},
             requirements=("ai-edge-litert>=2", "flatbuffers", "onnxruntime>=1.22"),
+            warning=f"{LICENCE}. Keep the data set private, and check the competition's rules.",
         )
 
     def _network_file(self) -> Path:

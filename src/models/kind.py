@@ -38,6 +38,7 @@ class Bundled:
     name: str
     files: dict[Path, Path]
     requirements: tuple[str, ...] = ()
+    warning: str = ""  # for whoever uploads it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,7 @@ class AudioRun(_StoredRun):
 
     def bundled(self) -> Bundled:
         run = open_run_of(AudioConfig, self.path)
+        run_folder.check_weights(run)
         return bundled_folder(self.path, [self.path / run_folder.MANIFEST, *run.weight_files])
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 
 from ..common.logging import log, progress
+from ..common.machine import usable_cores
 from ..common.species import Species, lacking, match
+from ..common.threads import in_order
 from ..common.window_scores import take_columns
 from ..errors import UserError, some
 from ..infer import batches, predict
@@ -68,11 +71,15 @@ def prepare(
         width = len(species) + teacher.predict(silence).embeddings.shape[1]
         windows = sum(sound.samples for sound in missing) / rate_hz / HOP_S
         check_space(cache, 2 * windows * width, f"Teaching {len(missing):,} recordings")
-    for sound in progress(missing, what="Teacher", unit="recording"):
+    turn = Lock()  # files are decoded on many threads, while the teacher spreads one batch over every core
+
+    def teach(sound: Sound) -> None:
         try:
-            _write(entries[sound], teacher, sound.source, sound.samples / rate_hz, columns)
+            _write(entries[sound], teacher, turn, sound.source, sound.samples / rate_hz, columns)
         except UnreadableAudio as error:  # it was read a moment ago, so the drive or the file has changed
             raise UserError(f"{sound.source} can no longer be read: {error}. Run again to resume without it.") from None
+
+    list(progress(in_order(teach, missing, usable_cores()), what="Teacher", unit="recording", total=len(missing)))
     return {sound: TeacherOutputs(open_rows(entry), len(species), teacher.window_s) for sound, entry in entries.items()}
 
 
@@ -81,12 +88,15 @@ def mean_embedding(outputs: Sequence[TeacherOutputs]) -> np.ndarray:
     return np.mean([each.of_stretch(0, 1e9)[1] for each in outputs], axis=0)
 
 
-def _write(entry: Path, teacher: Predictor, source: Path, duration_s: float, columns: Sequence[int | None]) -> None:
+def _write(
+    entry: Path, teacher: Predictor, turn: Lock, source: Path, duration_s: float, columns: Sequence[int | None]
+) -> None:
     count = round(max(duration_s - teacher.window_s, 0) / HOP_S) + 1
     starts = [round(window * HOP_S * teacher.rate_hz) for window in range(count)]
     rows = []
     for _, waveforms in batches(Decoder(source, teacher.rate_hz), starts, teacher.rate_hz, teacher.window_s):
-        prediction = predict(teacher, waveforms)
+        with turn:
+            prediction = predict(teacher, waveforms)
         rows.append(
             np.hstack([take_columns(prediction.probabilities, columns), prediction.embeddings]).astype(np.float16)
         )
