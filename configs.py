@@ -12,6 +12,7 @@ from fieldmark.schema import (
     PostProcess,
     Scenes,
     Sight,
+    Soundscapes,
 )
 
 # The third-place Cornell Birdcall solution. Fields left out have the published values as defaults.
@@ -65,17 +66,39 @@ laptop = AudioConfig(
 # The same, taught by the model that `--set teacher=FILE` names.
 laptop_distilled = replace(laptop, needs_teacher=True)
 
-# The same at the size of a GPU and a competition's data, with a wider band for frogs, insects and mammals.
+# The same network on 3 s windows of the user's own soundscapes, labelled by people, by a teacher or by both.
+laptop_field = replace(
+    laptop,
+    data_kind="soundscapes",
+    epochs=20,
+    extra=False,
+    front_end=replace(laptop.front_end, window_s=3, n_fft=768, hop=564),
+    scenes=None,
+    postprocess=PostProcess(threshold=0.4, neighbour_sum=False),
+)
+
+# For a GPU and BirdCLEF's data, after recent winners: the competition's soundscapes beside scenes, in two rounds.
 birdclef = replace(
     laptop,
-    backbone="timm/resnet50.a1_in1k",
-    neck=1024,
-    epochs=30,
+    backbone="timm/tf_efficientnet_b0.ns_jft_in1k",
+    drop_stages=0,
+    neck=0,
+    head="attention",
+    time_mask=0.15,
+    frequency_mask=0.1,
+    epochs=15,
     batch_size=64,
+    learning_rate=3e-3,
+    schedule="cosine",
+    weight_averaging=0.2,
+    rounds=2,
+    labelled="auto",
+    unlabelled="auto",
     folds="all",
     group_by_recordist=True,
     front_end=FrontEnd(rate_hz=32_000, n_fft=1024, hop=626, n_mels=128, fmin_hz=40, fmax_hz=15_000, scaling="median"),
-    scenes=Scenes(per_epoch=32_000),
+    scenes=Scenes(per_epoch=24_000),
+    soundscapes=Soundscapes(share=0.4, max_hours=200),
 )
 
 # SSW60's best published recipe: two ViT-B networks, and a weighted mean of their scores.

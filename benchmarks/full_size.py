@@ -24,7 +24,7 @@ from fieldmark.formats.tables import write_table
 from fieldmark.project import load_config
 from fieldmark.run_audio import train_audio
 from fieldmark.schema import Paths
-from fieldmark.training.losses import MixupBceLoss
+from fieldmark.training.losses import CropLoss
 
 RECORDINGS, SPECIES, RATE_HZ, SECONDS = 40_000, 264, 32_000, 10
 PUBLISHED_CLIPS = 5 * 30 * 40_479  # folds, epochs, and the clips of an epoch in the authors' log
@@ -53,7 +53,7 @@ def write_set(folder: Path, recordings: int) -> None:
 
 def first_steps(folder: Path, changes: list[str], steps: int) -> tuple[float, float, float]:
     """CPU seconds until the first step and for each later one, and peak MB. Runs in a process of its own."""
-    log.disabled, marks, forward = True, [time.process_time()], MixupBceLoss.forward
+    log.disabled, marks, forward = True, [time.process_time()], CropLoss.forward
     torch.set_num_threads(1)
 
     def marked(*arguments):
@@ -62,7 +62,7 @@ def first_steps(folder: Path, changes: list[str], steps: int) -> tuple[float, fl
             raise Enough
         return forward(*arguments)
 
-    MixupBceLoss.forward = marked
+    CropLoss.forward = marked
     config = load_config("resnext50_extra", ["pretrained=false", "extra=false", "device=cpu", *changes])
     with TemporaryDirectory() as out, suppress(Enough):
         train_audio(config, Paths(data=folder, cache=Path(out, "cache")), Path(out, "run"))

@@ -88,7 +88,7 @@ def train_ours(
     config: AudioConfig, corpus: Corpus, hardware: Hardware, batches: Batches, mark: Callable[[], dict]
 ) -> None:
     network = AudioNetwork(config, len(corpus.species)).on(hardware.device)
-    examples, _, objective = CropRecipe(config, corpus).dataset_and_loss(corpus.items, SEED, network.head.in_features)
+    examples, _, objective = CropRecipe(config, corpus).dataset_and_loss(corpus.items, SEED, network.features)
     schedule = Schedule(epochs=batches.epochs, steps_per_epoch=len(batches.starts), learning_rate=1e-3, warmup=0)
     loader = Loader(examples, batches, hardware)
     fit(network, objective, loader, schedule, mark, hardware=hardware, seed=SEED)

@@ -75,6 +75,18 @@ def union_mixup(spectrograms: Tensor, targets: Tensor, partners: Tensor, weight:
     return torch.lerp(spectrograms[partners], spectrograms, weight), torch.maximum(targets, targets[partners])
 
 
+def spec_augment(spectrograms: Tensor, rng: np.random.Generator, time_share: float, frequency_share: float) -> Tensor:
+    """SpecAugment: in each clip, a stretch of time and one of bands, each up to its share, become the clip's mean."""
+    means = spectrograms.mean(dim=(2, 3), keepdim=True)
+    for axis, share in ((3, time_share), (2, frequency_share)):
+        size = spectrograms.shape[axis]
+        widths = rng.integers(int(share * size) + 1, size=(len(spectrograms), 1))
+        offsets = np.arange(size) - rng.integers(size - widths + 1)
+        hidden = torch.from_numpy((offsets >= 0) & (offsets < widths)).to(spectrograms.device)
+        spectrograms = torch.where(hidden[:, None].unsqueeze(5 - axis), means, spectrograms)
+    return spectrograms
+
+
 # --- What distance, terrain and recorders do to mel power (frames, mels), for composed scenes
 
 

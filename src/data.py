@@ -42,13 +42,14 @@ class Seed:
 
 @dataclass(frozen=True)
 class Labelled:
-    """A sound, its species' column, the columns of others heard in it, and its confidence curve if any."""
+    """A sound, its species' column, the columns of others in it, and its confidence curve if any."""
 
     sound: Sound
     label: int
     secondary: tuple[int, ...] = ()
     curve: np.ndarray | None = None
     model_labelled: bool = False
+    also: tuple[int, ...] = ()
 
 
 class CropDataset(Dataset[Example]):
@@ -73,7 +74,7 @@ class CropDataset(Dataset[Example]):
         start_s = draw_crop_start_s(rng, item.sound.samples / front_end.rate_hz, front_end.window_s, item.curve)
         crop = item.sound.read(round(start_s * front_end.rate_hz), front_end.window_samples)
         target = np.zeros(self.n_species, np.float32)
-        target[item.label] = 1
+        target[[item.label, *item.also]] = 1
         return {"waveform": self.noise(crop, rng), "target": target}
 
 
@@ -157,20 +158,28 @@ class Corpus:
     negatives: list[Labelled]
 
 
-def prepare_corpus(
-    collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True
-) -> Corpus:
-    listed = (*collection.recordings, *collection.negatives)
-    files = [recording.path for recording in listed if recording.path]
-    sounds, failures = audio_cache.prepare([*files, *collection.noise], rate_hz, cache)
-    problems = [(each.key, "skipped", NO_FILE) for each in listed if each.path is None]
+def decode(
+    files: Sequence[Path], rate_hz: int, cache: Path, missing: Sequence[str] = ()
+) -> tuple[dict[Path, Sound], list[tuple[str, str, str]]]:
+    """The files that can be read, and the problems, which are warned of. `missing` are listed without a file."""
+    sounds, failures = audio_cache.prepare(files, rate_hz, cache)
+    problems = [(name, "skipped", NO_FILE) for name in missing]
     problems += [(str(path), "skipped", cause) for path, cause in failures.items()]
     problems += [(str(path), "partial", sound.problem) for path, sound in sounds.items() if sound.problem]
     for file, status, cause in problems[:MAX_PROBLEMS_SHOWN]:
         log.warning(f"{'left out' if status == 'skipped' else 'used with care:'} {file}: {cause}")
     if len(problems) > MAX_PROBLEMS_SHOWN:
         log.warning(f"{len(problems):,} files in all had problems; a run lists them in skipped.csv")
+    return sounds, problems
 
+
+def prepare_corpus(
+    collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True
+) -> Corpus:
+    listed = (*collection.recordings, *collection.negatives)
+    files = [recording.path for recording in listed if recording.path]
+    missing = [recording.key for recording in listed if recording.path is None]
+    sounds, problems = decode([*files, *collection.noise], rate_hz, cache, missing)
     columns = {species.code: column for column, species in enumerate(collection.species)}
     recordings = []
     items = []
@@ -178,15 +187,17 @@ def prepare_corpus(
         if each.path and each.path in sounds:
             secondary = tuple(columns[code] for code in each.secondary if code in columns)
             recordings.append(each)
-            items.append(
-                Labelled(sounds[each.path], columns[each.code], secondary, curves.get(each.key), each.model_labelled)
-            )
+            also = tuple(columns[code] for code in each.also)
+            curve = curves.get(each.key)
+            items.append(Labelled(sounds[each.path], columns[each.code], secondary, curve, each.model_labelled, also))
     if sum(not recording.extra for recording in recordings) < 2:
         raise UserError(
             "Fewer than two recordings could be read. Each belongs at <audio folder>/<species code>/<file name>, "
             f"such as {collection.recordings[0].key}.wav."
         )
-    if warn_of_absent and (silent := columns.keys() - {recording.code for recording in recordings}):
+    if warn_of_absent and (
+        silent := columns.keys() - {code for each in recordings for code in (each.code, *each.also)}
+    ):
         log.warning(f"no recordings, so the model will not learn: {some(sorted(silent))}")
     noise = [sounds[path] for path in collection.noise if path in sounds]
     negatives = [
@@ -212,8 +223,10 @@ def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by
     main = np.flatnonzero([not recording.extra for recording in recordings])
     folds = np.full(len(recordings), NEVER_VALIDATED)
     if len(set(groups[main])) >= n_folds:
-        split = _by_group if by_recordist and len(set(groups[main])) < len(main) else _dealt
-        folds[main] = split(codes[main], groups[main], n_folds, seed)
+        if by_recordist and len(set(groups[main])) < len(main):
+            folds[main] = _by_group(codes[main], groups[main], n_folds, seed)
+        else:
+            folds[main] = dealt_folds(codes[main], n_folds, seed)
     for code in np.unique(codes):
         if len(set(folds[codes == code])) == 1:
             folds[codes == code] = NEVER_VALIDATED
@@ -223,7 +236,7 @@ def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by
     return folds
 
 
-def _dealt(codes: np.ndarray, _groups: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+def dealt_folds(codes: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
     """Dealt like cards. scikit-learn's splitter refuses a collection in which every species is small."""
     order = np.lexsort((np.random.default_rng(seed).random(len(codes)), codes))
     return np.argsort(order) % n_folds

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from .common.storage import replacing
 from .errors import UserError, did_you_mean, first_line, some
+from .project import users_own
 from .schema import AudioConfig
 
 # --- Weights, between networks and files
@@ -128,6 +130,10 @@ def _renamed(weights: Weights) -> Weights:
 
 
 RESNEST = "resnest50_fast_1s1x64d"  # the one published network that timm lacks
+# The `resnest` package still asks a host that no longer serves them.
+RESNEST_WEIGHTS = (
+    "https://github.com/zhanghang1989/ResNeSt/releases/download/weights_step1/resnest50_fast_1s1x64d-d8fbf808.pth"
+)
 
 # Its advice about tokens and retries would bury the one message that says what to do.
 logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -151,7 +157,7 @@ def describe_start(start: Start) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Backbone:
-    """`size` is the pictures' height and width. `prefix` leads the config's fields in messages."""
+    """`size` is the input's height and width. `prefix` leads the config's fields in messages."""
 
     name: str
     channels: int
@@ -166,7 +172,7 @@ class Backbone:
         try:
             return self._create(pretrained=False)
         except Exception as error:  # each architecture has its own errors
-            raise UserError(f"{self.name} cannot be built for pictures of this size: {first_line(error)}") from None
+            raise UserError(f"{self.name} cannot be built for inputs of this size: {first_line(error)}") from None
 
     def starting_weights(self, start: Start, *, option: str = "weights") -> Weights | None:
         """From the file that `start` names, or from the publisher; None for a random start."""
@@ -188,7 +194,13 @@ class Backbone:
 
     def _create(self, *, pretrained: bool, **options: Any) -> nn.Module:
         if self.name == RESNEST:
-            network = resnest.torch.resnest50_fast_1s1x64d(pretrained=pretrained)
+            network = resnest.torch.resnest50_fast_1s1x64d()
+            if pretrained:
+                network.load_state_dict(
+                    torch.hub.load_state_dict_from_url(
+                        RESNEST_WEIGHTS, map_location="cpu", check_hash=True, weights_only=True
+                    )
+                )
             network.fc = nn.Identity()
             return network
         name = timm_name(self.name)
@@ -233,35 +245,67 @@ def timm_name(name: str) -> str:
 RARE_LOGIT = -4.0  # most species are absent from a scene, and the first steps need not be spent on that
 
 
+class AttentionHead(nn.Module):
+    """A sound event detection head: each species is scored in every frame, and weighs the frames for itself."""
+
+    def __init__(self, features: int, n_species: int) -> None:
+        super().__init__()
+        self.attention = nn.Linear(features, n_species)
+        self.classifier = nn.Linear(features, n_species)
+        nn.init.constant_(self.classifier.bias, RARE_LOGIT)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """(clips, features, frames) to logits (clips, species)."""
+        frames = frames.transpose(1, 2)
+        return (self.attention(frames).softmax(dim=1) * self.classifier(frames)).sum(dim=1)
+
+
+HEADS = ("linear", "attention")
+
+
 class AudioNetwork(nn.Module):
     """Spectrograms (clips, 1, mels, frames) to logits (clips, species) and embeddings (clips, features)."""
 
     def __init__(self, config: AudioConfig, n_species: int) -> None:
         super().__init__()
         self.channels = config.front_end.channels
+        self.size = (config.front_end.n_mels, config.front_end.window_frames)
         self.pooling = config.pooling
+        self.head_takes_frames = config.head != "linear"
         self.backbone: Any = _backbone(config).build()
         if config.drop_stages:
             _drop_stages(self.backbone, config)
         self.neck: nn.Module = nn.Identity()
+        # A transformer has no frames, and only it knows how to pool its tokens.
+        self.backbone_pools = config.pooling == "mean" and not self.head_takes_frames
         features = self._embedding_size(config)
         if config.neck:
             widening = nn.Conv2d(features, config.neck, 1, bias=False)
             self.neck = nn.Sequential(widening, nn.BatchNorm2d(config.neck), nn.ReLU())
-        self.head = nn.Linear(config.neck or features, n_species)
-        if config.scenes:
-            nn.init.constant_(self.head.bias, RARE_LOGIT)
+            self.backbone_pools = False
+        self.features = config.neck or features
+        self.head = _head(config, self.features, n_species)
 
     def forward(self, spectrograms: Tensor) -> tuple[Tensor, Tensor]:
-        embeddings = self.embed(spectrograms)
-        return self.head(embeddings), embeddings
+        frames, embeddings = self._frames_and_embeddings(spectrograms)
+        return self.head(frames if self.head_takes_frames else embeddings), embeddings
 
-    def embed(self, spectrograms: Tensor) -> Tensor:
+    def _frames_and_embeddings(self, spectrograms: Tensor) -> tuple[Tensor | None, Tensor]:
         spectrograms = spectrograms.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
-        if self.pooling == "mean" and isinstance(self.neck, nn.Identity):
-            return self.backbone(spectrograms)
-        over_time = self.neck(self.backbone.forward_features(spectrograms)).mean(dim=2)
-        return over_time.mean(dim=2) + (over_time.amax(dim=2) if self.pooling == "mean_max" else 0)
+        if self.backbone_pools:
+            pooled = self.backbone(spectrograms)
+            return None, pooled.mean(dim=(2, 3)) if pooled.ndim == 4 else pooled  # dropping stages may drop the pooling
+        frames = self.neck(self.backbone.forward_features(spectrograms)).mean(dim=2)
+        return frames, frames.mean(dim=2) + (frames.amax(dim=2) if self.pooling == "mean_max" else 0)
+
+    @cached_property
+    def has_idle_parameters(self) -> bool:
+        """Whether some get no gradient, such as a backbone's own last layers. Several processes must be told."""
+        parameters = [each for each in self.parameters() if each.requires_grad]
+        was_training = self.training
+        logits, _ = self.eval()(torch.zeros(1, 1, *self.size, device=parameters[0].device))
+        self.train(was_training)
+        return any(gradient is None for gradient in torch.autograd.grad(logits.sum(), parameters, allow_unused=True))
 
     def start_from(self, weights: Weights) -> None:
         """Load `starting_weights`, which also hold the stages that were dropped, or a whole network's."""
@@ -273,17 +317,32 @@ class AudioNetwork(nn.Module):
 
     def _embedding_size(self, config: AudioConfig) -> int:
         """Found by a trial, which also shows whether the backbone takes spectrograms of this size."""
-        size = (config.front_end.n_mels, config.front_end.window_frames)
+        size = self.size
         try:
             with torch.no_grad():
-                return self.eval().embed(torch.zeros(1, 1, *size)).shape[1]
+                return self.eval()._frames_and_embeddings(torch.zeros(1, 1, *size))[1].shape[1]
         except (RuntimeError, AssertionError, IndexError, AttributeError) as error:
             raise UserError(
                 f"The backbone {config.backbone} cannot take {size[0]} x {size[1]} spectrograms with "
-                f"pooling={config.pooling} ({first_line(error)}). Change front_end, pooling or the backbone."
+                f"pooling={config.pooling} and head={config.head} ({first_line(error)}). "
+                "Change front_end, those two or the backbone."
             ) from None
         finally:
             self.train()
+
+
+def _head(config: AudioConfig, features: int, n_species: int) -> nn.Module:
+    if config.head == "attention":
+        return AttentionHead(features, n_species)
+    if config.head != "linear":
+        own = users_own("head", config.head, HEADS)
+        if not (isinstance(own, type) and issubclass(own, nn.Module)):
+            raise UserError(f"head={config.head} must name a subclass of torch.nn.Module in configs.py.")
+        return own(features, n_species)
+    head = nn.Linear(features, n_species)
+    if not config.is_published_recipe:
+        nn.init.constant_(head.bias, RARE_LOGIT)
+    return head
 
 
 def starting_weights(config: AudioConfig, prefix: str = "") -> Weights | None:

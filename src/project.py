@@ -47,6 +47,22 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
     return override(configs[name], changes)
 
 
+def users_own(field: str, name: str, built_in: Sequence[str] = ()) -> Any:
+    """The function or class of the working folder's configs.py that a config's `field` names.
+
+    A run stores only that name, so no code ever comes from a run.
+    """
+    own = {key: value for key, value in _run("configs.py").items() if callable(value)}
+    if name not in own:
+        known = f"is none of {', '.join(built_in)}, and " if built_in else ""
+        raise UserError(
+            f"The {field} '{name}' {known}is not defined in {Path('configs.py').absolute()}."
+            f"{did_you_mean(name, [*built_in, *own])} A run with a {field} of its own needs the configs.py that "
+            "defines it in the working folder. Its export does not."
+        )
+    return own[name]
+
+
 def load_paths(data: Path | str | None = None) -> Paths:
     """The paths of params.py: the working folder's, or else the shipped one. Warns of names there that do nothing.
 

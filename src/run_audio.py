@@ -1,25 +1,22 @@
 """The `train` job for audio: check everything, train a network per fold, and write the run folder."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from .common import distributed, metrics
+from .common import distributed
 from .common.hardware import Hardware, choose_hardware
 from .common.logging import log
 from .common.recordings import Collection, Recording
-from .common.settings import differences, override
-from .common.storage import digest
-from .common.window_scores import Scores, concatenate
+from .common.settings import override
+from .common.storage import digest, fingerprint
 from .data import NEVER_VALIDATED, START, Batches, Corpus, Labelled, Loader, Seed, assign_folds, prepare_corpus
 from .errors import UserError
 from .formats import synthetic
 from .formats.clip_folders import with_pseudo_labels, with_reviewed
-from .formats.tables import write_table
 from .formats.training_data import read_collection
 from .model_zoo import AudioNetwork, Weights, describe_start, read_weights, starting_weights, write_weights
 from .models import run_folder
@@ -29,17 +26,32 @@ from .models.run_folder import Run
 from .models.run_predictor import RunPredictor
 from .project import absolute, in_folder
 from .schema import AudioConfig, Paths
-from .train import Checkpoint, History, Schedule, check_can_train, fit, train_once, training, write_histories
-from .training import teacher
-from .training.recipes import CropRecipe, SceneRecipe
-
-# --- Training the folds
+from .train import (
+    Checkpoint,
+    History,
+    Schedule,
+    check_can_train,
+    fit,
+    replacing_run,
+    train_once,
+    training,
+    write_histories,
+)
+from .training import leaks, run_report, teacher
+from .training.losses import BatchLoss
+from .training.preflight import needs_noise, warn_of_unused_fields
+from .training.recipes import Recipe, recipe_of
+from .training.soundscape_corpus import SoundscapeCorpus, prepare_soundscapes
+from .training.soundscape_files import find_soundscapes
+from .training.soundscape_targets import Taught
+from .training.soundscape_windows import Track
+from .training.validation import Validation, every_window, first_windows
 
 
 def train_audio(
     config: AudioConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
 ) -> Run[AudioConfig]:
-    """Train an audio model on weakly labelled recordings: one network for each fold.
+    """Train an audio model on weakly labelled recordings, on soundscapes or on both: one network for each fold.
 
     Args:
         config: what to train, as `load_config` returns it.
@@ -59,7 +71,9 @@ def train_audio(
     if config.generated_data:
         with distributed.rank_zero_first():
             paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
-    collection = read_collection(paths, extra=config.extra, needs_noise=_needs_noise(config))
+    collection = Collection((), ())
+    if not config.soundscapes_only:
+        collection = read_collection(paths, extra=config.extra, needs_noise=needs_noise(config))
     return train_collection(config, collection, paths, out, name or out.absolute().name, overwrite=overwrite)
 
 
@@ -74,68 +88,172 @@ def train_collection(
     continuing: Run[AudioConfig] | None = None,
 ) -> Run[AudioConfig]:
     """With `continuing`, the network starts as that run's ended."""
-    if config.scenes is None and not _needs_noise(config):
+    collection = _as_configured(collection, config)
+    files = find_soundscapes(config, paths.data, collection.species)
+    teacher_model = _open_teacher(config, out)
+    curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
+    # Each of these may refuse, which should come before the decoding.
+    _recording_folds(collection.recordings, config)
+    hardware = choose_hardware(config.device, config.precision)
+    Batches(2, config.batch_size, 1, Seed(0, None), config.accumulate)
+    AudioNetwork(config, 1)
+    BatchLoss(config)
+
+    with distributed.rank_zero_first():
+        start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
+        corpus = Corpus((), [], [], [], [], [])
+        if not config.soundscapes_only:
+            corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, curves)
+        soundscapes = prepare_soundscapes(config, files, corpus.species, teacher_model, paths.cache)
+    if needs_noise(config) and not corpus.noise:
+        raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
+    folds = _recording_folds(corpus.recordings, config)
+
+    run = Run(out, name, config, soundscapes.species, config.trained_folds, absolute(paths))
+    run = replace(run, trained_on=run_report.trained_on(corpus, soundscapes), pretrained_weights=describe_start(config))
+    data_id = _data_id(corpus, soundscapes, teacher_model)
+    with replacing_run(out, overwrite=overwrite) as folder, training(folder, config, data_id, overwrite=overwrite):
+        run = replace(run, folder=folder)
+        if distributed.is_rank_zero():
+            run_report.log_start(run, corpus, soundscapes, hardware)
+            warn_of_unused_fields(config)
+            run_report.write_data_tables(run, corpus, folds, soundscapes)
+        if teacher_model:
+            validated = [each.key for each, fold in zip(corpus.recordings, folds, strict=True) if fold in run.folds]
+            validated += [track.file.name for fold in run.folds for track in soundscapes.held_out(fold)]
+            run = _credit_teacher(run, teacher_model, validated)
+        if licences := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.licences]))):
+            log.warning(f"{licences}. That licence may reach this run and what is made with it.")
+            run = replace(run, terms=licences)
+        with distributed.rank_zero_first():
+            recipe = recipe_of(config, corpus, teacher_model, paths.cache)
+        trainer = FoldTrainer(run, corpus, folds, soundscapes, recipe, hardware, start, paths.cache)
+        held_out = [trainer.train(fold) for fold in run.folds]
+        if distributed.is_rank_zero():
+            write_histories(run.folder, trainer.histories)
+            run = run_folder.finish(run_report.summarise(run, corpus, soundscapes, Validation.joined(held_out)))
+    return replace(run, folder=out)
+
+
+@dataclass
+class FoldTrainer:
+    """`folds` lines up with the corpus's recordings. `histories` gains an entry for each network."""
+
+    run: Run[AudioConfig]
+    corpus: Corpus
+    folds: np.ndarray
+    soundscapes: SoundscapeCorpus
+    recipe: Recipe
+    hardware: Hardware
+    start: Weights | None
+    cache: Path
+    histories: dict[str, History] = field(default_factory=dict)
+
+    def train(self, fold: int | None) -> Validation:
+        """Train the network that holds `fold` out, and write its weights. Returns its scores on that fold."""
+        config = self.run.config
+        items = self._training_items(fold)
+        tracks = self.soundscapes.training(fold)
+        for number in range(1, (config.rounds if tracks else 1) + 1):
+            title = "all" if fold is None else f"fold {fold}"
+            if number > 1:
+                log.info(f"Round {number} of {config.rounds}: the last round's network labels the soundscapes")
+                tracks = self._labelled_by_last_round(tracks, fold)
+                title += f" round {number}"
+            network = self._train_network(title, fold, items, tracks)
+            if distributed.is_rank_zero():
+                write_weights(self.run.weights(fold), network.eval())
+        return self._validate(network, fold) if distributed.is_rank_zero() else Validation(None, None)
+
+    def _training_items(self, fold: int | None) -> list[Labelled]:
+        config = self.run.config
+        trains = self.folds != fold
+        if config.group_by_recordist and (out := leaks.sitting_out(self.corpus.recordings, self.folds, fold)).any():
+            log.info(f"Fold {fold} leaves out {out.sum():,} extra recordings by the recordists that it validates on")
+            trains &= ~out
+        items = [item for item, kept in zip(self.corpus.items, trains, strict=True) if kept]
+        if len(items) < 2 and not config.soundscapes_only:
+            raise UserError(f"Fold {fold} leaves one recording to train on. Add recordings, or --set folds=none.")
+        return items
+
+    def _train_network(
+        self, title: str, fold: int | None, items: Sequence[Labelled], tracks: Sequence[Track]
+    ) -> AudioNetwork:
+        config = self.run.config
+        seed = Seed(config.seed, fold)
+        torch.manual_seed(seed.rng(START).integers(2**32))
+        network = AudioNetwork(config, len(self.run.species))
+        if self.start is not None:
+            network.start_from(self.start)
+        network.on(self.hardware.device)
+        held_out = np.count_nonzero(self.folds == fold) + len(self.soundscapes.held_out(fold))
+        log.info(
+            f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items) + len(tracks):,} to train on, "
+            f"{held_out:,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
+        )
+        if config.confidence_from:
+            run_report.log_curves(items, config.confidence_from)
+
+        examples, per_epoch, criterion = self.recipe.dataset_and_loss(items, seed, network.features, tracks)
+        batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
+
+        def train(checkpoint: Checkpoint) -> History:
+            return fit(
+                network,
+                criterion,
+                Loader(examples, batches, self.hardware, config.workers),
+                Schedule.of(config, batches),
+                lambda: self._validate(network, fold).metrics(),
+                hardware=self.hardware,
+                seed=seed,
+                checkpoint=checkpoint,
+            )
+
+        self.histories[title] = train_once(self.run.folder, title, network, train)
+        return network
+
+    def _validate(self, network: AudioNetwork, fold: int | None) -> Validation:
+        predictor = RunPredictor(self.run, self.hardware, [network])
+        held_out = np.flatnonzero(self.folds == fold)
+        recordings = [self.corpus.recordings[at] for at in held_out]
+        tracks = self.soundscapes.held_out(fold)
+        return Validation(
+            first_windows(predictor, recordings, [self.corpus.items[at] for at in held_out]) if recordings else None,
+            every_window(predictor, tracks) if tracks else None,
+        )
+
+    def _labelled_by_last_round(self, tracks: Sequence[Track], fold: int | None) -> list[Track]:
+        """Noisy student. A fold is taught by its own network alone, which has never seen what it validates on."""
+        distributed.barrier()
+        run = replace(self.run, fingerprint=fingerprint([self.run.weights(fold)]))
+        with distributed.rank_zero_first():
+            last = RunPredictor.load(run, self.hardware, [fold])
+            outputs = teacher.prepare(last, [track.sound for track in tracks], run.species, last.rate_hz, self.cache)
+        return [replace(track, earlier=Taught(outputs[track.sound], range(len(run.species)))) for track in tracks]
+
+
+def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
+    if config.is_published_recipe and not needs_noise(config):
         collection = replace(collection, noise=())
     if config.pseudo_labels:
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
     if config.reviewed:
         collection = with_reviewed(collection, Path(config.reviewed).expanduser())
-    teacher_model = _open_teacher(config, out)
-    curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
-    if config.folds is not None:  # tried on the tables alone first, so that a refusal comes before the decoding
-        assign_folds(collection.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
-    hardware = choose_hardware(config.device, config.precision)
-    Batches(2, config.batch_size, 1, Seed(0, None), config.accumulate)
-    AudioNetwork(config, 1)
-    with distributed.rank_zero_first():
-        start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
-        corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, curves)
-    if _needs_noise(config) and not corpus.noise:
-        raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
-    folds = np.full(len(corpus.recordings), NEVER_VALIDATED)
-    if config.folds is not None:
-        folds = assign_folds(corpus.recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
+    return collection
 
-    run = Run(out, name, config, corpus.species, config.trained_folds, absolute(paths))
-    run = replace(
-        run,
-        trained_on=(f"{len(corpus.recordings):,} recordings", f"{len(corpus.noise):,} noise clips"),
-        pretrained_weights=describe_start(config),
-    )
+
+def _recording_folds(recordings: Sequence[Recording], config: AudioConfig) -> np.ndarray:
+    if config.folds is None or not recordings:
+        return np.full(len(recordings), NEVER_VALIDATED)
+    return assign_folds(recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
+
+
+def _data_id(corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predictor | None) -> str:
+    """Changes with what is trained on, so that a run is never resumed on other data."""
     sounds = [(each.key, item.sound.samples) for each, item in zip(corpus.recordings, corpus.items, strict=True)]
-    data_id = digest(sounds, len(corpus.noise), len(corpus.negatives), teacher_model and teacher_model.fingerprint)
-    with training(out, config, data_id, overwrite=overwrite):
-        if distributed.is_rank_zero():
-            _describe(run, corpus, folds, hardware)
-        if teacher_model:
-            run = _credit_teacher(run, teacher_model)
-        if licences := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.licences]))):
-            log.warning(f"{licences}. That licence may reach this run and what is made with it.")
-            run = replace(run, terms=licences)
-        with distributed.rank_zero_first():
-            recipe = (
-                SceneRecipe(config, config.scenes, corpus, teacher_model, paths.cache)
-                if config.scenes
-                else CropRecipe(config, corpus)
-            )
-        histories = {}
-        held_out = []
-        for fold in run.folds:
-            history, scores = _train_fold(run, corpus, recipe, folds, fold, hardware, start)
-            histories[_title(fold)] = history
-            held_out += [scores] if scores else []
-        if distributed.is_rank_zero():
-            write_histories(out, histories)
-            run = run_folder.finish(_summarise(run, corpus, held_out))
-    return run
-
-
-def _needs_noise(config: AudioConfig) -> bool:
-    return config.scenes is None and config.augment.background_p > 0
-
-
-def _title(fold: int | None) -> str:
-    return "all" if fold is None else f"fold {fold}"
+    tracks = [(each.file.name, each.sound.samples, each.file.claims, each.file.spans) for each in soundscapes.tracks]
+    of_teacher = teacher_model and teacher_model.fingerprint
+    return digest(sounds, len(corpus.noise), len(corpus.negatives), of_teacher, *map(repr, tracks))
 
 
 def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
@@ -146,11 +264,12 @@ def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
     return open_model(config.teacher, config.device)
 
 
-def _credit_teacher(run: Run, teacher_model: Predictor) -> Run:
+def _credit_teacher(run: Run, teacher_model: Predictor, validated: Sequence[str]) -> Run:
     notes = [f"Taught by {teacher_model.name} ({teacher_model.fingerprint})"]
-    if lacks := teacher.check_species(teacher_model, run.species):
-        log.warning(lacks)
-        notes.append(lacks)
+    for note in (teacher.check_species(teacher_model, run.species), leaks.teacher_leak(teacher_model, validated)):
+        if note:
+            log.warning(note)
+            notes.append(note)
     return replace(run, notes=tuple(notes), terms=teacher_model.licence)
 
 
@@ -172,167 +291,3 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
     if not keys & curves.keys():
         raise UserError(f"The confidence curves in {source} are of other recordings than these.")
     return curves
-
-
-def _describe(run: Run, corpus: Corpus, folds: np.ndarray, hardware: Hardware) -> None:
-    config = run.config
-    extra = sum(recording.extra for recording in corpus.recordings)
-    log.info(f"Run {run.name}, changed from the defaults: {differences(config)}")
-    processes = f", {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
-    log.info(f"Using {hardware}, torch {torch.__version__}{processes}")
-    log.info(
-        f"{len(corpus.species)} species, {len(corpus.recordings) - extra:,} recordings, {extra:,} extra, "
-        f"{len(corpus.noise):,} noise clips, {len(corpus.problems):,} files with problems"
-    )
-    if pseudo := sum(recording.model_labelled for recording in corpus.recordings):
-        log.info(f"{pseudo:,} of the extra recordings are model-labelled clips")
-    if config.reviewed:
-        log.info(
-            f"The right clips of {config.reviewed} are among the extra ones; {len(corpus.negatives):,} are negatives"
-        )
-    if config.scenes and not corpus.noise:
-        log.warning(
-            "there are no noise clips, so the quiet parts of the recordings stand in for them. Expect more false "
-            "alarms on sounds that those lack. A few minutes of bird-free audio from your recorders, in a folder "
-            "called background, mend that."
-        )
-    if not config.pretrained:
-        log.info("Starting from random weights, as pretrained is false")
-    write_table(run.folder / run_folder.SKIPPED, ["file", "status", "message"], corpus.problems)
-    write_table(
-        run.folder / run_folder.FOLDS,
-        ["recording", "species_code", "extra", "fold"],
-        [
-            (recording.key, recording.code, int(recording.extra), "" if fold == NEVER_VALIDATED else fold)
-            for recording, fold in zip(corpus.recordings, folds.tolist(), strict=True)
-        ],
-    )
-
-
-def _train_fold(
-    run: Run,
-    corpus: Corpus,
-    recipe: CropRecipe | SceneRecipe,
-    folds: np.ndarray,
-    fold: int | None,
-    hardware: Hardware,
-    start: Weights | None,
-) -> tuple[History, Scores | None]:
-    config = run.config
-    seed = Seed(run.config.seed, fold)
-    held_out = [at for at, each in enumerate(folds) if each == fold]
-    items = [item for item, each in zip(corpus.items, folds, strict=True) if each != fold]
-    if len(items) < 2:
-        raise UserError(f"Fold {fold} leaves one recording to train on. Add recordings, or --set folds=none.")
-
-    torch.manual_seed(seed.rng(START).integers(2**32))
-    network = AudioNetwork(config, len(corpus.species))
-    if start is not None:
-        network.start_from(start)
-    network.on(hardware.device)
-    log.info(
-        f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items):,} to train on, "
-        f"{len(held_out):,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
-    )
-    if config.confidence_from:
-        _report_curves(items, config.confidence_from)
-
-    examples, per_epoch, criterion = recipe.dataset_and_loss(items, seed, network.head.in_features)
-    batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
-    schedule = Schedule.of(config, batches)
-    predictor = RunPredictor(run, hardware, [network])
-
-    def held_out_scores() -> Scores:
-        recordings = [corpus.recordings[at] for at in held_out]
-        sounds = [corpus.items[at] for at in held_out]
-        return first_windows(predictor, recordings, sounds)
-
-    def validate() -> dict[str, float]:
-        return validation_metrics(held_out_scores()) if held_out else {}
-
-    def train(checkpoint: Checkpoint) -> History:
-        loader = Loader(examples, batches, hardware, config.workers)
-        return fit(network, criterion, loader, schedule, validate, hardware=hardware, seed=seed, checkpoint=checkpoint)
-
-    history = train_once(run.folder, _title(fold), network, train)
-    if not distributed.is_rank_zero():
-        return history, None
-    write_weights(run.weights(fold), network.eval())
-    return history, held_out_scores() if held_out else None
-
-
-def _report_curves(items: Sequence[Labelled], source: str) -> None:
-    curved = sum(item.curve is not None for item in items)
-    log.info(f"Confidence cropping for {curved:,} of the {len(items):,} recordings to train on")
-    if curved < len(items):
-        log.warning(
-            f"{len(items) - curved:,} have no curve, and are cropped without one. A run has curves only for the folds "
-            f"that it held out, so train every fold of {source} on this data and run `fieldmark confidence` again."
-        )
-
-
-def _summarise(run: Run, corpus: Corpus, held_out: Sequence[Scores]) -> Run:
-    counts = Counter(recording.code for recording in corpus.recordings)
-    columns: dict[str, Sequence[object]] = {
-        "species_code": [species.code for species in run.species],
-        "scientific_name": [species.scientific_name for species in run.species],
-        "common_name": [species.common_name for species in run.species],
-        "recordings": [counts[species.code] for species in run.species],
-    }
-    if held_out:
-        scores = concatenate(held_out)
-        run_folder.write_scores(run.folder / run_folder.OUT_OF_FOLD, scores)
-        columns |= per_species_metrics(scores)
-        results = validation_metrics(scores)
-        log.info("Out of fold: " + "  ".join(f"{name} {value:.4f}" for name, value in results.items()))
-        run = replace(run, metrics=results)
-    write_table(run.folder / run_folder.PER_SPECIES, list(columns), zip(*columns.values(), strict=True))
-    return run
-
-
-# --- Validation, on the first window of each held-out recording
-
-
-VALIDATION_THRESHOLD = 0.5
-VALIDATION_BATCH_SIZE = 32
-
-
-def first_windows(predictor: Predictor, recordings: Sequence[Recording], items: Sequence[Labelled]) -> Scores:
-    length = round(predictor.window_s * predictor.rate_hz)
-    values = [
-        predictor.predict(np.stack([item.sound.read(0, length) for item in items[at : at + VALIDATION_BATCH_SIZE]]))
-        for at in range(0, len(items), VALIDATION_BATCH_SIZE)
-    ]
-    starts_s = np.zeros(len(items))
-    keys = np.array([recording.key for recording in recordings])
-    probabilities = np.concatenate([prediction.probabilities for prediction in values])
-    return Scores(keys, starts_s, starts_s + predictor.window_s, predictor.species, probabilities)
-
-
-def truth_of(scores: Scores) -> np.ndarray:
-    """A recording's key starts with its species."""
-    labels = [{key.rpartition("/")[0]} for key in scores.files]
-    return metrics.as_matrix(labels, [species.code for species in scores.species])
-
-
-def validation_metrics(scores: Scores) -> dict[str, float]:
-    truth = truth_of(scores)
-    chosen = scores.values > VALIDATION_THRESHOLD
-    of_truth = np.where(truth, scores.values, 1 - scores.values).clip(min=1e-7)
-    return {
-        "val_loss": float(-np.log(of_truth).mean()),
-        "micro_f1": metrics.micro_f1(truth, chosen),
-        "samples_f1": metrics.row_f1(truth, chosen),
-        "top1": float(truth[np.arange(len(truth)), scores.values.argmax(axis=1)].mean()),
-    }
-
-
-def per_species_metrics(scores: Scores) -> dict[str, list[float]]:
-    truth = truth_of(scores)
-    precision, recall = metrics.precision_recall(truth, scores.values > VALIDATION_THRESHOLD)
-    return {
-        "validated": truth.sum(axis=0).tolist(),
-        "precision": precision.tolist(),
-        "recall": recall.tolist(),
-        "average_precision": metrics.average_precisions(truth, scores.values).tolist(),
-    }

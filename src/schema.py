@@ -81,6 +81,28 @@ class Scenes:
     embedding_weight: NotNegative = 10.0
     pseudo_share: Annotated[float, Interval(ge=0, le=0.5)] = 0.2
     negative_p: Share = 0.15
+    archive_p: Share = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Soundscapes:
+    """Training examples that are windows of real soundscapes, labelled by people, by a teacher or by both."""
+
+    per_epoch: Annotated[int, Ge(2)] = 3200
+    share: Annotated[float, Interval(ge=0, le=0.9)] = 0.15  # of the examples, beside scenes
+    group_by: Literal["recording", "site"] = "recording"
+    max_hours: Positive = 5.0
+    unlabelled_share: Annotated[float, Interval(gt=0, lt=1)] = 0.5
+    teacher_share: Share = 0.5
+    max_label_sum: Annotated[float, Ge(1)] = 4.0
+    balance: Share = 0.5
+    mix_p: Share = 0.6
+    denoise_p: Share = 0.3
+    pitch: Annotated[float, Interval(ge=0, le=0.5)] = 0.04
+    stretch: Annotated[float, Interval(ge=0, le=0.5)] = 0.1
+    colour_db: Annotated[float, Interval(ge=0, le=40)] = 3.0
+    softmax_weight: NotNegative = 1.0
+    embedding_weight: NotNegative = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +141,12 @@ class AudioConfig(Config):
     drop_stages: Whole = 0
     neck: Whole = 0
     pooling: Literal["mean", "mean_max"] = "mean"
+    # These three also take the name of a class or function in the user's configs.py.
+    head: str = "linear"
+    loss: str = "bce"
+    transform: str | None = None
+    time_mask: Annotated[float, Interval(ge=0, lt=1)] = 0.0
+    frequency_mask: Annotated[float, Interval(ge=0, lt=1)] = 0.0
 
     epochs: Count = 30
     batch_size: Annotated[int, Ge(2)] = 64
@@ -127,7 +155,14 @@ class AudioConfig(Config):
     max_gradient_norm: Positive | None = None
     warmup: Annotated[float, Interval(ge=0, lt=1)] = 0.05
     weight_decay: NotNegative = 0.0
+    schedule: Literal["linear", "cosine"] = "linear"
+    weight_averaging: Share = 0.0
+    rounds: Count = 1
 
+    data_kind: Literal["recordings", "soundscapes"] = "recordings"
+    labelled: str | None = None
+    unlabelled: str | None = None
+    species: str | None = None
     n_folds: Annotated[int, Ge(2)] = 5
     folds: tuple[Whole, ...] | Literal["all"] | None = "all"
     group_by_recordist: bool = False
@@ -142,7 +177,21 @@ class AudioConfig(Config):
     front_end: FrontEnd = FrontEnd()
     augment: Augment = Augment()
     scenes: Scenes | None = None  # takes the place of `augment`
+    soundscapes: Soundscapes = Soundscapes()
     postprocess: PostProcess = PostProcess()
+
+    @property
+    def soundscapes_only(self) -> bool:
+        return self.data_kind == "soundscapes"
+
+    @property
+    def uses_soundscapes(self) -> bool:
+        return self.soundscapes_only or bool(self.labelled or self.unlabelled)
+
+    @property
+    def is_published_recipe(self) -> bool:
+        """Whether examples are noisy crops of single recordings, as `augment` describes them."""
+        return self.scenes is None and not self.soundscapes_only
 
     @property
     def trained_folds(self) -> tuple[int | None, ...]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, fields
-from math import isfinite
+from math import cos, isfinite, pi
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from accelerate.utils import send_to_device
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from .common import distributed, plots
 from .common.hardware import Hardware
@@ -120,10 +121,12 @@ class Schedule:
     weight_decay: float = 0.0
     backbone_rate_share: float = 1.0
     max_gradient_norm: float | None = None
+    schedule: str = "linear"
+    weight_averaging: float = 0.0
 
     @classmethod
     def of(cls, config: AudioConfig | DetectorConfig, batches: Batches) -> "Schedule":
-        shared = {each.name: getattr(config, each.name) for each in fields(cls) if each.name != "steps_per_epoch"}
+        shared = {each.name: getattr(config, each.name) for each in fields(cls) if hasattr(config, each.name)}
         return cls(steps_per_epoch=len(batches.starts), **shared)
 
     @property
@@ -131,9 +134,16 @@ class Schedule:
         return self.epochs * self.steps_per_epoch
 
     def factor(self, step: int) -> float:
-        """Of the learning rate: linearly up from 0 over the warm-up, then linearly down to 0."""
+        """Of the learning rate: linearly up from 0 over the warm-up, then down to 0 along a line or a cosine."""
         rising = int(self.warmup * self.steps)
-        return step / rising if step < rising else (self.steps - step) / (self.steps - rising)
+        if step < rising:
+            return step / rising
+        left = (self.steps - step) / (self.steps - rising)
+        return left if self.schedule == "linear" else (1 - cos(pi * left)) / 2
+
+    def is_averaged(self, step: int) -> bool:
+        """Whether the weights after this step count toward the final ones."""
+        return step + 1 > (1 - self.weight_averaging) * self.steps
 
 
 def fit(
@@ -151,8 +161,13 @@ def fit(
 
     `criterion(model, batch, rng)` gives the loss. Any parameters of its own are trained too.
     """
-    accelerator = distributed.init_process_group(hardware, idle_parameters=getattr(model, "has_idle_parameters", False))
+    idle_parameters = distributed.world_size() > 1 and getattr(model, "has_idle_parameters", False)
+    accelerator = distributed.init_process_group(hardware, idle_parameters=idle_parameters)
     modules = nn.ModuleDict({"model": model, "objective": criterion}).to(accelerator.device)
+    averaged = None
+    if schedule.weight_averaging:
+        averaged = AveragedModel(model, use_buffers=True).requires_grad_(False)
+        modules["averaged"] = averaged
     named = [(name, each) for name, each in modules.named_parameters() if each.requires_grad]
     groups = [
         {"params": [each for name, each in named if (".backbone." in name) == pretrained], "share": share}
@@ -196,6 +211,10 @@ def fit(
                 accelerator.clip_grad_norm_([each for _, each in named], schedule.max_gradient_norm)
             stepper.step()
             stepper.zero_grad()
+            if averaged and schedule.is_averaged(step):
+                averaged.update_parameters(model)
+                if step + 1 == schedule.steps:
+                    model.load_state_dict(averaged.module.state_dict())
             position.step = step + 1
             position.epoch_loss = loss + (position.epoch_loss if within else 0)
             bar.update()

@@ -12,6 +12,7 @@ from helpers import write
 from fieldmark import train
 
 KINDS = {
+    "demo_run": ("data", "--config", "demo", "--set", "backbone=test_resnet", "epochs=2", "folds=0"),
     "detector_run": ("discs", "--config", "rtdetr_laptop", *SMALL_DETECTOR, "epochs=2", "per_epoch=16"),
     "fused_run": ("ssw60", "--config", "ssw60_laptop", *SMALL_SIGHT, *SMALL_SOUND),
 }

@@ -24,13 +24,13 @@ QUICK = ("--config", "demo", "--set", "backbone=test_resnet", "epochs=3")
 
 def from_step(step, monkeypatch, change):
     """Let `change` meddle with the loss from that step on."""
-    forward, calls = losses.MixupBceLoss.forward, []
+    forward, calls = losses.CropLoss.forward, []
 
     def meddled(*arguments):
         calls.append(1)
         return change(forward(*arguments)) if len(calls) >= step else forward(*arguments)
 
-    monkeypatch.setattr(losses.MixupBceLoss, "forward", meddled)
+    monkeypatch.setattr(losses.CropLoss, "forward", meddled)
     monkeypatch.setattr(train, "TRAINING_PER_SAVING", 0)
 
 

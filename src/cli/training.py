@@ -24,19 +24,25 @@ def train(
     changes = [*(changes or []), *(more_changes or [])]
     settings = load_config(config, changes)
     paths = load_paths(data)
+    out = out or paths.output / config
+    # Several runs of one config are told apart by their folders.
+    name = config if out.absolute().name == config else f"{out.absolute().name} ({config})"
     if settings.kind == "audio":
-        from ..run_audio import train_audio
+        from ..training.preflight import check_data
 
         settings = load_config(config, ["generated_data=false", *changes]) if data else settings
-        train_audio(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
+        check_data(settings, paths)
+        from ..run_audio import train_audio
+
+        train_audio(settings, paths, out, name=name, overwrite=overwrite)
     elif settings.kind == "audiovisual":
         from ..identify.training import train_audiovisual
 
-        train_audiovisual(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
+        train_audiovisual(settings, paths, out, name=name, overwrite=overwrite)
     else:
         from ..detect.training import train_detector
 
-        train_detector(settings, paths, out or paths.output / config, name=config, overwrite=overwrite)
+        train_detector(settings, paths, out, name=name, overwrite=overwrite)
 
 
 def demo(overwrite: shared.Overwrite = False) -> None:

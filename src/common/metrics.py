@@ -1,4 +1,7 @@
-"""The competitions' metrics. `truth`, `chosen` and `scores` have shape (rows, species)."""
+"""The competitions' metrics. `truth`, `chosen`, `scores` and `known` have shape (rows, species).
+
+With `known`, a species is measured only on the rows where that is true.
+"""
 
 from collections.abc import Callable, Sequence, Set
 
@@ -26,16 +29,16 @@ def precision_recall(truth: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray,
         return hits / chosen.sum(axis=0), hits / truth.sum(axis=0)
 
 
-def average_precisions(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def average_precisions(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
     """Per species; NaN for one without a positive row."""
     from sklearn.metrics import average_precision_score  # a second to import, which `score` rarely needs
 
-    return _per_species(average_precision_score, truth, scores, truth.sum(axis=0) > 0)
+    return _per_species(average_precision_score, truth, scores, known, np.any)
 
 
-def cmap(truth: np.ndarray, scores: np.ndarray) -> float:
+def cmap(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> float:
     """The mean average precision of the species that have a positive row."""
-    return _mean_of_known(average_precisions(truth, scores))
+    return _mean_of_known(average_precisions(truth, scores, known))
 
 
 def padded_cmap(truth: np.ndarray, scores: np.ndarray) -> float:
@@ -44,12 +47,11 @@ def padded_cmap(truth: np.ndarray, scores: np.ndarray) -> float:
     return cmap(np.vstack([truth, ones]), np.vstack([scores, ones]))
 
 
-def macro_auc(truth: np.ndarray, scores: np.ndarray) -> float:
+def macro_auc(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> float:
     """BirdCLEF's metric since 2024: the mean ROC-AUC of the species that have a positive and a negative row."""
     from sklearn.metrics import roc_auc_score
 
-    positives = truth.sum(axis=0)
-    return _mean_of_known(_per_species(roc_auc_score, truth, scores, (positives > 0) & (positives < len(truth))))
+    return _mean_of_known(_per_species(roc_auc_score, truth, scores, known, lambda rows: rows.any() and not rows.all()))
 
 
 def confusions(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -72,9 +74,18 @@ def as_matrix(label_sets: Sequence[Set[str]], labels: Sequence[str]) -> np.ndarr
 
 
 def _per_species(
-    metric: Callable[[np.ndarray, np.ndarray], float], truth: np.ndarray, scores: np.ndarray, defined: np.ndarray
+    metric: Callable[[np.ndarray, np.ndarray], float],
+    truth: np.ndarray,
+    scores: np.ndarray,
+    known: np.ndarray | None,
+    is_defined: Callable[[np.ndarray], object],
 ) -> np.ndarray:
-    return np.array([metric(truth[:, at], scores[:, at]) if ok else np.nan for at, ok in enumerate(defined)])
+    values = np.full(truth.shape[1], np.nan)
+    for at in range(len(values)):
+        rows = slice(None) if known is None else known[:, at]
+        if is_defined(truth[rows, at]):
+            values[at] = metric(truth[rows, at], scores[rows, at])
+    return values
 
 
 def _mean_of_known(values: np.ndarray) -> float:

@@ -20,6 +20,8 @@ class Recording:
     recordist: str = ""
     secondary: tuple[str, ...] = ()
     model_labelled: bool = False
+    also: tuple[str, ...] = ()  # as surely in it as `code`, whereas `secondary` species only may be
+    cut_from: Path | None = None  # the soundscape, of a clip
 
     @property
     def key(self) -> str:

@@ -138,9 +138,24 @@ def _check_audio(config: AudioConfig) -> None:
             "This config learns from a teacher. Name one with --set teacher=FILE: a run, or BirdNET's .tflite "
             "(BirdNET_v2.4_tflite.zip from Zenodo record 15050749; CC BY-NC-SA 4.0). `laptop` needs none."
         )
-    if config.scenes is None and (config.teacher or config.pseudo_labels or config.reviewed):
-        raise UserError("teacher, pseudo_labels and reviewed need a config with scenes, such as laptop or birdclef.")
+    _check_recipe(config)
     if config.scenes and not any(config.scenes.birds[1:]):
         raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird.")
     if config.weights and not config.pretrained:
         raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")
+
+
+def _check_recipe(config: AudioConfig) -> None:
+    if config.is_published_recipe and (config.teacher or config.pseudo_labels or config.reviewed):
+        raise UserError("teacher, pseudo_labels and reviewed need a config with scenes, such as laptop or birdclef.")
+    if config.is_published_recipe and config.uses_soundscapes:
+        raise UserError("labelled and unlabelled need a config with scenes, such as laptop, or laptop_field.")
+    if config.soundscapes_only and (config.scenes or config.pseudo_labels or config.reviewed or config.confidence_from):
+        raise UserError(
+            "scenes, pseudo_labels, reviewed and confidence_from need recordings of each species, and data_kind is "
+            "soundscapes. To train on both kinds, use --config laptop --data RECORDINGS --set labelled=SOUNDSCAPES."
+        )
+    if config.rounds > 1 and not config.uses_soundscapes:
+        raise UserError(
+            "In later rounds a network learns from its own labels of soundscapes. Add --set unlabelled=DIR."
+        )

@@ -1,6 +1,8 @@
 """Export an audio run: calibrate on its training mixtures, and measure the result against it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,11 @@ from torch import Tensor, nn
 from ..common.hardware import Hardware
 from ..common.logging import log, progress
 from ..common.storage import write_arrays
-from ..data import Seed, prepare_corpus
+from ..data import Seed, decode, prepare_corpus
 from ..errors import UserError
 from ..formats import synthetic
 from ..formats.training_data import read_collection
+from ..media.audio_cache import Sound
 from ..media.spectrogram import Spectrogram
 from ..models import export_folder
 from ..models.export_folder import Export
@@ -24,6 +27,7 @@ from ..models.tuned_settings import find_tuning, store_tuning
 from ..project import in_folder, load_paths
 from ..schema import AudioConfig, Paths
 from ..training.recipes import CropRecipe, SceneRecipe
+from ..training.soundscape_files import find_soundscapes
 from .to_onnx import quantise, write_onnx
 
 MAX_RECORDINGS = 400
@@ -107,6 +111,10 @@ def _examples(
     seed = Seed(run.config.seed, None)
     paths = _training_paths(run, data)
     rng = np.random.default_rng(0)
+    if config.soundscapes_only:
+        windows = _soundscape_windows(config, paths, rng)
+        parts = np.array_split(windows, max(len(windows) // BATCH_SIZE, 1))
+        return [spectrogram(torch.from_numpy(part)).contiguous().numpy() for part in parts], windows[:CHECKED_WINDOWS]
     collection = read_collection(paths, extra=False, needs_noise=False)
     present = [each for each in collection.recordings if each.path]
     recordings = tuple(present[at] for at in rng.permutation(len(present))[:MAX_RECORDINGS])
@@ -121,9 +129,21 @@ def _examples(
         batch = [examples[divmod(at, count)] for at in range(first, first + BATCH_SIZE)]
         stacked = torch.from_numpy(np.stack([each["power" if recipe else "waveform"] for each in batch]))
         mixtures.append((spectrogram.scaled if recipe else spectrogram)(stacked).contiguous().numpy())
+    return mixtures, _windows([item.sound for item in corpus.items[:CHECKED_WINDOWS]], config, rng)
+
+
+def _soundscape_windows(config: AudioConfig, paths: Paths, rng: np.random.Generator) -> np.ndarray:
+    files = find_soundscapes(replace(config, labelled=None, unlabelled=None), paths.data)
+    chosen = [files[at].path for at in rng.permutation(len(files))[:MAX_RECORDINGS]]
+    sounds = list(decode(chosen, config.front_end.rate_hz, paths.cache)[0].values())
+    if not sounds:
+        raise UserError(f"None of the soundscapes in {paths.data} could be read. Give --data DIR, or add --float.")
+    return _windows(list(islice(cycle(sounds), MIXTURES)), config, rng)
+
+
+def _windows(sounds: Sequence[Sound], config: AudioConfig, rng: np.random.Generator) -> np.ndarray:
     length = config.front_end.window_samples
-    sounds = [item.sound for item in corpus.items[:CHECKED_WINDOWS]]
-    return mixtures, np.stack([each.read(int(rng.integers(max(each.samples - length, 1))), length) for each in sounds])
+    return np.stack([each.read(int(rng.integers(max(each.samples - length, 1))), length) for each in sounds])
 
 
 def _training_paths(run: Run[AudioConfig], data: Path | None) -> Paths:

@@ -67,11 +67,14 @@ def _clips(table: Table, collection: Collection, what: str) -> list[tuple[int, R
     positions = match(labels, collection.species)
     if others := sorted({label.code for label, at in zip(labels, positions, strict=True) if at is None}):
         log.warning(f"{what} clips of species that the data lacks are left out: {some(others)}")
+    sources = table.optional("file")
     clips = []
     for row, (clip, at) in enumerate(zip(table.unique("clip"), positions, strict=True)):
         if at is not None:
             path = folder / clip if (folder / clip).is_file() else None
-            clips.append((row, Recording(collection.species[at].code, stem_of(clip), path, extra=True)))
+            source = Path(sources[row]) if sources[row] else None
+            code = collection.species[at].code
+            clips.append((row, Recording(code, stem_of(clip), path, extra=True, cut_from=source)))
     if not clips:
         raise UserError(f"{table.path} has no clip of a species in the training data.")
     return sorted(clips, key=lambda pair: pair[1].key)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 
 from ..common.logging import log
@@ -12,6 +13,7 @@ from ..errors import UserError, some
 from ..media.audio import AUDIO_SUFFIXES, find_audio, stem_of
 from ..schema import Paths
 from . import birdclef, cornell
+from .class_folders import classes_of_folder
 from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
 from .tables import has_columns, read_table
 
@@ -37,25 +39,44 @@ NOISE = Part(
     ("background", "bird-backgrounds"),
     "Kaggle data set theoviel/bird-backgrounds; or --set augment.background_p=0",
 )
+TRAIN = Part("recordings", ("train", "train_data"), "")
+HELD_OUT = Part("held-out recordings", ("val", "valid", "validation", "test", "test_data"), "")
 MAIN_TABLES = ("train.csv", "train_metadata.csv")
 EXTRA_TABLE = "train_extended.csv"
+EXTRA_TABLE_SOURCE = (
+    "in the authors' repository, github.com/TheoViel/kaggle_birdcall_identification; or --set extra=false"
+)
 # In a folder of species folders these are no species, and test soundscapes must never be trained on.
 OTHER_FOLDERS = (
-    *AUDIO.patterns, *EXTRA.patterns, *NOISE.patterns, "noise", "nocall", "*test_audio", "*soundscapes", "test",
-    "field", "output", "cache", "__macosx", ".*",
+    *AUDIO.patterns, *EXTRA.patterns, *HELD_OUT.patterns, *TRAIN.patterns, "bird-backgrounds", "*test_audio",
+    "*soundscapes", "field", "output", "cache", "__macosx", ".*",
 )  # fmt: skip
 MAX_SPECIES = 20_000
 
 
-def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Collection:
-    """Read the tables and find the files. With `extra="auto"` the extra recordings are used if they are there."""
+@dataclass(frozen=True)
+class Found:
+    """The files of a data folder. `in_folders` is its content where no table lists it."""
+
+    audio: list[Path]
+    extra_audio: list[Path]
+    noise: list[Path]
+    in_folders: Collection
+    warnings: list[str]
+
+
+def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Found:
+    """Or say all that is missing. With `extra="auto"` the extra recordings are used if they are there."""
     main_table = _main_table(paths.data)
     extra_table = paths.data / EXTRA_TABLE
+    warnings: list[str] = []
     audio, extra_audio, noise = (
-        _find_part(part, paths.data, named)
+        _find_part(part, paths.data, named, warnings)
         for part, named in ((AUDIO, paths.audio), (EXTRA, paths.extra_audio), (NOISE, paths.background))
     )
-    unlisted = [] if main_table.is_file() else _read_species_folders(paths)
+    in_folders = Collection((), ()) if main_table.is_file() else _read_class_folders(paths, warnings)
+    unlisted = in_folders.recordings
+    noise = list(dict.fromkeys([*noise, *in_folders.noise]))
     if extra == "auto":
         extra = bool(extra_audio) and extra_table.is_file()
     missing = [
@@ -63,7 +84,10 @@ def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Co
         for absent, line in (
             (not (main_table.is_file() or unlisted), f"the list of recordings: {main_table} ({COMPETITION})"),
             (not (audio or unlisted), _looked_for(AUDIO, paths.data, paths.audio)),
-            (extra and not extra_table.is_file(), f"the list of extra recordings: {extra_table} ({EXTRA.source})"),
+            (
+                extra and not extra_table.is_file(),
+                f"the list of extra recordings: {extra_table} ({EXTRA_TABLE_SOURCE})",
+            ),
             (extra and not extra_audio, _looked_for(EXTRA, paths.data, paths.extra_audio)),
             (needs_noise and not noise, _looked_for(NOISE, paths.data, paths.background)),
         )
@@ -76,20 +100,28 @@ def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Co
             "Put it there, give --data DIR, or edit params.py. input/README.md shows the layouts, "
             "and `fieldmark demo` needs no data."
         )
+    return Found(audio, extra_audio if extra else [], noise, in_folders, warnings)
 
-    if unlisted:
-        species = {each.code: from_label(each.code) for each in unlisted}
-        recordings = unlisted
+
+def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Collection:
+    """Find the files, as `find_data` does, and read the tables."""
+    found = find_data(paths, extra=extra, needs_noise=needs_noise)
+    for warning in found.warnings:
+        log.warning(warning)
+    if found.in_folders.recordings:
+        species = {each.code: each for each in found.in_folders.species}
+        recordings = list(found.in_folders.recordings)
     else:
-        species, recordings = _read_listing(main_table, audio, extra=False)
-    if extra:
-        more_species, more = _read_listing(extra_table, extra_audio, species, extra=True)
+        species, recordings = _read_listing(_main_table(paths.data), found.audio, extra=False)
+    if found.extra_audio:
+        more_species, more = _read_listing(paths.data / EXTRA_TABLE, found.extra_audio, species, extra=True)
         species = more_species | species
         recordings = recordings + more
     if len(species) > MAX_SPECIES:
         raise UserError(f"The data names {len(species):,} species, and the limit is {MAX_SPECIES:,}.")
     ordered = _named(sorted(species), species, paths.data)
-    return Collection(ordered, _with_known_secondary(_once_each(recordings), ordered), tuple(noise))
+    labelled = _with_known_secondary(_once_each(recordings), ordered)
+    return Collection(ordered, labelled, tuple(found.noise), negatives=found.in_folders.negatives)
 
 
 def listed_species(data: Path, *, extra: bool = True) -> tuple[Species, ...]:
@@ -112,20 +144,47 @@ def _named(codes: Iterable[str], species: Mapping[str, Species], data: Path) -> 
     return tuple(each if each.scientific_name else taxonomy.get(each.code, each) for each in named)
 
 
-def _read_species_folders(paths: Paths) -> list[Recording]:
-    """One folder for each species, in the data folder itself or in its audio folder."""
-    roots = paths.audio or _folders_of(AUDIO, paths.data) or [paths.data]
+def _read_class_folders(paths: Paths, warnings: list[str]) -> Collection:
+    """A folder for each class, named as for BirdNET-Analyzer: in the data folder, its audio folder or `train`."""
+    roots = paths.audio or _folders_of(AUDIO, paths.data) or _folders_of(TRAIN, paths.data) or [paths.data]
     folders = [folder for root in roots for folder in sorted(root.glob("*")) if folder.is_dir()]
+    if not paths.audio:
+        folders += [folder for folder in _folders_of(HELD_OUT, paths.data) if folder not in folders]
     recordings = []
+    negatives = []
+    noise = []
     for folder in folders:
         files = [] if folder in paths.background else find_audio(folder)
-        if not _is_named(folder, OTHER_FOLDERS):
-            # The name keeps subfolders and the extension apart, as nothing says that two files are one recording.
-            names = (file.relative_to(folder).as_posix().replace("/", "\\") for file in files)
-            recordings += [Recording(folder.name, name, file) for name, file in zip(names, files, strict=True)]
-        elif files and not _is_named(folder, (*NOISE.patterns, *EXTRA.patterns, ".*")):
-            log.warning(f"{folder} is not taken for a species, and is not trained on")
-    return recordings
+        classes = classes_of_folder(folder.name)
+        if _is_named(folder, OTHER_FOLDERS):
+            if files and not _is_named(folder, (*NOISE.patterns, *EXTRA.patterns, ".*")):
+                warnings.append(f"{folder} is not taken for a species, and is not trained on")
+        elif classes.present:
+            code, *others = (each.code for each in classes.present)
+            recordings += [Recording(code, _stem(file, folder, code), file, also=tuple(others)) for file in files]
+        elif classes.complete:
+            noise += files
+        else:
+            pairs = product((each.code for each in classes.absent), files)
+            negatives += [Recording(code, _stem(file, folder, code), file) for code, file in pairs]
+    codes = sorted({code for each in recordings for code in (each.code, *each.also)})
+    species = tuple(map(from_label, codes))
+    return Collection(species, tuple(recordings), tuple(noise), negatives=_of_species(negatives, species, warnings))
+
+
+def _stem(file: Path, folder: Path, code: str) -> str:
+    """It keeps subfolders and the extension apart, as nothing says that two files are one recording."""
+    return file.relative_to(folder if folder.name == code else folder.parent).as_posix().replace("/", "\\")
+
+
+def _of_species(
+    negatives: Sequence[Recording], species: Sequence[Species], warnings: list[str]
+) -> tuple[Recording, ...]:
+    positions = match([from_label(each.code) for each in negatives], species)
+    pairs = list(zip(negatives, positions, strict=True))
+    if unknown := sorted({each.code for each, at in pairs if at is None}):
+        warnings.append(f"there are negatives but no recordings, so these are left out: {some(unknown)}")
+    return tuple(replace(each, code=species[at].code) for each, at in pairs if at is not None)
 
 
 def _is_named(folder: Path, patterns: Iterable[str]) -> bool:
@@ -136,11 +195,11 @@ def _folders_of(part: Part, data: Path) -> list[Path]:
     return [folder for folder in sorted(data.glob("*")) if folder.is_dir() and _is_named(folder, part.patterns)]
 
 
-def _find_part(part: Part, data: Path, named: Sequence[Path]) -> list[Path]:
+def _find_part(part: Part, data: Path, named: Sequence[Path], warnings: list[str]) -> list[Path]:
     folders = named or _folders_of(part, data)
     found = [find_audio(folder) for folder in folders]
     if any(found) and (empty := [folder for folder, files in zip(folders, found, strict=True) if not files]):
-        log.warning(f"no {part.title} in {some(empty)}")
+        warnings.append(f"no {part.title} in {some(empty)}")
     return [file for files in found for file in files]
 
 

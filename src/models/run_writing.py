@@ -16,7 +16,7 @@ from .run_folder import CHECKPOINTS, MANIFEST, SOUND, SOUND_BEFORE_VIDEOS, START
 LOCK = ".fieldmark-lock"
 REPLACEMENT = ".fieldmark-replacement"  # in a finished run: the run that replaces it, until that is finished too
 STAGES = ("", f"{SOUND}/", f"{SOUND_BEFORE_VIDEOS}/")  # an audiovisual run holds audio runs
-NETWORK_NAMES = r"(all|fold_\d+|detector|trial|photos|photos_and_frames)"
+NETWORK_NAMES = r"((all|fold_\d+)(_round_\d+)?|detector|trial|photos|photos_and_frames)"
 CHECKPOINT_FILES = rf"{CHECKPOINTS}/(plan\.json|{NETWORK_NAMES}\.(json|safetensors|finished\.safetensors))"
 # Patterns of what fieldmark writes into a run. Any other file there is the user's.
 OUR_FILES = (

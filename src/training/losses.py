@@ -1,60 +1,105 @@
 """What a network is asked to learn. Each module calls the model and returns the loss."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity, softplus
 
-from ..augment import union_mixup
+from ..augment import spec_augment, union_mixup
 from ..media.spectrogram import Spectrogram
-from ..schema import Augment, Scenes
+from ..project import users_own
+from ..schema import AudioConfig
+
+FOCAL_GAMMA = 2
+BCE_IN_SOFT_AUC = 0.25
+MIN_PRESENT = 0.1  # a teacher's fainter scores rank nothing
+
+# --- Of logits, targets and which targets are known, all (clips, species): summed over species, averaged over clips
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class MixupBceLoss(nn.Module):
-    """Binary cross-entropy on spectrograms that are made on the device, some batches mixed up."""
+def bce_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits, target, known, reduction="sum") / len(target)
 
-    def __init__(self, spectrogram: Spectrogram, settings: Augment) -> None:
+
+def focal_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """Weighted by the distance to the target, the form of focal loss that also holds for soft targets."""
+    errors = binary_cross_entropy_with_logits(logits, target, known, reduction="none")
+    return (errors * (logits.sigmoid() - target).abs() ** FOCAL_GAMMA).sum() / len(target)
+
+
+def soft_auc_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """For each species, every pair of clips should rank as their targets do. Some BCE keeps scores calibrated."""
+    pairs = (target[:, None] - target[None]).relu() * known[:, None] * known[None]
+    ranking = (pairs * softplus(logits[None] - logits[:, None])).sum() / pairs.sum().clamp(min=1)
+    return ranking + BCE_IN_SOFT_AUC * bce_loss(logits, target, known)
+
+
+def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """Each bird of a scene against all absent species, which ranks species far sooner than binary terms do."""
+    present = target >= MIN_PRESENT
+    absent = (known > 0) & ~present
+    rivals = logits.masked_fill(~absent, -1e4).logsumexp(dim=1, keepdim=True)
+    return (target.where(present, 0) * softplus(rivals - logits)).sum(dim=1).mean()
+
+
+LOSSES: dict[str, Loss] = {"bce": bce_loss, "focal": focal_loss, "soft_auc": soft_auc_loss}
+
+
+# --- Of a batch
+
+
+class BatchLoss(nn.Module):
+    """What every recipe shares: the front end, the changes to its spectrograms, and the config's loss."""
+
+    def __init__(self, config: AudioConfig) -> None:
         super().__init__()
-        self.spectrogram = spectrogram
-        self.settings = settings
+        self.config = config
+        self.spectrogram = Spectrogram(config.front_end)
+        self.loss = LOSSES.get(config.loss) or users_own("loss", config.loss, list(LOSSES))
+        self.transform = users_own("transform", config.transform) if config.transform else None
+
+    def augmented(self, spectrograms: Tensor, rng: np.random.Generator) -> Tensor:
+        if self.config.time_mask or self.config.frequency_mask:
+            spectrograms = spec_augment(spectrograms, rng, self.config.time_mask, self.config.frequency_mask)
+        return self.transform(spectrograms, rng) if self.transform else spectrograms
+
+
+class CropLoss(BatchLoss):
+    """The published loss: spectrograms are made on the device, and some batches are mixed up."""
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        settings = self.config.augment
         spectrograms = self.spectrogram(batch["waveform"])
         targets = batch["target"]
-        if rng.random() < self.settings.mixup_p:
+        if rng.random() < settings.mixup_p:
             partners = torch.from_numpy(rng.permutation(len(targets))).to(targets.device, non_blocking=True)
-            weight = rng.beta(self.settings.mixup_alpha, self.settings.mixup_alpha)
+            weight = rng.beta(settings.mixup_alpha, settings.mixup_alpha)
             spectrograms, targets = union_mixup(spectrograms, targets, partners, weight)
-        logits, _ = model(spectrograms)
-        return binary_cross_entropy_with_logits(logits, targets)
+        logits, _ = model(self.augmented(spectrograms, rng))
+        if self.loss is bce_loss:
+            return binary_cross_entropy_with_logits(logits, targets)
+        return self.loss(logits, targets, torch.ones_like(targets)) / targets.shape[1]
 
 
-class SceneLoss(nn.Module):
-    """Binary cross-entropy on composed scenes, a softmax term, and a pull toward a teacher's embeddings."""
+class SceneLoss(BatchLoss):
+    """On scenes or soundscapes: the config's loss, a softmax term, and a pull toward a teacher's embeddings."""
 
-    def __init__(self, spectrogram: Spectrogram, settings: Scenes, features: int, teacher_features: int) -> None:
-        super().__init__()
-        self.spectrogram = spectrogram
-        self.settings = settings
+    def __init__(self, config: AudioConfig, features: int, teacher_features: int) -> None:
+        super().__init__(config)
+        self.settings = config.scenes or config.soundscapes
         self.to_teacher = nn.Linear(features, teacher_features) if teacher_features else None
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
-        logits, embeddings = model(self.spectrogram.scaled(batch["power"]))
+        logits, embeddings = model(self.augmented(self.spectrogram.scaled(batch["power"]), rng))
         target = batch["target"]
         known = batch["known"]
-        loss = binary_cross_entropy_with_logits(logits, target, known, reduction="sum") / len(target)
-        loss = loss + self.settings.softmax_weight * softmax_loss(logits, target, known)
+        loss = self.loss(logits, target, known) + self.settings.softmax_weight * softmax_loss(logits, target, known)
         if self.to_teacher:
             taught = batch["embedding"].any(dim=1)
             distance = 1 - cosine_similarity(self.to_teacher(embeddings), batch["embedding"])
             loss = loss + self.settings.embedding_weight * (distance * taught).mean()
         return loss
-
-
-def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    """Each bird of a scene against all absent species, which ranks species far sooner than binary terms do."""
-    absent = (known > 0) & (target == 0)
-    rivals = logits.masked_fill(~absent, -1e4).logsumexp(dim=1, keepdim=True)
-    return (target * softplus(rivals - logits)).sum(dim=1).mean()

@@ -1,4 +1,4 @@
-"""What a config trains on and what it asks of the network: the published crops, or composed scenes."""
+"""What a config trains on and asks of the network: the published crops, composed scenes, or soundscapes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +9,14 @@ from torch.utils.data import Dataset
 
 from ..augment import Noise
 from ..data import Corpus, CropDataset, Example, Labelled, Seed
-from ..media.spectrogram import Spectrogram
+from ..errors import UserError
 from ..models.predictor import Predictor
 from ..schema import AudioConfig, Scenes
 from . import mel_cache, teacher
-from .losses import MixupBceLoss, SceneLoss
+from .losses import CropLoss, SceneLoss
 from .mel_cache import Mel
 from .scenes import SceneDataset, Source
+from .soundscape_windows import MixedDataset, Track, WindowDataset
 from .teacher import TeacherOutputs
 
 DatasetAndLoss = tuple[Dataset[Example], int, nn.Module]  # the examples, how many an epoch has, and the loss
@@ -26,18 +27,22 @@ class CropRecipe:
         self.config = config
         self.corpus = corpus
 
-    def dataset_and_loss(self, items: Sequence[Labelled], seed: Seed, features: int) -> DatasetAndLoss:
+    def dataset_and_loss(
+        self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
+    ) -> DatasetAndLoss:
         front_end = self.config.front_end
-        augment = self.config.augment
-        noise = Noise(augment, [sound.wav for sound in self.corpus.noise], front_end.rate_hz)
+        noise = Noise(self.config.augment, [sound.wav for sound in self.corpus.noise], front_end.rate_hz)
         examples = CropDataset(items, len(self.corpus.species), front_end, noise, seed)
-        return examples, len(examples), MixupBceLoss(Spectrogram(front_end), augment)
+        return examples, len(examples), CropLoss(self.config)
 
 
 class SceneRecipe:
+    """Soundscapes join in twice: under the scenes as their noise, and beside them as examples of their own."""
+
     def __init__(
         self, config: AudioConfig, settings: Scenes, corpus: Corpus, teacher_model: Predictor | None, cache: Path
     ) -> None:
+        self.config = config
         self.front_end = config.front_end
         self.settings = settings
         self.corpus = corpus
@@ -50,7 +55,9 @@ class SceneRecipe:
             else {}
         )
 
-    def dataset_and_loss(self, items: Sequence[Labelled], seed: Seed, features: int) -> DatasetAndLoss:
+    def dataset_and_loss(
+        self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
+    ) -> DatasetAndLoss:
         sources = [self._source(item, self.mels[item.sound], self.teacher_outputs.get(item.sound)) for item in items]
         noise = [self.mels[sound] for sound in self.corpus.noise]
         centre = (
@@ -60,13 +67,50 @@ class SceneRecipe:
         )
         negatives = [Source(self.mels[item.sound], item.label) for item in self.corpus.negatives]
         n_species = len(self.corpus.species)
-        examples = SceneDataset(sources, noise, n_species, self.front_end, self.settings, seed, centre, negatives)
-        teacher_features = 0 if centre is None else len(centre)
-        loss = SceneLoss(Spectrogram(self.front_end), self.settings, features, teacher_features)
-        return examples, len(examples), loss
+        windows = _windows(self.config, tracks, seed, centre)
+        scenes = SceneDataset(
+            sources, noise, n_species, self.front_end, self.settings, seed, centre, negatives, windows
+        )
+        examples = MixedDataset(scenes, len(scenes), windows, self.config.soundscapes.share) if windows else scenes
+        return examples, len(examples), SceneLoss(self.config, features, 0 if centre is None else len(centre))
 
     def _source(self, item: Labelled, mel: Mel, outputs: TeacherOutputs | None) -> Source:
         curve = None if item.curve is None else np.pad(item.curve, (0, len(mel.busy)), "edge")[: len(mel.busy)]
         if outputs and not np.isnan(taught := outputs.curve(item.label, self.front_end.window_s, len(mel.busy))).any():
             curve = taught
-        return Source(mel, item.label, item.secondary, curve, outputs, item.model_labelled)
+        return Source(mel, item.label, item.secondary, curve, outputs, item.model_labelled, item.also)
+
+
+class SoundscapeRecipe:
+    def __init__(self, config: AudioConfig) -> None:
+        self.config = config
+
+    def dataset_and_loss(
+        self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
+    ) -> DatasetAndLoss:
+        taught = [track.teacher.outputs for track in tracks if track.teacher]
+        centre = teacher.mean_embedding(taught) if taught else None
+        if (windows := _windows(self.config, tracks, seed, centre)) is None:
+            raise UserError("No window of the soundscapes is labelled for these species. Add labels, or a teacher.")
+        return windows, len(windows), SceneLoss(self.config, features, 0 if centre is None else len(centre))
+
+
+Recipe = CropRecipe | SceneRecipe | SoundscapeRecipe
+
+
+def recipe_of(config: AudioConfig, corpus: Corpus, teacher_model: Predictor | None, cache: Path) -> Recipe:
+    if config.soundscapes_only:
+        return SoundscapeRecipe(config)
+    if config.scenes:
+        return SceneRecipe(config, config.scenes, corpus, teacher_model, cache)
+    return CropRecipe(config, corpus)
+
+
+def _windows(
+    config: AudioConfig, tracks: Sequence[Track], seed: Seed, centre: np.ndarray | None
+) -> WindowDataset | None:
+    """None if nothing is known of any window."""
+    if not tracks:
+        return None
+    dataset = WindowDataset(tracks, config.front_end, config.soundscapes, seed, centre)
+    return dataset if dataset.windows else None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ LOWEST_CUT_HZ = 7_000
 SNR_SPREAD_DB = 4  # of the birds in one scene; further apart, the louder would hide a bird that is labelled
 MIN_DECOY_SHIFT = 0.3  # in natural logarithms of pitch: about five semitones
 SURE_SCORE = 0.3  # from this teacher's score up a label counts in full
-MIN_TARGET = 0.3  # what is left of a label where the teacher hears nothing, as it can be wrong too
+MIN_TARGET = 0.3  # what is left of a label where the teacher finds nothing, as it can be wrong too
 MIN_OTHER_SCORE = 0.1
 
 
@@ -45,6 +46,7 @@ class Source:
     curve: np.ndarray | None = None
     teacher_outputs: TeacherOutputs | None = None
     model_labelled: bool = False
+    also: tuple[int, ...] = ()
 
 
 def source_odds(sources: Sequence[Source], pseudo_share: float) -> np.ndarray:
@@ -68,6 +70,12 @@ class Voice:
     snr_db: float
 
 
+class Archive(Protocol):
+    def ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
+        """The mel power of a window of the user's soundscapes, and the listed species that may be in it."""
+        ...
+
+
 class SceneDataset(Dataset[Example]):
     """Indexed by (epoch, index). An example has mel `power`, a `target`, and which of the target is `known`.
 
@@ -84,7 +92,9 @@ class SceneDataset(Dataset[Example]):
         seed: Seed,
         centre: np.ndarray | None = None,
         negatives: Sequence[Source] = (),
+        archive: Archive | None = None,
     ) -> None:
+        self.archive = archive
         self.negatives = negatives
         self.sources = sources
         self.noise = noise
@@ -118,7 +128,8 @@ class SceneDataset(Dataset[Example]):
 
         unsure += [label for bird in birds for label in bird.source.secondary]
         # A plain whistle at its own pitch sounds the same backwards.
-        unsure += [decoy.source.label for decoy in decoys if abs(np.log(decoy.pitch)) < MIN_DECOY_SHIFT]
+        alike = [decoy.source for decoy in decoys if abs(np.log(decoy.pitch)) < MIN_DECOY_SHIFT]
+        unsure += [label for source in alike for label in (source.label, *source.also)]
         labels = self._labels(birds)
         known = np.ones(self.n_species, np.float32)
         known[unsure] = 0
@@ -142,6 +153,7 @@ class SceneDataset(Dataset[Example]):
                 embedding -= self.centre
                 labels["embedding"] += embedding / (np.linalg.norm(embedding) + 1e-9)
             target[label] = max(weight, target[label])
+            target[list(bird.source.also)] = 1
         return labels
 
     def _bird(self, rng: np.random.Generator, snr_db: float) -> Voice:
@@ -203,10 +215,15 @@ class SceneDataset(Dataset[Example]):
             return clip + power * np.float32(0.1), [at for at in range(self.n_species) if at != negative.label]
         unsure: list[int] = []
         for _ in range(rng.integers(1, 3)):
+            if self.archive and rng.random() < self.settings.archive_p:
+                layer, listed = self.archive.ambience(rng)
+                power += levelled(layer) * self._colour(rng)
+                unsure = [*unsure, *listed]
+                continue
             if not self.noise or rng.random() < self.settings.quiet_p:
                 source = self._source(rng)
                 mel = source.mel
-                unsure = [*unsure, source.label, *source.secondary]
+                unsure = [*unsure, source.label, *source.also, *source.secondary]
                 quietness = 1 / (mel.busy + 0.01 * mel.busy.max() + TINY) ** 2
                 first = round(_draw(rng, quietness) * self.front_end.frames_per_s)
             else:

@@ -44,10 +44,11 @@ def clef(data):
     return Path("clef")
 
 
-def test_from_training_to_a_submission_like_the_sample(clef, run):
-    run("--config", "birdclef", "--data", clef, "--out", "run", *SMALL_SCENES, "folds=0")
+def test_from_training_to_a_submission_like_the_sample(clef, run, fp32):
+    run("--config", "birdclef", "--data", clef, "--out", "run", *SMALL_SCENES, "folds=0", "rounds=1")
     authors = {Path(row["filename"]).stem: row["author"] for row in rows_of(clef / "train.csv")}
-    sides = {(authors[row["recording"].split("/")[1]], row["fold"]) for row in rows_of("run/folds.csv")}
+    recordings = [row for row in rows_of("run/folds.csv") if row["species_code"]]
+    sides = {(authors[row["recording"].split("/")[1]], row["fold"]) for row in recordings}
     assert len(sides) == len(set(authors.values()))
     assert open_run("run").species[0].scientific_name == "Avis booming"
 
