@@ -83,12 +83,11 @@ def tables(
     sites: Sites = None,
     formats: Formats = None,
     forget: Forget = None,
-    unadapt: Annotated[bool, Option("--unadapt", help="Go back from an adapted model's scores to its base's.")] = False,
 ) -> None:
     """Write a scan's tables again, without its audio."""
     from ..scan.tables import rebuild_tables
 
-    rebuild_tables(scan, _options(min_score, thresholds, species, merge, sites, formats, forget), unadapt=unadapt)
+    rebuild_tables(scan, _options(min_score, thresholds, species, merge, sites, formats, forget))
 
 
 def merge(

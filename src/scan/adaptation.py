@@ -11,9 +11,9 @@ from ..errors import UserError
 from ..models.adapted import AdaptedPredictor
 from ..models.registry import open_model
 from .packing import in_blocks
-from .settings import ScanSettings, describe
+from .settings import BASE, ScanSettings, describe
 from .store import DamagedScores, ScanStore, open_store
-from .tables import rebuild_tables, write_tables
+from .tables import write_tables
 
 
 def adapt_scan(scan: Path | str, predictor: AdaptedPredictor) -> None:
@@ -30,7 +30,8 @@ def adapt_scan(scan: Path | str, predictor: AdaptedPredictor) -> None:
 
 
 def undo_adaptation(scan: Path | str) -> None:
-    rebuild_tables(scan, unadapt=True)
+    with open_store(Path(scan), exclusive=True) as store:
+        write_tables(store, replace(store.read_settings(), adapted=None, layer=BASE))
 
 
 def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: AdaptedPredictor) -> ScanSettings:
@@ -50,7 +51,7 @@ def open_adapted(settings: ScanSettings, scan: Path) -> AdaptedPredictor:
     if not isinstance(predictor, AdaptedPredictor) or predictor.fingerprint != settings.adapted.fingerprint:
         raise UserError(
             f"{scan} was adapted with {source}, which has moved or changed. Name it with --model, "
-            f"or go back to {settings.model.name} with: fieldmark tables {scan} --unadapt"
+            f"or go back to {settings.model.name} with: fieldmark apply {scan} --undo"
         )
     return predictor
 

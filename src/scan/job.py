@@ -99,7 +99,7 @@ def scan_audio(
     with open_store(out, create=True) as store:
         if store.has_scores:  # another command may have come between
             check_same_scoring(store.read_settings(), settings, out)
-        store.write_settings(settings)
+        store.write_settings(replace(settings, embeddings=earlier.embeddings if earlier else True))
         left = plan(store, paths, listing, only_these=only_these or bool(part), add_embeddings=embeddings is True)
         if left and settings.adapted and not adapted:
             adapted = open_adapted(settings, out)

@@ -23,11 +23,11 @@ class Judge:
         for each in verdicts:
             if each.verdict in ("right", "wrong"):
                 self._verdicts[each.content].append(each)
-        confirmed = dict.fromkeys(filter(None, map(_confirmed, verdicts)))
+        present = dict.fromkeys(filter(None, map(confirmed, verdicts)))
         self.species = model.species
-        if confirmed:
-            self.species += union([each] for each in lacking(list(confirmed), model.species))
-        named = list({*confirmed, *(each.species for each in (*verdicts, *rules))})
+        if present:
+            self.species += union([each] for each in lacking(list(present), model.species))
+        named = list({*present, *(each.species for each in (*verdicts, *rules))})
         self._columns = dict(zip(named, match(named, self.species), strict=True)) if named else {}
         self._rules = defaultdict[str, list[int]](list)
         for rule in rules:
@@ -42,15 +42,14 @@ class Judge:
 
     def judged(self, file: ScannedFile, detections: np.ndarray, windows: np.ndarray) -> np.ndarray:
         """`detections` without the wrong ones and with the right ones, whose scores are looked up in `windows`."""
-        start_s = (np.arange(file.windows) * self._model.step_s).round(3)
-        end_s = np.minimum(start_s + self._model.window_s, file.seconds).round(3)
+        start_s, end_s = _spans(file, self._model)
         rows = {(row[0], row[2]): row for row in detections.tolist()}
         for each in self._verdicts[file.content]:
             reached = _reached(each, start_s, end_s)
             if each.verdict == "wrong":
                 for window in reached:
                     rows.pop((start_s[window], self._columns[each.species]), None)
-            if (species := _confirmed(each)) and (around := reached or _around(each, start_s, end_s)):
+            if (species := confirmed(each)) and (around := reached or _around(each, start_s, end_s)):
                 column = self._columns[species]
                 scores = dict(windows[windows["species"] == column][["start_s", "score"]].tolist())
                 score, best = max((scores.get(start_s[window], 0.0), window) for window in around)
@@ -58,8 +57,20 @@ class Judge:
         return np.array([rows[key] for key in sorted(rows)], DETECTION)
 
 
-def _confirmed(verdict: Verdict) -> Species | None:
+def windows_of(verdict: Verdict, file: ScannedFile, model: ScanModel) -> list[int]:
+    """The numbers of the windows that a verdict speaks of."""
+    spans = _spans(file, model)
+    return _reached(verdict, *spans) or _around(verdict, *spans)
+
+
+def confirmed(verdict: Verdict) -> Species | None:
+    """The species that the listener says is there, if any."""
     return {"right": verdict.species, "wrong": verdict.corrected}.get(verdict.verdict)
+
+
+def _spans(file: ScannedFile, model: ScanModel) -> tuple[np.ndarray, np.ndarray]:
+    start_s = (np.arange(file.windows) * model.step_s).round(3)
+    return start_s, np.minimum(start_s + model.window_s, file.seconds).round(3)
 
 
 def _reached(verdict: Verdict, start_s: np.ndarray, end_s: np.ndarray) -> list[int]:

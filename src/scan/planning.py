@@ -61,7 +61,7 @@ def with_origin(file: Placement) -> Placement:
 def _recognised(
     paths: Sequence[Path], recordings: Mapping[int, Recording], stored: Sequence[Placement]
 ) -> list[Placement]:
-    recognise = Recogniser(recordings.values(), stored)
+    recognise = Recogniser(recordings, stored)
     # A card's inodes change whenever it is plugged in, so those are left out.
     known = {(each.path, each.recording, each.stamp[:3]): each for each in stored if each.recording}
     present = []

@@ -143,9 +143,10 @@ class ScanStore:
             scores = scores.take(np.argsort(scores["window"].astype(np.int64) << 16 | scores["species"], kind="stable"))
         return scores[: np.searchsorted(scores["window"], file.windows)]
 
-    def embedded_blocks(self, file: ScannedFile) -> Iterator[tuple[int, Embedded]]:
-        """Each block's first window and embeddings. Blocks in which the microphone was dead are left out."""
-        for first in range(0, file.windows if file.embedded else 0, BLOCK_WINDOWS):
+    def embedded_blocks(self, file: ScannedFile, firsts: Iterable[int] | None = None) -> Iterator[tuple[int, Embedded]]:
+        """The first window and embeddings of each block, or of those at `firsts`. Dead blocks are left out."""
+        stored = range(0, file.windows if file.embedded else 0, BLOCK_WINDOWS)
+        for first in stored if firsts is None else (first for first in firsts if first in stored):
             embedded = self._embedded(file, first)
             if embedded.codes.size:
                 yield first, embedded

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from ..common.logging import log
@@ -11,7 +10,7 @@ from .edits import is_as_written, replacing_unless_edited
 from .findings import Findings
 from .options import TableOptions
 from .records import ScannedFile
-from .settings import BASE, ScanSettings
+from .settings import ScanSettings
 from .store import ScanStore, open_store
 from .summary import summarise
 from .writers import FORMATS, TABLES, TABLES_VERSION
@@ -24,14 +23,11 @@ def warn_if_unfinished(store: ScanStore, settings: ScanSettings) -> None:
         log.warning(f"the scan in {store.folder} is not finished, so files are missing. Run its command again.")
 
 
-def rebuild_tables(scan: Path | str, options: TableOptions | None = None, *, unadapt: bool = False) -> None:
-    """Write the tables of the folder `scan` again; with `unadapt`, from the base model's scores from now on."""
+def rebuild_tables(scan: Path | str, options: TableOptions | None = None) -> None:
+    """Write the tables of the folder `scan` again."""
     options = options or TableOptions()
     with open_store(Path(scan), exclusive=True) as store:
-        settings = store.read_settings()
-        if unadapt:
-            settings = replace(settings, adapted=None, layer=BASE)
-        settings = options.applied_to(settings)
+        settings = options.applied_to(store.read_settings())
         warn_if_unfinished(store, settings)
         write_tables(store, settings, options.format_names())
 

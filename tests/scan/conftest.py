@@ -9,4 +9,4 @@ def model(monkeypatch):
 
 @pytest.fixture
 def scan_tones(run, model):
-    return lambda *arguments, out="out": run("scan", *arguments, "--out", out, "--threads", 1)
+    return lambda *arguments, out="out": run("scan", *arguments, "--model", model.name, "--out", out, "--threads", 1)

@@ -134,7 +134,7 @@ def test_a_scan_killed_at_random_moments_ends_like_an_unbroken_one(scan, demo_ex
 
 def test_a_full_disk_is_named_and_loses_nothing(scan, demo_export, refused, monkeypatch):
     for number in range(60):
-        write_sound(f"drive/{number:0>100}.wav", chorus((number,)) * (1 - number / 200), RATE_HZ)
+        write_sound(f"drive/{number:0>100}.wav", chorus() * (1 - number / 200), RATE_HZ)
     connect = sqlite3.connect
 
     def on_a_small_disk(*arguments, **options):

@@ -192,7 +192,7 @@ def test_a_page_reads_and_judges_while_a_scan_writes(scan_tones, model, monkeypa
     assert ("right",) in detected("out", "verdict")
 
 
-def test_an_adapted_model_needs_no_audio_follows_new_files_and_can_be_undone(scan_tones, model, run, monkeypatch):
+def test_an_adapted_model_needs_no_audio_follows_new_files_and_can_be_undone(scan_tones, model, monkeypatch):
     def robins_are_owls(probabilities, embeddings):
         return np.c_[probabilities * [1, 0, 1], embeddings[:, 1]]
 
@@ -211,7 +211,7 @@ def test_an_adapted_model_needs_no_audio_follows_new_files_and_can_be_undone(sca
     monkeypatch.setattr(adaptation, "open_model", lambda *_, **__: owls)
     scan_tones("drive")
     assert codes() == ["eurbla", "tawowl1", "tawowl1"]
-    run("tables", "out", "--unadapt")
+    adaptation.undo_adaptation("out")
     assert codes() == ["eurbla", "eurrob1", "eurrob1"]
     with open_store(Path("out")) as store:
         assert not store.recordings_in(1)
