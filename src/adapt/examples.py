@@ -54,20 +54,26 @@ def join(parts: Sequence[Examples]) -> Examples:
 
 
 class Classes:
-    """The labelled species under the model's names, where it has them, and the column that each label goes to."""
+    """The labelled species under the model's names, where it has them, and the column that each label goes to.
 
-    def __init__(self, named: Iterable[Species], known: Sequence[Species]) -> None:
-        names = sorted(set(named), key=lambda each: (not each.scientific_name, each.code, each.common_name))
+    One that the model lacks, and that is only ever `absent`, has nothing to be learnt from, and gets no column.
+    """
+
+    def __init__(self, present: Iterable[Species], absent: Iterable[Species], known: Sequence[Species]) -> None:
+        present = set(present)
+        names = sorted({*present, *absent}, key=lambda each: (each not in present, not each.scientific_name, each.code))
         found = dict(zip(names, match(names, known), strict=True))
         old = sorted({at for at in found.values() if at is not None})
         self.column_of = {name: old.index(at) for name, at in found.items() if at is not None}
         self.new: list[Species] = []
         for name in (name for name in names if found[name] is None):
             [at] = match([name], self.new)
-            if at is None:
+            if at is None and name in present:
                 at = len(self.new)
                 self.new.append(name)
-            self.column_of[name] = len(old) + at
+            if at is not None:
+                self.column_of[name] = len(old) + at
+        self.left_out = [name for name in names if name not in self.column_of]
         self.species = (*(known[at] for at in old), *self.new)
         self.in_model: list[int | None] = [*old, *(None for _ in self.new)]
         self.in_adapted = np.array([*old, *range(len(known), len(known) + len(self.new))], int)
@@ -86,7 +92,9 @@ def embed_files(files: Sequence[LabelledFile], predictor: Predictor, classes: Cl
     try:
         with one_thread_for_each_call():
             parts = pool.map(lambda file: _embed(file, predictor, classes, hop_s), files)
-            return [part for part in progress(parts, what="Embedding", unit="file", total=len(files)) if part]
+            return [
+                part for part in progress(parts, what="Embedding", unit="file", total=len(files)) if part is not None
+            ]
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -107,7 +115,7 @@ def window_labels(
 ) -> np.ndarray:
     """(windows, species). Of a loose label's windows, those that the model finds unlikely stay unknown."""
     labels = np.full(probabilities.shape, 0 if file.complete else np.nan, np.float32)
-    labels[:, [columns[species] for species in file.absent]] = 0
+    labels[:, [columns[species] for species in file.absent if species in columns]] = 0
     present = np.zeros(labels.shape, bool)
     for label in file.labels:
         column = columns[label.species]
@@ -126,7 +134,7 @@ def window_labels(
 
 def _embed(file: LabelledFile, predictor: Predictor, classes: Classes, hop_s: float) -> Examples | None:
     samples = [round(start_s * predictor.rate_hz) for start_s in window_starts(file, predictor.window_s, hop_s)]
-    decoder = Decoder(file.path, predictor.rate_hz)
+    decoder = Decoder(file.path, predictor.rate_hz, channel=file.channel, start=samples[0])
     starts = []
     scores = []
     embeddings = []

@@ -13,10 +13,16 @@ from .examples import Examples
 
 MAX_LANDMARKS = 2048  # what applying a model costs grows with this
 ABSENT_LOGIT = float(logits_of(np.array(MIN_PROBABILITY)))
-PRESENT_LOGIT = ABSENT_LOGIT + 16
-ANCHOR_WEIGHT = 0.1  # of all anchors that there may be, each against one labelled window
+PRESENT_LOGIT = ABSENT_LOGIT + 14
+USUAL_PENALTY = 1.0
+ANCHOR_WEIGHT = 0.5  # of all the anchors that sound alike together, against one labelled window
 JITTER = 1e-3  # keeps equal landmarks from making their kernel singular
+CENTRING = 0.8  # of the mean; with all of it gone, a sound that fills the archive would not even be like itself
 BLOCK_ROWS = 4096
+
+
+def centre_of(embeddings: np.ndarray) -> np.ndarray:
+    return CENTRING * compressed(embeddings).mean(axis=0)
 
 
 class Regression:
@@ -24,22 +30,24 @@ class Regression:
 
     def __init__(self, examples: Examples, max_landmarks: int = MAX_LANDMARKS) -> None:
         self.logits = logits_of(examples.probabilities)
-        self.centre = compressed(examples.embeddings).mean(axis=0)
+        self.centre = centre_of(examples.embeddings)
         self.landmarks = directions(examples.embeddings[_landmark_rows(examples, max_landmarks)], self.centre)
         among = kernel(self.landmarks, self.landmarks) + JITTER * np.eye(len(self.landmarks))
         self._root = cholesky(among, lower=True).astype(np.float32)
         self.features = np.empty((len(examples), len(self.landmarks)), np.float32)
         for at in range(0, len(examples), BLOCK_ROWS):
-            self.features[at : at + BLOCK_ROWS] = self.features_of(examples.embeddings[at : at + BLOCK_ROWS])
+            self.features[at : at + BLOCK_ROWS] = self._features_of(examples.embeddings[at : at + BLOCK_ROWS])
         # Where nothing is known, the base is taken to be right.
         wanted = np.where(examples.labels == 1, PRESENT_LOGIT, ABSENT_LOGIT)
         self._errors = np.where(np.isnan(examples.labels), 0, wanted - self.logits).astype(np.float32)
         # Complete rows and anchors count for every species. A verdict counts for its own species alone.
-        self._shared_weights = np.select([examples.complete, ~examples.labelled], [1, ANCHOR_WEIGHT], 0)
+        self._shared_weights = examples.complete.astype(np.float32)
+        anchors = ~examples.labelled
+        self._shared_weights[anchors] = _anchor_weights(directions(examples.embeddings[anchors], self.centre))
         self._verdicts = ~np.isnan(examples.labels) & ~examples.complete[:, None]
         self._all_sums = self._sums(np.ones(len(examples), bool))
 
-    def features_of(self, embeddings: np.ndarray) -> np.ndarray:
+    def _features_of(self, embeddings: np.ndarray) -> np.ndarray:
         likeness = kernel(directions(embeddings, self.centre), self.landmarks)
         return solve_triangular(self._root, likeness.T, lower=True, check_finite=False).T
 
@@ -89,6 +97,12 @@ class Regression:
                 update = np.linalg.solve(reach[:, own] @ features + np.eye(len(gram)), reach[:, own] @ errors)
             weights[:, column] += update
         return weights.astype(np.float32)
+
+
+def _anchor_weights(anchors: np.ndarray) -> np.ndarray:
+    """However common a sound is in the archive, a few verdicts on it must outweigh its anchors."""
+    n_alike = [(kernel(part, anchors) ** 2).sum(axis=1) for part in np.array_split(anchors, 1 + len(anchors) // 1024)]
+    return ANCHOR_WEIGHT / np.maximum(np.concatenate(n_alike), 1)
 
 
 def _landmark_rows(examples: Examples, count: int) -> np.ndarray:

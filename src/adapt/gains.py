@@ -12,12 +12,11 @@ from ..common.logging import progress
 from ..common.species import Species
 from ..errors import some
 from ..formats.tables import write_table
-from ..models.adapted import Correction, sigmoid
+from ..models.adapted import Correction
 from .examples import Classes, Examples
-from .fitting import Regression
+from .fitting import USUAL_PENALTY, Regression
 
 PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0)
-USUAL_PENALTY = 1.0
 N_FOLDS = 5
 MIN_RECORDINGS = 3  # with a species, for its gain to be measured
 PART_S = 60  # fewer recordings than folds are split into parts this long
@@ -199,7 +198,7 @@ def _bias(logits: np.ndarray, labels: np.ndarray) -> float:
     known_logits = logits[known]
 
     def log_loss(bias: float) -> float:
-        return float(-np.log(sigmoid(signs * (known_logits + bias))).mean())
+        return float(np.logaddexp(0, -signs * (known_logits + bias)).mean())
 
     return float(minimize_scalar(log_loss, bounds=(-MAX_BIAS, MAX_BIAS), method="bounded").x)
 
@@ -219,4 +218,6 @@ def _row(gain: SpeciesGain) -> tuple[object, ...]:
     counts = (gain.present, gain.absent, gain.recordings)
     if gain.before is None or gain.after is None:
         return *names, *counts, "", "", "", TOO_FEW
+    if gain.new:
+        return *names, *counts, "", round(gain.after, 3), "", ""
     return *names, *counts, round(gain.before, 3), round(gain.after, 3), round(gain.after - gain.before, 3), ""

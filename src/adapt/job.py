@@ -1,23 +1,40 @@
 """The `adapt` job: a model and labels in, a model that fits those sites out."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..common.logging import log
+from ..common.species import Species, described_misses
 from ..common.storage import check_folder_free, replacing_folder
 from ..errors import UserError, some
-from ..models.adapted import MANIFEST, Adapted, AdaptedModel, Correction, write_adapted
+from ..models.adapted import MANIFEST, Adapted, AdaptedModel, AdaptedPredictor, Correction, write_adapted
 from ..models.kind import StoredModel
 from ..models.predictor import Predictor
-from ..models.registry import find_model
+from ..models.registry import find_model, open_model
 from ..models.tuned_settings import find_tuning, store_tuning
+from ..scan.adaptation import adapt_scan
+from ..scan.findings import Findings
+from ..scan.store import open_store
 from ..schema import Device
-from .examples import Classes, embed_files, join
+from .examples import Classes, Examples, embed_files, join
+from .from_verdicts import JudgedScan
 from .gains import Gains, fit_and_measure
-from .labels import read_data
+from .labels import LabelledFile, read_data
 
 GAINS = "gains.csv"
+IN_SCAN = "adapted"  # the folder of the model that a scan's page makes
+STARTED_FROM = "adapted from"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """`detections` has each adapted species with its number of detections before and after."""
+
+    gains: Gains
+    detections: list[tuple[Species, int, int]]
 
 
 def adapt_model(
@@ -25,30 +42,117 @@ def adapt_model(
     out: Path | str,
     *,
     data: Sequence[Path | str] = (),
+    scans: Sequence[Path | str] = (),
     labels: Path | None = None,
     label_column: str | None = None,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> Gains:
-    """Fit a model to labels, and write the result to the folder `out`."""
+    """Fit a model to labels, and write a model that `--model` accepts.
+
+    Args:
+        model: Any audio model, also an adapted one.
+        out: The folder to write.
+        data: Folders of labelled soundscapes, of a folder of clips for each class, or of a review's clips.
+        scans: Scans whose verdicts are learnt from.
+        labels: A table of labels or a folder of label files, if they are not in the one folder of `data`.
+        label_column: The Raven column that names the species.
+        device: Where the model runs.
+        overwrite: Replace an adapted model in `out`.
+
+    Returns:
+        Each species' average precision on held-out recordings, before and after.
+    """
     out = Path(out).expanduser()
-    folders = [Path(folder).expanduser() for folder in data]
-    if not folders:
-        raise UserError("Give labels to adapt to: --data DIR.")
+    folders = list(dict.fromkeys(Path(folder).expanduser() for folder in data))
+    scan_folders = list(dict.fromkeys(Path(scan).expanduser() for scan in scans))
+    if not folders and not scan_folders:
+        raise UserError("Give labels to adapt to: --data DIR, or --scan SCAN for a scan's verdicts.")
+    if labels and len(folders) != 1:
+        raise UserError("--labels goes with just one --data.")
     check_folder_free(out, MANIFEST, overwrite=overwrite)
     stored = find_model(model)
-    predictor = stored.open_audio_model(device, 1)
-    files = [file for folder in folders for file in read_data(folder, predictor.species, labels, label_column)]
-    classes = Classes((species for file in files for species in file.species), predictor.species)
-    if classes.new:
-        log.info(f"New classes, which {predictor.name} lacks: {some(classes.new, 40)}")
-    examples = join(embed_files(files, predictor, classes))
+    with ExitStack() as stack:
+        judged = [JudgedScan(stack.enter_context(open_store(scan))) for scan in scan_folders]
+        if empty := [scan.store.folder for scan in judged if not scan.decided]:
+            raise UserError(f"The scan in {empty[0]} has no verdicts yet. Listen with: fieldmark open {empty[0]}")
+        predictor = stored.open_audio_model(device, 1)
+        files = [file for folder in folders for file in read_data(folder, predictor.species, labels, label_column)]
+        classes = _classes(files, judged, predictor)
+        examples = _examples(files, judged, predictor, classes)
     correction, gains = fit_and_measure(examples, classes)
-    _write(out, stored, predictor, classes, correction, gains, some(folder.resolve().name for folder in folders))
+    sources = [folder.resolve().name for folder in folders]
+    sources += [f"{scan.store.folder.resolve().name} (verdicts: {len(scan.decided):,})" for scan in judged]
+    _write(out, stored, predictor, classes, correction, gains, some(sources))
     for line in gains.lines():
         log.info(line)
-    log.info(f"Wrote {out}. Use it with --model {out}")
+    log.info(f"Wrote {out}. Give it as --model or, for a finished scan, run: fieldmark apply SCAN --model {out}")
     return gains
+
+
+def adapt_to_verdicts(scan: Path) -> Changes:
+    """Adapt the scan's model to its verdicts, and apply that. A second call starts where the first did."""
+    with open_store(scan) as store:
+        shown = store.read_settings().shown
+        earlier = store.read_document(STARTED_FROM) or {}
+    source = earlier["source"] if earlier.get("result") == shown.fingerprint else shown.source
+    if not source:
+        raise UserError(f"The scan in {scan} does not say where its model is. Run its command again.")
+    gains = adapt_model(source, scan / IN_SCAN, scans=[scan], overwrite=True)
+    before = _count_detections(scan)
+    predictor = open_model(scan / IN_SCAN, "cpu", threads=1)
+    assert isinstance(predictor, AdaptedPredictor)
+    adapt_scan(scan, predictor)
+    with open_store(scan) as store:
+        store.write_document(STARTED_FROM, {"source": source, "result": predictor.fingerprint})
+    after = _count_detections(scan)
+    species = [each.species for each in gains.species]
+    return Changes(gains, [(each, before[each.code], after[each.code]) for each in species])
+
+
+def _count_detections(scan: Path) -> Counter[str]:
+    with open_store(scan) as store:
+        findings = Findings(store, store.read_settings())
+        counts = Counter(column for found in findings for column in found.detections["species"].tolist())
+    return Counter({findings.species[column].code: count for column, count in counts.items()})
+
+
+def _classes(files: Sequence[LabelledFile], scans: Sequence[JudgedScan], predictor: Predictor) -> Classes:
+    present = [label.species for file in files for label in file.labels]
+    present += [species for scan in scans for species in scan.present]
+    absent = [species for source in (*files, *scans) for species in source.absent]
+    classes = Classes(present, absent, predictor.species)
+    if classes.left_out:
+        log.warning(f"only ever marked as absent, and not in the model, so left out: {some(classes.left_out)}")
+    if not classes.species:
+        raise UserError("No label names a species, so none would change. For clips that are not X, name a folder -X.")
+    if classes.new:
+        log.info(f"New classes, which {predictor.name} lacks: {described_misses(classes.new, predictor.species)}")
+    return classes
+
+
+def _examples(
+    files: Sequence[LabelledFile], scans: Sequence[JudgedScan], predictor: Predictor, classes: Classes
+) -> Examples:
+    parts = []
+    for scan in scans:
+        if scan.has_embeddings_of(predictor):
+            parts.append(scan.stored_examples(predictor, classes))
+        else:
+            log.info(f"{scan.store.folder} has no embeddings of {predictor.name}, so its judged audio is read again")
+            files = [*files, *scan.labelled_files()]
+    parts = [part for part in (*parts, *embed_files(files, predictor, classes)) if len(part)]
+    if not any(part.labelled.any() for part in parts):
+        raise UserError("None of the labelled audio could be read.")
+    examples = join(parts)
+    if not examples.embeddings.size:
+        raise UserError(f"{predictor.name} gives no embeddings, so it cannot be adapted.")
+    if (examples.labels == 1).all():
+        raise UserError(
+            f"Every window holds {some(classes.species)}, so nothing shows what that is not. "
+            "Add a folder called Noise with other sounds of your sites."
+        )
+    return examples
 
 
 def _write(
@@ -71,7 +175,7 @@ def _write(
             name=predictor.name,
             species=predictor.species,
             base_name=predictor.name,
-            base_source=str(stored.path.resolve()),
+            base_source=stored.source,
             base_fingerprint=predictor.fingerprint,
             licence=predictor.licence,
             postprocess=predictor.postprocess,
@@ -91,5 +195,7 @@ def _write(
         gains.write(draft / GAINS)
         if tuning:  # a species without labels keeps its threshold too
             changed = {each.code for each in classes.species}
-            kept = {code: value for code, value in tuning.thresholds.items() if code not in changed}
-            store_tuning(draft, replace(tuning, weights={adapted.fingerprint: 1.0}, thresholds=kept))
+            own = tuning.thresholds_for(predictor.species)
+            kept = {code: threshold for code, threshold in own.items() if code not in changed}
+            named = tuple(each for each in predictor.species if each.code in kept)
+            store_tuning(draft, replace(tuning, weights={adapted.fingerprint: 1.0}, thresholds=kept, species=named))

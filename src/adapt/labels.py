@@ -31,6 +31,7 @@ class LabelledFile:
     path: Path
     recording: str  # files of one recording are held out together
     site: str = ""
+    channel: int | None = None
     spans: Sequence[tuple[float, float]]
     labels: Sequence[Label]
     absent: Sequence[Species] = ()
@@ -40,10 +41,6 @@ class LabelledFile:
     @property
     def seconds(self) -> float:
         return sum(end_s - start_s for start_s, end_s in self.spans)
-
-    @property
-    def species(self) -> list[Species]:
-        return [*(label.species for label in self.labels), *self.absent]
 
 
 def read_data(

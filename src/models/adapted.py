@@ -15,8 +15,8 @@ from ..common.species import Species
 from ..common.storage import Format, digest, fingerprint, read_arrays, read_json, write_arrays, write_json
 from ..errors import UserError, some
 from ..schema import Device, PostProcess
-from .kind import Bundled, Description, StoredModel
-from .predictor import Prediction, Predictor
+from .kind import Bundled, Companions, Description, StoredModel
+from .predictor import Prediction, Predictor, sigmoid
 from .runs import bundled_folder
 
 MANIFEST = "adapted.json"
@@ -34,10 +34,6 @@ KERNEL_GAMMA = 1.5
 def logits_of(probabilities: np.ndarray) -> np.ndarray:
     clipped = probabilities.astype(np.float64).clip(MIN_PROBABILITY, MAX_PROBABILITY)
     return np.log(clipped / (1 - clipped)).astype(np.float32)
-
-
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-logits.clip(-60, 60)))
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
@@ -210,13 +206,11 @@ class AdaptedModel(StoredModel):
 
     @cached_property
     def base(self) -> StoredModel:
-        from .registry import find_model  # which lists this kind
-
         if (self.path / BASE).is_dir():
-            return find_model(self.path / BASE)
+            return _find_model(self.path / BASE)
         if Path(self.adapted.base_source).is_absolute():
             raise UserError(f"The adapted model in {self.path} has lost its folder '{BASE}'. Copy the whole folder.")
-        return find_model(self.adapted.base_source)
+        return _find_model(self.adapted.base_source)
 
     def describe(self) -> Description:
         adapted = self.adapted
@@ -234,6 +228,11 @@ class AdaptedModel(StoredModel):
             fingerprint=adapted.fingerprint,
         )
 
+    def companions(self) -> Companions:
+        """The copy of a base lacks what lay beside it, so the original is asked while it is there."""
+        original = Path(self.adapted.base_source)
+        return _find_model(original).companions() if original.exists() else self.base.companions()
+
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         head = self.head
         base = self.base.open_audio_model(device, threads)
@@ -249,5 +248,12 @@ class AdaptedModel(StoredModel):
     def bundled(self) -> Bundled:
         base = self.base.bundled()
         files = [self.path / MANIFEST, *self.adapted.correction_files(self.path)]
-        own = bundled_folder(self.path, files, base.requirements)
-        return replace(own, files=own.files | {BASE / relative: file for relative, file in base.files.items()})
+        own = bundled_folder(self.path, files)
+        of_base = {BASE / relative: file for relative, file in base.files.items()}
+        return replace(base, name=own.name, files=own.files | of_base)
+
+
+def _find_model(model: Path | str) -> StoredModel:
+    from .registry import find_model  # which lists this kind
+
+    return find_model(model)

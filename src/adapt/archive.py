@@ -1,0 +1,119 @@
+"""Chosen windows of a scan, with their stored embeddings and scores. No audio is read."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import TypeVar
+
+import numpy as np
+
+from ..common.logging import log
+from ..common.window_scores import SPARSE
+from ..errors import UserError
+from ..scan.packing import BLOCK_WINDOWS
+from ..scan.records import ScannedFile
+from ..scan.store import DamagedScores, ScanStore
+
+Item = TypeVar("Item")
+MAX_SAMPLED_BLOCKS = 300
+Chosen = Mapping[ScannedFile, set[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """A row for each window. In `scores`, which is SPARSE, `window` is the row."""
+
+    files: list[ScannedFile]
+    numbers: np.ndarray  # of each window in its file
+    embeddings: np.ndarray
+    scores: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def probabilities(self, columns: np.ndarray) -> np.ndarray:
+        """(windows, columns), for rising `columns`. What the scan did not keep is 0."""
+        scores = self.scores[np.isin(self.scores["species"], columns)]
+        values = np.zeros((len(self), len(columns)), np.float32)
+        values[scores["window"], np.searchsorted(columns, scores["species"])] = scores["score"]
+        return values
+
+
+def embedded_files(store: ScanStore) -> list[ScannedFile]:
+    """Raises UserError if there are none."""
+    scanned = [file for file in store.files() if file.windows and not file.dead]
+    files = [file for file in scanned if file.embedded]
+    if not files:
+        raise UserError(f"The scan in {store.folder} has no embeddings. Run its command again with --embeddings.")
+    if len(files) < len(scanned):
+        log.warning(
+            f"{len(scanned) - len(files):,} of {len(scanned):,} files have no embeddings, and are left out. "
+            "Run the scan's command again with --embeddings."
+        )
+    return files
+
+
+def once_each(files: Sequence[ScannedFile]) -> list[ScannedFile]:
+    """Exact copies are one recording, with one set of verdicts."""
+    return list({file.content: file for file in files}.values())
+
+
+def spread(items: Sequence[Item], count: int, phase: float = 0.5) -> list[Item]:
+    """At most `count`, evenly apart. Another `phase`, from 0 to under 1, takes others."""
+    if len(items) <= count:
+        return list(items)
+    return [items[int((at + phase) * len(items) / count)] for at in range(count)]
+
+
+def sample(files: Sequence[ScannedFile], count: int, rng: np.random.Generator) -> dict[ScannedFile, set[int]]:
+    """All windows, or about `count` from blocks that are spread over the files, as a block is read whole."""
+    if sum(file.windows for file in files) <= count:
+        return {file: set(range(file.windows)) for file in files}
+    blocks = [(file, first) for file in files for first in range(0, file.windows, BLOCK_WINDOWS)]
+    # Many short files take no longer to read than a few whole blocks.
+    whole_share = sum(file.windows for file in files) / len(blocks) / BLOCK_WINDOWS
+    blocks = spread(blocks, min(round(MAX_SAMPLED_BLOCKS / whole_share), count), rng.random())
+    chosen = defaultdict[ScannedFile, set[int]](set)
+    for file, first in blocks:
+        numbers = first + rng.permutation(min(BLOCK_WINDOWS, file.windows - first))
+        chosen[file].update(numbers[: ceil(count / len(blocks))].tolist())
+    return dict(chosen)
+
+
+def read_windows(store: ScanStore, chosen: Chosen, layer: int | None) -> Windows:
+    """Without windows in which the microphone was dead, and files whose stored scores are damaged.
+
+    The scores are those of `layer`; with None, there are none.
+    """
+    parts = []
+    for file, numbers in chosen.items():
+        try:
+            parts += _of_file(store, file, np.array(sorted(numbers), int), layer)
+        except DamagedScores as error:
+            log.warning(str(error))
+    if not parts:
+        return Windows([], np.zeros(0, int), np.zeros((0, 0), np.float32), np.zeros(0, SPARSE))
+    first_row = 0
+    for part in parts:
+        part.scores["window"] += first_row
+        first_row += len(part)
+    return Windows(
+        files=[file for part in parts for file in part.files],
+        numbers=np.concatenate([part.numbers for part in parts]),
+        embeddings=np.concatenate([part.embeddings for part in parts]),
+        scores=np.concatenate([part.scores for part in parts]),
+    )
+
+
+def _of_file(store: ScanStore, file: ScannedFile, numbers: np.ndarray, layer: int | None) -> list[Windows]:
+    stored = np.zeros(0, SPARSE) if layer is None else store.scores(file, 0, layer)
+    parts = []
+    for first, block in store.embedded_blocks(file, np.unique(numbers - numbers % BLOCK_WINDOWS).tolist()):
+        rows = numbers[(numbers >= first) & (numbers < first + len(block))] - first
+        rows = rows[block.scale[rows] > 0]
+        if len(rows):
+            scores = stored[np.isin(stored["window"], first + rows)]
+            scores["window"] = np.searchsorted(first + rows, scores["window"])
+            parts.append(Windows([file] * len(rows), first + rows, block.values()[rows], scores))
+    return parts

@@ -1,0 +1,312 @@
+"""The `search` job: the windows of a scan that sound most like some examples, from its stored embeddings."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil, isfinite
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..common.logging import log, progress
+from ..common.species import Species
+from ..common.storage import check_writable
+from ..errors import UserError
+from ..formats.tables import parse_number, write_table
+from ..infer import SILENCE, batches
+from ..media.audio import Decoder, UnreadableAudio, regular_starts
+from ..models.adapted import AdaptedPredictor, unit_rows
+from ..models.predictor import Predictor
+from ..models.registry import open_model
+from ..scan.findings import Findings
+from ..scan.packing import BLOCK_WINDOWS, Embedded, joined
+from ..scan.records import ScannedFile
+from ..scan.store import DamagedScores, ScanStore, open_store
+from ..schema import Device
+from .archive import embedded_files, read_windows, sample, spread
+
+COLUMNS = ("file", "start_s", "end_s", "similarity", "site", "time", "species_code", "common_name", "score")
+MAX_TOP = 1_000_000
+MAX_CLIP_S = 60
+N_SAMPLED_WINDOWS = 8000  # for the archive's mean and spread
+MIN_SPREAD = 0.1  # of the mean spread; a feature that hardly varies must not decide
+N_SHOWN = 10
+HIT = np.dtype([("file", "i4"), ("window", "i4"), ("similarity", "f4")])
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """`similarity` is a cosine: 1 for the same sound, and about 0 for an ordinary window of the scan."""
+
+    file: ScannedFile
+    start_s: float
+    end_s: float
+    similarity: float
+
+
+def search_scan(
+    scan: Path | str,
+    like: Sequence[Path | str],
+    out: Path | str,
+    *,
+    top: int = 100,
+    model: Path | str | None = None,
+    device: Device = "auto",
+) -> list[Match]:
+    """Find the windows of a scan that sound most like some examples, and write them to a table.
+
+    Args:
+        scan: The folder that `scan` wrote, with embeddings.
+        like: Clips, or `FILE@SECONDS` for one window of an audio file or of a file of the scan.
+        out: The table to write.
+        top: How many windows to give.
+        model: The scan's model, if it has moved since.
+        device: Where the model runs, for clips.
+
+    Returns:
+        The windows, best first.
+    """
+    out = Path(out).expanduser()
+    if not like:
+        raise UserError("Say what to look for with --like CLIP.")
+    _check_out(out)
+    with open_store(Path(scan).expanduser()) as store:
+        files = embedded_files(store)
+        examples = _Examples(store, model, device)
+        embeddings = [examples.embed(str(each)) for each in like]
+        matches = _search(store, files, files, embeddings, examples.windows, top)
+        rows = _rows(store, matches)
+    write_table(out, COLUMNS, rows)
+    for name, start_s, _, similarity, _, _, code, common_name, _ in rows[:N_SHOWN]:
+        log.info(f"  {similarity:.3f}  {name}@{start_s:g}  {common_name or code}".rstrip())
+    log.info(f"Wrote {out}: the {len(matches):,} most similar of {sum(file.windows for file in files):,} windows")
+    return matches
+
+
+def similar_windows(
+    store: ScanStore, like: Sequence[tuple[str, float]], *, top: int = 50, max_hours: float | None = None
+) -> list[Match]:
+    """For windows of the scan, by file name and start. Over `max_hours`, their files and a sample are searched."""
+    if not like:
+        raise UserError("Say which windows to look for.")
+    files = embedded_files(store)
+    examples = _Examples(store)
+    embeddings = [examples.stored(name, start_s) for name, start_s in like]
+    searched = files
+    if max_hours:
+        share = max_hours * 3600 / sum(file.seconds for file in files)
+        own = [file for file, _ in examples.windows]
+        searched = list({file.name: file for file in [*own, *spread(files, ceil(share * len(files)))]}.values())
+    return _search(store, files, searched, embeddings, examples.windows, top)
+
+
+class _Examples:
+    """Embeds what is looked for, as (windows, features). `windows` gathers those that are the scan's own."""
+
+    def __init__(self, store: ScanStore, model: Path | str | None = None, device: Device = "auto") -> None:
+        self._store = store
+        self._scanned_with = store.read_settings().model
+        self._model = model
+        self._device = device
+        self.windows: list[tuple[ScannedFile, int]] = []
+
+    def embed(self, text: str) -> np.ndarray:
+        if (path := Path(text).expanduser()).is_file():
+            return self._from_audio(path, None)
+        name, at, seconds = text.rpartition("@")
+        start_s = parse_number(seconds)
+        if at and isfinite(start_s) and start_s >= 0:
+            if self._store.find(name.replace("\\", "/")):
+                return self.stored(name.replace("\\", "/"), start_s)
+            if (path := Path(name).expanduser()).is_file():
+                return self._from_audio(path, start_s)
+        raise UserError(
+            f"There is no file {text}. --like takes a clip, or FILE@SECONDS with a file as the scan's tables name it, "
+            "such as pond/20240501_050000.wav@12."
+        )
+
+    def stored(self, name: str, start_s: float) -> np.ndarray:
+        file = self._store.find(name)
+        if file is None:
+            raise UserError(f"The scan has no file {name}.")
+        if not 0 <= start_s < file.seconds:
+            raise UserError(f"{name} lasts {file.seconds:.1f} s, so nothing starts at {start_s:g} s.")
+        number = min(int(start_s / self._scanned_with.step_s + 1e-3), file.windows - 1)
+        windows = read_windows(self._store, {file: {number}}, layer=None)
+        if not len(windows):
+            raise UserError(f"The scan has no embedding for {name} at {start_s:g} s. Is it silent there?")
+        self.windows.append((file, number))
+        return windows.embeddings
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        name = self._scanned_with.name
+        source = self._model or self._scanned_with.source
+        if not source or not (self._model or Path(source).exists() or not Path(source).is_absolute()):
+            raise UserError(f"Clips need the scan's model, {name}, which has moved. Name it with --model.")
+        predictor = open_model(source, self._device)
+        base = predictor.base if isinstance(predictor, AdaptedPredictor) else predictor
+        if base.fingerprint != self._scanned_with.fingerprint:
+            raise UserError(f"{source} is not the model that made this scan ({name}). Name that with --model.")
+        return base
+
+    def _from_audio(self, path: Path, start_s: float | None) -> np.ndarray:
+        model = self._predictor
+        first = round((start_s or 0) * model.rate_hz)
+        decoder = Decoder(path, model.rate_hz, start=first)
+        starts = regular_starts(model.window_s, model.rate_hz) if start_s is None else [first]
+        sounding = []
+        try:
+            for begins_s, waveforms in batches(decoder, starts, model.rate_hz, model.window_s):
+                if start_s is None and begins_s[-1] >= MAX_CLIP_S:
+                    raise UserError(f"{path} is longer than {MAX_CLIP_S} s. Say where the sound is: {path}@SECONDS")
+                sounding += [waveform for waveform in waveforms if np.ptp(waveform) >= SILENCE]
+        except UnreadableAudio as error:
+            raise UserError(f"{path} cannot be searched for: {error}.") from None
+        if not sounding:
+            raise UserError(f"{path} holds no sound{'' if start_s is None else f' at {start_s:g} s'}.")
+        return model.predict(np.stack(sounding)).embeddings
+
+
+class Likeness:
+    """The cosine with some examples, once each feature is centred and scaled as it is over the archive."""
+
+    def __init__(self, archive: np.ndarray, examples: Sequence[np.ndarray]) -> None:
+        mean = archive.mean(axis=0)
+        spreads = archive.std(axis=0)
+        spreads = spreads + (MIN_SPREAD * spreads.mean() or 1)
+        # In a clip's mean, the windows that stand out from the archive count most.
+        each_example = unit_rows(np.array([(windows.mean(axis=0) - mean) / spreads for windows in examples]))
+        self._direction = (unit_rows(each_example.sum(axis=0)[None])[0] / spreads).astype(np.float32)
+        self._weights = (spreads**-2).astype(np.float32)
+        self._weighted_mean = (self._weights * mean).astype(np.float32)
+        self._mean_along = mean @ self._direction
+        self._mean_squared = mean @ self._weighted_mean
+
+    def of(self, block: Embedded) -> np.ndarray:
+        """Worked out on the codes, as decoding and centring each value would take several times as long."""
+        codes = block.codes.astype(np.float32)
+        scale = block.scale
+        offset = block.offset
+        along = scale * (codes @ self._direction) - self._mean_along
+        squared = self._mean_squared - 2 * scale * (codes @ self._weighted_mean)
+        if offset.any():
+            along += offset * self._direction.sum()
+            squared += offset * (2 * scale * (codes @ self._weights) - 2 * self._weighted_mean.sum())
+            squared += offset**2 * self._weights.sum()
+        squared += scale**2 * (np.square(codes, out=codes) @ self._weights)
+        return (along / np.sqrt(np.maximum(squared, 1e-6))).clip(-1, 1)
+
+
+def _search(
+    store: ScanStore,
+    files: Sequence[ScannedFile],
+    searched: Sequence[ScannedFile],
+    examples: Sequence[np.ndarray],
+    left_out: Sequence[tuple[ScannedFile, int]],
+    top: int,
+) -> list[Match]:
+    if not 1 <= top <= MAX_TOP:
+        raise UserError(f"--top lies from 1 to {MAX_TOP:,}.")
+    ordinary = sample(files, N_SAMPLED_WINDOWS, np.random.default_rng(0))
+    likeness = Likeness(read_windows(store, ordinary, layer=None).embeddings, examples)
+    hits = _best(_hits(store, searched, likeness), top + len(left_out))
+    model = store.read_settings().model
+    own = {(file.name, number) for file, number in left_out}
+    matches = []
+    for at, number, similarity in hits.tolist():
+        file = searched[at]
+        if (file.name, number) not in own:
+            start_s = round(number * model.step_s, 3)
+            end_s = round(min(start_s + model.window_s, file.seconds), 3)
+            matches.append(Match(file, start_s, end_s, round(similarity, 4)))
+    return matches[:top]
+
+
+def _hits(store: ScanStore, files: Sequence[ScannedFile], likeness: Likeness) -> Iterator[np.ndarray]:
+    """Every window that is not dead, as arrays of HIT."""
+    for group in _in_groups(_blocks(store, files)):
+        numbers, firsts, blocks = zip(*group, strict=True)
+        lengths = np.array([len(each) for each in blocks])
+        block = joined(blocks) if len(blocks) > 1 else blocks[0]
+        hits = np.empty(len(block), HIT)
+        hits["file"] = np.repeat(numbers, lengths)
+        hits["window"] = np.arange(len(block)) + np.repeat(firsts + lengths - lengths.cumsum(), lengths)
+        hits["similarity"] = np.where(block.scale > 0, likeness.of(block), np.nan)
+        yield hits
+
+
+def _blocks(store: ScanStore, files: Sequence[ScannedFile]) -> Iterator[tuple[int, int, Embedded]]:
+    for at, file in enumerate(progress(files, what="Searching", unit="file")):
+        try:
+            yield from ((at, first, block) for first, block in store.embedded_blocks(file))
+        except DamagedScores as error:
+            log.warning(str(error))
+
+
+def _in_groups(blocks: Iterable[tuple[int, int, Embedded]]) -> Iterator[list[tuple[int, int, Embedded]]]:
+    """Short files are taken together, or the calls would cost more than the sums."""
+    group = []
+    windows = 0
+    for each in blocks:
+        group.append(each)
+        windows += len(each[2])
+        if windows >= BLOCK_WINDOWS / 2:
+            yield group
+            group = []
+            windows = 0
+    if group:
+        yield group
+
+
+def _best(parts: Iterable[np.ndarray], top: int) -> np.ndarray:
+    """The `top` hits, best first, with no more than twice as many in memory."""
+
+    def ranked(held: list[np.ndarray]) -> np.ndarray:
+        hits = np.concatenate([np.zeros(0, HIT), *held])
+        return hits[np.argsort(-hits["similarity"], kind="stable")[:top]]
+
+    held = []
+    count = 0
+    bar = -np.inf
+    for part in parts:
+        if len(better := part[part["similarity"] > bar]):
+            held.append(better)
+            count += len(better)
+        if count >= 2 * top:
+            held = [ranked(held)]
+            count = top
+            bar = held[0]["similarity"][-1]
+    return ranked(held)
+
+
+def _check_out(out: Path) -> None:
+    check_writable(out)
+    if out.is_file() and out.stat().st_size:
+        with out.open("rb") as file:
+            if b"similarity" not in file.readline(1000):
+                raise UserError(f"{out} is there already, and is no table of an earlier search. Choose another --out.")
+
+
+def _rows(store: ScanStore, matches: Sequence[Match]) -> list[tuple[Any, ...]]:
+    """With the best of the scan's detections in each window, if it has any."""
+    settings = store.read_settings()
+    findings = Findings(store, replace(settings, selection=replace(settings.selection, merge=False)))
+    of_file = defaultdict[ScannedFile, list[int]](list)
+    for at, each in enumerate(matches):
+        of_file[each.file].append(at)
+    rows: list[tuple[Any, ...]] = [()] * len(matches)
+    for file, own in of_file.items():
+        found = findings.found(file)
+        scores = np.sort(found.detections, order="score")[["start_s", "species", "score"]].tolist()
+        best = {start_s: (findings.species[column], score) for start_s, column, score in scores}
+        for at in own:
+            each = matches[at]
+            time = found.time_at(each.start_s)
+            place = (found.site, time.isoformat(timespec="seconds") if time else "")
+            species, score = best.get(each.start_s, (Species(""), ""))
+            names = (species.code, species.common_name)
+            rows[at] = (file.name, each.start_s, each.end_s, each.similarity, *place, *names, score)
+    return rows

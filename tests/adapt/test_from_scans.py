@@ -1,0 +1,170 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from band_model import BLACKBIRD, ROBIN, TIT, detected, judge, record
+from helpers import rows_of, write
+
+from fieldmark.adapt.archive import sample
+from fieldmark.adapt.job import adapt_to_verdicts
+from fieldmark.adapt.queue import DETECTION, LIKELY_MISS, listening_queue
+from fieldmark.common.species import Species
+from fieldmark.models.adapted import read_adapted
+from fieldmark.scan.store import open_store
+from fieldmark.scan.verdicts import NeverHere
+
+AS_SCANNED = {0: {"eurbla"}, 1: {"eurbla"}, 2: {"eurrob1"}, 4: {"gretit1"}}
+MENDED = {0: {"eurbla"}, 2: {"eurrob1"}, 3: {"eurrob1"}, 4: {"gretit1"}, 5: {"frog"}}
+UNHEARD = "site1/5.wav"
+
+
+def listen():
+    for name in ("site0/0.wav", "site1/1.wav", "site0/2.wav"):
+        judge(name, 0, BLACKBIRD, "right")
+        judge(name, 1, BLACKBIRD, "wrong")
+        judge(name, 3, ROBIN, "right")
+        judge(name, 5, ROBIN, "wrong", Species("frog"))
+        judge(name, 4, TIT, "unsure")
+
+
+def queue(count=20, **options):
+    with open_store(Path("scan")) as store:
+        return listening_queue(store, count, **options)
+
+
+def test_applying_needs_no_audio_and_can_be_undone(run, scan, adapted):
+    before = Path("scan/detections.csv").read_bytes()
+    assert detected()[UNHEARD] == AS_SCANNED
+    shutil.rmtree("audio")
+    run("apply", scan, "--model", adapted)
+    assert list(detected().values()) == [MENDED] * 6
+    run("apply", scan, "--undo")
+    assert Path("scan/detections.csv").read_bytes() == before
+    assert "No adapted model" in run("apply", scan, "--undo")
+
+
+@pytest.mark.parametrize("model", ["model.bands", "adapted"])
+def test_a_later_scan_with_either_model_stays_adapted(run, scan, adapted, model):
+    run("apply", scan, "--model", adapted)
+    record("audio/site0/later.wav", "bpratf- ", 7)
+    run("scan", "audio", "--model", model, "--out", scan)
+    assert detected()["site0/later.wav"] == MENDED
+
+
+def test_what_cannot_be_applied(run, refused, scan, base, marked):
+    assert "either" in refused("apply", scan)
+    assert "no adapted model" in refused("apply", scan, "--model", base)
+    run("adapt", "--model", write("other.bands", "other weights"), "--data", marked, "--out", "other")
+    assert "another model" in refused("apply", scan, "--model", "other")
+
+
+def test_verdicts_reach_files_that_nobody_heard(run, scan, base):
+    listen()
+    shutil.rmtree("audio")
+    run("adapt", "--model", base, "--scan", scan, "--out", "adapted")
+    run("apply", scan, "--model", "adapted")
+    assert detected()[UNHEARD] == MENDED
+    counts = {
+        row["species_code"]: (row["windows_present"], row["windows_absent"]) for row in rows_of("adapted/gains.csv")
+    }
+    assert counts == {"eurbla": ("3", "3"), "eurrob1": ("3", "3"), "frog": ("3", "0")}
+
+
+def test_a_few_verdicts_outweigh_a_false_alarm_that_fills_the_archive(run, base):
+    for number in range(4):
+        record(f"audio/{number}.wav", "p" * 60 + "b-", number)
+    run("scan", "audio", "--model", base, "--out", "scan")
+    for number in range(3):
+        judge(f"{number}.wav", 0, BLACKBIRD, "wrong")
+    adapt_to_verdicts(Path("scan"))
+    assert detected()["3.wav"] == {60: {"eurbla"}}
+
+
+def test_verdicts_serve_another_model_through_the_audio(run, scan):
+    listen()
+    other = write("other.bands", "other weights")
+    assert "read again" in run("adapt", "--model", other, "--scan", scan, "--out", "adapted")
+    run("scan", "audio", "--model", "adapted", "--out", "second")
+    assert detected("second")[UNHEARD] == MENDED
+
+
+def test_verdicts_join_other_labels(run, scan, base, marked):
+    judge("site0/0.wav", 4, TIT, "wrong")
+    run("adapt", "--model", base, "--scan", scan, "--data", marked, "--out", "adapted")
+    assert [row["species_code"] for row in rows_of("adapted/gains.csv")] == ["eurbla", "eurrob1", "gretit1", "frog"]
+    assert read_adapted(Path("adapted")).learnt_from == ("marked, scan (verdicts: 1)",)
+
+
+def test_a_scan_without_verdicts_is_refused(refused, scan, base):
+    assert "no verdicts yet" in refused("adapt", "--model", base, "--scan", scan, "--out", "adapted")
+
+
+def test_adapting_from_the_page_says_what_changed_and_does_not_pile_up(scan):
+    listen()
+    changes = adapt_to_verdicts(Path(scan))
+    assert changes.detections == [(BLACKBIRD, 9, 6), (ROBIN, 9, 12), (Species("frog"), 3, 6)]
+    judge(UNHEARD, 4, TIT, "right")
+    adapt_to_verdicts(Path(scan))
+    assert read_adapted(Path("scan/adapted")).learnt_from == ("scan (verdicts: 13)",)
+
+
+def test_adapting_from_the_page_builds_on_a_model_that_was_applied(run, scan, adapted):
+    run("apply", scan, "--model", adapted)
+    judge(UNHEARD, 4, TIT, "right")
+    for _ in range(2):
+        adapt_to_verdicts(Path(scan))
+    assert read_adapted(Path("scan/adapted")).learnt_from[:-1] == ("marked",)
+    assert detected()[UNHEARD] == MENDED
+
+
+def test_the_queue_spreads_over_species_sounds_and_files(scan):
+    first = queue(6)
+    assert {each.species for each in first} == {BLACKBIRD, ROBIN, TIT}
+    assert len({each.start_s for each in first}) >= 4
+    assert len({each.file.name for each in first}) >= 5
+    assert first[0].reason == DETECTION
+
+
+def test_the_queue_never_repeats_and_ends(scan):
+    heard = []
+    while batch := queue(15):
+        for each in batch:
+            judge(each.file.name, each.start_s, each.species, "unsure" if len(heard) % 2 else "wrong")
+            heard.append((each.file.name, each.start_s))
+    assert len(heard) == len(set(heard)) == 6 * 7  # all but the silence
+
+
+def test_the_queue_learns_where_the_misses_are(scan):
+    def misses():
+        return {(each.start_s, each.species) for each in queue(42) if each.reason == LIKELY_MISS}
+
+    assert not misses()
+    judge("site0/0.wav", 3, ROBIN, "right")
+    assert misses() == {(3, ROBIN)}
+
+
+def test_the_queue_keeps_to_a_species_and_to_rules(scan):
+    with open_store(Path(scan)) as store:
+        store.verdicts.add_rule(NeverHere(BLACKBIRD))
+        store.verdicts.add_rule(NeverHere(TIT, "site0"))
+    assert BLACKBIRD not in {each.species for each in queue(42)}
+    tits = queue(5, species=Species("Parus major"))
+    assert {(each.species, each.file.name[:5]) for each in tits} == {(TIT, "site1")}
+    assert tits[0].start_s == 4
+
+
+def test_the_queue_finds_a_rare_species_outside_its_sample(run, base, monkeypatch):
+    for number in range(3):
+        record(f"audio/{number}.wav", "b-" * 20 + "t" * (number == 1), number)
+    run("scan", "audio", "--model", base, "--out", "scan")
+    monkeypatch.setattr("fieldmark.adapt.queue.N_SAMPLED_WINDOWS", 6)
+    assert ("1.wav", 40, TIT) in [(each.file.name, each.start_s, each.species) for each in queue(3)]
+
+
+@pytest.mark.parametrize("lengths", [[5] * 4000, [1200] * 500, [100_000], [3, 20_000, 1]])
+def test_a_sample_has_about_its_size_whatever_the_files(lengths):
+    files = [type("File", (), {"windows": windows})() for windows in lengths]
+    chosen = sample(files, 1000, np.random.default_rng(0))
+    assert 900 <= sum(map(len, chosen.values())) <= 2000
+    assert all(max(numbers) < file.windows for file, numbers in chosen.items())
