@@ -21,6 +21,7 @@ from ..models.registry import DEFAULT_MODEL, find_model
 from ..schema import Device
 from .adaptation import add_adapted_scores, open_adapted, with_adaptation
 from .database import DATABASE
+from .estimate import say_duration
 from .options import TableOptions
 from .planning import plan
 from .records import Placement
@@ -218,6 +219,8 @@ def _score(
     if not files:
         return
     keep_freed_memory()
+    with one_thread_for_each_call():
+        say_duration([(file.path, file.stamp.size) for file in files], predictor, settings.model.step_s, threads)
     began = time.perf_counter()
     scorer = Scorer(store, settings, predictor, threads)
     with hours_bar("Scanning") as bar, one_thread_for_each_call():

@@ -27,7 +27,7 @@ class Judge:
         self.species = model.species
         if present:
             self.species += union([each] for each in lacking(list(present), model.species))
-        named = list({*present, *(each.species for each in (*verdicts, *rules))})
+        named = list({*present, *(each.species for each in verdicts), *(rule.species for rule in rules)})
         self._columns = dict(zip(named, match(named, self.species), strict=True)) if named else {}
         self._rules = defaultdict[str, list[int]](list)
         for rule in rules:

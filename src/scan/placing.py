@@ -51,8 +51,8 @@ class Placing:
         away_paths = {each.path for each in away}
         present = [each for each in self._present if each.path not in away_paths]
         if only_these:
-            root = Root(common_folder(self._sources))
-            return _named([(root, [*present, *{each.path: each for each in away}.values()])], [])
+            files = [*present, *{each.path: each for each in away}.values()]
+            return _named([(Root(common_folder(self._sources)), files)], [])
         inside = [each for each in earlier if self._is_named(each) and each.path not in away_paths]
         elsewhere = [each for each in earlier if not self._is_named(each)]
         staying = self._staying_elsewhere(elsewhere, inside)
@@ -66,7 +66,7 @@ class Placing:
         now = _grouped(present, drive_of)
         before = _grouped(inside, drive_of)
         groups = []
-        unplaced = []
+        unplaced = list[Path]()
         for drive in sorted(now.keys() | before.keys()):
             root, cards = self._root_and_cards(drive, now[drive], before[drive], away, roots)
             kept += cards

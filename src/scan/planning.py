@@ -71,7 +71,7 @@ def _recognised(
             if stamp := stamp_of(path):
                 recording = recognise(path, stamp)
                 file = replace(file, stamp=stamp, recording=recording)
-                if same := known.get((path, recording, stamp[:3])):
+                if same := known.get((path, recording or 0, stamp[:3])):
                     file = replace(same, stamp=stamp, message="", listed=True)
                 elif recording:
                     file = with_origin(file)

@@ -22,8 +22,7 @@ class Recogniser:
         self._stamps = defaultdict[int, list[Stamp]](list)
         self._unhashed = defaultdict[tuple[object, ...], list[Placement]](list)
         for each in placements:
-            if each.recording in recordings:
-                recording = recordings[each.recording]
+            if recording := recordings.get(each.recording or 0):
                 self._by_stamp[each.stamp, None] = self._by_stamp[each.stamp, each.path] = recording.id
                 self._stamps[recording.id].append(each.stamp)
                 if recording.content.startswith(UNHASHED):

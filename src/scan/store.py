@@ -169,7 +169,7 @@ class ScanStore:
             embedded = self._embedded(file, first)
             if embedded.codes.size:
                 total = total + embedded.values().sum(axis=0, dtype=float)
-                windows += np.count_nonzero(embedded.scale)
+                windows += int(np.count_nonzero(embedded.scale))
         return (total / windows).astype(np.float32) if windows else None
 
     def put_block(self, recording: int, block: Block, layer: int = BASE) -> None:
@@ -286,12 +286,12 @@ def _file(row: Sequence[Any]) -> ScannedFile:
     name, path, root, label, card, clock, latitude, longitude, gaps, unread, *recorded = row
     if unread:
         recorded = [*UNREAD, unread, 0.0, 0, 0, 0.0, False]
-    *identity, status, message, seconds, windows, dead_windows, floor, embedded = recorded
+    recording, content, size, probe, status, message, seconds, windows, dead_windows, floor, embedded = recorded
     if clock:
         datetime.fromisoformat(clock)
     place = (name, Path(os.fsdecode(path)), _root(root, label, card), clock, _position(latitude, longitude), gaps)
     outcome = (status, message, float(seconds), int(windows), int(dead_windows), float(floor), bool(embedded))
-    return ScannedFile(*place, *identity, *outcome)
+    return ScannedFile(*place, recording, content, size, probe, *outcome)
 
 
 def _placement(row: Sequence[Any]) -> Placement:
