@@ -1,18 +1,15 @@
 """Keep under a service's limits. What was used is noted in the user's cache, so it counts across commands."""
 
-import os
 import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from math import ceil, inf
-from pathlib import Path
-
-from platformdirs import user_cache_path
 
 from ..common.logging import log
 from ..errors import UserError, first_line, plural
+from ..models.cache import cache_folder
 
 HOUR_S = 3600
 DAY_S = 24 * HOUR_S
@@ -64,8 +61,7 @@ def _wait_s(newest_first: list[tuple[float, int]], room: float, period_s: float,
 @contextmanager
 def _ledger() -> Iterator[sqlite3.Connection]:
     """In one transaction, as another command may be downloading too."""
-    cache = os.environ.get("FIELDMARK_CACHE") or user_cache_path("fieldmark", appauthor=False)
-    path = Path(cache).expanduser() / LEDGER
+    path = cache_folder() / LEDGER
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(path, timeout=60)) as connection, connection:
