@@ -17,14 +17,28 @@ Thresholds = Annotated[Path | None, Option(metavar="FILE", help="A threshold for
 Merge = Annotated[
     bool | None, Option("--merge/--no-merge", help="Join a species' adjacent windows into one detection.")
 ]
-Sites = Annotated[Path | None, Option(metavar="FILE", help="A table of folder, site and time_zone.")]
+Sites = Annotated[
+    Path | None, Option(metavar="FILE", help="A table of folder, site, latitude, longitude and time_zone.")
+]
+Latitude = Annotated[
+    str | None, Option("--lat", metavar="DEGREES", help="Where the recorders stood, to set unlikely species aside.")
+]
+Longitude = Annotated[str | None, Option("--lon", metavar="DEGREES", help="The same. West is negative.")]
+Allow = Annotated[
+    list[str] | None, Option(metavar="SPECIES", help="Never count this species, or `all`, as unlikely. Repeatable.")
+]
+Language = Annotated[str | None, Option(metavar="CODE", help="The language of common names, such as de or pt_BR.")]
 Formats = Annotated[
     list[str] | None,
-    Option("--format", metavar="NAME", help="raven, audacity, birdnet, kaleidoscope, occupancy or all. Repeatable."),
+    Option(
+        "--format",
+        metavar="NAME",
+        help="raven, audacity, birdnet, kaleidoscope, occupancy, plots, darwin-core, ebird or all. Repeatable.",
+    ),
 ]
 Forget = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="Drop a remembered option: min-score, thresholds, species, merge, sites or all."),
+    Option(metavar="NAME", help="Drop a remembered option, such as min-score or lat, or all. Repeatable."),
 ]
 
 
@@ -40,6 +54,10 @@ def scan(
     species: shared.SpeciesList = None,
     merge: Merge = None,
     sites: Sites = None,
+    latitude: Latitude = None,
+    longitude: Longitude = None,
+    allow: Allow = None,
+    language: Language = None,
     formats: Formats = None,
     forget: Forget = None,
     overlap: Annotated[float | None, Option(help="The seconds that a window shares with the next. Default: 0.")] = None,
@@ -58,7 +76,9 @@ def scan(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
     from ..scan.job import scan_audio
 
-    options = _options(min_score, thresholds, species, merge, sites, formats, forget)
+    options = _options(
+        min_score, thresholds, species, merge, sites, latitude, longitude, allow, language, formats, forget
+    )
     scan_audio(
         sources,
         shared.only(model) if model else None,
@@ -81,13 +101,20 @@ def tables(
     species: shared.SpeciesList = None,
     merge: Merge = None,
     sites: Sites = None,
+    latitude: Latitude = None,
+    longitude: Longitude = None,
+    allow: Allow = None,
+    language: Language = None,
     formats: Formats = None,
     forget: Forget = None,
 ) -> None:
     """Write a scan's tables again, without its audio."""
     from ..scan.tables import rebuild_tables
 
-    rebuild_tables(scan, _options(min_score, thresholds, species, merge, sites, formats, forget))
+    rebuild_tables(
+        scan,
+        _options(min_score, thresholds, species, merge, sites, latitude, longitude, allow, language, formats, forget),
+    )
 
 
 def merge(
@@ -98,13 +125,21 @@ def merge(
     species: shared.SpeciesList = None,
     merge: Merge = None,
     sites: Sites = None,
+    latitude: Latitude = None,
+    longitude: Longitude = None,
+    allow: Allow = None,
+    language: Language = None,
     formats: Formats = None,
     forget: Forget = None,
 ) -> None:
     """Join the shards of a scan."""
     from ..scan.shards import merge_shards
 
-    merge_shards(shards, out, _options(min_score, thresholds, species, merge, sites, formats, forget))
+    merge_shards(
+        shards,
+        out,
+        _options(min_score, thresholds, species, merge, sites, latitude, longitude, allow, language, formats, forget),
+    )
 
 
 def report(
@@ -137,10 +172,15 @@ def _options(
     species: Path | None,
     merge: bool | None,
     sites: Path | None,
+    latitude: str | None,
+    longitude: str | None,
+    allow: list[str] | None,
+    language: str | None,
     formats: list[str] | None,
     forget: list[str] | None,
 ) -> "TableOptions":
     from ..scan.options import TableOptions
+    from ..scan.positions import parse_degrees
 
     return TableOptions(
         min_score=min_score,
@@ -148,6 +188,10 @@ def _options(
         species_list=species,
         merge=merge,
         sites=sites,
+        latitude=None if latitude is None else parse_degrees(latitude, "NS"),
+        longitude=None if longitude is None else parse_degrees(longitude, "EW"),
+        allow=allow or None,
+        language=language,
         formats=formats or (),
         forget=forget or (),
     )

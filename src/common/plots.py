@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from sklearn.metrics import precision_recall_curve
 
 from ..schema import FrontEnd
 from .storage import replacing
@@ -91,6 +90,8 @@ def precision_recall(
     names: Sequence[str], truth: np.ndarray, scores: np.ndarray, precision: np.ndarray, recall: np.ndarray
 ) -> Plot:
     """A curve for each species that has an example, with a dot where the post-processing puts it."""
+    from sklearn.metrics import precision_recall_curve  # slow to import, and a scan's plots do without
+
     drawn = np.flatnonzero(truth.any(axis=0)).tolist()
     across = 6
     down = max(-(-len(drawn) // across), 1)

@@ -24,6 +24,7 @@ from .database import DATABASE
 from .estimate import say_duration
 from .options import TableOptions
 from .planning import plan
+from .range_filter import check_range_model
 from .records import Placement
 from .result import ScanResult
 from .scoring import Scorer
@@ -102,6 +103,8 @@ def scan_audio(
             check_same_scoring(store.read_settings(), settings, out)
         store.write_settings(replace(settings, embeddings=earlier.embeddings if earlier else True))
         left = plan(store, paths, listing, only_these=only_these or bool(part), add_embeddings=embeddings is True)
+        if left:
+            check_range_model(wished, left)
         if left and settings.adapted and not adapted:
             adapted = open_adapted(settings, out)
         known = len(listing.files) - len(left)

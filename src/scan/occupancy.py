@@ -30,13 +30,14 @@ def write_occupancy(findings: Findings, path: Path) -> None:
         if found.began is None and file.seconds:
             undated += 1
         for time, recorded_s, species in found.hours():
-            seconds[found.site][time.date()] += recorded_s * max(1 - file.dead_windows / file.windows, 0)
+            seconds[found.site][time.date()] += recorded_s * found.live_share
             detected[found.site].append((time.date(), species.copy()))
     if undated:
         log.warning(f"the occupancy table leaves out {plural(undated, 'file')} with no clock time")
-    columns = np.flatnonzero(findings.wanted)
+    columns = np.flatnonzero(findings.wanted & findings.is_species)
     if findings.settings.selection.species is None and len(columns) > MAX_SPECIES_UNDETECTED:
-        columns = np.unique(np.concatenate([columns[:0], *(each for hours in detected.values() for _, each in hours)]))
+        heard = np.concatenate([columns[:0], *(each for hours in detected.values() for _, each in hours)])
+        columns = np.intersect1d(columns, heard)
     detectable = (findings.thresholds[columns] <= 1) & (columns < len(findings.model.species))
     days = without_gaps(day for of_site in seconds.values() for day in of_site)
 

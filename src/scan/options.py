@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..common.logging import log
+from ..common.species import Species, from_label, match, suggestion
 from ..common.window_scores import FAINT_FLOOR
 from ..errors import UserError, did_you_mean, some
 from ..formats.species_list import read_species_list, species_on_list
-from .settings import ScanSettings, Selection
+from ..models.languages import common_names
+from .positions import checked_position
+from .settings import EVERY_SPECIES, ScanSettings, Selection
 from .sites import read_sites
 from .thresholds import read_thresholds
 from .writers import FORMATS
@@ -19,6 +22,10 @@ REMEMBERED = {
     "thresholds": ("thresholds", "thresholds"),
     "species": ("species", "species_list"),
     "merge": ("merge", "merge"),
+    "lat": ("position", "latitude"),
+    "lon": ("position", "longitude"),
+    "allow": ("allowed", "allow"),
+    "language": ("language", "language"),
 }
 
 
@@ -31,9 +38,14 @@ class TableOptions:
         thresholds: A table of `species_code` and `threshold`, which wins over `min_score`.
         species_list: A file that names the only species to list.
         merge: Whether a species' adjacent windows become one detection.
-        sites: A table that gives each folder its site and time zone.
-        formats: More tables: `raven`, `audacity`, `birdnet`, `kaleidoscope`, `occupancy` or `all`.
-        forget: Remembered options to drop: `min-score`, `thresholds`, `species`, `merge`, `sites` or `all`.
+        sites: A table that gives each folder its site, time zone and coordinates.
+        latitude: In degrees north, for the files that have no coordinates of their own or from `sites`.
+        longitude: In degrees east, for the same.
+        allow: Species that are never unlikely, beside those allowed before. `all` switches the range filter off.
+        language: That of the common names, such as `de` or `German`.
+        formats: More results: `raven`, `audacity`, `birdnet`, `kaleidoscope`, `occupancy`, `plots`, `darwin-core`,
+            `ebird` or `all`.
+        forget: Remembered options to drop, by the names of their flags, such as `min-score`; or `all`.
     """
 
     min_score: float | None = None
@@ -41,6 +53,10 @@ class TableOptions:
     species_list: Path | str | None = None
     merge: bool | None = None
     sites: Path | str | None = None
+    latitude: float | None = None
+    longitude: float | None = None
+    allow: Sequence[str] | None = None
+    language: str | None = None
     formats: Sequence[str] = ()
     forget: Sequence[str] = ()
 
@@ -69,6 +85,11 @@ class TableOptions:
             selection = replace(selection, species=tuple(each.code for each in listed))
         if self.merge is not None:
             selection = replace(selection, merge=self.merge)
+        if position := checked_position(self.latitude, self.longitude):
+            selection = replace(selection, position=(position.latitude, position.longitude))
+        selection = _in_language(selection, self.language, settings)
+        if self.allow:
+            selection = _allowing(selection, self.allow, known)
         sites = () if "sites" in forgotten else settings.sites
         return replace(settings, selection=selection, sites=read_sites(Path(self.sites)) if self.sites else sites)
 
@@ -79,6 +100,30 @@ class TableOptions:
 def check_min_score(min_score: float | None) -> None:
     if min_score is not None and not FAINT_FLOOR <= min_score <= 1:
         raise UserError(f"--min-score lies between {FAINT_FLOOR}, the lowest score that a scan keeps, and 1.")
+
+
+def _in_language(selection: Selection, language: str | None, settings: ScanSettings) -> Selection:
+    if not language or language == selection.language:
+        return selection if selection.language else replace(selection, common_names={})
+    species = settings.shown.species
+    names = zip(species, common_names(species, language, settings.model.source), strict=True)
+    changed = {each.code: name for each, name in names if name != each.common_name}
+    return replace(selection, language=language, common_names=changed)
+
+
+def _allowing(selection: Selection, typed: Sequence[str], known: Sequence[Species]) -> Selection:
+    """A name may be as the tables have it, in their language."""
+    names = [name.strip() for part in ([typed] if isinstance(typed, str) else typed) for name in part.split(",")]
+    offered = [*known, *(Species(code, common_name=name) for code, name in selection.common_names.items())]
+    allowed = set(selection.allowed)
+    for name, at in zip(names, match(list(map(from_label, names)), offered), strict=True):
+        if name.lower() == EVERY_SPECIES:
+            allowed.add(EVERY_SPECIES)
+        elif at is None:
+            raise UserError(f"--allow: the model has no species '{name}'.{suggestion(from_label(name), offered)}")
+        else:
+            allowed.add(offered[at].code)
+    return replace(selection, allowed=tuple(sorted(allowed)))
 
 
 def _chosen(typed: Iterable[str], choices: Collection[str], what: str) -> list[str]:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 NUMBERS = (
     "start_s", "end_s", "score", "seconds", "detected", "detections", "hours_recorded", "days", "best_score",
+    "confirmed", "best_start_s",
 )  # fmt: skip
 
 
@@ -28,6 +29,10 @@ class ScanResult:
     @property
     def files(self) -> "DataFrame":
         return self.table("files")
+
+    @property
+    def species(self) -> "DataFrame":
+        return self.table("species")
 
     def table(self, name: str) -> "DataFrame":
         """Read one of the scan's tables.

@@ -10,6 +10,7 @@ from .sites import Site
 
 BASE = 0  # the layer of the scores that came from the audio
 SMOOTHED_FLOOR = 5e-5  # a neighbour under this cannot change a smoothed score's last decimal
+EVERY_SPECIES = "all"  # among the allowed ones, it switches the range filter off
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +36,19 @@ class ScanModel:
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """Which scores the tables count as detections. Species are given by code."""
+    """Which scores the tables count as detections, and what they call them. Species are given by code.
+
+    `common_names` are those in `language`, kept here so that the tables need no label files later.
+    """
 
     min_score: float | None = None
     thresholds: dict[str, float] = field(default_factory=dict)
     species: tuple[str, ...] | None = None
     merge: bool = False
+    position: tuple[float, float] | None = None  # of the files that have no other
+    allowed: tuple[str, ...] = ()  # whatever the range model says
+    language: str = ""
+    common_names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ import numpy as np
 from ..common.window_scores import FLOOR
 from ..errors import plural, some
 from .findings import Findings
+from .range_summary import RangeSummary
 from .settings import BASE
 from .sites import overruled_warning
 from .writers import FILES
@@ -20,7 +21,9 @@ Line = tuple[int, str]  # a level of logging, and the text
 
 def summarise(findings: Findings) -> list[Line]:
     """The lines are stored, and said again by a scan that changes nothing."""
-    return [*((WARNING, text) for text in _warnings(findings)), *((INFO, text) for text in _totals(findings))]
+    ranges = RangeSummary(findings)
+    warnings = (*_warnings(findings), *ranges.warnings())
+    return [*((WARNING, text) for text in warnings), *((INFO, text) for text in (*_totals(findings), *ranges.lines()))]
 
 
 def _warnings(findings: Findings) -> Iterator[str]:
@@ -46,7 +49,7 @@ def _warnings(findings: Findings) -> Iterator[str]:
         count = plural(len(repeated), "recording is", "recordings are")
         yield f"{count} there more than once, and each copy is counted, such as {some(repeated[0], 3)}"
     if zoneless:
-        yield f"the time zone of {plural(zoneless, 'file')} is unknown. Give each folder's with --sites."
+        yield f"the time zone of {plural(zoneless, 'file')} is unknown. Give --lat and --lon, or --sites."
     if overruled:
         yield overruled_warning(overruled)
     if unused := findings.site_of.unused:
@@ -79,14 +82,20 @@ def _totals(findings: Findings) -> Iterator[str]:
     yield f"{plural(statuses.total(), 'file')}, {seconds / 3600:,.2f} hours: {outcomes}"
     own = int((findings.thresholds != findings.common_threshold)[findings.wanted].sum())
     threshold = f"a threshold of {findings.common_threshold:g}" + (f" (species with their own: {own})" if own else "")
-    if not counts.any():
+    commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    species = commonest[findings.is_species[commonest]]
+    if len(species):
+        total = plural(int(counts[species].sum()), "detection")
+        yield f"{total} of {len(species):,} species at {threshold}. The commonest:"
+        yield from (f"  {counts[column]:>9,}  {findings.name_of(column)}" for column in species[:MAX_SHOWN])
+    elif len(commonest) or any(len(found.unlikely) for found in findings):
+        yield f"No likely species was found at {threshold}"
+    else:
         yield f"Nothing was found at {threshold}. {_highest(findings)}"
-        return
-    detected = int(np.count_nonzero(counts))
-    yield f"{plural(int(counts.sum()), 'detection')} of {detected:,} species at {threshold}. The commonest:"
-    for column in np.argsort(-counts, kind="stable")[: min(MAX_SHOWN, detected)]:
-        species = findings.species[column]
-        yield f"  {counts[column]:>9,}  {species.common_name or species.code}"
+    if sounds := [
+        f"{findings.name_of(column)} ({counts[column]:,})" for column in commonest if not findings.is_species[column]
+    ]:
+        yield f"Other sounds, not counted as species: {some(sounds)}"
 
 
 def _highest(findings: Findings) -> str:
@@ -96,6 +105,6 @@ def _highest(findings: Findings) -> str:
     if row is None:
         return f"The highest score was under {FLOOR}."
     return (
-        f"The highest score was {row['score']:.3f}, for {findings.species[row['species']]} at {row['start_s']:g} s of "
+        f"The highest score was {row['score']:.3f}, for {findings.name_of(row['species'])} at {row['start_s']:g} s of "
         f"{name}. A lower --min-score needs no second reading of the audio."
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..common.logging import log
 from ..common.storage import clear_drafts, digest
+from ..errors import UserError
 from .edits import is_as_written, replacing_unless_edited
 from .findings import Findings
 from .options import TableOptions
@@ -13,7 +14,7 @@ from .records import ScannedFile
 from .settings import ScanSettings
 from .store import ScanStore, open_store
 from .summary import summarise
-from .writers import FORMATS, TABLES, TABLES_VERSION
+from .writers import FORMATS, TABLES, TABLES_VERSION, UNLIKELY, write_unlikely
 
 LAST_TABLES = "tables"  # the store's document of what they were made from, and of their summary
 
@@ -47,6 +48,8 @@ def write_tables(
             writers |= files
     revision = store.verdicts.revision()  # first, as a page may add verdicts meanwhile
     findings = Findings(store, settings)
+    if findings.needs_range_model or (folder / UNLIKELY).exists():
+        writers[UNLIKELY] = write_unlikely
     adapted = sorted(store.recordings_in(settings.layer)) if settings.adapted else []
 
     def state(files: Iterable[ScannedFile]) -> str:
@@ -57,12 +60,18 @@ def write_tables(
         summary = last["summary"]
         outcome = f"The tables in {folder} are up to date"
     else:
+        unfiltered = findings.needs_range_model and findings.range_filter is None
+        if unfiltered and settings.selection.position:
+            raise UserError(f"The tables in {folder} stay as they are, since --lat and --lon need a range model.")
+        if unfiltered and not (folder / UNLIKELY).exists():
+            del writers[UNLIKELY]
         store.write_document(LAST_TABLES, None)
         with ExitStack() as drafts:
             for file, write in writers.items():
                 write(findings, drafts.enter_context(replacing_unless_edited(folder / file)))
             summary = summarise(findings)
-        store.write_document(LAST_TABLES, {"state": state(found.file for found in findings), "summary": summary})
+        if not unfiltered:  # or the next command would not try again
+            store.write_document(LAST_TABLES, {"state": state(found.file for found in findings), "summary": summary})
         outcome = f"Wrote {', '.join(writers)} to {folder}"
     store.write_settings(settings)
     store.drop_layers_except(settings.layer)

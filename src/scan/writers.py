@@ -1,40 +1,51 @@
 """The tables of a scan: ours, and those that other programs read."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path, PurePosixPath
 
 from ..common.file_search import name_from, printable
+from ..common.sound_types import sound_type
 from ..common.species import Species, folded
 from ..formats.tables import write_table
 from .clock import zone_name
+from .darwin_core import write_darwin_core
+from .ebird import write_ebird
 from .findings import Findings, Found
 from .occupancy import write_occupancy
+from .species_table import write_species
 
 DETECTIONS = "detections.csv"
 FILES = "files.csv"
+UNLIKELY = "unlikely.csv"
 RAVEN_COLUMNS = (
     "Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)", "Common Name",
     "Species Code", "Confidence", "Begin Path", "Begin File", "File Offset (s)",
 )  # fmt: skip
 BIRDNET_COLUMNS = ("Start (s)", "End (s)", "Scientific name", "Common name", "Confidence", "File")
-TABLES_VERSION = 1  # raise it when a table changes, so that a scan with nothing new writes its tables again
+TABLES_VERSION = 2  # raise it when a table changes, so that a scan with nothing new writes its tables again
 Row = Sequence[object]
 
 
-def write_detections(findings: Findings, path: Path) -> None:
+def write_detections(findings: Findings, path: Path, *, unlikely: bool = False) -> None:
+    type_of = cache(lambda column: sound_type(findings.own_species[column]))
+
     def rows(found: Found) -> Iterator[Row]:
         zone = zone_name(found.began)
-        for start_s, end_s, column, score, right in found.detections.tolist():
+        for start_s, end_s, column, score, right in (found.unlikely if unlikely else found.detections).tolist():
             species = findings.species[column]
-            time = found.time_at(start_s)
             names = (species.common_name, species.scientific_name)
-            place = (found.site, time.isoformat(timespec="seconds") if time else "", zone)
-            yield found.file.name, start_s, end_s, species.code, score, *names, *place, "right" if right else ""
+            place = (found.site, found.iso_time_at(start_s), zone)
+            verdict = "right" if right else ""
+            yield found.file.name, start_s, end_s, species.code, score, *names, *place, verdict, type_of(column)
 
-    header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,verdict"
+    header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,verdict,sound_type"
     write_table(path, header.split(","), (row for found in findings for row in rows(found)))
+
+
+def write_unlikely(findings: Findings, path: Path) -> None:
+    write_detections(findings, path, unlikely=True)
 
 
 def write_files(findings: Findings, path: Path) -> None:
@@ -84,15 +95,25 @@ def write_audacity(findings: Findings, folder: Path) -> None:
     _write_one_per_file(findings, folder, ".txt", (), rows)
 
 
+def write_plots(findings: Findings, folder: Path) -> None:
+    from .plots import draw_plots  # matplotlib is slow to import
+
+    draw_plots(findings, folder)
+
+
 Writer = Callable[[Findings, Path], None]
 # By file, or by folder if the name has no suffix: those of every scan, and those that --format asks for.
-TABLES: dict[str, Writer] = {FILES: write_files, DETECTIONS: write_detections}
+TABLES: dict[str, Writer] = {FILES: write_files, DETECTIONS: write_detections, "species.csv": write_species}
 FORMATS: dict[str, dict[str, Writer]] = {
     "raven": {"raven": write_raven},
     "audacity": {"audacity": write_audacity},
     "birdnet": {"birdnet.csv": write_birdnet, "birdnet": write_birdnet_results},
     "kaleidoscope": {"kaleidoscope.csv": write_kaleidoscope},
     "occupancy": {"occupancy.csv": write_occupancy},
+    # Not `plots` or `ebird`: a folder of the user's by such a name would be taken for ours.
+    "plots": {"survey_plots": write_plots},
+    "darwin-core": {"darwin_core.zip": write_darwin_core},
+    "ebird": {"ebird_import": write_ebird},
 }
 
 

@@ -1,0 +1,167 @@
+"""Place, season and names. The stand-in range model has the blackbird in Europe, the robin in America, and the swallow
+from May on; it lacks the toad."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import rows_of, write
+from survey_scans import BLACKBIRD, ROBIN, judge, record, table
+
+from fieldmark.models import published
+from fieldmark.scan import options, range_filter
+
+IRELAND = ("--lat", 53, "--lon", -7.5)
+WITH_GPS = "20240601T053000+0100_REC [53.1234 -7.5678].wav"
+
+
+def codes(name):
+    return [code for (code,) in table(name, "species_code")]
+
+
+@pytest.fixture
+def offline(mirror):
+    mirror.file(published.GEOMODEL).unlink()
+
+
+def test_a_species_out_of_range_or_season_is_set_aside_and_nothing_is_lost(survey, run):
+    record("drive/pond/A_20240115_060000.wav", "bs")
+    record("drive/pond/A_20240601_060000.wav", "bsRt")
+    record("drive/pond/undated.wav", "sr")
+    printed = survey("drive")
+    assert "No coordinates" in printed
+    assert not Path("out/unlikely.csv").exists()
+    everything = table("detections", "file", "start_s", "species_code", "score")
+
+    shutil.rmtree("drive")
+    printed = run("tables", "out", *IRELAND)
+    assert table("unlikely", "file", "species_code") == [
+        ("pond/A_20240115_060000.wav", "barswa"),
+        ("pond/A_20240601_060000.wav", "amerob"),
+        ("pond/undated.wav", "amerob"),
+    ]
+    parts = [table(name, "file", "start_s", "species_code", "score") for name in ("detections", "unlikely")]
+    assert sorted(parts[0] + parts[1]) == sorted(everything)
+    assert list(rows_of("out/unlikely.csv")[0]) == list(rows_of("out/detections.csv")[0])
+    assert table("detections", "time")[:2] == [("2024-01-15T06:00:00+00:00",), ("2024-06-01T06:00:00+01:00",)]
+    rarities = printed.partition("possible rarities:")[2]
+    assert rarities.index("American Robin, scoring 0.80 at pond") < rarities.index("Barn Swallow")
+    assert "never unlikely: Common Toad" in printed
+    assert "amerob" not in codes("species")
+
+    run("tables", "out")
+    assert len(codes("unlikely")) == 3
+    run("tables", "out", "--forget", "lat")
+    assert codes("unlikely") == []
+
+
+def test_the_week_is_that_of_each_detection(survey):
+    record("drive/A_20240521_235959.wav", "ss")
+    survey("drive", *IRELAND)
+    assert table("unlikely", "time") == [("2024-05-21T23:59:59+01:00",)]
+    assert table("detections", "time") == [("2024-05-22T00:00:00+01:00",)]
+
+
+def test_the_sites_table_comes_before_the_file_and_that_before_the_flags(survey):
+    record(f"drive/listed/{WITH_GPS}", "br", 1)
+    record(f"drive/own/{WITH_GPS}", "br", 2)
+    record("drive/plain/x.wav", "br", 3)
+    sites = write("sites.csv", "folder,latitude,longitude\nlisted,42,-76\n")
+    survey("drive", "--sites", sites, "--lat", "42 N", "--lon", "76 W")
+    assert table("detections", "site", "species_code") == [("listed", "amerob"), ("own", "eurbla"), ("plain", "amerob")]
+
+
+def test_an_allowed_species_and_a_confirmed_detection_are_never_unlikely(survey, run, refused):
+    record("drive/A_20240115_060000.wav", "rrs")
+    survey("drive", *IRELAND)
+    judge(("A_20240115_060000.wav", 1, ROBIN, "right"))
+    run("tables", "out")
+    assert table("detections", "start_s", "verdict") == [("1.0", "right")]
+    run("tables", "out", "--allow", "Hirundo rustica")
+    assert codes("unlikely") == ["amerob"]
+    run("tables", "out", "--allow", "american robin")
+    assert codes("unlikely") == []
+    run("tables", "out", "--forget", "allow")
+    assert codes("unlikely") == ["amerob", "barswa"]
+    assert "Did you mean 'Barn Swallow'?" in refused("tables", "out", "--allow", "Barn Swalow")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(("--lat", 53), "longitude is missing"), (("--lat", -122, "--lon", 37), "swapped"), (("--lat", "x"), "degrees")],
+)
+def test_bad_coordinates_are_refused_before_the_scan(singers, refused, flags, message):
+    record("drive/x.wav", "b")
+    assert message in refused("scan", "drive", "--out", "out", *flags)
+    assert not Path("out").exists()
+
+
+def test_a_lost_minus_is_suspected(survey):
+    record("drive/x.wav", "r" * 50)
+    assert "need a minus" in survey("drive", "--lat", 42, "--lon", 76)
+
+
+def test_without_a_range_model_the_flags_stop_a_scan_before_it_starts(survey, singers, offline, refused):
+    record("drive/A_20240601_060000.wav", "br")
+    assert "--allow all" in refused("scan", "drive", "--out", "out", *IRELAND)
+    assert singers.windows == 0
+    survey("drive", *IRELAND, "--allow", "all")
+    assert table("detections", "time_zone") == [("Europe/Dublin",)] * 2
+    assert "stay as they are" in refused("tables", "out", "--forget", "allow")
+    assert codes("detections") == ["eurbla", "amerob"]
+
+
+def test_coordinates_in_the_files_never_cost_the_tables_and_the_next_scan_tries_again(survey, mirror):
+    record(f"drive/{WITH_GPS}", "br")
+    archive = mirror.file(published.GEOMODEL).rename("away")
+    printed = survey("drive")
+    assert "no species will be set aside" in printed
+    assert codes("detections") == ["eurbla", "amerob"]
+    assert not Path("out/unlikely.csv").exists()
+    archive.rename(mirror.file(published.GEOMODEL))
+    survey("drive")
+    assert codes("unlikely") == ["amerob"]
+
+
+def test_a_rescan_with_nothing_new_opens_no_range_model(survey, monkeypatch):
+    record("drive/x.wav", "br")
+    survey("drive", *IRELAND, "--language", "de", "--format", "darwin-core")
+    monkeypatch.setattr(range_filter, "open_ranges", None)
+    monkeypatch.setattr(options, "common_names", None)
+    printed = survey("drive", *IRELAND, "--language", "de")
+    assert "up to date" in printed
+    assert "possible rarities" in printed
+
+
+def test_merge_takes_coordinates(survey, run):
+    record("drive/x.wav", "br")
+    for shard in (1, 2):
+        survey("drive", "--shard", f"{shard}/2", out=f"shards/{shard}")
+    run("merge", "shards", "--out", "out", *IRELAND)
+    assert codes("unlikely") == ["amerob"]
+
+
+def test_a_language_needs_no_rescan_and_is_kept_with_the_scan(survey, singers, run, refused, monkeypatch):
+    record("drive/x.wav", "brt")
+    survey("drive", *IRELAND)
+    assert "Amsel" in run("tables", "out", "--language", "German")
+    assert table("detections", "species_code", "common_name") == [("eurbla", "Amsel"), ("Bufo bufo", "Common Toad")]
+    run("tables", "out", "--allow", "Wanderdrossel")
+    assert "Wanderdrossel" in [name for (name,) in table("species", "common_name")]
+    assert "no common names in the language 'Klingon'" in refused("tables", "out", "--language", "Klingon")
+    monkeypatch.setenv("FIELDMARK_CACHE", "empty")
+    assert "Amsel" in run("tables", "out", "--allow", "all")
+    assert not Path("empty").exists()
+    run("tables", "out", "--forget", "language")
+    assert table("detections", "common_name")[0] == (BLACKBIRD.common_name,)
+    assert singers.windows == 3
+
+
+def test_an_engine_is_marked_and_is_no_species(survey):
+    record("drive/A_20240601_060000.wav", "eeb")
+    printed = survey("drive", *IRELAND, "--language", "de", "--format", "occupancy")
+    assert table("detections", "common_name", "sound_type") == [*[("Motor", "engine")] * 2, ("Amsel", "species")]
+    assert "1 detection of 1 species" in printed
+    assert "not counted as species: Motor (2)" in printed
+    assert codes("species") == ["eurbla"]
+    assert codes("occupancy") == ["eurbla", "amerob", "barswa", "Bufo bufo"]
