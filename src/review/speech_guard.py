@@ -7,7 +7,7 @@ import numpy as np
 from ..common.logging import log
 from ..errors import plural
 from ..models.speech import holds_speech
-from ..scan.store import ScannedFile
+from ..scan.records import ScannedFile
 from .excerpts import RATE_HZ, excerpts
 
 MARGIN_S = 0.5  # heard beyond each edge, where the rest of a word may lie
@@ -25,7 +25,7 @@ class SpeechGuard:
     def excerpts(self, file: ScannedFile, starts_s: Iterable[float], seconds: float) -> dict[float, np.ndarray]:
         """What `excerpts.excerpts` gives, without the clips that hold speech."""
         early = {start_s: max(start_s - MARGIN_S, 0) for start_s in sorted(starts_s)}
-        wide = excerpts(file, early.values(), seconds + 2 * MARGIN_S)
+        wide = excerpts(file, early.values(), seconds + 2 * MARGIN_S, self.channel)
         clips = {}
         for start_s, early_s in early.items():
             if early_s not in wide:
