@@ -38,9 +38,9 @@ def write_detections(findings: Findings, path: Path, *, unlikely: bool = False) 
             names = (species.common_name, species.scientific_name)
             place = (found.site, found.iso_time_at(start_s), zone)
             verdict = "right" if right else ""
-            yield found.file.name, start_s, end_s, species.code, score, *names, *place, verdict, type_of(column)
+            yield found.file.name, start_s, end_s, species.code, score, *names, *place, type_of(column), verdict
 
-    header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,verdict,sound_type"
+    header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,sound_type,verdict"
     write_table(path, header.split(","), (row for found in findings for row in rows(found)))
 
 
