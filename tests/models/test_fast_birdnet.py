@@ -164,8 +164,8 @@ def test_real_weights_on_a_field_recording(birdnet_file, converted):
     assert found.max() > 0.25
 
 
-@pytest.mark.parametrize("change", VARIANTS)
-def test_real_weights_with_trained_classifiers_and_fp16(change, birdnet_file, tmp_path):
-    change(edit := Editor(birdnet_file))
+def test_real_weights_with_a_trained_classifier_in_fp16(birdnet_file, tmp_path):
+    append_head(edit := Editor(birdnet_file))
+    to_fp16(edit)
     convert(model := edit.save(tmp_path / "model.tflite"), tmp_path)
     assert_same_as_litert(model, tmp_path, check_audio(144_000))

@@ -10,7 +10,7 @@ from ..onnx_session import CPU, start_session
 FORMAT_VERSION = 1  # in the cache folder's name; raise it when the conversion changes
 EARLY_FILE = "early_layers.onnx"  # audio to small feature maps
 LATE_FILE = "late_layers.onnx"  # those to logits and embeddings
-MAX_BATCH_SIZE = 8  # more is no faster
+MAX_BATCH_SIZE = 16  # more is no faster
 
 
 class BirdNetNetwork:

@@ -89,10 +89,17 @@ def add_spectrograms(
 
 
 def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogram) -> str:
-    """The bands of a constant frame, as (batch, bands, 1, 1). LiteRT windows in float32 and transforms in float64."""
-    windowed = builder.add("Cast", builder.add("Mul", level, spectrogram.hann), to=TensorProto.DOUBLE)
-    response = builder.add("MatMul", windowed, builder.constant(2 * spectrogram.matrix))
-    return builder.add("Unsqueeze", builder.add("Cast", response, to=TensorProto.FLOAT), [2, 3])
+    """The bands of a constant frame, as (batch, bands, 1, 1). LiteRT windows in float32 and transforms in float64.
+
+    Only what the windowing rounds off has to pass through the matrix, and for that float32 is enough.
+    """
+    hann = spectrogram.hann.astype(np.float64)
+    matrix = 2 * spectrogram.matrix
+    rounded = builder.add("Cast", builder.add("Mul", level, hann), to=TensorProto.DOUBLE)
+    exact = builder.add("Mul", builder.add("Cast", level, to=TensorProto.DOUBLE), builder.constant(hann))
+    rounding = builder.add("Cast", builder.add("Sub", rounded, exact), to=TensorProto.FLOAT)
+    response = builder.add("Add", builder.add("MatMul", rounding, matrix), builder.add("Mul", level, hann @ matrix))
+    return builder.add("Unsqueeze", response, [2, 3])
 
 
 def _add_frame_product(
