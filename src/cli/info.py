@@ -13,7 +13,7 @@ from ..models.registry import find_model, results_folder
 from ..models.tuned_settings import find_tuning
 from ..schema import PURPOSES
 
-HEADLINE = ("row_f1", "cmap", "fused_top1", "ap", "ap50")
+HEADLINE = ("row_f1", "macro_auc", "cmap", "fused_top1", "ap", "ap50")
 MAX_SPECIES_SHOWN = 80
 
 
