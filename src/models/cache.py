@@ -12,9 +12,6 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory, mkdtemp
 
-from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
-
 from ..common.logging import log
 from ..common.storage import DRAFT, Format, clear_drafts, digest, read_json, write_json
 from ..errors import UserError, first_line
@@ -27,6 +24,8 @@ ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)  # the las
 
 
 def cache_folder() -> Path:
+    from platformdirs import user_cache_path  # a scan with an export has no use for it
+
     chosen = os.environ.get(CACHE_VARIABLE)
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("fieldmark", appauthor=False)
 
@@ -51,6 +50,8 @@ def model_fingerprint(network: Path, labels: Path) -> str:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """One command at a time writes in `folder`. Raises OSError if none may."""
+    from filelock import FileLock, Timeout  # slow to import
+
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:

@@ -20,6 +20,8 @@ TIMEOUTS_S = (5, 30)  # to connect, and between two blocks
 MAX_SIZE_RATIO = 3  # of a download to the published size
 MIN_SIZE_LIMIT_BYTES = 50_000_000
 
+_warned_of: set[Path] = set()  # a scan opens the labels several times
+
 
 class _Failed(Exception):
     """The message is the cause, in plain words."""
@@ -52,7 +54,8 @@ def fetch(downloads: Sequence[Download], what: str, way_out: str = "") -> list[P
                 f"Set {CACHE_VARIABLE} to a folder that can be written, and has {megabytes(downloads)} free."
             ) from None
     others = [each.name for each in downloads if each.checksum and not _is_published(place_of(each), each)]
-    if others:
+    if others and folder not in _warned_of:
+        _warned_of.add(folder)
         log.warning(
             f"this is not the publisher's {what}: only {folder / CHECKSUMS} vouches for {', '.join(others)}. "
             "Delete that folder to fetch the publisher's."
@@ -71,7 +74,8 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
             f"If it is meant to be another, give its path as the model, or list it in {folder / CHECKSUMS}."
         )
     host = urlsplit(_base(first)).hostname
-    log.info(f"Fetching {what} ({megabytes(missing)}, {PUBLISHED[first.model].licence}) from {host} into {folder}")
+    if _may_ask(first):
+        log.info(f"Fetching {what} ({megabytes(missing)}, {PUBLISHED[first.model].licence}) from {host} into {folder}")
     for at, download in enumerate(missing):
         try:
             _download(download)
@@ -87,9 +91,9 @@ def _download(download: Download) -> None:
     import pooch  # these two are slow to import, and seldom needed
     import requests
 
-    mirror = _mirror(download)
-    if not mirror and os.environ.get(OFFLINE_VARIABLE, "").lower() in ("1", "true", "yes", "on"):
+    if not _may_ask(download):
         raise _Failed(f"{OFFLINE_VARIABLE} is set")
+    mirror = _mirror(download)
     path = place_of(download)
     with replacing(path, durable=True) as draft:
         try:
@@ -161,6 +165,10 @@ def _mirror(download: Download) -> str:
     if address and not re.match(r"https?://[\w\[]", address, re.IGNORECASE):
         raise UserError(f"{download.publisher.variable} must be an address that starts with http:// or https://.")
     return "" if address == download.publisher.address else address
+
+
+def _may_ask(download: Download) -> bool:
+    return bool(_mirror(download)) or os.environ.get(OFFLINE_VARIABLE, "").lower() not in ("1", "true", "yes", "on")
 
 
 def _base(download: Download) -> str:

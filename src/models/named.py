@@ -41,5 +41,7 @@ class NamedModel(StoredModel):
 
     def _fetched(self) -> StoredModel:
         published = PUBLISHED[self.source]
-        network, *_ = fetch(published.files, published.title, "A copy that lies elsewhere is given by its path.")
+        network, *_ = fetch(
+            published.files, published.title, "If you have a copy elsewhere, give its path in place of the name."
+        )
         return OnnxFile(network) if network.suffix == ".onnx" else BirdNetFile(network)

@@ -36,10 +36,11 @@ def test_a_name_is_fetched_once_and_scans(mirror, run):
     write_sound("drive/a.wav", np.concatenate([tone(3, 1000), tone(3, 4000)]))
     printed = run("scan", "drive", "--out", "season")
     assert "Fetching BirdNET+ V3.0 (182 MB, Apache-2.0) from 127.0.0.1" in printed
-    assert "not the publisher's" in printed
+    assert printed.count("not the publisher's") == 1
     found = [(row["species_code"], float(row["score"])) for row in rows_of("season/detections.csv")]
     assert found == [(code, pytest.approx(sigmoid(2), abs=0.002)) for code in ("eurbla", "Bufo bufo")]
     mirror.asked.clear()
+    fetching._warned_of.clear()  # as in a new process
     again = run("scan", "drive", "--model", "BirdNET-3", "--out", "season")
     assert not mirror.asked
     assert "not the publisher's" in again
