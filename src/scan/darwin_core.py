@@ -17,6 +17,7 @@ from ..errors import plural, some
 from ..formats.tables import FORMULA_STARTS
 from .findings import Findings
 from .publishing import published, with_full_names
+from .records import ScannedFile
 
 TERMS = (
     "occurrenceID", "basisOfRecord", "occurrenceStatus", "scientificName", "vernacularName", "eventDate", "locality",
@@ -68,14 +69,14 @@ def _occurrences(findings: Findings) -> Iterator[tuple[object, ...]]:
 
     unnamed: list[Species] = []
     lacking = Counter[str]()
-    copies = Counter(file.content for file in findings.files)
+    copies = Counter(map(_audio_of, findings.files))
     model = _cell(findings.model.name)
     for found, rows in published(findings, "Darwin Core"):
         file = found.file
         position = found.place.position
         place = (_cell(found.site), *((*position, "WGS84") if position else ("", "", "")))
-        # By the audio and not its name, so that ids outlast a move. Only its site tells a copy from the original.
-        recording = file.content if copies[file.content] == 1 else f"{file.content} {file.name}"
+        audio = _audio_of(file)
+        recording = audio if copies[audio] == 1 else f"{audio} {file.name}"
         lacking["coordinates"] += 0 if position else len(rows)
         lacking["a date"] += 0 if found.began else len(rows)
         for start_s, end_s, column, score, right in rows.tolist():
@@ -90,6 +91,11 @@ def _occurrences(findings: Findings) -> Iterator[tuple[object, ...]]:
         log.warning(f"{plural(count, 'Darwin Core occurrence lacks', 'Darwin Core occurrences lack')} {what}")
     if unnamed:
         log.warning(f"no scientific name is known, so the Darwin Core export gives the code of: {some(unnamed)}")
+
+
+def _audio_of(file: ScannedFile) -> str:
+    """Not its name, so that ids outlast a move; nor its `content`, which the first release did not store."""
+    return f"{file.size} {file.probe}"
 
 
 def _cell(text: str) -> str:

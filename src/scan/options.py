@@ -10,7 +10,7 @@ from ..common.window_scores import FAINT_FLOOR
 from ..errors import UserError, did_you_mean, some
 from ..formats.species_list import read_species_list, species_on_list
 from ..models.languages import common_names
-from .positions import checked_position
+from .positions import Position, checked_position
 from .settings import EVERY_SPECIES, ScanSettings, Selection
 from .sites import read_sites
 from .thresholds import read_thresholds
@@ -74,20 +74,20 @@ class TableOptions:
         ]:
             log.info(f"Using {some(repeated)} as before. To drop one, add --forget {repeated[0][2:]}, or --forget all.")
         known = settings.shown.species
+        selection = _in_language(selection, self.language, settings)
         if self.min_score is not None:
             selection = replace(selection, min_score=self.min_score)
         if self.thresholds:
             selection = replace(selection, thresholds=read_thresholds(Path(self.thresholds), known))
         if self.species_list:
-            listed = species_on_list(read_species_list(Path(self.species_list)), known, known)
+            listed = species_on_list(_untranslated(read_species_list(Path(self.species_list)), selection), known, known)
             if not listed:
                 raise UserError(f"{settings.shown.name} knows no species of {self.species_list}: only {some(known)}.")
             selection = replace(selection, species=tuple(each.code for each in listed))
         if self.merge is not None:
             selection = replace(selection, merge=self.merge)
         if position := checked_position(self.latitude, self.longitude):
-            selection = replace(selection, position=(position.latitude, position.longitude))
-        selection = _in_language(selection, self.language, settings)
+            selection = _moved(selection, position)
         if self.allow:
             selection = _allowing(selection, self.allow, known)
         sites = () if "sites" in forgotten else settings.sites
@@ -111,18 +111,38 @@ def _in_language(selection: Selection, language: str | None, settings: ScanSetti
     return replace(selection, language=language, common_names=changed)
 
 
+def _translated(selection: Selection) -> list[Species]:
+    return [Species(code, common_name=name) for code, name in selection.common_names.items()]
+
+
+def _untranslated(asked: Sequence[Species], selection: Selection) -> list[Species]:
+    """People name a species as the tables do, in their language."""
+    offered = _translated(selection)
+    found = match(asked, offered, synonyms=False)
+    return [each if at is None else Species(offered[at].code) for each, at in zip(asked, found, strict=True)]
+
+
+def _moved(selection: Selection, position: Position) -> Selection:
+    if (earlier := selection.position) and earlier != position:
+        log.warning(
+            f"--lat and --lon were {earlier[0]:g}, {earlier[1]:g}, and the new ones hold for the earlier files too. "
+            "To give each folder its own, use --sites."
+        )
+    return replace(selection, position=(position.latitude, position.longitude))
+
+
 def _allowing(selection: Selection, typed: Sequence[str], known: Sequence[Species]) -> Selection:
-    """A name may be as the tables have it, in their language."""
     names = [name.strip() for part in ([typed] if isinstance(typed, str) else typed) for name in part.split(",")]
-    offered = [*known, *(Species(code, common_name=name) for code, name in selection.common_names.items())]
+    asked = _untranslated(list(map(from_label, names)), selection)
     allowed = set(selection.allowed)
-    for name, at in zip(names, match(list(map(from_label, names)), offered), strict=True):
+    for name, at in zip(names, match(asked, known), strict=True):
         if name.lower() == EVERY_SPECIES:
             allowed.add(EVERY_SPECIES)
         elif at is None:
-            raise UserError(f"--allow: the model has no species '{name}'.{suggestion(from_label(name), offered)}")
+            hint = suggestion(from_label(name), [*known, *_translated(selection)])
+            raise UserError(f"--allow: the model has no species '{name}'.{hint}")
         else:
-            allowed.add(offered[at].code)
+            allowed.add(known[at].code)
     return replace(selection, allowed=tuple(sorted(allowed)))
 
 

@@ -51,6 +51,8 @@ def test_a_species_out_of_range_or_season_is_set_aside_and_nothing_is_lost(surve
 
     run("tables", "out")
     assert len(codes("unlikely")) == 3
+    assert "were 53, -7.5" in run("tables", "out", "--lat", 42, "--lon", -76)
+    assert codes("unlikely") == ["eurbla", "barswa", "eurbla"]
     run("tables", "out", "--forget", "lat")
     assert codes("unlikely") == []
 
@@ -148,6 +150,8 @@ def test_a_language_needs_no_rescan_and_is_kept_with_the_scan(survey, singers, r
     assert table("detections", "species_code", "common_name") == [("eurbla", "Amsel"), ("Bufo bufo", "Common Toad")]
     run("tables", "out", "--allow", "Wanderdrossel")
     assert "Wanderdrossel" in [name for (name,) in table("species", "common_name")]
+    run("tables", "out", "--species", write("list.txt", "amsel\nCommon Toad"))
+    assert codes("detections") == ["eurbla", "Bufo bufo"]
     assert "no common names in the language 'Klingon'" in refused("tables", "out", "--language", "Klingon")
     monkeypatch.setenv("FIELDMARK_CACHE", "empty")
     assert "Amsel" in run("tables", "out", "--allow", "all")
