@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, described_misses
+from ..common.species import Species
 from ..common.storage import check_folder_free, replacing_folder
 from ..errors import UserError, some
 from ..models.adapted import MANIFEST, Adapted, AdaptedModel, AdaptedPredictor, Correction, write_adapted
@@ -27,6 +28,8 @@ from .labels import LabelledFile, read_data
 GAINS = "gains.csv"
 IN_SCAN = "adapted"  # the folder of the model that a scan's page makes
 STARTED_FROM = "adapted from"
+MAX_NAMED = 40
+MISSPELT = 0.88  # the likeness of two names from which one may be a slip for the other
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,11 @@ def _classes(files: Sequence[LabelledFile], scans: Sequence[JudgedScan], predict
     if not classes.species:
         raise UserError("No label names a species, so none would change. For clips that are not X, name a folder -X.")
     if classes.new:
-        log.info(f"New classes, which {predictor.name} lacks: {described_misses(classes.new, predictor.species)}")
+        log.info(f"New classes, which {predictor.name} lacks: {some(classes.new, MAX_NAMED)}")
+    names = [name for each in predictor.species for name in (each.scientific_name, each.common_name or each.code)]
+    for new in classes.new[:MAX_NAMED]:
+        if alike := get_close_matches(new.code, names, n=1, cutoff=MISSPELT):
+            log.warning(f"'{new}' becomes a new class. If it means '{alike[0]}', mend the label and adapt again.")
     return classes
 
 

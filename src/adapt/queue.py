@@ -1,7 +1,7 @@
 """What is most worth hearing next: windows unlike those judged so far, of species that have few verdicts."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..common.window_scores import FLOOR
 from ..errors import UserError
 from ..models.adapted import MIN_PROBABILITY, directions, kernel
 from ..models.predictor import sigmoid
+from ..models.ranges import ALL_YEAR
 from ..scan.findings import Findings
 from ..scan.records import ScannedFile
 from ..scan.store import DamagedScores, ScanStore
@@ -61,11 +62,11 @@ def listening_queue(store: ScanStore, count: int = 20, *, species: Species | Non
     files = once_each(embedded_files(store))
     scan = JudgedScan(store)
     findings = Findings(store, scan.settings)
-    wanted = _wanted(findings, species)
+    askable = _Askable(findings, scan.present, species)
     rng = np.random.default_rng(len(scan.verdicts))  # another sample each time that verdicts have come in
     heard = scan.windows_of(scan.verdicts)
     chosen = defaultdict(set, sample(files, N_SAMPLED_WINDOWS, rng))
-    for file, number in _best_of_each_species(findings, spread(files, N_SURVEYED_FILES, rng.random()), wanted, heard):
+    for file, number in _best_of_each_species(findings, spread(files, N_SURVEYED_FILES, rng.random()), askable, heard):
         chosen[file].add(number)
     for file, numbers in scan.windows_of(scan.verdicts[-MAX_VERDICTS:]).items():
         chosen[file] |= numbers
@@ -75,13 +76,13 @@ def listening_queue(store: ScanStore, count: int = 20, *, species: Species | Non
     if is_heard.all():
         return []
 
-    named = [findings.species[column] for column in _likeliest_species(windows, wanted)]
-    classes = Classes([*named, *scan.present], scan.absent, findings.species)
+    of_file = {file: askable(file) for file in set(windows.files)}
+    likeliest = _likeliest_species(windows, np.any(list(of_file.values()), axis=0))
+    named = [findings.own_species[column] for column in likeliest]
+    classes = Classes([*named, *scan.present], scan.absent, findings.own_species)
     examples = scan.examples(windows, windows.probabilities(classes.in_adapted), classes)
     likelihoods = _after_verdicts(examples)
-    allowed = np.tile(wanted[classes.in_adapted], (len(windows), 1))
-    for site in set(examples.sites):
-        allowed[np.ix_(examples.sites == site, np.isin(classes.in_adapted, findings.judge.never_at(site)))] = False
+    allowed = np.array([of_file[file][classes.in_adapted] for file in windows.files])
 
     model = scan.settings.model
     suggestions = []
@@ -98,20 +99,32 @@ def listening_queue(store: ScanStore, count: int = 20, *, species: Species | Non
     return suggestions
 
 
-def _wanted(findings: Findings, species: Species | None) -> np.ndarray:
-    """For each of the scan's species, whether it may be asked about."""
-    if species is None:
-        wanted = findings.wanted.copy()
-        wanted[findings.judge.never_at("")] = False
-        return wanted
-    [column] = match([species], findings.species)
-    if column is None:
-        raise UserError(f"Neither the scan's model nor a verdict names {species}.")
-    return np.arange(len(findings.species)) == column
+class _Askable:
+    """For a file, a flag for each of the scan's species: whether it may be asked about there."""
+
+    def __init__(self, findings: Findings, confirmed: Sequence[Species], only: Species | None) -> None:
+        self._findings = findings
+        columns = np.arange(len(findings.species))
+        self._anywhere = np.isin(columns, np.array(match(list(set(confirmed)), findings.own_species)))
+        self._wanted = findings.wanted & (findings.is_species | self._anywhere)
+        if only:
+            [column] = match([only], findings.own_species)
+            if column is None:
+                raise UserError(f"Neither the scan's model nor a verdict names {only}.")
+            self._wanted = self._anywhere = columns == column
+
+    def __call__(self, file: ScannedFile) -> np.ndarray:
+        findings = self._findings
+        site = findings.site_of(file)
+        askable = self._wanted.copy()
+        if site.position and findings.range_filter:
+            askable &= findings.range_filter.likely(site.position, ALL_YEAR) | self._anywhere
+        askable[findings.judge.never_at(site.name)] = False
+        return askable
 
 
 def _best_of_each_species(
-    findings: Findings, files: list[ScannedFile], wanted: np.ndarray, heard: dict[ScannedFile, set[int]]
+    findings: Findings, files: list[ScannedFile], askable: _Askable, heard: dict[ScannedFile, set[int]]
 ) -> list[tuple[ScannedFile, int]]:
     """A random sample would miss rare species. This takes each species' best window in its best files."""
     best = defaultdict[int, list[tuple[float, int, int]]](list)
@@ -120,7 +133,7 @@ def _best_of_each_species(
             scores = findings.store.scores(file, FLOOR, findings.settings.layer)
         except DamagedScores:
             continue  # the tables report it
-        scores = scores[wanted[scores["species"]] & (scores["score"] >= MIN_SPECIES_SCORE)]
+        scores = scores[askable(file)[scores["species"]] & (scores["score"] >= MIN_SPECIES_SCORE)]
         if file in heard:
             scores = scores[~np.isin(scores["window"], list(heard[file]))]
         scores = scores[np.argsort(-scores["score"])]

@@ -146,6 +146,11 @@ def test_folders_of_clips(run, base):
     assert named("adapted", ["b", "p", "f", "ft", "-"]) == [{"eurbla"}, set(), {"frog"}, {"frog", "gretit1"}, set()]
 
 
+def test_a_misspelt_species_is_pointed_out(run, base):
+    printed = run("adapt", "--model", base, "--data", clips({"Europaen Robin": "r", "frog": "f"}), "--out", "adapted")
+    assert printed.count("If it means") == printed.count("If it means 'European Robin'") == 1
+
+
 def test_the_clips_of_a_review_speak_of_their_own_species_alone(run, base):
     lines = ["clip,species_code,verdict,file"]
     for number in range(3):

@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -152,6 +153,18 @@ def test_the_queue_keeps_to_a_species_and_to_rules(scan):
     tits = queue(5, species=Species("Parus major"))
     assert {(each.species, each.file.name[:5]) for each in tits} == {(TIT, "site1")}
     assert tits[0].start_s == 4
+
+
+def test_the_queue_passes_over_a_species_out_of_range_until_it_is_confirmed(run, scan, monkeypatch):
+    def without_tits(species, source):
+        likely = np.array([[each != TIT for each in species]], float)
+        return SimpleNamespace(name="ranges", known=np.ones(len(species), bool), probabilities=lambda *_: likely)
+
+    monkeypatch.setattr("fieldmark.scan.range_filter.open_ranges", without_tits)
+    run("tables", scan, "--lat", 53, "--lon", -7)
+    assert {each.species for each in queue(42)} == {BLACKBIRD, ROBIN}
+    judge("site0/0.wav", 4, TIT, "right")
+    assert TIT in {each.species for each in queue(42)}
 
 
 def test_the_queue_finds_a_rare_species_outside_its_sample(run, base, monkeypatch):
