@@ -70,11 +70,11 @@ laptop_distilled = replace(laptop, needs_teacher=True)
 laptop_field = replace(
     laptop,
     data_kind="soundscapes",
-    epochs=20,
+    epochs=14,
     extra=False,
     front_end=replace(laptop.front_end, window_s=3, n_fft=768, hop=564),
     scenes=None,
-    postprocess=PostProcess(threshold=0.4, neighbour_sum=False),
+    postprocess=PostProcess(neighbour_sum=False),
 )
 
 # For a GPU and BirdCLEF's data, after recent winners: the competition's soundscapes beside scenes, in two rounds.

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from .common.storage import replacing
 from .errors import UserError, did_you_mean, first_line, some
 from .project import users_own
-from .schema import AudioConfig
+from .schema import HEADS, AudioConfig
 
 # --- Weights, between networks and files
 
@@ -258,9 +258,6 @@ class AttentionHead(nn.Module):
         """(clips, features, frames) to logits (clips, species)."""
         frames = frames.transpose(1, 2)
         return (self.attention(frames).softmax(dim=1) * self.classifier(frames)).sum(dim=1)
-
-
-HEADS = ("linear", "attention")
 
 
 class AudioNetwork(nn.Module):

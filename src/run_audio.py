@@ -12,12 +12,13 @@ from .common.hardware import Hardware, choose_hardware
 from .common.logging import log
 from .common.recordings import Collection, Recording
 from .common.settings import override
+from .common.species import Species, lacking, match
 from .common.storage import digest, fingerprint
 from .data import NEVER_VALIDATED, START, Batches, Corpus, Labelled, Loader, Seed, assign_folds, prepare_corpus
 from .errors import UserError
 from .formats import synthetic
 from .formats.clip_folders import with_pseudo_labels, with_reviewed
-from .formats.training_data import read_collection
+from .formats.training_data import listed_species, read_collection
 from .model_zoo import AudioNetwork, Weights, describe_start, read_weights, starting_weights, write_weights
 from .models import run_folder
 from .models.predictor import Predictor
@@ -42,7 +43,7 @@ from .training.losses import BatchLoss
 from .training.preflight import needs_noise, warn_of_unused_fields
 from .training.recipes import Recipe, recipe_of
 from .training.soundscape_corpus import SoundscapeCorpus, prepare_soundscapes
-from .training.soundscape_files import find_soundscapes
+from .training.soundscape_files import SoundscapeFile, find_soundscapes
 from .training.soundscape_targets import Taught
 from .training.soundscape_windows import Track
 from .training.validation import Validation, every_window, first_windows
@@ -90,6 +91,10 @@ def train_collection(
     """With `continuing`, the network starts as that run's ended."""
     collection = _as_configured(collection, config)
     files = find_soundscapes(config, paths.data, collection.species)
+    without_recordings = _only_in_soundscapes(files, collection, paths.data)
+    if without_recordings:
+        species = sorted([*collection.species, *without_recordings], key=lambda each: each.code)
+        collection = replace(collection, species=tuple(species))
     teacher_model = _open_teacher(config, out)
     curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
     # Each of these may refuse, which should come before the decoding.
@@ -103,7 +108,9 @@ def train_collection(
         start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
         corpus = Corpus((), [], [], [], [], [])
         if not config.soundscapes_only:
-            corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, curves)
+            corpus = prepare_corpus(
+                collection, config.front_end.rate_hz, paths.cache, curves, warn_of_absent=not without_recordings
+            )
         soundscapes = prepare_soundscapes(config, files, corpus.species, teacher_model, paths.cache)
     if needs_noise(config) and not corpus.noise:
         raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
@@ -240,6 +247,15 @@ def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
     if config.reviewed:
         collection = with_reviewed(collection, Path(config.reviewed).expanduser())
     return collection
+
+
+def _only_in_soundscapes(files: Sequence[SoundscapeFile], collection: Collection, data: Path) -> list[Species]:
+    """A competition's classes that have no recording, and are labelled in its soundscapes."""
+    labels = list({claim.species for file in files for claim in file.claims if claim.present})
+    if not labels or not collection.species:
+        return []
+    unrecorded = lacking(listed_species(data, extra=False), collection.species)
+    return [unrecorded[at] for at in set(match(labels, unrecorded)) if at is not None]
 
 
 def _recording_folds(recordings: Sequence[Recording], config: AudioConfig) -> np.ndarray:

@@ -16,6 +16,7 @@ Positive = Annotated[float, Gt(0)]
 NotNegative = Annotated[float, Ge(0)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+HEADS = ("linear", "attention")
 
 
 @dataclass(frozen=True, kw_only=True)

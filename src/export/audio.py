@@ -1,8 +1,8 @@
 """Export an audio run: calibrate on its training mixtures, and measure the result against it."""
 
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from ..common.hardware import Hardware
 from ..common.logging import log, progress
 from ..common.storage import write_arrays
-from ..data import Seed, decode, prepare_corpus
+from ..data import Seed, prepare_corpus
 from ..errors import UserError
 from ..formats import synthetic
 from ..formats.training_data import read_collection
-from ..media.audio_cache import Sound
+from ..media.audio import Decoder, UnreadableAudio, regular_starts
+from ..media.audio import windows as cut_windows
 from ..media.spectrogram import Spectrogram
 from ..models import export_folder
 from ..models.export_folder import Export
@@ -25,13 +26,14 @@ from ..models.run_folder import Run
 from ..models.run_predictor import RunPredictor
 from ..models.tuned_settings import find_tuning, store_tuning
 from ..project import in_folder, load_paths
-from ..schema import AudioConfig, Paths
+from ..schema import AudioConfig, FrontEnd, Paths
 from ..training.recipes import CropRecipe, SceneRecipe
-from ..training.soundscape_files import find_soundscapes
+from ..training.soundscape_files import audio_in
 from .to_onnx import quantise, write_onnx
 
 MAX_RECORDINGS = 400
 MIXTURES = 256
+MIN_WINDOWS_PER_FILE = 2
 CHECKED_WINDOWS = 128
 BATCH_SIZE = 8
 NOTABLE_SHARE = 0.1  # of detections that differ
@@ -112,7 +114,7 @@ def _examples(
     paths = _training_paths(run, data)
     rng = np.random.default_rng(0)
     if config.soundscapes_only:
-        windows = _soundscape_windows(config, paths, rng)
+        windows = _soundscape_windows(config.front_end, paths.data, rng)
         parts = np.array_split(windows, max(len(windows) // BATCH_SIZE, 1))
         return [spectrogram(torch.from_numpy(part)).contiguous().numpy() for part in parts], windows[:CHECKED_WINDOWS]
     collection = read_collection(paths, extra=False, needs_noise=False)
@@ -129,21 +131,24 @@ def _examples(
         batch = [examples[divmod(at, count)] for at in range(first, first + BATCH_SIZE)]
         stacked = torch.from_numpy(np.stack([each["power" if recipe else "waveform"] for each in batch]))
         mixtures.append((spectrogram.scaled if recipe else spectrogram)(stacked).contiguous().numpy())
-    return mixtures, _windows([item.sound for item in corpus.items[:CHECKED_WINDOWS]], config, rng)
-
-
-def _soundscape_windows(config: AudioConfig, paths: Paths, rng: np.random.Generator) -> np.ndarray:
-    files = find_soundscapes(replace(config, labelled=None, unlabelled=None), paths.data)
-    chosen = [files[at].path for at in rng.permutation(len(files))[:MAX_RECORDINGS]]
-    sounds = list(decode(chosen, config.front_end.rate_hz, paths.cache)[0].values())
-    if not sounds:
-        raise UserError(f"None of the soundscapes in {paths.data} could be read. Give --data DIR, or add --float.")
-    return _windows(list(islice(cycle(sounds), MIXTURES)), config, rng)
-
-
-def _windows(sounds: Sequence[Sound], config: AudioConfig, rng: np.random.Generator) -> np.ndarray:
     length = config.front_end.window_samples
-    return np.stack([each.read(int(rng.integers(max(each.samples - length, 1))), length) for each in sounds])
+    sounds = [item.sound for item in corpus.items[:CHECKED_WINDOWS]]
+    return mixtures, np.stack([each.read(int(rng.integers(max(each.samples - length, 1))), length) for each in sounds])
+
+
+def _soundscape_windows(front_end: FrontEnd, data: Path, rng: np.random.Generator) -> np.ndarray:
+    """The first few of many files, so that an archive of long recordings is not decoded whole."""
+    files = audio_in(data, quietly=True)
+    per_file = max(MIXTURES // max(len(files), 1), MIN_WINDOWS_PER_FILE)
+    found: list[np.ndarray] = []
+    for at in rng.permutation(len(files))[:MIXTURES]:
+        starts = islice(regular_starts(front_end.window_s, front_end.rate_hz), per_file)
+        with suppress(UnreadableAudio):  # training has named such files
+            decoder = Decoder(files[at], front_end.rate_hz)
+            found += [window for _, window in cut_windows(decoder, starts, front_end.window_samples, front_end.rate_hz)]
+    if len(found) < 2:
+        raise UserError(f"{data} has too little audio to calibrate int8 on. Give --data DIR, or add --float.")
+    return np.stack([found[at] for at in rng.permutation(len(found))[:MIXTURES]])
 
 
 def _training_paths(run: Run[AudioConfig], data: Path | None) -> Paths:

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..common.settings import differences
-from ..schema import AudioConfig, AudiovisualConfig, Config, DetectorConfig, Device
+from ..errors import UserError
+from ..schema import HEADS, AudioConfig, AudiovisualConfig, Config, DetectorConfig, Device
 from . import run_folder
 from .kind import Bundled, Description, StoredModel
 from .predictor import Detector, Predictor
@@ -57,6 +58,8 @@ class AudioRun(_StoredRun):
 
     def bundled(self) -> Bundled:
         run = open_run_of(AudioConfig, self.path)
+        if run.config.head not in HEADS:
+            raise UserError(f"{self.path} has a head of its own, which needs your configs.py. Bundle its export.")
         run_folder.check_weights(run)
         return bundled_folder(self.path, [self.path / run_folder.MANIFEST, *run.weight_files])
 

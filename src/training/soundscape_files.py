@@ -85,7 +85,7 @@ def find_soundscapes(config: AudioConfig, data: Path, species: Sequence[Species]
         archives += _birdclef_audio(data) or [data]
     labelled = _merged(labelled)
     taken = {each.path.resolve() for each in labelled}
-    found = {path.resolve(): path for place in archives for path in _audio_in(place)}
+    found = {path.resolve(): path for place in archives for path in audio_in(place)}
     unlabelled = [path for resolved, path in found.items() if resolved not in taken]
     if config.soundscapes_only and labelled and not config.teacher and not any(each.spans for each in labelled):
         raise UserError(
@@ -122,7 +122,7 @@ def _places(field: str | None, found: list[Path]) -> list[Path]:
     if not field or field == AUTO:
         return found if field else []
     check_place(place := Path(field).expanduser())
-    if not _audio_in(place, quietly=True):
+    if not audio_in(place, quietly=True):
         raise UserError(f"There is no audio to train on in {place.absolute()}.")
     return [place]
 
@@ -144,7 +144,7 @@ def _is_held_out(path: Path, place: Path) -> bool:
     )
 
 
-def _audio_in(place: Path, *, quietly: bool = False) -> list[Path]:
+def audio_in(place: Path, *, quietly: bool = False) -> list[Path]:
     if _is_scan(place):
         with open_store(place) as store:
             return [file.path for file in store.files() if file.windows and file.path.is_file()]
@@ -178,7 +178,7 @@ def _judged_in(scan: Path) -> list[SoundscapeFile]:
 
 
 def _has_labels(place: Path) -> bool:
-    texts = (path for path in place.rglob("[!.]*.[tT][xX][tT]") if path.is_file())
+    texts = (path for path in place.rglob("[!.]*.[tT][xX][tT]") if path.is_file() and path.stat().st_size)
     return _is_scan(place) or (place / birdclef.LABELS).is_file() or any(map(raven.is_label_file, texts))
 
 

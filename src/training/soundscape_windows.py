@@ -18,7 +18,9 @@ from .soundscape_files import SoundscapeFile
 from .soundscape_targets import Labels, Taught, blended_target
 from .teacher import HOP_S
 
-EVEN_SHARE = 0.3  # of the draws take no account of species, so that bird-free windows are seen too
+# Of the draws that go by species. The others take any window, so that bird-free ones are seen too.
+MAX_SPECIES_SHARE = 0.7
+MAX_OVERSAMPLING = 3  # of the windows with a species, which in a foreign archive are a teacher's few mistakes
 MIX_SPREAD_DB = 6
 
 
@@ -51,8 +53,8 @@ def window_odds(present: Sequence[np.ndarray], windows: int, balance: float) -> 
     totals = np.bincount(species.astype(int), target)
     weights = target * np.maximum(totals[species.astype(int)], 1) ** -balance
     rare = np.bincount(window.astype(int), weights, windows)
-    even = np.full(windows, 1 / windows)
-    return EVEN_SHARE * even + (1 - EVEN_SHARE) * (rare / rare.sum() if rare.any() else even)
+    share = min(MAX_OVERSAMPLING * np.count_nonzero(rare) / windows, MAX_SPECIES_SHARE)
+    return (1 - share) / windows + share * rare / (rare.sum() or 1)
 
 
 class WindowDataset(Dataset[Example]):

@@ -22,7 +22,7 @@ from fieldmark.training import leaks
 from fieldmark.training.soundscape_corpus import prepare_soundscapes
 from fieldmark.training.soundscape_files import Claim, SoundscapeFile, find_soundscapes
 from fieldmark.training.soundscape_targets import Labels, blended_target
-from fieldmark.training.soundscape_windows import EVEN_SHARE, WindowDataset, window_odds
+from fieldmark.training.soundscape_windows import WindowDataset, window_odds
 
 NAN = np.nan
 NAMES = list(synthetic.VOICES)
@@ -75,13 +75,14 @@ def test_a_target_is_the_mean_of_label_and_teacher_and_either_stands_in_for_the_
     assert blended_target(np.full(10, NAN), [np.ones(10)], Soundscapes()).sum() == pytest.approx(4)
 
 
-@given(st.integers(1, 50), st.integers(1, 50), st.integers(0, 50))
-def test_full_balance_draws_two_species_equally_often(common, rare, empty):
-    windows = common + rare + empty
+@given(st.integers(1, 50), st.integers(1, 50), st.integers(1, 500))
+def test_full_balance_favours_two_species_equally_and_a_few_windows_never_take_over(common, rare, empty):
     present = [np.array([[at, at >= common, 1]]) for at in range(common + rare)]
-    odds = window_odds(present, windows, 1) - EVEN_SHARE / windows
-    assert odds[:common].sum() == pytest.approx(odds[common:].sum())
-    assert odds.sum() == pytest.approx(1 - EVEN_SHARE)
+    odds = window_odds(present, common + rare + empty, 1)
+    favour = odds - odds[-1]
+    assert odds.sum() == pytest.approx(1)
+    assert favour[:common].sum() == pytest.approx(favour[common:].sum())
+    assert 0 < favour.sum() <= 3 * (common + rare) / len(odds) + 1e-9
 
 
 def test_a_window_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_path):
@@ -174,14 +175,19 @@ def test_labels_alone_train_by_site_in_two_rounds_and_the_leak_is_named(sites, r
 def test_an_archive_and_a_teacher_alone_give_a_model_that_exports(sites, demo_run, run):
     for table in sites.rglob("*.txt"):
         table.unlink()
+    write(sites / "log.txt", "")
     run(*FIELD, f"teacher={demo_run}", "--data", sites, "--out", "a")
     assert [each.code for each in open_run("a").species] == sorted(NAMES[:3])
     assert "windows of training audio" in run("export", "--model", "a")
 
 
-def test_soundscapes_join_scenes(sites, data, run):
+def test_soundscapes_join_scenes_with_the_classes_that_have_no_recording(sites, data, run):
     shutil.move(sites / "site2", "archive")
+    data = shutil.copytree(data, Path("clef"), ignore=shutil.ignore_patterns("test_audio", "extra_audio"))
+    write(data / "sample_submission.csv", f"row_id,{','.join(NAMES)},frog,toad\na_5{',0' * 8}\n")
+    write(sites / "site0/0.txt", "1\t2\tfrog\n3\t4\tcow\n")
     changes = ("scenes.per_epoch=16", "extra=false", "folds=0", "n_folds=2", "labelled=sites", "unlabelled=archive")
     run("--config", "laptop", "--set", *TINY, *changes, "rounds=2", "--data", data, "--out", "a")
+    assert [each.code for each in open_run("a").species] == sorted([*NAMES, "frog"])
     assert {"macro_auc", "soundscape_macro_auc"} <= open_run("a").metrics.keys()
     assert "4 labelled soundscapes (1 min) and 2 unlabelled" in open_run("a").trained_on[-1]

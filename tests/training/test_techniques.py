@@ -110,6 +110,7 @@ def test_a_users_own_parts_train_and_the_run_says_what_it_needs(data, run, refus
     assert "loss 7.0000" in printed
     assert "transformed torch.Size([16, 1, 48])" in printed
     assert "Did you mean 'focal'" in refused("--config", "laptop", *SMALL_SCENES, "loss=focl", "--data", data)
+    assert "Bundle its export" in refused("bundle", "--model", "a", "--out", "bundle", "--skip-wheels")
     Path("configs.py").rename("a/configs.py")
     assert "head=MaxHead" in run("info", "a")
     assert "needs the configs.py that defines it" in refused("submit", "--model", "a", "--data", data)
