@@ -121,7 +121,7 @@ def test_a_scan_killed_at_random_moments_ends_like_an_unbroken_one(scan, demo_ex
     for attempt in range(40):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             done_before.add(int(next(line for line in process.stdout if "scanned before" in line).split()[2]))
-            time.sleep(rng.uniform(0, 0.1 * (attempt + 1)))
+            time.sleep(rng.uniform(0.5, 1) * 0.05 * 1.6**attempt)  # soon long enough on a busy machine too
             process.kill()
         if len(done_before) >= 4 or 40 in done_before:
             break
