@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..errors import UserError, first_line
-from . import adapting, clips, images, models, scanning, scoring, training
+from . import adapting, clips, images, models, reviewing, scanning, scoring, training
 
 app = typer.Typer(
     help="Identify birds in field recordings, photos and video. Start with `fieldmark demo`. `train` may be left out.",
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     *training.COMMANDS,
     *scanning.COMMANDS,
+    *reviewing.COMMANDS,
     *clips.COMMANDS,
     *models.COMMANDS,
     *adapting.COMMANDS,
