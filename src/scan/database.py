@@ -45,7 +45,7 @@ SCHEMA = (
     "CREATE TABLE embeddings (recording INT, first INT, windows INT, data BLOB, UNIQUE (recording, first))",
     """CREATE TABLE verdicts (
         content TEXT, start_s REAL, end_s REAL, species TEXT, verdict TEXT, corrected TEXT, note TEXT, who TEXT,
-        time TEXT
+        time TEXT, sought INT
     )""",
     "CREATE INDEX verdicts_by_content ON verdicts (content)",
     "CREATE TABLE rules (species TEXT, site TEXT, active INT, who TEXT, time TEXT)",

@@ -31,7 +31,10 @@ def _now() -> str:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """On a species in some seconds of a recording. With `wrong`, `corrected` may say which species it really is."""
+    """On a species in some seconds of a recording. With `wrong`, `corrected` may say which species it really is.
+
+    One that was `sought`, as by a search for like sounds, is no fair sample of its score.
+    """
 
     content: str
     start_s: float
@@ -42,6 +45,7 @@ class Verdict:
     note: str = ""
     who: str = field(default_factory=_login_name)
     when: str = field(default_factory=_now)
+    sought: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Verdicts:
         rows = list(map(_row, verdicts))
         if rows:
             with transaction(self._database):
-                self._database.executemany(insert("verdicts", 9), rows)
+                self._database.executemany(insert("verdicts", 10), rows)
 
     def history(self, content: str | None = None) -> list[Verdict]:
         """Of one recording or of all, oldest first."""
@@ -111,7 +115,7 @@ def _row(each: Verdict) -> tuple[object, ...]:
         raise UserError(f"A verdict cannot be on the seconds from {each.start_s:g} to {each.end_s:g}.")
     claim = (each.content, round(float(each.start_s), 3), round(float(each.end_s), 3), _names(each.species))
     corrected = _names(each.corrected) if each.corrected else ""
-    return *claim, each.verdict, corrected, each.note, each.who, each.when
+    return *claim, each.verdict, corrected, each.note, each.who, each.when, each.sought
 
 
 def _names(species: Species) -> str:
