@@ -13,14 +13,15 @@ from .common.machine import usable_cores
 from .common.recordings import NOCALL, ROW_S, Soundscape
 from .common.storage import check_writable, digest, write_json
 from .common.threads import in_order
-from .errors import UserError
+from .errors import UserError, plural
 from .formats.soundscape_labels import read_labelled
 from .formats.tables import write_table
 from .formats.training_data import listed_species
-from .infer import Ensemble, FileScores, open_ensemble
+from .infer import PLAIN_MEAN, Blending, Ensemble, FileScores, open_ensemble
 from .models.run_folder import BY_SPECIES, CONFUSION, METRICS, METRICS_FORMAT
-from .postprocess import Answers, join_answers
+from .postprocess import Answers
 from .schema import Device
+from .training.leaks import warn_if_trained_on
 
 # --- Labelled soundscapes, scored once, so that any post-processing can be judged on them
 
@@ -37,7 +38,7 @@ class LabelledScores:
     labels_id: str
 
     def answers(self, ensemble: Ensemble) -> Answers:
-        return join_answers([ensemble.answer(soundscape, file_scores) for soundscape, file_scores in self.files])
+        return ensemble.answers(ensemble.blended(self.files))
 
 
 def predict_labelled(
@@ -49,11 +50,14 @@ def predict_labelled(
     species_list: Path | None,
     changes: Mapping[str, object] | None,
     device: Device,
+    blended: Blending = PLAIN_MEAN,
 ) -> LabelledScores:
     labelled = read_labelled(data, labels, label_column)
     ensemble = open_ensemble(
-        models, listed=listed_species(data), species_list=species_list, changes=changes, device=device
+        models, listed=listed_species(data), species_list=species_list, changes=changes, blended=blended, device=device
     )
+    audio = [each.path for each in labelled.soundscapes if each.path]
+    warn_if_trained_on([each.path for each in ensemble.scorer.predictors], audio)
     asked = [(at, row) for at, soundscape in enumerate(labelled.soundscapes) for row in soundscape.rows]
     truth = labelled.truth([row.row_id for _, row in asked], ensemble.species)
     scored = in_order(lambda each: ensemble.predict_file(each, "it is left out"), labelled.soundscapes, usable_cores())
@@ -94,9 +98,31 @@ def evaluate_models(
     label_column: str | None = None,
     species_list: Path | None = None,
     postprocess: Mapping[str, object] | None = None,
+    weights: Sequence[float] | str | None = None,
+    by_rank: bool = False,
+    shift_s: float | None = None,
     device: Device = "auto",
 ) -> dict[str, float]:
-    """Write metrics, a per-species table and plots into the folder `out`. NaN marks an undefined metric."""
+    """Measure a blend of `models` on labelled soundscapes.
+
+    Args:
+        models: Runs, exports or pretrained models.
+        data: A folder of labelled soundscapes, or a competition's.
+        out: The folder for the metrics, a table by species and plots.
+        labels: The table or folder of labels, if `data` does not hold them.
+        label_column: The column of Raven tables that names the species.
+        species_list: A file of the species to keep.
+        postprocess: Values for `threshold`, `neighbour_sum`, `top_n`, `smoothing` or `file_context`, in place of the
+            models' own. None keeps a setting; any other key is refused.
+        weights: A number for each model, or "oof" to fit them on the runs' out-of-fold scores. By default they are
+            equal, or as `tune` stored them.
+        by_rank: Whether to blend each species' ranks among all windows, in place of its probabilities.
+        shift_s: Also score a window every so many seconds, such as 2.5, and average those that overlap a row.
+        device: Where the models run.
+
+    Returns:
+        The metrics by name. NaN marks one that these labels leave undefined.
+    """
     out = Path(out)
     check_writable(out / METRICS)
     scored = predict_labelled(
@@ -106,6 +132,7 @@ def evaluate_models(
         label_column=label_column,
         species_list=species_list,
         changes=postprocess,
+        blended=Blending(weights=weights, by_rank=by_rank, shift_s=shift_s),
         device=device,
     )
     answers = scored.answers(scored.ensemble)
@@ -115,7 +142,8 @@ def evaluate_models(
         log.warning(
             "the post-processing was tuned on these labels, so these metrics flatter it; `tune` cross-validates"
         )
-    log.info(f"{len(scored.truth):,} rows of {len(scored.files):,} files, {len(scored.ensemble.species):,} species")
+    rows = plural(len(scored.truth), "row")
+    log.info(f"{rows} of {plural(len(scored.files), 'file')}, {len(scored.ensemble.species):,} species")
     for name, value in overall.items():
         log.info(f"  {TITLES[name]:<48}{'undefined' if isnan(value) else f'{value:.3f}'}")
 
@@ -125,6 +153,9 @@ def evaluate_models(
         "rows": len(scored.truth),
         "models": [predictor.name for predictor in scored.ensemble.scorer.predictors],
         "postprocess": vars(scored.ensemble.postprocess),
+        "weights": scored.ensemble.weights,
+        "by_rank": by_rank,
+        "shift_s": shift_s or 0,
         "tuned_on_these_labels": tuned_here,
     }
     write_json(out / METRICS, METRICS_FORMAT, document)

@@ -1,10 +1,11 @@
 """Inference: audio in, blended scores out. Audio is streamed, so memory does not grow with a file's length."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
-from math import ceil, inf
+from heapq import merge
+from itertools import groupby, islice
+from math import ceil
+from numbers import Real
 from pathlib import Path
 from threading import Lock
 
@@ -14,20 +15,22 @@ from .common.logging import log
 from .common.recordings import ROW_S, Soundscape
 from .common.settings import build, check_keys
 from .common.species import Species, lacking, match, union
-from .common.window_scores import Scores, blend, no_scores, take_columns
+from .common.window_scores import TOUCHING_S, Scores, blend, no_scores, take_columns
 from .errors import UserError, some
 from .formats.species_list import read_species_list, species_on_list
-from .media.audio import Decoder, UnreadableAudio, regular_starts, stated_seconds, windows
+from .media.audio import Decoder, UnreadableAudio, regular_starts, windows
+from .models import blending
 from .models.predictor import Prediction, Predictor
-from .models.registry import open_model
+from .models.registry import find_model, open_model
 from .models.tuned_settings import find_tuning
-from .postprocess import Answers, answer
+from .postprocess import Answers, answer, join_answers
 from .schema import Device, PostProcess
 
 # --- Windows in, scores out
 
 
 BATCH_SIZE = 16
+MIN_SHIFT_S = 0.5  # which takes ten times as long
 SILENCE = 1e-7  # under one step of 24 bits
 
 
@@ -47,10 +50,38 @@ def predict(predictor: Predictor, waveforms: np.ndarray) -> Prediction:
     return prediction
 
 
-def row_starts(rate_hz: int, window_s: float) -> Iterator[int]:
+def row_starts(rate_hz: int, window_s: float, shift_s: float = 0.0) -> Iterator[int]:
     """Windows shorter than a row cover it from edge to edge, so that no bird leaks into the next row."""
-    offsets_s = np.linspace(0, max(ROW_S - window_s, 0), ceil(ROW_S / window_s))
+    offsets_s = shift_s + np.linspace(0, max(ROW_S - window_s, 0), ceil(ROW_S / window_s))
     return regular_starts(max(ROW_S, window_s), rate_hz, offsets_s.tolist())
+
+
+def mean_over_shifts(
+    scores: Scores, shifts_s: Sequence[float], rate_hz: int, window_s: float, duration_s: float
+) -> Scores:
+    """From the windows at every shift's `row_starts` to a file's rows.
+
+    A row gets the mean of its own score and those of the shifted rows that overlap it, weighted by the overlap.
+    """
+    samples = np.rint(scores.start_s * rate_hz)
+
+    def at_shift(shift_s: float) -> Scores:
+        kept = np.isin(samples, list(islice(row_starts(rate_hz, window_s, shift_s), len(samples))))
+        return Scores(scores.files[kept], scores.start_s[kept], scores.end_s[kept], scores.species, scores.values[kept])
+
+    unshifted = at_shift(0.0)
+    start_s = ROW_S * np.arange(max(1, ceil(min(duration_s, unshifted.end_s[-1]) / ROW_S - 1e-6)))
+    rows = unshifted.on_windows(start_s, start_s + ROW_S)
+    total = rows.values.copy()
+    weights = np.ones((len(start_s), 1), np.float32)
+    for shift_s in shifts_s[1:]:
+        inside_s = shift_s + start_s[:-1]
+        inside_s = inside_s[inside_s + ROW_S < duration_s + TOUCHING_S]  # padding would lower the last row's scores
+        values = at_shift(shift_s).on_windows(inside_s, inside_s + ROW_S).values
+        for first, overlap in enumerate((1 - shift_s / ROW_S, shift_s / ROW_S)):
+            total[first : first + len(values)] += overlap * values
+            weights[first : first + len(values)] += overlap
+    return replace(rows, values=total / weights)
 
 
 @dataclass(frozen=True)
@@ -69,6 +100,7 @@ class Scorer:
     predictors: Sequence[Predictor]
     species: tuple[Species, ...]
     wanted: frozenset[Species]
+    shifts_s: tuple[float, ...] = (0.0,)
     _columns: list[list[int | None]] = field(init=False)
     # Files may be decoded on many threads, while a model spreads one batch over every core by itself.
     _turn: Lock = field(init=False, default_factory=Lock)
@@ -82,6 +114,14 @@ class Scorer:
     def nothing(self) -> FileScores:
         return FileScores([no_scores(self.species)] * len(self.predictors))
 
+    def drop_shifts(self) -> float:
+        """Returns the share of the work that is left."""
+        share = 1 / len(self.shifts_s)
+        if share < 1:
+            log.warning("dropping the shifted windows to meet the deadline")
+        self.shifts_s = (0.0,)
+        return share
+
     def predict_file(self, path: Path) -> FileScores:
         """Raises UnreadableAudio. Models with no networks left to use get no vote."""
         shapes: dict[tuple[int, float], list[int]] = {}
@@ -92,7 +132,7 @@ class Scorer:
         for (rate_hz, window_s), members in shapes.items():  # models of one shape share the decoding
             decoder = Decoder(path, rate_hz)
             found |= self._score(decoder, window_s, members)
-        rows = max(1, ceil(min(decoder.seconds, max(each.end_s[-1] for each in found.values())) / ROW_S - 1e-6))
+        rows = max(len(each.values) for each in found.values())
         start_s = np.arange(rows) * ROW_S
         absent = np.full((rows, len(self.species)), np.nan, np.float32)
         no_vote = Scores(np.full(rows, path.name), start_s, start_s + ROW_S, self.species, absent)
@@ -103,9 +143,11 @@ class Scorer:
         return FileScores(scores, decoder.seconds, decoder.problem)
 
     def _score(self, decoder: Decoder, window_s: float, members: Sequence[int]) -> dict[int, Scores]:
+        rate_hz = decoder.rate_hz
+        every_start = merge(*(row_starts(rate_hz, window_s, shift_s) for shift_s in self.shifts_s))
         starts = []
         values = {at: list[np.ndarray]() for at in members}
-        for start_s, waveforms in batches(decoder, row_starts(decoder.rate_hz, window_s), decoder.rate_hz, window_s):
+        for start_s, waveforms in batches(decoder, (start for start, _ in groupby(every_start)), rate_hz, window_s):
             starts.append(start_s)
             for at in members:
                 with self._turn:
@@ -113,12 +155,51 @@ class Scorer:
                 values[at].append(take_columns(prediction.probabilities, self._columns[at]))
         start_s = np.concatenate(starts)
         files = np.full(len(start_s), decoder.path.name)
-        return {
-            at: Scores(files, start_s, start_s + window_s, self.species, np.concatenate(values[at])) for at in members
-        }
+        found = {}
+        for at in members:
+            scores = Scores(files, start_s, start_s + window_s, self.species, np.concatenate(values[at]))
+            found[at] = mean_over_shifts(scores, self.shifts_s, rate_hz, window_s, decoder.seconds)
+        return found
 
 
 # --- Blending models, for the species that they answer for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blending:
+    """How the scores of several windows and models become one, as a user gave it."""
+
+    weights: blending.Weights = None
+    by_rank: bool = False
+    shift_s: float | None = None
+
+    def shifts_s(self) -> tuple[float, ...]:
+        if not self.shift_s:
+            return (0.0,)
+        if not (isinstance(self.shift_s, Real) and MIN_SHIFT_S <= self.shift_s < ROW_S):
+            raise UserError(
+                f"The shift is in seconds, from {MIN_SHIFT_S:g} to under {ROW_S:g}, such as 2.5, not {self.shift_s!r}."
+            )
+        return tuple(np.arange(0, ROW_S - TOUCHING_S, self.shift_s).tolist())
+
+    def weights_of(self, models: Sequence[Path | str]) -> tuple[float, ...] | None:
+        if self.weights is None:
+            return None
+        if isinstance(self.weights, str) and self.weights.lower() == blending.OUT_OF_FOLD:
+            return blending.out_of_fold_weights([find_model(model).path for model in models], by_rank=self.by_rank)
+        return blending.checked_weights(self.weights, len(models))
+
+
+PLAIN_MEAN = Blending()
+
+
+@dataclass(frozen=True)
+class Blended:
+    """`scores` are of the file's consecutive 5 s windows. A file that was not scored has none."""
+
+    soundscape: Soundscape
+    scores: Scores
+    duration_s: float
 
 
 @dataclass(frozen=True)
@@ -130,6 +211,7 @@ class Ensemble:
     postprocess: PostProcess
     thresholds: np.ndarray
     tuned_on: str = ""
+    by_rank: bool = False
 
     @property
     def species(self) -> tuple[Species, ...]:
@@ -149,10 +231,29 @@ class Ensemble:
             log.warning(f"{soundscape.path}: {file_scores.problem}")
         return file_scores
 
-    def answer(self, soundscape: Soundscape, file_scores: FileScores | None) -> Answers:
-        file_scores = file_scores or self.scorer.nothing()
-        scores = blend(file_scores.scores, self.species, self.weights)
-        return answer(soundscape.rows, scores, file_scores.duration_s, self.postprocess, self.thresholds)
+    def blended(self, files: Iterable[tuple[Soundscape, FileScores | None]]) -> Iterator[Blended]:
+        """The mean takes one file at a time. Ranks are taken over all files, so those wait for the last."""
+        scored = ((soundscape, file_scores or self.scorer.nothing()) for soundscape, file_scores in files)
+        if self.by_rank:
+            return self._rank_averaged(list(scored))
+        return (
+            Blended(soundscape, blend(each.scores, self.species, self.weights), each.duration_s)
+            for soundscape, each in scored
+        )
+
+    def answers(self, files: Iterable[Blended]) -> Answers:
+        settings = (self.postprocess, self.thresholds)
+        return join_answers([answer(each.soundscape.rows, each.scores, each.duration_s, *settings) for each in files])
+
+    def _rank_averaged(self, files: Sequence[tuple[Soundscape, FileScores]]) -> Iterator[Blended]:
+        by_model = zip(*(each.scores for _, each in files), strict=True)
+        scores = [np.concatenate([part.values for part in parts]) for parts in by_model]
+        values = np.empty_like(scores[0])
+        for column in range(len(self.species)):
+            values[:, column] = blending.rank_average(np.stack([each[:, column] for each in scores]), self.weights)
+        ends = np.cumsum([len(each.scores[0].values) for _, each in files])
+        for (soundscape, each), part in zip(files, np.split(values, ends[:-1]), strict=True):
+            yield Blended(soundscape, replace(each.scores[0], values=part), each.duration_s)
 
 
 def open_ensemble(
@@ -162,6 +263,7 @@ def open_ensemble(
     species_list: Path | None = None,
     fixed_columns: bool = False,
     changes: Mapping[str, object] | None = None,
+    blended: Blending = PLAIN_MEAN,
     device: Device = "auto",
 ) -> Ensemble:
     """Open `models` to answer for the species `listed` by the data, or else for all that they know.
@@ -172,13 +274,15 @@ def open_ensemble(
     if not models:
         raise UserError("Name at least one model.")
     check_keys(PostProcess, changes or {}, "postprocess")
+    shifts_s = blended.shifts_s()
+    weights = blended.weights_of(models)
     asked = read_species_list(species_list) if species_list else None
     predictors = [open_model(model, device) for model in models]
     fingerprints = [predictor.fingerprint for predictor in predictors]
     if twice := [each.path for at, each in enumerate(predictors) if each.fingerprint in fingerprints[:at]]:
         raise UserError(f"{twice[0]} has the same weights as an earlier --model. Name each once; `tune` weighs them.")
     species = _choose_species(predictors, listed, asked)
-    scorer = Scorer(predictors, tuple(listed) if fixed_columns else species, frozenset(species))
+    scorer = Scorer(predictors, tuple(listed) if fixed_columns else species, frozenset(species), shifts_s)
 
     tuning = find_tuning([predictor.path for predictor in predictors], fingerprints)
     given = {name: value for name, value in (changes or {}).items() if value is not None}
@@ -192,6 +296,11 @@ def open_ensemble(
             thresholds=np.array([own.get(each.code, settings.threshold) for each in scorer.species]),
             tuned_on=str(tuning.report["labels"]),
         )
+    ensemble = replace(ensemble, weights=weights or ensemble.weights, by_rank=blended.by_rank)
+    if len(models) > 1:
+        shares = zip(predictors, np.divide(ensemble.weights, sum(ensemble.weights)), strict=True)
+        named = ", ".join(f"{predictor.name} {share:.2f}" for predictor, share in shares)
+        log.info(f"Blending {'ranks' if blended.by_rank else 'probabilities'} with the weights {named}")
     origin = "tuned" if tuning else f"from {predictors[0].name}"
     log.info(f"Post-processing ({origin}): " + ", ".join(f"{name} {value}" for name, value in asdict(settings).items()))
     return ensemble
@@ -218,62 +327,3 @@ def _choose_species(
     if len(species) < len(known):
         log.info(f"Answering for {len(species):,} of the {len(known):,} species that the models know")
     return species
-
-
-# --- Fewer networks when time is short, since a kernel that runs over scores nothing
-
-
-USABLE_SHARE = 0.9  # of the time left; the rest is for slower files and for writing
-WARM_UP_FILES = 1  # the first pays for starting the device, and says nothing about the pace
-
-
-class Deadline:
-    """Counts from when it is made. With no limit it never interferes."""
-
-    def __init__(self, limit_s: float | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self.clock = clock
-        self.ends = inf if limit_s is None else clock() + limit_s
-
-    def pace(
-        self, soundscapes: Sequence[Soundscape], predictors: Sequence[Predictor]
-    ) -> Iterator[tuple[Soundscape, bool]]:
-        """Yield each file and whether there is time for it, dropping networks between files as needed."""
-        if self.ends == inf:
-            yield from ((soundscape, True) for soundscape in soundscapes)
-            return
-        lengths_s = [stated_seconds(each.path) if each.path else 0.0 for each in soundscapes]
-        audio_left_s = sum(lengths_s)
-        scored_s = 0.0
-        spent_s = 0.0
-        for at, (soundscape, length_s) in enumerate(zip(soundscapes, lengths_s, strict=True)):
-            began = self.clock()
-            cost = spent_s / scored_s if scored_s else 0.0
-            usable_s = USABLE_SHARE * max(self.ends - began, 0)
-            if cost * audio_left_s > usable_s and (kept := _drop(predictors, usable_s / (cost * audio_left_s))) < 1:
-                cost = cost * kept
-                scored_s = 0.0
-                spent_s = 0.0
-            if cost * length_s >= usable_s:
-                log.warning(f"out of time: the rows of the last {len(soundscapes) - at:,} files are left without birds")
-                yield from ((rest, False) for rest in soundscapes[at:])
-                return
-            yield soundscape, True
-            audio_left_s -= length_s
-            if at >= WARM_UP_FILES:
-                scored_s = scored_s + length_s
-                spent_s = spent_s + self.clock() - began
-
-
-def _drop(predictors: Sequence[Predictor], share: float) -> float:
-    """Keep `share` of the networks and at least one. Returns the share that was kept.
-
-    Folds go first, as models differ more from each other than their folds do; then the models named last.
-    """
-    before = sum(predictor.networks for predictor in predictors)
-    after = max(int(before * share), 1)
-    for _ in range(before - after):
-        max(reversed(predictors), key=lambda predictor: predictor.networks).networks -= 1
-    if after < before:
-        left = ", ".join(f"{predictor.name} {predictor.networks}" for predictor in predictors)
-        log.warning(f"dropping {before - after} of {before} networks to meet the deadline. Left: {left}")
-    return after / before

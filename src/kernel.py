@@ -1,41 +1,31 @@
-"""The Kaggle notebook's work, and the `bundle` job that packs what it needs."""
+"""The Kaggle notebooks' work: find the inputs, score the test audio, and rehearse while that is hidden."""
 
-import re
-import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from .bundle import BUNDLE_FORMAT, BUNDLE_MANIFEST, MODELS
 from .common.logging import log
 from .common.recordings import Soundscape
 from .common.settings import check_keys
-from .common.storage import Format, check_folder_free, read_json, replacing_folder, write_json, write_text
-from .errors import UserError, did_you_mean, plural, some
+from .common.storage import read_json
+from .errors import UserError, did_you_mean, some
 from .formats import birdclef, cornell
-from .infer import Ensemble
+from .formats.competition import read_competition
+from .formats.training_data import listed_species
+from .infer import Blending, Ensemble, open_ensemble
 from .media.audio import find_audio
-from .models.registry import find_model
-from .project import USER_FILES, shipped
+from .models.deadline import Deadline
 from .schema import PostProcess
-from .submit import Submission, write_submission
+from .steps import Steps
+from .submit import Submission, predict_test_audio, write_submission
 
-# --- The kernel: find the inputs, submit, and rehearse while the test audio is hidden
-
-
-BUNDLE_MANIFEST = "fieldmark_bundle.json"
-MODELS = "models"
 DEEPEST_MOUNT = 4  # input/<name>, or input/datasets/<owner>/<name>, and a folder that was uploaded whole
 REHEARSAL_FOLDERS = ("example_test_audio", "*soundscapes", "train_audio", "audio")  # the likest first
 # A rehearsal ends at whichever is reached first.
 REHEARSAL_S = 60
 REHEARSAL_AUDIO_S = 1800
-BUNDLE_FORMAT = Format("bundle")
 
 
 def run_kernel(
@@ -44,6 +34,9 @@ def run_kernel(
     *,
     models: Sequence[str] | None = None,
     postprocess: Mapping[str, object] | None = None,
+    weights: Sequence[float] | str | None = None,
+    by_rank: bool = False,
+    shift_s: float | None = None,
     deadline_s: float | None = None,
     test_hours: float = 25,
 ) -> Submission:
@@ -55,26 +48,111 @@ def run_kernel(
         models: Names of models in the bundle. By default, all of them.
         postprocess: Values for `threshold`, `neighbour_sum`, `top_n`, `smoothing` or `file_context`, in place of the
             models' own. None keeps a setting; any other key is refused.
-        deadline_s: The time allowed. Networks are dropped as needed to keep it.
+        weights: A number for each model, or "oof" to fit them on the runs' out-of-fold scores. By default they are
+            equal, or as `tune` stored them.
+        by_rank: Whether to blend each species' ranks among all windows, in place of its probabilities.
+        shift_s: Also score a window every so many seconds, such as 2.5, and average those that overlap a row.
+        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to keep it.
         test_hours: The hidden test set's length, for projecting the running time while it is hidden.
 
     Returns:
         The submission, which can plot itself.
     """
     check_keys(PostProcess, postprocess or {}, "postprocess")
-    root = Path(input_folder)
+    folders = _bundled_models(Path(input_folder), models)
+    data = find_competition(input_folder)
+    submission = write_submission(
+        folders,
+        data,
+        out,
+        postprocess=postprocess,
+        weights=weights,
+        by_rank=by_rank,
+        shift_s=shift_s,
+        deadline_s=deadline_s,
+    )
+    if not submission.competition.has_audio:
+        _rehearse(submission.ensemble, data, test_hours, deadline_s)
+    return submission
+
+
+def score_test_set(
+    input_folder: Path | str,
+    *,
+    models: Sequence[str] | None = None,
+    weights: Sequence[float] | str | None = None,
+    by_rank: bool = False,
+    shift_s: float | None = None,
+    deadline_s: float | None = None,
+    test_hours: float = 25,
+) -> Steps:
+    """The first half of `run_kernel`: score the test audio, and leave the post-processing to the caller.
+
+    Args:
+        input_folder: Where Kaggle mounts the notebook's inputs.
+        models: Names of models in the bundle. By default, all of them.
+        weights: A number for each model, or "oof" to fit them on the runs' out-of-fold scores. By default they are
+            equal, or as `tune` stored them.
+        by_rank: Whether to blend each species' ranks among all windows, in place of its probabilities.
+        shift_s: Also score a window every so many seconds, such as 2.5, and average those that overlap a row.
+        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to keep it.
+        test_hours: The hidden test set's length, for projecting the running time while it is hidden.
+
+    Returns:
+        The `scores`, and the steps to a submission: `smooth`, `threshold`, `add_neighbours`, `top_n`, `write`.
+    """
+    deadline = Deadline(deadline_s)
+    folders = _bundled_models(Path(input_folder), models)
+    data = find_competition(input_folder)
+    competition = read_competition(data)
+    ensemble = open_ensemble(
+        folders,
+        listed=listed_species(data),
+        fixed_columns=competition.classes is not None,
+        blended=Blending(weights=weights, by_rank=by_rank, shift_s=shift_s),
+    )
+    steps = Steps(competition, ensemble, predict_test_audio(competition, ensemble, deadline))
+    if not competition.has_audio:
+        _rehearse(ensemble, data, test_hours, deadline_s)
+    return steps
+
+
+def find_competition(input_folder: Path | str) -> Path:
+    """Find the competition among a notebook's inputs.
+
+    Args:
+        input_folder: Where Kaggle mounts them.
+
+    Returns:
+        The folder with Cornell's `test.csv` or BirdCLEF's `sample_submission.csv`.
+    """
+    data = _attached(Path(input_folder), "competition", _is_competition)
+    log.info(f"Competition: {data}")
+    return data
+
+
+def check_settings(variables: Mapping[str, object], settings: str) -> None:
+    """Warn of a notebook's variables that look like settings and are none, as a misspelt one would do nothing.
+
+    Args:
+        variables: The notebook's `globals()`.
+        settings: The names that its cells read, with spaces between them.
+    """
+    known = settings.split()
+    for name, value in variables.items():
+        is_plain = isinstance(value, str | float | int | list | tuple | None)
+        if is_plain and name not in known and (name.isupper() or name.upper() in known):
+            log.warning(f"{name} is not one of this notebook's settings.{did_you_mean(name.upper(), known)}")
+
+
+def _bundled_models(root: Path, models: Sequence[str] | None) -> list[Path]:
     bundle = _attached(root, "bundle that `fieldmark bundle` wrote", lambda at: (at / BUNDLE_MANIFEST).is_file())
-    data = _attached(root, "competition", _is_competition)
     held = read_json(bundle / BUNDLE_MANIFEST, BUNDLE_FORMAT)["models"]
     names = [models] if isinstance(models, str) else models or held
     if unknown := [name for name in names if name not in held]:
         raise UserError(f"The bundle has no model '{unknown[0]}'.{did_you_mean(unknown[0], held)} It has {some(held)}.")
-    log.info(f"Competition: {data}. Models: {', '.join(names)}.")
-    folders = [bundle / MODELS / name for name in names]
-    submission = write_submission(folders, data, out, postprocess=postprocess, deadline_s=deadline_s)
-    if not submission.competition.has_audio:
-        _rehearse(submission.ensemble, data, test_hours, deadline_s)
-    return submission
+    log.info(f"Models: {', '.join(names)}")
+    return [bundle / MODELS / name for name in names]
 
 
 def _is_competition(folder: Path) -> bool:
@@ -119,98 +197,5 @@ def _rehearse(ensemble: Ensemble, data: Path, test_hours: float, deadline_s: flo
         f"{test_hours:g} h of test audio would take about {projected_s / 60:,.1f} min"
     )
     if deadline_s is not None and projected_s > deadline_s:
-        log.warning(f"that is past the deadline of {deadline_s / 60:,.0f} min, so the scoring run will drop networks")
-
-
-# --- The bundle: a Kaggle data set from which the kernel runs with no network
-
-
-NOTEBOOK = "kaggle_kernel.ipynb"
-WHEELS = "wheels"
-KAGGLE_PYTHON = "3.12"
-KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
-KAGGLE_LACKS = ("av>=18", "resnest==0.0.5", "beautifulsoup4", "soupsieve")  # or may lack
-# What the first release put into a bundle.
-UNLISTED_WHEELS = r"(fieldmark|av|resnest|beautifulsoup4|soupsieve|ai_edge_litert|flatbuffers|onnxruntime)-\d[^/]*\.whl"
-UNLISTED_MODEL_FILES = (
-    r"((run|export|tuned)\.json|weights/(all|fold\d+)\.safetensors|network\d+\.onnx|mel_filters\.npz"
-    r"|audio-model\.tflite|labels/en_us\.txt)"
-)
-
-
-def write_bundle(
-    models: Sequence[Path | str], out: Path | str, *, wheels: bool = True, overwrite: bool = False
-) -> Path:
-    """Copy the package, `models` and the kernel notebook into `out`, with the `wheels` that Kaggle lacks."""
-    out = Path(out)
-    sources = [Path(model).expanduser() for model in models]
-    check_folder_free(out, BUNDLE_MANIFEST, overwrite=overwrite)
-    contents = [find_model(source).bundled() for source in sources]
-    for warning in dict.fromkeys(model.warning for model in contents if model.warning):
-        log.warning(warning)
-    if inside := [source for source in sources if source.resolve().is_relative_to(out.resolve())]:
-        raise UserError(f"Writing {out} would replace the model {inside[0]}. Choose another --out.")
-    with replacing_folder(out, _unlisted_files(out), manifest=BUNDLE_MANIFEST) as draft:
-        (draft / WHEELS).mkdir()
-        _pack_package(draft / WHEELS)
-        if wheels:
-            needed = dict.fromkeys(name for model in contents for name in model.requirements)
-            _download([*KAGGLE_LACKS, *needed], draft / WHEELS)
-        else:
-            log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(KAGGLE_LACKS)}")
-        names: list[str] = []
-        for model in contents:
-            names.append(model.name if model.name not in names else f"{model.name}_{len(names) + 1}")
-            for relative, file in model.files.items():
-                (copy := draft / MODELS / names[-1] / relative).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
-        shutil.copyfile(shipped(f"notebooks/{NOTEBOOK}"), draft / NOTEBOOK)
-        write_json(draft / BUNDLE_MANIFEST, BUNDLE_FORMAT, {"models": names})
-    size_mb = sum(file.stat().st_size for file in out.rglob("*") if file.is_file()) / 1e6
-    log.info(f"Wrote {out} ({size_mb:,.0f} MB) with {plural(len(names), 'model')}: {', '.join(names)}")
-    log.info(
-        f"Upload it as a Kaggle data set, import {NOTEBOOK} as a notebook, and attach both it and the competition."
-    )
-    return out
-
-
-def _unlisted_files(out: Path) -> Iterator[str | re.Pattern[str]]:
-    """Ours in a bundle that has no list of its files. The notebook is not among them, as it may have been edited."""
-    yield BUNDLE_MANIFEST
-    yield re.compile(f"{WHEELS}/{UNLISTED_WHEELS}")
-    with suppress(FileNotFoundError, UserError):
-        for name in read_json(out / BUNDLE_MANIFEST, BUNDLE_FORMAT).get("models", ()):
-            yield re.compile(f"{MODELS}/{re.escape(name)}/{UNLISTED_MODEL_FILES}")
-
-
-def _pack_package(folder: Path) -> None:
-    """From the modules that are running, which an installed package has too, unlike a pyproject.toml."""
-    release = version("fieldmark")
-    with TemporaryDirectory() as scratch:
-        package = Path(scratch, "fieldmark")
-        info = Path(scratch, f"fieldmark-{release}.dist-info")
-        shutil.copytree(Path(__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__", "defaults", ".*"))
-        (package / "defaults").mkdir()
-        for name in USER_FILES:
-            shutil.copyfile(shipped(name), package / "defaults" / name)
-        write_text(info / "METADATA", f"Metadata-Version: 2.1\nName: fieldmark\nVersion: {release}\n")
-        write_text(info / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        _run_module("The package could not be packed", "wheel", "pack", scratch, "--dest-dir", str(folder))
-
-
-def _download(requirements: Sequence[str], folder: Path) -> None:
-    log.info(f"Downloading wheels for Kaggle's Python {KAGGLE_PYTHON}: {', '.join(requirements)}")
-    _run_module(
-        "The wheels could not be downloaded (--skip-wheels does without)",
-        *("pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--implementation=cp"),
-        f"--python-version={KAGGLE_PYTHON}",
-        *(f"--platform={platform}" for platform in KAGGLE_PLATFORMS),
-        f"--dest={folder}",
-        *requirements,
-    )
-
-
-def _run_module(failure: str, *arguments: str) -> None:
-    result = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise UserError(f"{failure}: {(result.stderr.strip().splitlines() or ['no reason given'])[-1]}")
+        dropped = "shifted windows, then networks" if len(ensemble.scorer.shifts_s) > 1 else "networks"
+        log.warning(f"that is past the deadline of {deadline_s / 60:,.0f} min, so the scoring run will drop {dropped}")

@@ -23,7 +23,7 @@ def in_context(values: np.ndarray, settings: PostProcess) -> np.ndarray:
     species' best window in the file, in a geometric mean, so that it cannot lift a window with nothing in it.
     """
     if settings.smoothing and len(values) > 1:
-        neighbours = _neighbour_sum(values) / _neighbour_sum(np.ones_like(values[:, :1]))
+        neighbours = sum_of_neighbours(values) / sum_of_neighbours(np.ones_like(values[:, :1]))
         values = (1 - settings.smoothing) * values + settings.smoothing * neighbours
     if settings.file_context and len(values):
         values = values ** (1 - settings.file_context) * values.max(axis=0) ** settings.file_context
@@ -33,7 +33,7 @@ def in_context(values: np.ndarray, settings: PostProcess) -> np.ndarray:
 def window_votes(values: np.ndarray, thresholds: np.ndarray | float, *, neighbour_sum: bool) -> np.ndarray:
     """Scores under the threshold become 0, then the neighbours' are added. Whatever is above 0 is a candidate."""
     kept = np.where(values >= np.float32(thresholds), values, 0)
-    return kept + _neighbour_sum(kept) if neighbour_sum else kept
+    return kept + sum_of_neighbours(kept) if neighbour_sum else kept
 
 
 def whole_file_top_n(duration_s: float) -> int:
@@ -50,7 +50,7 @@ def keep_best(votes: np.ndarray, top_n: np.ndarray | int) -> np.ndarray:
     return chosen
 
 
-def _neighbour_sum(values: np.ndarray) -> np.ndarray:
+def sum_of_neighbours(values: np.ndarray) -> np.ndarray:
     padded = np.pad(values, ((1, 1), (0, 0)))
     return padded[:-2] + padded[2:]
 
@@ -73,15 +73,23 @@ def answer(
     """`scores` holds one file's consecutive 5 s windows. A row past the file's end gets zeros."""
     probabilities = in_context(scores.values, settings)
     votes = window_votes(probabilities, thresholds, neighbour_sum=settings.neighbour_sum)
+    row_probabilities = on_rows(rows, probabilities, scores.start_s, scores.end_s)
+    row_votes = on_rows(rows, votes, scores.start_s, scores.end_s)
     whole = np.array([row.end_s is None for row in rows], bool)
-    end_s = np.array([np.inf if row.end_s is None else row.end_s for row in rows])
-    start_s = np.where(whole, 0, end_s - ROW_S)
-    row_probabilities, row_votes = (
-        maximum_over_overlaps(values, scores.start_s, scores.end_s, start_s, end_s) for values in (probabilities, votes)
-    )
     row_votes[whole] = window_votes(row_probabilities[whole], thresholds, neighbour_sum=False)
-    top_n = np.where(whole, whole_file_top_n(duration_s), settings.top_n)
-    return Answers([row.row_id for row in rows], row_probabilities, keep_best(row_votes, top_n))
+    chosen = keep_best(row_votes, top_n_of_rows(rows, duration_s, settings))
+    return Answers([row.row_id for row in rows], row_probabilities, chosen)
+
+
+def on_rows(rows: Sequence[Row], values: np.ndarray, start_s: np.ndarray, end_s: np.ndarray) -> np.ndarray:
+    """For each row, the maximum over the windows that it asks about."""
+    row_start_s = np.array([0 if row.end_s is None else row.end_s - ROW_S for row in rows])
+    row_end_s = np.array([np.inf if row.end_s is None else row.end_s for row in rows])
+    return maximum_over_overlaps(values, start_s, end_s, row_start_s, row_end_s)
+
+
+def top_n_of_rows(rows: Sequence[Row], duration_s: float, settings: PostProcess) -> np.ndarray:
+    return np.array([whole_file_top_n(duration_s) if row.end_s is None else settings.top_n for row in rows], int)
 
 
 def join_answers(parts: Sequence[Answers]) -> Answers:

@@ -13,7 +13,15 @@ from .formats.tables import has_columns
 
 
 def score_submission(submission: Path | str, solution: Path | str) -> dict[str, float]:
-    """The competition's metric first. A table of probabilities gets the other two ranking metrics as well."""
+    """Score a submission by the metric of the competition that it is for.
+
+    Args:
+        submission: A table of `row_id` and `birds`, or of `row_id` and a probability for each class.
+        solution: The true species of each row, in either layout or as BirdCLEF's soundscape labels.
+
+    Returns:
+        The metrics by name, the competition's first. A table of probabilities gets all three ranking metrics.
+    """
     submission = Path(submission)
     truth = read_solution(Path(solution))
     if has_columns(submission, "row_id", "birds") or not has_columns(submission, "row_id"):

@@ -28,6 +28,14 @@ TopN = Annotated[int | None, Option(help="The most species in a 5 s row.")]
 NeighbourSum = Annotated[bool | None, Option(help="Also name what the windows on either side hold.")]
 Smoothing = Annotated[float | None, Option(help="The weight of neighbouring windows, 0 to 1.")]
 FileContext = Annotated[float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")]
+Weights = Annotated[
+    str | None,
+    Option(metavar="W,W...|oof", help="A blend weight for each --model, or oof to fit them on out-of-fold scores."),
+]
+ByRank = Annotated[bool, Option("--by-rank", help="Blend the models' ranks in place of their probabilities.")]
+Shift = Annotated[
+    float | None, Option(metavar="SECONDS", help="Also score windows shifted by this much, such as 2.5, and average.")
+]
 Fusion = Annotated[
     Literal["calibrated", "score"] | None, Option(help="How the image and audio models join. Default: the run's.")
 ]

@@ -22,6 +22,9 @@ def submit(
     neighbour_sum: shared.NeighbourSum = None,
     smoothing: shared.Smoothing = None,
     file_context: shared.FileContext = None,
+    weights: shared.Weights = None,
+    by_rank: shared.ByRank = False,
+    shift: shared.Shift = None,
     deadline_min: Annotated[float | None, Option(min=0, help="Drop networks as needed to end by then.")] = None,
     device: shared.OnDevice = "auto",
 ) -> None:
@@ -37,6 +40,9 @@ def submit(
         scores=scores,
         species_list=species,
         postprocess=_postprocess(threshold, top_n, neighbour_sum, smoothing, file_context),
+        weights=weights,
+        by_rank=by_rank,
+        shift_s=shift,
         deadline_s=None if deadline_min is None else 60 * deadline_min,
         device=device,
     )
@@ -64,6 +70,9 @@ def evaluate(
     neighbour_sum: shared.NeighbourSum = None,
     smoothing: shared.Smoothing = None,
     file_context: shared.FileContext = None,
+    weights: shared.Weights = None,
+    by_rank: shared.ByRank = False,
+    shift: shared.Shift = None,
     fusion: shared.Fusion = None,
     synthetic: Annotated[bool, Option("--synthetic", help="For a detector: also blur and cover the birds.")] = False,
     size: shared.Size = None,
@@ -90,6 +99,9 @@ def evaluate(
             label_column=label_column,
             species_list=species,
             postprocess=changes,
+            weights=weights,
+            by_rank=by_rank,
+            shift_s=shift,
             device=device,
         )
 
@@ -104,8 +116,10 @@ def evaluate(
         evaluate_detector(shared.only(models), paths.data, out, synthetic=synthetic, size_px=size, device=device)
 
     # Each task's job, and the flags that only it takes.
+    blend_flags = {"weights": weights, "by_rank": by_rank or None, "shift": shift}
+    audio_flags = {"labels": labels, "label_column": label_column, "species": species, **changes, **blend_flags}
     jobs: dict[str, tuple[Callable[[], None], dict[str, object]]] = {
-        "audio": (on_soundscapes, {"labels": labels, "label_column": label_column, "species": species, **changes}),
+        "audio": (on_soundscapes, audio_flags),
         "audiovisual": (on_photos_and_videos, {"fusion": fusion}),
         "detector": (on_boxes, {"synthetic": synthetic or None, "size": size}),
     }
@@ -153,7 +167,7 @@ def bundle(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Write the data set that the Kaggle notebook needs."""
-    from ..kernel import write_bundle
+    from ..bundle import write_bundle
 
     write_bundle(models, out, wheels=not skip_wheels, overwrite=overwrite)
 

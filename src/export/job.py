@@ -18,7 +18,18 @@ UNLISTED_FILES = (export_folder.MANIFEST, export_folder.FILTERS, re.compile(r"ne
 def export_model(
     model: Path | str, out: Path | str, *, data: Path | None = None, int8: bool = True, overwrite: bool = False
 ) -> dict[str, float]:
-    """Write the run `model` as ONNX into the folder `out`. Returns its differences from the run."""
+    """Write a run as ONNX, which is fast on a CPU and needs no torch.
+
+    Args:
+        model: An audio or detector run.
+        out: The export's folder.
+        data: A data folder to calibrate and check on. By default, the one that the run trained on.
+        int8: Whether to quantise the network.
+        overwrite: Whether a finished export in `out` may be replaced.
+
+    Returns:
+        How the export's scores differ from the run's.
+    """
     model = Path(model).expanduser()
     out = Path(out)
     run: Run = open_run_of(Config, model)

@@ -7,7 +7,8 @@ from helpers import tone, write_sound
 from fieldmark.common.recordings import Soundscape
 from fieldmark.common.species import Species, match
 from fieldmark.common.window_scores import Scores, blend
-from fieldmark.infer import Deadline, Scorer
+from fieldmark.infer import Scorer
+from fieldmark.models.deadline import Deadline
 from fieldmark.models.predictor import Prediction
 
 A, B, C = map(Species, "abc")

@@ -1,0 +1,136 @@
+"""The `bundle` job: a Kaggle data set from which the kernel runs with no network."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from .common.logging import log
+from .common.storage import Format, check_folder_free, read_json, replacing_folder, write_json, write_text
+from .errors import UserError, plural
+from .models.registry import find_model
+from .models.run_folder import OUT_OF_FOLD
+from .project import USER_FILES, shipped
+
+BUNDLE_MANIFEST = "fieldmark_bundle.json"
+BUNDLE_FORMAT = Format("bundle")
+MODELS = "models"
+NOTEBOOK = "kaggle_kernel.ipynb"
+WHEELS = "wheels"
+KAGGLE_PYTHONS = ("3.12", "3.13")
+KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
+KAGGLE_LACKS = ("av>=18", "resnest==0.0.5")  # for any model; a model names what else it needs
+# What the first release put into a bundle.
+UNLISTED_WHEELS = r"(fieldmark|av|resnest|beautifulsoup4|soupsieve|ai_edge_litert|flatbuffers|onnxruntime)-\d[^/]*\.whl"
+UNLISTED_MODEL_FILES = (
+    r"((run|export|tuned)\.json|weights/(all|fold\d+)\.safetensors|network\d+\.onnx|mel_filters\.npz"
+    r"|audio-model\.tflite|labels/en_us\.txt)"
+)
+
+
+def write_bundle(
+    models: Sequence[Path | str], out: Path | str, *, wheels: bool = True, overwrite: bool = False
+) -> Path:
+    """Pack this package, `models` and the inference notebook as a data set for Kaggle.
+
+    Args:
+        models: Runs, exports or pretrained models.
+        out: The bundle's folder.
+        wheels: Whether to download the wheels that Kaggle lacks, for each Python that it may have.
+        overwrite: Whether a finished bundle in `out` may be replaced.
+
+    Returns:
+        The bundle's folder.
+    """
+    out = Path(out)
+    sources = [Path(model).expanduser() for model in models]
+    check_folder_free(out, BUNDLE_MANIFEST, overwrite=overwrite)
+    contents = [find_model(source).bundled() for source in sources]
+    for warning in dict.fromkeys(model.warning for model in contents if model.warning):
+        log.warning(warning)
+    if inside := [source for source in sources if source.resolve().is_relative_to(out.resolve())]:
+        raise UserError(f"Writing {out} would replace the model {inside[0]}. Choose another --out.")
+    with replacing_folder(out, _unlisted_files(out), manifest=BUNDLE_MANIFEST) as draft:
+        (draft / WHEELS).mkdir()
+        _pack_package(draft / WHEELS)
+        if wheels:
+            needed = dict.fromkeys(name for model in contents for name in model.requirements)
+            _download([*KAGGLE_LACKS, *needed], draft / WHEELS)
+        else:
+            log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(KAGGLE_LACKS)}")
+        names: list[str] = []
+        for source, model in zip(sources, contents, strict=True):
+            names.append(model.name if model.name not in names else f"{model.name}_{len(names) + 1}")
+            files = dict(model.files)
+            if len(sources) > 1 and (source / OUT_OF_FOLD).is_file():  # the notebook may fit blend weights on them
+                files[Path(OUT_OF_FOLD)] = source / OUT_OF_FOLD
+            for relative, file in files.items():
+                (copy := draft / MODELS / names[-1] / relative).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+        shutil.copyfile(shipped(f"notebooks/{NOTEBOOK}"), draft / NOTEBOOK)
+        write_json(draft / BUNDLE_MANIFEST, BUNDLE_FORMAT, {"models": names})
+    size_mb = sum(file.stat().st_size for file in out.rglob("*") if file.is_file()) / 1e6
+    log.info(f"Wrote {out} ({size_mb:,.0f} MB) with {plural(len(names), 'model')}: {', '.join(names)}")
+    log.info(
+        f"Upload it as a Kaggle data set, import {NOTEBOOK} as a notebook, and attach both it and the competition."
+    )
+    return out
+
+
+def _unlisted_files(out: Path) -> Iterator[str | re.Pattern[str]]:
+    """Ours in a bundle that has no list of its files. The notebook is not among them, as it may have been edited."""
+    yield BUNDLE_MANIFEST
+    yield re.compile(f"{WHEELS}/{UNLISTED_WHEELS}")
+    with suppress(FileNotFoundError, UserError):
+        for name in read_json(out / BUNDLE_MANIFEST, BUNDLE_FORMAT).get("models", ()):
+            yield re.compile(f"{MODELS}/{re.escape(name)}/{UNLISTED_MODEL_FILES}")
+
+
+def _pack_package(folder: Path) -> None:
+    """From the modules that are running, which an installed package has too, unlike a pyproject.toml."""
+    release = version("fieldmark")
+    with TemporaryDirectory() as scratch:
+        package = Path(scratch, "fieldmark")
+        info = Path(scratch, f"fieldmark-{release}.dist-info")
+        shutil.copytree(Path(__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__", "defaults", ".*"))
+        (package / "defaults" / "notebooks").mkdir(parents=True)
+        for name in (*USER_FILES, *(f"notebooks/{file.name}" for file in shipped("notebooks").glob("*.ipynb"))):
+            shutil.copyfile(shipped(name), package / "defaults" / name)
+        write_text(info / "METADATA", f"Metadata-Version: 2.1\nName: fieldmark\nVersion: {release}\n")
+        write_text(info / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        write_text(info / "entry_points.txt", "[console_scripts]\nfieldmark = fieldmark.cli:main\n")
+        _run_module("The package could not be packed", "wheel", "pack", scratch, "--dest-dir", str(folder))
+
+
+def _download(requirements: Sequence[str], folder: Path) -> None:
+    """Later Pythons get a subfolder for what differs, as earlier notebooks install every wheel in `folder` itself."""
+    log.info(f"Downloading wheels for Python {' and '.join(KAGGLE_PYTHONS)} on Kaggle: {', '.join(requirements)}")
+    first, *later = KAGGLE_PYTHONS
+    _download_for(first, requirements, folder)
+    for python in later:
+        _download_for(python, requirements, folder / f"python{python}")
+        for wheel in (folder / f"python{python}").glob("*.whl"):
+            if (folder / wheel.name).exists():
+                wheel.unlink()
+
+
+def _download_for(python: str, requirements: Sequence[str], folder: Path) -> None:
+    _run_module(
+        f"The wheels for Python {python} could not be downloaded (--skip-wheels does without)",
+        *("pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--implementation=cp"),
+        f"--python-version={python}",
+        *(f"--platform={platform}" for platform in KAGGLE_PLATFORMS),
+        f"--dest={folder}",
+        *requirements,
+    )
+
+
+def _run_module(failure: str, *arguments: str) -> None:
+    result = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise UserError(f"{failure}: {(result.stderr.strip().splitlines() or ['no reason given'])[-1]}")

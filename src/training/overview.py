@@ -1,0 +1,62 @@
+"""A look at the training recordings: how many each species has, and the spectrograms of a few."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ..common.plots import Plot, as_text
+from ..errors import plural
+from ..formats.training_data import read_collection
+from ..media.audio import Decoder, UnreadableAudio, windows
+from ..media.sonogram import RANGE_DB, sonogram
+from ..schema import Paths
+
+EXAMPLES = 4
+EXAMPLE_S = 5
+RATE_HZ = 24_000
+MAX_SPECIES_NAMED = 40
+
+
+def show_recordings(paths: Paths) -> Plot:
+    """Draw the number of recordings of each species, and spectrograms from the commonest species to the rarest.
+
+    Args:
+        paths: Where the data is, as `load_paths` returns it.
+
+    Returns:
+        A figure, which a notebook shows and `save(path)` writes.
+    """
+    collection = read_collection(paths, extra="auto", needs_noise=False)
+    found = [(each.code, each.path) for each in collection.recordings if each.path]
+    counts = Counter(code for code, _ in found)
+    codes = sorted((each.code for each in collection.species), key=lambda code: -counts[code])
+    plot = Plot(12, 5.5)
+    grid = plot.add_gridspec(2, EXAMPLES)
+    axes = plot.add_subplot(grid[0, :])
+    axes.bar(range(len(codes)), [counts[code] for code in codes])
+    axes.set(title=f"{plural(len(found), 'recording')} of {len(counts):,} species", ylabel="recordings")
+    if len(codes) <= MAX_SPECIES_NAMED:
+        axes.set_xticks(range(len(codes)), list(map(as_text, codes)), rotation=90)
+    else:
+        axes.set(xlabel="species, commonest first")
+    file_of = dict(found)
+    shown = np.linspace(0, len(counts) - 1, min(EXAMPLES, len(counts))).round().astype(int)
+    for column, at in enumerate(shown):
+        panel = plot.add_subplot(grid[1, column])
+        panel.set(title=as_text(f"{codes[at]} ({counts[codes[at]]:,})"), xlabel="seconds", ylabel="kHz")
+        panel.label_outer()
+        _draw_start(panel, file_of[codes[at]])
+    return plot
+
+
+def _draw_start(axes: Axes, file: Path) -> None:
+    try:
+        ((_, samples),) = windows(Decoder(file, RATE_HZ), [0], EXAMPLE_S * RATE_HZ, RATE_HZ)
+    except UnreadableAudio:
+        axes.text(0.5, 0.5, as_text(f"{file.name}\ncannot be read"), ha="center", transform=axes.transAxes)
+        return
+    decibels, top_hz = sonogram(samples, RATE_HZ)
+    extent = (0, EXAMPLE_S, 0, top_hz / 1000)
+    axes.imshow(decibels, origin="lower", aspect="auto", cmap="gray_r", vmin=0, vmax=RANGE_DB, extent=extent)
