@@ -1,7 +1,7 @@
 """The `search` job: the windows of a scan that sound most like some examples, from its stored embeddings."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, isfinite
@@ -10,30 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from ..common.logging import log, progress
+from ..common.logging import log
 from ..common.species import Species
 from ..common.storage import check_writable
 from ..errors import UserError
 from ..formats.tables import parse_number, write_table
 from ..infer import SILENCE, batches
 from ..media.audio import Decoder, UnreadableAudio, regular_starts
-from ..models.adapted import AdaptedPredictor, unit_rows
+from ..models.adapted import AdaptedPredictor
 from ..models.predictor import Predictor
 from ..models.registry import open_model
 from ..scan.findings import Findings
-from ..scan.packing import BLOCK_WINDOWS, Embedded, joined
 from ..scan.records import ScannedFile
-from ..scan.store import DamagedScores, ScanStore, open_store
+from ..scan.store import ScanStore, open_store
 from ..schema import Device
 from .archive import embedded_files, read_windows, sample, spread
+from .similarity import Likeness, most_similar
 
 COLUMNS = ("file", "start_s", "end_s", "similarity", "site", "time", "species_code", "common_name", "score")
 MAX_TOP = 1_000_000
 MAX_CLIP_S = 60
 N_SAMPLED_WINDOWS = 8000  # for the archive's mean and spread
-MIN_SPREAD = 0.1  # of the mean spread; a feature that hardly varies must not decide
 N_SHOWN = 10
-HIT = np.dtype([("file", "i4"), ("window", "i4"), ("similarity", "f4")])
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,36 +168,6 @@ class _Examples:
         return model.predict(np.stack(sounding)).embeddings
 
 
-class Likeness:
-    """The cosine with some examples, once each feature is centred and scaled as it is over the archive."""
-
-    def __init__(self, archive: np.ndarray, examples: Sequence[np.ndarray]) -> None:
-        mean = archive.mean(axis=0)
-        spreads = archive.std(axis=0)
-        spreads = spreads + (MIN_SPREAD * spreads.mean() or 1)
-        # In a clip's mean, the windows that stand out from the archive count most.
-        each_example = unit_rows(np.array([(windows.mean(axis=0) - mean) / spreads for windows in examples]))
-        self._direction = (unit_rows(each_example.sum(axis=0)[None])[0] / spreads).astype(np.float32)
-        self._weights = (spreads**-2).astype(np.float32)
-        self._weighted_mean = (self._weights * mean).astype(np.float32)
-        self._mean_along = mean @ self._direction
-        self._mean_squared = mean @ self._weighted_mean
-
-    def of(self, block: Embedded) -> np.ndarray:
-        """Worked out on the codes, as decoding and centring each value would take several times as long."""
-        codes = block.codes.astype(np.float32)
-        scale = block.scale
-        offset = block.offset
-        along = scale * (codes @ self._direction) - self._mean_along
-        squared = self._mean_squared - 2 * scale * (codes @ self._weighted_mean)
-        if offset.any():
-            along += offset * self._direction.sum()
-            squared += offset * (2 * scale * (codes @ self._weights) - 2 * self._weighted_mean.sum())
-            squared += offset**2 * self._weights.sum()
-        squared += scale**2 * (np.square(codes, out=codes) @ self._weights)
-        return (along / np.sqrt(np.maximum(squared, 1e-6))).clip(-1, 1)
-
-
 def _search(
     store: ScanStore,
     files: Sequence[ScannedFile],
@@ -212,7 +180,7 @@ def _search(
         raise UserError(f"--top lies from 1 to {MAX_TOP:,}.")
     ordinary = sample(files, N_SAMPLED_WINDOWS, np.random.default_rng(0))
     likeness = Likeness(read_windows(store, ordinary, layer=None).embeddings, examples)
-    hits = _best(_hits(store, searched, likeness), top + len(left_out))
+    hits = most_similar(store.folder, searched, likeness, top + len(left_out))
     model = store.read_settings().model
     own = {(file.name, number) for file, number in left_out}
     matches = []
@@ -223,63 +191,6 @@ def _search(
             end_s = round(min(start_s + model.window_s, file.seconds), 3)
             matches.append(Match(file, start_s, end_s, round(similarity, 4)))
     return matches[:top]
-
-
-def _hits(store: ScanStore, files: Sequence[ScannedFile], likeness: Likeness) -> Iterator[np.ndarray]:
-    """Every window that is not dead, as arrays of HIT."""
-    for group in _in_groups(_blocks(store, files)):
-        numbers, firsts, blocks = zip(*group, strict=True)
-        lengths = np.array([len(each) for each in blocks])
-        block = joined(blocks) if len(blocks) > 1 else blocks[0]
-        hits = np.empty(len(block), HIT)
-        hits["file"] = np.repeat(numbers, lengths)
-        hits["window"] = np.arange(len(block)) + np.repeat(firsts + lengths - lengths.cumsum(), lengths)
-        hits["similarity"] = np.where(block.scale > 0, likeness.of(block), np.nan)
-        yield hits
-
-
-def _blocks(store: ScanStore, files: Sequence[ScannedFile]) -> Iterator[tuple[int, int, Embedded]]:
-    for at, file in enumerate(progress(files, what="Searching", unit="file")):
-        try:
-            yield from ((at, first, block) for first, block in store.embedded_blocks(file))
-        except DamagedScores as error:
-            log.warning(str(error))
-
-
-def _in_groups(blocks: Iterable[tuple[int, int, Embedded]]) -> Iterator[list[tuple[int, int, Embedded]]]:
-    """Short files are taken together, or the calls would cost more than the sums."""
-    group = []
-    windows = 0
-    for each in blocks:
-        group.append(each)
-        windows += len(each[2])
-        if windows >= BLOCK_WINDOWS / 2:
-            yield group
-            group = []
-            windows = 0
-    if group:
-        yield group
-
-
-def _best(parts: Iterable[np.ndarray], top: int) -> np.ndarray:
-    """The `top` hits, best first, with no more than twice as many in memory."""
-
-    def ranked(held: list[np.ndarray]) -> np.ndarray:
-        hits = np.concatenate([np.zeros(0, HIT), *held])
-        return hits[np.argsort(-hits["similarity"], kind="stable")[:top]]
-
-    held = []
-    count = 0
-    bar = -np.inf
-    for part in parts:
-        if len(better := part[part["similarity"] > bar]):
-            held.append(better)
-            count += len(better)
-        if count >= 2 * top:
-            held = [ranked(held)]
-            count = top
-            bar = held[0]["similarity"][-1]
-    return ranked(held)
 
 
 def _check_out(out: Path) -> None:
