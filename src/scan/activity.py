@@ -80,11 +80,10 @@ def _rest_of_bin(position: Position, time: datetime) -> timedelta:
 @lru_cache(maxsize=4096)
 def _sunrise(latitude: float, longitude: float, day: date) -> datetime | None:
     try:
-        return (
-            sunrise(Observer(latitude, longitude), day, _solar_zone(longitude)).astimezone(UTC).replace(microsecond=0)
-        )
+        time = sunrise(Observer(latitude, longitude), day, _solar_zone(longitude))
     except ValueError:  # polar day or night
         return None
+    return time.astimezone(UTC).replace(microsecond=0)
 
 
 def _solar_zone(longitude: float) -> timezone:

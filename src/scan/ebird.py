@@ -22,6 +22,10 @@ from .publishing import published
 
 MAX_BYTES = 1_000_000
 MAX_LOCATION = 254  # characters
+EFFORT = {
+    "state": "", "country": "", "protocol": "Incidental", "observers": "1", "minutes": "", "complete": "N", "miles": "",
+    "acres": "",
+}  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -60,14 +64,14 @@ def _checklists(findings: Findings) -> Iterator[bytes]:
     no_birds: list[str] = []
     about = f"Automated recorder. Identified by {findings.model.name} with fieldmark."
     for (site, day), checklist in sorted(_gather(findings).items()):
-        place = (site[:MAX_LOCATION], *(f"{degrees:.6f}" for degrees in checklist.position or ()), "", "")[:3]
-        effort = (f"{day:%m/%d/%Y}", f"{checklist.start:%H:%M}", "", "", "Incidental", "1", "", "N", "", "", about)
+        coordinates = [f"{degrees:.6f}" for degrees in checklist.position] if checklist.position else ["", ""]
+        shared = (site[:MAX_LOCATION], *coordinates, f"{day:%m/%d/%Y}", f"{checklist.start:%H:%M}", *EFFORT.values(), about)
         lines = []
         for column, (detections, confirmed, best) in sorted(checklist.species.items()):
             if named := names(column):
                 checked = "confirmed by ear" if confirmed else "not checked by ear"
                 comment = f"{plural(detections, 'detection')}; best score {best:.2f}; {checked}"
-                lines.append(",".join(map(_cell, (*named, "X", comment, *place, *effort))) + "\r\n")
+                lines.append(",".join(map(_cell, (*named, "X", comment, *shared))) + "\r\n")
         yield "".join(lines).encode(errors="replace")
     if no_birds:
         log.warning(f"not among eBird's birds, so left out of its export: {some(no_birds)}")
@@ -92,13 +96,10 @@ def _gather(findings: Findings) -> dict[tuple[str, date], Checklist]:
 
 def _names(species: Species) -> tuple[str, str, str] | None:
     """The English name, genus and epithet. None for a frog or an insect, which its scientific name gives away."""
-    known = ebird_names(species)
-    if (
-        species.scientific_name
-        and not bird_names.meaning(species.code, species.scientific_name, species.common_name).entries
-    ):
+    is_bird = bool(bird_names.meaning(species.code, species.scientific_name, species.common_name).entries)
+    if species.scientific_name and not is_bird:
         return None
-    species = known or species
+    species = ebird_names(species) or species
     genus, _, epithet = species.scientific_name.partition(" ")
     return species.common_name or ("" if genus else species.code), genus, epithet
 

@@ -33,6 +33,7 @@ SITES_ON_PAGE = 16
 MAX_SPECIES = 4 * SPECIES_ON_PAGE
 MAX_SITES = 8 * SITES_ON_PAGE
 MAX_DAYS = 150  # beyond which a column is a week
+MIN_EFFORT = 0.1  # of the median column's
 MAX_LABEL = 32  # characters
 COLOURS = ListedColormap(colormaps["YlGnBu"](np.linspace(0.15, 1, 256))).with_extremes(under="white", bad="0.88")
 HOUR = timedelta(hours=1)
@@ -118,6 +119,13 @@ def rates(chart: Chart, species: Sequence[int]) -> tuple[np.ndarray, np.ndarray,
     return hours, detections, detections / np.where(hours > 0, hours, np.nan)
 
 
+def share_of_peak(hours: np.ndarray, per_hour: np.ndarray) -> np.ndarray:
+    """A column with a few seconds in it sets no peak, as one call there would make all the rest look quiet."""
+    well_recorded = hours >= MIN_EFFORT * np.median(hours[hours > 0])
+    peaks = per_hour[:, well_recorded].max(axis=1, keepdims=True)
+    return np.minimum(per_hour / peaks.clip(1e-9), 1)
+
+
 def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: float) -> Plot:
     hours, detections, per_hour = rates(chart, species)
     by_site = chart.name.startswith("species_by_site")
@@ -133,7 +141,7 @@ def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: f
         shown = per_hour
         scale = "detections for each hour recorded"
     else:
-        shown = per_hour / np.nanmax(per_hour, axis=1, keepdims=True).clip(1e-9)
+        shown = share_of_peak(hours, per_hour)
         scale = "detections for each hour recorded, as a share of the species' peak"
     norm = PowerNorm(0.5 if by_site else 1, 0, max(np.nanmax(shown), 1e-9))
     mesh = cells.pcolormesh(np.where(shown == 0, -1, shown), cmap=COLOURS, norm=norm)

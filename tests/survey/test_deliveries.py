@@ -157,6 +157,11 @@ def test_rates_allow_for_the_time_recorded(survey):
     assert np.flatnonzero(hours).tolist() == np.flatnonzero(detections).tolist() == [sunrise.line_at]  # it rose at 5:10
 
 
+def test_a_sliver_of_recording_does_not_set_the_peak():
+    shares = plots.share_of_peak(np.array([2, 2, 0.001, 0]), np.array([[5, 10, 1000, np.nan], [0, 0, 1000, np.nan]]))
+    np.testing.assert_allclose(shares, [[0.5, 1, 1, np.nan], [0, 0, 1, np.nan]])
+
+
 def test_the_midnight_sun_and_files_without_a_place_are_plotted_by_the_clock(survey):
     record("drive/svalbard/A_20240621_055959.wav", "bb")
     record("drive/nowhere/A_20240621_060000.wav", "b", 1)
