@@ -1,6 +1,9 @@
 """Commands for an archive of recordings."""
 
+import gc
 import os
+import sys
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -74,6 +77,7 @@ def scan(
 ) -> None:
     """Find the birds in an archive of recordings."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
+    _import_scan_quickly()
     from ..scan.job import scan_audio
 
     options = _options(
@@ -140,6 +144,17 @@ def merge(
         out,
         _options(min_score, thresholds, species, merge, sites, latitude, longitude, allow, language, formats, forget),
     )
+
+
+def _import_scan_quickly() -> None:
+    """Imports make no garbage, and looking for it costs a sixth of the start."""
+    if "fieldmark.scan" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("..scan", __package__)
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 def _options(
