@@ -65,7 +65,14 @@ def _checklists(findings: Findings) -> Iterator[bytes]:
     about = f"Automated recorder. Identified by {findings.model.name} with fieldmark."
     for (site, day), checklist in sorted(_gather(findings).items()):
         coordinates = [f"{degrees:.6f}" for degrees in checklist.position] if checklist.position else ["", ""]
-        shared = (site[:MAX_LOCATION], *coordinates, f"{day:%m/%d/%Y}", f"{checklist.start:%H:%M}", *EFFORT.values(), about)
+        shared = (
+            site[:MAX_LOCATION],
+            *coordinates,
+            f"{day:%m/%d/%Y}",
+            f"{checklist.start:%H:%M}",
+            *EFFORT.values(),
+            about,
+        )
         lines = []
         for column, (detections, confirmed, best) in sorted(checklist.species.items()):
             if named := names(column):
