@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install install-scan demo test
 install: .venv/installed
 
 .venv/installed: pyproject.toml requirements.txt
@@ -13,11 +13,21 @@ install: .venv/installed
 	$(BIN)/python -m pip install -e ".[birdnet,dev]"
 	touch $@
 
+.venv-scan/installed: requirements-scan.txt
+	$(PYTHON) -m venv .venv-scan
+	.venv-scan/bin/python -m pip install -r requirements-scan.txt
+	touch $@
+
+# An earlier build would bring back files that src no longer has.
+install-scan: .venv-scan/installed
+	rm -rf build
+	.venv-scan/bin/python -m pip install --no-deps .
+
 demo: .venv/installed
 	$(BIN)/python src/main.py demo
 
 # mypy and import-linter cannot follow the editable install, so they read src through a link with the package's name.
-test: .venv/installed-dev
+test: .venv/installed-dev install-scan
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/linked && ln -sfn ../../src .venv/linked/fieldmark

@@ -57,6 +57,7 @@ def test_the_docs_name_every_field_and_command():
         schema.FrontEnd,
         schema.Augment,
         schema.Scenes,
+        schema.Soundscapes,
         schema.PostProcess,
         schema.AudiovisualConfig,
         schema.Sight,

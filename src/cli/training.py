@@ -157,7 +157,7 @@ def download(
 
 
 def info(
-    model: Annotated[Path, Argument(metavar="RUN", help="A run, an export or BirdNET's .tflite.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A model's name or path.")],
     all_species: Annotated[bool, Option("--all-species", help="However many there are.")] = False,
 ) -> None:
     """Tell what a model knows, how it was trained and how it scored."""

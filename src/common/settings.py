@@ -135,8 +135,8 @@ def _check_audio(config: AudioConfig) -> None:
         raise UserError(f"front_end.n_fft and hop must fit in a window of {front_end.window_samples} samples.")
     if config.needs_teacher and not config.teacher:
         raise UserError(
-            "This config learns from a teacher. Name one with --set teacher=FILE: a run, or BirdNET's .tflite "
-            "(BirdNET_v2.4_tflite.zip from Zenodo record 15050749; CC BY-NC-SA 4.0). `laptop` needs none."
+            "This config learns from a teacher. Name one with --set teacher=MODEL: birdnet-3, birdnet-2.4, perch-2, "
+            "a run or a model's file. `laptop` needs none."
         )
     _check_recipe(config)
     if config.scenes and not any(config.scenes.birds[1:]):

@@ -1,0 +1,52 @@
+"""The scan-only install that `make install-scan` makes, from a wheel of this checkout."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, rows_of, tone, write_sound
+from stand_ins import publisher
+
+VENV = ROOT / ".venv-scan"
+pytestmark = pytest.mark.skipif(not VENV.is_dir(), reason="there is no .venv-scan; `make install-scan` makes it")
+
+
+def fieldmark(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run([VENV / "bin/fieldmark", *arguments], capture_output=True, text=True, env=environment)
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
+def test_it_is_small_and_holds_every_file_of_the_package():
+    assert sum(path.lstat().st_size for path in VENV.rglob("*")) < 900e6
+    (installed,) = VENV.glob("lib/*/site-packages/fieldmark")
+    assert not (installed.parent / "torch").exists()
+    assert files_in(ROOT / "src") - files_in(installed) == set()
+
+
+def test_it_takes_a_drive_to_a_survey_from_an_empty_cache(tmp_path):
+    write_sound("recorders/pond/20240501_053000.wav", tone(6, 1000))
+    write_sound("recorders/pond/20240502_053000.wav", tone(6, 2000))
+    with publisher(tmp_path / "publisher"):
+        for command in (
+            "scan recorders --lat 53 --lon -7.5 --out season --format all",
+            "clips season",
+            "report season",
+            "search season --like recorders/pond/20240501_053000.wav --out similar.csv",
+        ):
+            result = fieldmark(*command.split())
+            assert result.returncode == 0, result.stderr
+    assert [row["species_code"] for row in rows_of("season/species.csv")] == ["eurbla"]
+    assert {row["common_name"] for row in rows_of("season/unlikely.csv")} == {"American Robin"}
+    assert Path("season/report/index.html").is_file()
+
+
+def test_training_there_says_what_to_install():
+    result = fieldmark("demo")
+    assert result.returncode
+    assert "pip install -r requirements.txt" in result.stderr
+    assert "Traceback" not in result.stderr
