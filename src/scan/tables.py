@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..common.logging import log
+from ..common.logging import log, progress
 from ..common.storage import clear_drafts, digest
 from ..errors import UserError
 from .edits import is_as_written, replacing_unless_edited
@@ -67,7 +67,7 @@ def write_tables(
             del writers[UNLIKELY]
         store.write_document(LAST_TABLES, None)
         with ExitStack() as drafts:
-            for file, write in writers.items():
+            for file, write in progress(writers.items(), what="Writing results", unit="table"):
                 write(findings, drafts.enter_context(replacing_unless_edited(folder / file)))
             summary = summarise(findings)
         if not unfiltered:  # or the next command would not try again
