@@ -123,7 +123,8 @@ def _count_detections(scan: Path) -> Counter[str]:
 def _classes(files: Sequence[LabelledFile], scans: Sequence[JudgedScan], predictor: Predictor) -> Classes:
     present = [label.species for file in files for label in file.labels]
     present += [species for scan in scans for species in scan.present]
-    absent = [species for source in (*files, *scans) for species in source.absent]
+    absent = [species for file in files for species in file.absent]
+    absent += [species for scan in scans for species in scan.absent]
     classes = Classes(present, absent, predictor.species)
     if classes.left_out:
         log.warning(f"only ever marked as absent, and not in the model, so left out: {some(classes.left_out)}")
