@@ -269,7 +269,7 @@ def open_ensemble(
     """Open `models` to answer for the species `listed` by the data, or else for all that they know.
 
     `species_list` cuts those down. With `fixed_columns`, listed species that no model knows stay and score 0.
-    `changes` replace post-processing settings where they are not None.
+    `changes` replace post-processing settings where they are not None, and `blended.weights` any tuned weights.
     """
     if not models:
         raise UserError("Name at least one model.")

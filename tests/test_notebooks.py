@@ -164,7 +164,7 @@ def test_in_a_real_kernel_the_bundled_package_submits_without_the_training_libra
     notebook = edited(Path("input/bundle", KERNEL.name), INPUT="input")
     check = (
         f"import fieldmark\nassert fieldmark.__file__.startswith({site!r})\n"
-        "assert not {'audiomentations', 'accelerate', 'onnxruntime', 'ai_edge_litert', 'tzfpy'} & set(sys.modules)"
+        "assert not {'audiomentations', 'accelerate', 'onnxruntime', 'astral', 'tzfpy'} & set(sys.modules)"
     )
     notebook.cells.append(nbformat.v4.new_code_cell(check))
     NotebookClient(notebook, timeout=300).execute(env={**os.environ, "PYTHONPATH": site})

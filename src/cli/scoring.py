@@ -25,7 +25,7 @@ def submit(
     weights: shared.Weights = None,
     by_rank: shared.ByRank = False,
     shift: shared.Shift = None,
-    deadline_min: Annotated[float | None, Option(min=0, help="Drop networks as needed to end by then.")] = None,
+    deadline_min: Annotated[float | None, Option(min=0, help="Drop shifts and networks to end by then.")] = None,
     device: shared.OnDevice = "auto",
 ) -> None:
     """Write a Cornell or BirdCLEF submission."""
