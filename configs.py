@@ -63,7 +63,7 @@ laptop = AudioConfig(
     postprocess=PostProcess(threshold=0.65, smoothing=0.1, neighbour_sum=False),
 )
 
-# The same, taught by the model that `--set teacher=FILE` names.
+# The same, taught by the model that `--set teacher=MODEL` names.
 laptop_distilled = replace(laptop, needs_teacher=True)
 
 # The same network on 3 s windows of the user's own soundscapes, labelled by people, by a teacher or by both.

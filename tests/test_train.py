@@ -93,7 +93,7 @@ def test_missing_data_is_described_in_a_few_lines(refused):
         ("demo --set learning_rate=inf", "finite"),
         ("demo --set front_end.fmax_hz=9000", "half of rate_hz"),
         ("demo --set backbone=resnet1o", "Did you mean"),
-        ("laptop_distilled", "--set teacher=FILE"),
+        ("laptop_distilled", "--set teacher=MODEL"),
     ],
 )
 def test_mistakes_in_a_config_get_a_hint(arguments, hint, data, refused):
