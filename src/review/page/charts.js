@@ -1,0 +1,70 @@
+"use strict";
+// Four small charts. Each bar is also a filter.
+const MAX_SITES = 200;
+const rateName = (rate) => number(rate, rate < 10 ? 2 : 0);
+
+function barOf({ share, title, chosen, changes, unrecorded }, ...children) {
+  const undone = Object.fromEntries(Object.keys(changes).map((name) => [name, NO_FILTER[name]]));
+  const fromOverview = state.view === "overview" ? { ...NO_FILTER, species: null } : {};
+  const choose = () => go("listen", { ...fromOverview, ...(chosen ? undone : changes) });
+  const bar = button(unrecorded ? ".unrecorded" : "", choose, ...children);
+  // The lists under the charts do the same by keyboard.
+  having(bar, { title, ariaLabel: title, ariaPressed: chosen, tabIndex: -1, disabled: unrecorded && !chosen });
+  return styled(bar, { "--share": percent(share && Math.max(share, 0.03)) });
+}
+
+function figureOf(axis, title, unit, ...children) {
+  return make(`figure.by-${axis}`, make("figcaption", make("b", title), make("span", unit)), ...children);
+}
+
+function columnsOf(bars, ticks) {
+  const labels = make("div.labels", ...ticks.map((tick) => make("span", tick)));
+  return [make(bars.length < 32 ? "div.bars.few" : "div.bars", ...bars.map((bar) => barOf(bar))), labels];
+}
+
+function ratesOf(axis, { counts, hours }, filter, label) {
+  const rates = counts.map((count, at) => (hours[at] ? count / hours[at] : 0));
+  const highest = rates.reduce((most, rate) => Math.max(most, rate), 0);
+  const bars = state.places[axis].map((place, at) => {
+    const found = `${plural(counts[at], "detection")} in ${number(hours[at], 2)} h recorded`;
+    const title = `${label(place)}: ${hours[at] || counts[at] ? found : "not recorded"}`;
+    const choice = { chosen: filter[axis] === place, changes: { [axis]: place }, unrecorded: !hours[at] && !counts[at] };
+    return { place, rate: rates[at], share: highest && rates[at] / highest, title, ...choice };
+  });
+  return { bars, unit: `up to ${rateName(highest)} detections/h` };
+}
+
+function timeChart(axis, title, chart, filter, label, ticks) {
+  if (!state.places.day.length) return figureOf(axis, title, "", make("p.faint", "No file has a clock time."));
+  const { bars, unit } = ratesOf(axis, chart, filter, label);
+  return figureOf(axis, title, unit, ...columnsOf(bars, ticks));
+}
+
+function siteChart(chart, filter) {
+  const { bars } = ratesOf("site", chart, filter, String);
+  const rows = bars.sort((a, b) => b.rate - a.rate).slice(0, MAX_SITES);
+  const row = (bar) => barOf(bar, make("span.one-line", bar.place), make("span", rateName(bar.rate)));
+  return figureOf("site", "Site", "detections/h", make("div.sites", ...rows.map(row)));
+}
+
+function scoreChart(counts, filter) {
+  const highest = Math.max(...counts);
+  const bars = counts.map((count, band) => {
+    const changes = { min_score: band / BANDS, max_score: (band + 1) / BANDS };
+    const chosen = filter.min_score === changes.min_score && filter.max_score === changes.max_score;
+    const title = `${changes.min_score} to ${changes.max_score}: ${plural(count, "detection")}`;
+    return { share: highest && count / highest, title, chosen, changes };
+  });
+  return figureOf("score", "Score", `up to ${plural(highest, "detection")}`, ...columnsOf(bars, ["0", "0.5", "1"]));
+}
+
+function drawCharts(element, { charts, places }, filter) {
+  state.places = places;
+  const days = [...new Set([places.day[0], places.day.at(-1)])].filter(Boolean).map(dayName);
+  element.replaceChildren(
+    timeChart("hour", "Hour", charts.hour, filter, hourName, ["0", "6", "12", "18", "24 h"]),
+    timeChart("day", "Day", charts.day, filter, dayName, days),
+    siteChart(charts.site, filter),
+    scoreChart(charts.score, filter),
+  );
+}

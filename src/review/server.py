@@ -1,0 +1,224 @@
+"""The `open` job: a scan's page, served to this computer's user alone."""
+
+import secrets
+import signal
+import socket
+import threading
+import time
+import wave
+import webbrowser
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from flask import Blueprint, Flask, Response, abort, redirect, request, send_file
+from pydantic import TypeAdapter, ValidationError
+from werkzeug.exceptions import HTTPException
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+from ..common.logging import log
+from ..errors import UserError, first_line
+from ..media.audio import UnreadableAudio
+from ..scan.options import check_min_score
+from .excerpts import RATE_HZ
+from .filters import Filter
+from .page_data import Json, render_page
+from .session import AROUND_S, Names, Said, Session
+from .spectrogram_image import spectrogram_jpeg
+
+LOOPBACK = "127.0.0.1"
+MAX_BODY_BYTES = 20_000
+POLICY = (
+    "default-src 'none'; script-src 'nonce-{0}'; style-src 'nonce-{0}'; img-src 'self' data:; media-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def open_scan(scan: Path | str, *, min_score: float | None = None, port: int = 0, browser: bool = True) -> None:
+    """Serve a scan's page until Ctrl-C. Then its tables are brought up to date with the verdicts.
+
+    Args:
+        scan: The folder that `scan` wrote, or is writing.
+        min_score: A threshold for the page alone.
+        port: The port on 127.0.0.1, or 0 for any that is free.
+        browser: Whether to start the browser.
+    """
+    check_min_score(min_score)
+    session = Session(Path(scan).expanduser(), min_score)
+    with serving(session, port) as server, _ending_on_sigterm(), suppress(KeyboardInterrupt):
+        log.info(f"Listen at {server.address}")
+        log.info("The address is yours alone. Each verdict is stored at once. Press Ctrl-C here when you are done.")
+        if browser:
+            threading.Thread(target=webbrowser.open, args=(server.ticket_address,), daemon=True).start()
+        while True:
+            time.sleep(0.5)
+            session.keep_up()
+    session.follower.finish()
+
+
+class Server:
+    """The secret is part of every path. A cookie would also go to other programs' ports on this computer."""
+
+    def __init__(self, session: Session, port: int) -> None:
+        self.token = secrets.token_urlsafe(24)
+        # Other users can read the command that starts a browser, so that address works once only.
+        self._tickets = [secrets.token_urlsafe(24)]
+        app = Flask(__name__, static_folder=None)
+        app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+        app.before_request(self._admit)
+        app.after_request(_with_headers)
+        app.register_blueprint(_routes(session), url_prefix=f"/{self.token}")
+        for kind, status in ((UserError, 409), (ValidationError, 400), (UnreadableAudio, 404), (OSError, 500)):
+            app.register_error_handler(kind, _explaining(status))
+        app.register_error_handler(
+            HTTPException, lambda error: (error.description, error.code, {"Content-Type": "text/plain"})
+        )
+        try:
+            listening = socket.create_server((LOOPBACK, port))
+        except OSError as error:
+            raise UserError(f"Port {port} cannot be used ({error.strerror}). Choose another --port.") from None
+        with listening:
+            self.http = make_server(
+                LOOPBACK, port, app, threaded=True, request_handler=_Unlogged, fd=listening.fileno()
+            )
+            origin = f"http://{LOOPBACK}:{listening.getsockname()[1]}"
+        self.address = f"{origin}/{self.token}/"
+        self.ticket_address = f"{origin}/{self._tickets[0]}"
+
+    def _admit(self) -> Any:
+        host = request.headers.get("Host", "")
+        if host.partition(":")[0] not in (LOOPBACK, "localhost"):
+            abort(403, "This page is served to its own computer only.")
+        is_visit = request.method == "GET" and request.headers.get("Sec-Fetch-Dest") == "document"
+        is_foreign = request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin") and not is_visit
+        if is_foreign or request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+            abort(403, "Requests from other pages are refused.")
+        secret = request.path.split("/")[1].encode(errors="replace")
+        if any(secrets.compare_digest(secret, ticket.encode()) for ticket in self._tickets):
+            self._tickets = []
+            return redirect(urlsplit(self.address).path)
+        if not secrets.compare_digest(secret, self.token.encode()):
+            abort(403, "Use the address that `fieldmark open` printed. It is a new one each time.")
+        return None
+
+
+@contextmanager
+def serving(session: Session, port: int = 0) -> Iterator[Server]:
+    server = Server(session, port)
+    threading.Thread(target=server.http.serve_forever, args=(0.05,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.http.shutdown()
+
+
+def _routes(session: Session) -> Blueprint:
+    routes = Blueprint("scan", __name__)
+
+    @routes.get("/")
+    def page() -> Response:
+        nonce = secrets.token_urlsafe(16)
+        data = session.overview() | {"place": session.read_place(), "around_s": AROUND_S}
+        return Response(render_page("served", data, nonce), headers={"Content-Security-Policy": POLICY.format(nonce)})
+
+    for name, answer in (("overview", session.overview), ("tally", session.tally), ("status", session.status)):
+        routes.add_url_rule(f"/{name}", name, answer)
+
+    @routes.post("/detections")
+    def detections() -> Json:
+        return session.detections(_field("filter", Filter), _field("from", int | None) or 0)
+
+    @routes.post("/similar")
+    def similar() -> Json:
+        return session.similar(_field("recording", str), _field("window", int), _field("species", Names))
+
+    @routes.post("/queue")
+    def queue() -> Json:
+        return session.queue(_field("species", Names | None))
+
+    @routes.get("/clips/<recording>/<int:window>/<any(window, around):extent>.<any(wav, jpg):kind>")
+    def clip(recording: str, window: int, extent: str, kind: str) -> Response:
+        samples = session.clip(recording, window, around=extent == "around")
+        if kind == "jpg":
+            return Response(spectrogram_jpeg(samples), mimetype="image/jpeg")
+        return send_file(_as_wav(samples), "audio/wav", conditional=True)  # Safari asks for ranges
+
+    @routes.post("/verdict")
+    def verdict() -> Json:
+        return session.judge(_field("said", Said))
+
+    @routes.post("/rule")
+    def rule() -> Json:
+        session.rule(_field("species", Names), _field("site", str), active=_field("active", bool))
+        return {}
+
+    @routes.post("/place")
+    def place() -> Json:
+        session.write_place(_field("place", Json))
+        return {}
+
+    @routes.post("/tables")
+    def tables() -> Json:
+        session.follower.write()
+        return session.status()
+
+    @routes.post("/adapt")
+    def adapt() -> Json:
+        session.start_adapting(undo=_field("undo", bool))
+        return session.status()
+
+    return routes
+
+
+def _field(name: str, kind: Any) -> Any:
+    body = TypeAdapter(Json).validate_python(request.get_json())
+    return TypeAdapter(kind).validate_python(body.get(name))
+
+
+def _explaining(status: int) -> Callable[[Exception], Response]:
+    def explain(error: Exception) -> Response:
+        text = str(error) if isinstance(error, UserError) else first_line(error)
+        return Response(text.encode(errors="replace"), status, mimetype="text/plain")
+
+    return explain
+
+
+def _with_headers(response: Response) -> Response:
+    response.headers.update(HEADERS)
+    return response
+
+
+def _as_wav(samples: np.ndarray) -> BytesIO:
+    buffer = BytesIO()
+    with wave.open(buffer, "wb") as sound:
+        sound.setparams((1, 2, RATE_HZ, len(samples), "NONE", ""))
+        sound.writeframes((samples * 32767).astype(np.int16).tobytes())
+    buffer.seek(0)
+    return buffer
+
+
+class _Unlogged(WSGIRequestHandler):
+    def log(self, *_: Any) -> None:
+        """Every path holds the secret."""
+
+
+@contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

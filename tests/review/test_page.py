@@ -1,0 +1,321 @@
+"""The page in a browser, as `open` serves it and as `report` writes it."""
+
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from helpers import rows_of, write
+from playwright.sync_api import expect, sync_playwright
+from tiny_scans import detected, record
+
+from adapt import band_model
+from fieldmark.common.species import Species
+from fieldmark.models import registry
+from fieldmark.review.server import serving
+from fieldmark.review.session import Session
+from fieldmark.scan.store import open_store
+
+QUIET = (
+    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync",
+    "--disable-component-update", "--mute-audio",
+)  # fmt: skip
+LAPTOP = {"viewport": {"width": 1280, "height": 720}}
+PHONE = {"viewport": {"width": 360, "height": 680}, "has_touch": True, "is_mobile": True}
+POND = "pond/20240501_053000.wav"
+STARTED = "#overview figure, #cards[aria-busy=false]"
+PATIENCE_MS = 60_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome", "msedge"))), None)
+    if program is None:
+        pytest.skip("the page's tests need Chromium or Chrome on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser):
+    """Open an address in a new browser profile. No script may fail, and no user's text may run."""
+    troubles = []
+    with ExitStack() as contexts:
+
+        def visiting(address, size=LAPTOP):
+            context = contexts.enter_context(browser.new_context(**size, offline=address.startswith("file:")))
+            context.set_default_timeout(PATIENCE_MS)
+            page = context.new_page()
+            for event in ("pageerror", "dialog"):
+                page.on(event, lambda trouble: troubles.append(trouble))
+            page.goto(address)
+            page.wait_for_selector(STARTED, state="attached")
+            return page
+
+        yield visiting
+    assert troubles == []
+
+
+@pytest.fixture
+def served(scanned):
+    with serving(Session(Path("out"))) as server:
+        yield server
+
+
+@pytest.fixture
+def reported(scanned, run):
+    run("report", "out")
+    return Path("out/report/index.html").absolute().as_uri()
+
+
+def choose(page, typed, name):
+    page.keyboard.press("/")
+    page.keyboard.type(typed)
+    page.keyboard.press("Enter")
+    shows(page, name)
+
+
+def shows(page, name):
+    expect(page.locator("#name")).to_have_text(name)
+    page.wait_for_selector("#cards[aria-busy=false]", state="attached")
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def verdicts(page):
+    page.wait_for_function("() => waiting === 0")
+    return [card.get_attribute("data-verdict") for card in page.locator(".card").all()]
+
+
+def in_pond():
+    return [row[1:] for row in detected("out", "file", "start_s", "species_code", "verdict") if row[0] == POND]
+
+
+def update_tables(page):
+    page.locator("#tables").click()
+    expect(page.locator("#status")).to_contain_text("tables up to date")
+
+
+def saved(page):
+    with page.expect_download() as download:
+        page.locator("#save").click()
+    download.value.save_as("verdicts.csv")
+    return rows_of("verdicts.csv")
+
+
+def test_a_round_by_keyboard_on_a_laptop(served, scanned, visit):
+    page = visit(served.address)
+    expect(page.locator("#problems")).to_contain_text(f"broken/{scanned}")
+    expect(page.locator("#overview .by-hour figcaption")).to_contain_text("up to 3,600 detections/h")
+    choose(page, "turdus", "Eurasian Blackbird")
+    page.select_option("#filter-order", "time")
+    expect(page.locator(".where").nth(1)).to_have_text("pond · 1 May 2024, 05:30:01")
+    page.wait_for_function("() => document.querySelector('.card img').naturalWidth > 100")
+    page.evaluate("player.addEventListener('playing', () => (window.heard = player.duration))")
+    press(page, "Space")
+    page.wait_for_function("() => window.heard === 1")
+    press(page, "a")
+    page.wait_for_function("() => window.heard === 4")
+    press(page, "y", "n", "c")
+    page.keyboard.type("great-tit")
+    press(page, "Enter", "ArrowRight", "t")
+    page.keyboard.type("<b>faint</b>")
+    press(page, "Enter", "h")
+    page.keyboard.type("robin")
+    press(page, "Enter")
+    assert verdicts(page) == ["right", "wrong", "wrong", "unsure", "", ""]
+    expect(page.locator(".said").nth(3)).to_have_text("“<b>faint</b>”")
+    update_tables(page)
+    assert in_pond() == [
+        ("0.0", "eurbla", "right"),
+        ("2.0", "gretit1", "right"),
+        ("3.0", "eurbla", ""),
+        ("3.0", "eurrob1", "right"),
+        ("5.0", "eurrob1", ""),
+    ]
+
+    place = f'"from":"{page.evaluate("state.cards[4].from")}"'
+    with page.expect_response(lambda response: response.url.endswith("place") and place in response.request.post_data):
+        page.locator(".card .where").nth(4).click()
+    with serving(Session(Path("out"))) as later:
+        another = visit(later.address)
+        shows(another, "Eurasian Blackbird")
+        expect(another.locator(".card.current .where")).to_contain_text("ridge · 3 May 2024, 21:59:59")
+        assert verdicts(another) == ["right", "wrong", "wrong", "unsure", "", ""]
+
+
+def test_a_round_by_touch_on_a_phone(served, visit):
+    page = visit(served.address, PHONE)
+    page.locator("#progress").get_by_text("Eurasian Blackbird").tap()
+    shows(page, "Eurasian Blackbird")
+    page.locator("#show-filters").tap()
+    page.locator("#charts .by-site").get_by_text("pond").tap()
+    expect(page.locator("#count")).to_have_text("4 clips")
+    page.locator("#charts .by-score [title^='0.8']").tap()
+    expect(page.locator("#count")).to_have_text("2 clips")
+    page.locator(".card .wrong").first.tap()
+    page.locator(".card .right").last.tap()
+    expect(page.locator("#name")).to_be_in_viewport(ratio=1)
+    assert (
+        page.evaluate("[document.documentElement, document.querySelector('main')].map((e) => e.scrollWidth)")
+        == [360] * 2
+    )
+    assert all(each.bounding_box()["height"] < 36 for each in page.locator("header :is(h1, button):visible").all())
+
+    page.locator("#open-side").tap()
+    page.locator("#species").get_by_text("European Robin").tap()
+    shows(page, "European Robin")
+    page.locator("#clear-filters").tap()
+    page.locator(".card", has_text="pond").locator(".options").tap()
+    page.get_by_text("This species is never here").tap()
+    page.get_by_text("Never at pond").tap()
+    expect(page.locator("#count")).to_have_text("1 clip")
+    update_tables(page)
+    assert in_pond() == [("1.0", "eurbla", ""), ("2.0", "eurbla", "right"), ("3.0", "eurbla", "")]
+    page.locator("#undo").tap()
+    expect(page.locator("#count")).to_have_text("2 clips")
+
+
+@pytest.mark.parametrize("kind", ["served", "reported"])
+def test_a_double_click_or_a_held_key_judges_one_clip_and_u_undoes(kind, request, visit):
+    address = request.getfixturevalue(kind)
+    page = visit(getattr(address, "address", address), {"viewport": {"width": 700, "height": 500}})
+    choose(page, "eurbla", "Eurasian Blackbird")
+    page.locator(".card .right").first.dblclick()
+    assert verdicts(page) == ["right", "", "", "", "", ""]
+    press(page, "ArrowRight")
+    for _ in range(4):
+        page.keyboard.down("n")
+    page.keyboard.up("n")
+    assert verdicts(page) == ["right", "wrong", "", "", "", ""]
+    press(page, "y", "u")
+    assert verdicts(page) == ["right", "wrong", "", "", "", ""]
+    press(page, "ArrowLeft", "y", "u")
+    assert verdicts(page) == ["right", "wrong", "", "", "", ""]
+    page.reload()
+    page.wait_for_selector(STARTED, state="attached")
+    choose(page, "eurbla", "Eurasian Blackbird")
+    assert verdicts(page) == ["right", "wrong", "", "", "", ""]
+
+
+def test_a_verdict_that_cannot_be_stored_is_taken_off_its_card(served, visit):
+    page = visit(served.address)
+    choose(page, "robin", "European Robin")
+    page.route("**/verdict", lambda route: route.abort())
+    press(page, "y")
+    expect(page.locator("#alert")).to_contain_text("Not stored")
+    assert verdicts(page) == ["", ""]
+
+
+def test_search_forgives_hyphens_accents_and_case(run, model, visit):
+    model.species = (
+        Species("rebwoo", "Melanerpes carolinus", "Red-bellied Woodpecker"),
+        Species("iiwi", "Drepanis coccinea", "\u02bbI\u02bbiwi"),
+        Species("rupwar1", "Curruca ruppeli", "Rüppell's Warbler"),
+    )
+    record("drive/a.wav", "brt" + "t" * 60)
+    run("scan", "drive", "--out", "out", "--threads", 1)
+    with serving(Session(Path("out"))) as server:
+        page = visit(server.address)
+        for typed, species in zip(("red bellied", "I'iwi", "RUPPELLS"), model.species, strict=True):
+            choose(page, typed, species.common_name)
+        while (count := page.locator(".card").count()) < 61:
+            page.evaluate("document.querySelector('main').scrollTop = 1e6")
+            expect(page.locator(".card")).not_to_have_count(count)
+        expect(page.locator("#more")).to_be_hidden()
+
+
+def test_a_reports_verdicts_are_saved_loaded_back_and_reviewed(reported, scanned, run, visit):
+    page = visit(reported)
+    expect(page.locator(".notice")).to_contain_text("a sample")
+    page.fill("#listener", "Ann")
+    page.locator("#progress").get_by_text("Great Tit").click()
+    expect(page.locator(".said")).to_have_text(scanned)
+    page.wait_for_function("() => document.querySelector('.card img').naturalWidth > 100")
+    press(page, "Space")
+    page.wait_for_function("() => player.duration > 0.9")
+    press(page, "t")
+    page.keyboard.type('=1, "two"')
+    press(page, "Enter", "c")
+    page.keyboard.type("robin")
+    press(page, "Enter")
+    expect(page.locator("#status")).to_have_text("1 judged, not saved")
+    page.reload()
+    expect(page.locator("#status")).to_have_text("1 judged, not saved")
+    (row,) = saved(page)
+    assert (row["file"], row["note"], row["who"]) == (f"'{scanned}", '\'=1, "two"', "Ann")
+    expect(page.locator("#status")).to_have_text("1 judged")
+
+    another = visit(reported, PHONE)
+    another.set_input_files("#load-file", write("other.csv", "a,b\n1,2\n"))
+    expect(another.locator("#alert")).to_contain_text("no file of verdicts")
+    another.set_input_files("#load-file", "verdicts.csv")
+    expect(another.locator("#alert")).to_contain_text("Loaded 1 verdict.")
+    another.locator("#progress").get_by_text("Great Tit").tap()
+    expect(another.locator(".said")).to_have_text('Really European Robin · “=1, "two"”')
+
+    run("review", "out", "verdicts.csv")
+    assert (f"'{scanned}", "eurrob1", "right") in detected("out", "file", "species_code", "verdict")
+    with open_store(Path("out")) as store:
+        assert [(each.who, each.note) for each in store.verdicts.current()] == [("Ann", '=1, "two"')]
+
+
+def test_a_new_report_keeps_judged_clips_and_an_open_tab_keeps_its_own(reported, run, visit):
+    def clips():
+        names = page.evaluate("state.cards.map((card) => source.clip(card, 'audio'))")
+        return [Path("out/report", name).read_bytes() for name in names]
+
+    page = visit(reported)
+    # A verdict as the first release left it in the browser.
+    row = {"file": POND, "start_s": 1, "end_s": 2, "species_code": "eurbla", "format_version": 1, "verdict": "wrong"}
+    page.evaluate("(text) => localStorage.setItem(`fieldmark-${data.id}`, text)", json.dumps([["key", row]]))
+    choose(page, "blackbird", "Eurasian Blackbird")
+    before = clips()
+    run("report", "out", "--min-score", 0.7)
+    assert clips() == before
+    later = page.context.new_page()
+    later.goto(reported)
+    expect(later.locator("#status")).to_have_text("1 judged, not saved")
+    choose(later, "blackbird", "Eurasian Blackbird")
+    assert verdicts(later) == ["", "", "", "wrong"]
+    later.wait_for_function("() => [...document.images].at(-1).naturalWidth > 100")
+
+
+def test_more_like_this_the_queue_and_adapting(run, visit, monkeypatch):
+    monkeypatch.setattr(registry, "KINDS", [*registry.KINDS, band_model.BandFile])
+    for number in range(6):
+        band_model.record(f"audio/site{number % 2}/{number}.wav", "bprat-", 100 + number)
+    run("scan", "audio", "--model", write("model.bands", "weights"), "--out", "out")
+    blackbird = band_model.BandModel.species[0]
+    for number in range(4):
+        for second, word in enumerate(("right", "wrong")):
+            band_model.judge(f"site{number % 2}/{number}.wav", second, blackbird, word, scan="out")
+    pump = ("site1/5.wav", "1.0", blackbird.code)
+    assert pump in detected()
+    with serving(Session(Path("out"))) as server:
+        page = visit(server.address)
+        page.locator("#to-queue").click()
+        shows(page, "Queue")
+        expect(page.locator(".card")).to_have_count(12)
+        choose(page, "blackbird", f"Queue: {blackbird.common_name}")
+        page.locator("#to-listen").click()
+        page.select_option("#filter-verdict", "wrong")
+        expect(page.locator("#count")).to_have_text("4 clips")
+        press(page, "m")
+        shows(page, f"Like this {blackbird.common_name}")
+        assert all(text.endswith("0:00:01") for text in page.locator(".where").all_text_contents()[:5])
+        press(page, "Escape")
+        shows(page, blackbird.common_name)
+
+        page.locator("#adapt").click()
+        page.get_by_text("Adapt now").click()
+        expect(page.locator("dialog")).to_contain_text("8 → 6")
+        assert pump not in detected()
+        page.get_by_text("Undo this").click()
+        expect(page.locator("#dialog-title")).to_have_text("Undone")
+        assert pump in detected()

@@ -1,0 +1,220 @@
+"""What `open` answers, and to whom."""
+
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import date
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import requests
+from tiny_scans import BIRDS, add_file, detected, record
+
+from fieldmark.common.window_scores import sparse
+from fieldmark.review import following
+from fieldmark.review.filters import Filter, Filtered, in_tables
+from fieldmark.review.server import serving
+from fieldmark.review.session import Said, Session
+from fieldmark.scan.findings import Findings
+from fieldmark.scan.store import open_store
+from fieldmark.scan.verdicts import NeverHere, Verdict
+
+COMMAND = (
+    "import sys; sys.modules['torch'] = None; from fieldmark.cli import main; main()"  # as in the scan-only install
+)
+
+
+@pytest.fixture
+def web():
+    with requests.Session() as client:
+        client.trust_env = False  # no proxy
+        yield client
+
+
+def say(web, address, word, at=0):
+    card = web.post(f"{address}detections", json={"filter": {"order": "time"}}).json()["cards"][at]
+    web.post(f"{address}verdict", json={"said": card | {"verdict": word}}).raise_for_status()
+
+
+@contextmanager
+def opened():
+    command = [sys.executable, "-c", COMMAND, "open", "out", "--no-browser"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, re.search(r"http://127\.0\.0\.1:\S+", process.stdout.readline())[0]
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_a_kill_loses_no_verdict_and_the_tables_follow_on_exit(scanned, web):
+    before = detected()
+    with opened() as (process, address):
+        say(web, address, "wrong")
+        process.kill()
+    with opened() as (process, later_address):
+        assert web.get(f"{later_address}tally").json()["verdicts"] == 1
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0
+    assert address.split("/")[3] != later_address.split("/")[3]
+    assert set(before) - set(detected()) == {("pond/20240501_053000.wav", "0.0", "eurbla")}
+
+
+def test_only_the_user_is_served_and_only_this_scan(scanned, web):
+    with serving(Session(Path("out"))) as server:
+        address = server.address
+        origin = address.rsplit("/", 2)[0]
+        assert server.http.socket.getsockname()[0] == "127.0.0.1"
+        card = web.post(f"{address}detections", json={"filter": {}}).json()["cards"][0]
+        said = {"said": card | {"verdict": "wrong"}}
+        clip = f"clips/{card['recording']}/{card['window']}/window.wav"
+        assert web.get(address + clip).content[:4] == b"RIFF"
+        assert web.get(address + clip, headers={"Range": "bytes=0-1"}).status_code == 206
+
+        for path in ("/", "/tally", f"/{clip}", "/guess/tally", f"/{server.token[:-1]}/", "/é/"):
+            assert web.get(origin + path).status_code == 403, path
+        for headers in (
+            {"Origin": "http://example.org"},
+            {"Origin": "http://127.0.0.1:1"},
+            {"Origin": "null"},
+            {"Host": "example.org"},
+            {"Host": "localhost.example.org", "Origin": "http://localhost.example.org"},
+            {"Sec-Fetch-Site": "same-site"},
+        ):
+            assert web.post(f"{address}verdict", json=said, headers=headers).status_code == 403, headers
+            assert web.get(address + clip, headers=headers).status_code == 403, headers
+        for path in (
+            "scan.sqlite",
+            "detections.csv",
+            "static/server.py",
+            "%2e%2e%2fdrive/pond/20240501_053000.wav",
+            "clips/..%2f..%2fdrive%2fpond%2f20240501_053000.wav/0/window.wav",
+            "clips/other/0/window.wav",
+            f"clips/{card['recording']}/99/window.wav",
+        ):
+            assert web.get(address + path).status_code in (404, 409), path
+        for change in ({"verdict": "maybe"}, {"window": -1}, {"recording": "x"}, {"species": ["", "", ""]}):
+            assert web.post(f"{address}verdict", json={"said": said["said"] | change}).status_code in (400, 409)
+        assert web.post(f"{address}verdict", data=said).status_code == 415
+        assert web.post(f"{address}place", json={"place": {"text": "x" * 30_000}}).status_code == 413
+        assert web.get(f"{address}tally").json()["verdicts"] == 0
+
+        assert web.get(server.ticket_address).url == address
+        assert web.get(server.ticket_address).status_code == 403
+        record(f"drive/{card['file']}", "tttttt", seed=7)
+        assert web.get(address + clip.replace("window", "around")).status_code == 404
+
+
+def test_verdicts_are_stored_while_a_scan_writes_and_the_page_sees_its_new_files(scanned, model, run, monkeypatch):
+    session = Session(Path("out"))
+    card = session.detections(Filter(order="time"), 0)["cards"][0]
+
+    def listen():
+        model.before_batch = lambda: None
+        session.judge(Said(card["recording"], card["window"], card["species"], "right"))
+        session.follower.write()
+
+    model.before_batch = listen
+    record("drive/pond/20240502_053000.wav", "ttt", seed=4)
+    run("scan", "drive", "--out", "out", "--threads", 1)
+    assert "Another command" in session.status()["problem"]
+    session.reread_if_changed()
+    assert session.detections(Filter(species="gretit1"), 0)["total"] == 4
+
+    monkeypatch.setattr(following, "QUIET_S", 0)
+    session = Session(Path("out"))
+    session.judge(Said(card["recording"], card["window"], card["species"], "wrong"))
+    assert ("right",) in detected("out", "verdict")
+    session.keep_up()
+    assert session.status()["tables"] == "current"
+    assert ("right",) not in detected("out", "verdict")
+
+
+@pytest.fixture
+def judged_at_random(scanned):
+    """With verdicts on single windows and on longer stretches, corrections, and a rule."""
+    rng = np.random.default_rng(0)
+    with open_store(Path("out")) as store:
+        for number in range(6):
+            clock = f"2024-05-0{number % 3 + 1}T0{number % 2 + 4}:59:40"
+            add_file(store, f"site{number % 2}/{number}.wav", sparse(rng.random((40, 3)) ** 2, 0), 40, clock)
+    session = Session(Path("out"))
+    with open_store(Path("out")) as store:
+        store.verdicts.add_rule(NeverHere(BIRDS[1], "site0"))
+        for turn in range(150):
+            number, start_s, bird, length_s = rng.integers((6, 12, 3, 2)).tolist()
+            word = rng.choice(["right", "wrong", "wrong", "cleared"]).item()
+            true = BIRDS[bird - 1] if word == "wrong" and rng.random() < 0.5 else None
+            content = f"site{number % 2}/{number}.wav"
+            store.verdicts.add([Verdict(content, start_s, start_s + 1 + 2 * length_s, BIRDS[bird], word, true)])
+            if turn % 10 == 0:
+                session.tally()
+    session.tally()
+    return session
+
+
+def every_card(session, wanted):
+    cards = []
+    start = 0
+    while start is not None:
+        page = session.detections(wanted, int(start))
+        cards += page["cards"]
+        start = page["next"]
+    return cards
+
+
+def test_the_page_counts_just_what_the_tables_hold(judged_at_random):
+    catalogue = judged_at_random._catalogue
+    with open_store(Path("out")) as store:
+        findings = Findings(store, store.read_settings())
+        expected = [(at, row[0], row[2]) for at, found in enumerate(findings) for row in found.detections.tolist()]
+    columns = (catalogue.columns[name][in_tables(catalogue)].tolist() for name in ("file", "window", "species"))
+    assert sorted(zip(*columns, strict=True)) == sorted(expected)
+
+
+def test_every_filter_and_order_reaches_each_of_its_cards_once(judged_at_random):
+    def key(card):
+        return card["file"], card["window"], card["species"]
+
+    everything = every_card(judged_at_random, Filter())
+    assert len(set(map(key, everything))) == len(everything) > 200
+    assert [card["score"] for card in everything] == sorted((card["score"] for card in everything), reverse=True)
+    for order, site, hour in product(("worst", "time", "spread"), ("site0", "site1"), (4, 5, 6)):
+        wanted = Filter("eurbla", site, None, hour, 0.35, 0.9, "", order)
+        expected = [
+            key(card)
+            for card in everything
+            if (card["species"][0], card["site"], card["time"][11:13]) == ("eurbla", site, f"{hour:02}")
+            and 0.35 <= card["score"] < 0.9
+        ]
+        assert sorted(map(key, every_card(judged_at_random, wanted))) == sorted(expected)
+    wrong = [card for card in everything if card["said"] and card["said"]["verdict"] == "wrong"]
+    on_day = every_card(judged_at_random, Filter(day=date(2024, 5, 2), verdict="wrong"))
+    assert on_day == [card for card in wrong if card["time"].startswith("2024-05-02")] != []
+
+
+def test_charts_count_detections_and_recorded_hours(scanned):
+    charts = Filtered(Session(Path("out"))._catalogue, Filter(species="eurbla", site="ridge")).charts()
+    assert {hour: count for hour, count in enumerate(charts["hour"]["counts"]) if count} == {21: 1, 22: 1}
+    assert charts["hour"]["hours"][21:23] == pytest.approx([1 / 3600, 3 / 3600], abs=1e-6)
+    assert charts["day"]["counts"] == [0, 0, 2]
+    assert sorted(charts["site"]["counts"]) == [0, 2, 4]
+
+
+def test_clearing_a_card_withdraws_the_longer_verdict_or_the_correction_behind_it(scanned):
+    with open_store(Path("out")) as store:
+        content = store.find("pond/20240501_053000.wav").content
+        store.verdicts.add(
+            [Verdict(content, 0, 2, BIRDS[0], "wrong"), Verdict(content, 3, 4, BIRDS[0], "wrong", BIRDS[2])]
+        )
+    session = Session(Path("out"))
+    session.judge(Said(content, 0, ("eurbla", "", ""), "cleared"))
+    session.judge(Said(content, 3, ("gretit1", "", ""), "cleared"))
+    with open_store(Path("out")) as store:
+        assert [(each.start_s, each.verdict, each.corrected) for each in store.verdicts.current()] == [
+            (3, "wrong", None)
+        ]
