@@ -46,6 +46,11 @@ def write_bundle(
 
     Returns:
         The bundle's folder.
+
+    Example:
+        from fieldmark.bundle import write_bundle
+
+        write_bundle(["output/fast"], "input/bundle", wheels=False)
     """
     out = Path(out)
     sources = [Path(model).expanduser() for model in models]

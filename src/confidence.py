@@ -75,6 +75,11 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
 
     Returns:
         `curves` by recording, with `plot_peaks()` and `plot_recording(key)`.
+
+    Example:
+        from fieldmark.confidence import compute_confidence
+
+        compute_confidence("output/demo", "output/demo_data").plot_peaks().save("peaks.png")
     """
     run = open_run(model)
     if run.paths is None or run.folds == (None,):

@@ -122,6 +122,11 @@ def evaluate_models(
 
     Returns:
         The metrics by name. NaN marks one that these labels leave undefined.
+
+    Example:
+        from fieldmark.evaluate import evaluate_models
+
+        print(evaluate_models(["output/demo"], "output/demo_data", "evaluation")["cmap"])
     """
     out = Path(out)
     check_writable(out / METRICS)

@@ -57,6 +57,11 @@ def run_kernel(
 
     Returns:
         The submission, which can plot itself.
+
+    Example:
+        from fieldmark.kernel import run_kernel
+
+        run_kernel("input", "submission.csv", deadline_s=80 * 60)
     """
     check_keys(PostProcess, postprocess or {}, "postprocess")
     folders = _bundled_models(Path(input_folder), models)
@@ -100,6 +105,13 @@ def score_test_set(
 
     Returns:
         The `scores`, and the steps to a submission: `smooth`, `threshold`, `add_neighbours`, `top_n`, `write`.
+
+    Example:
+        from fieldmark.kernel import score_test_set
+
+        steps = score_test_set("input")
+        votes = steps.threshold(steps.scores, 0.5)
+        steps.write("submission.csv", steps.scores, steps.top_n(votes, 3))
     """
     deadline = Deadline(deadline_s)
     folders = _bundled_models(Path(input_folder), models)
@@ -125,6 +137,11 @@ def find_competition(input_folder: Path | str) -> Path:
 
     Returns:
         The folder with Cornell's `test.csv` or BirdCLEF's `sample_submission.csv`.
+
+    Example:
+        from fieldmark.kernel import find_competition
+
+        data = find_competition("input")
     """
     data = _attached(Path(input_folder), "competition", _is_competition)
     log.info(f"Competition: {data}")
@@ -137,6 +154,12 @@ def check_settings(variables: Mapping[str, object], settings: str) -> None:
     Args:
         variables: The notebook's `globals()`.
         settings: The names that its cells read, with spaces between them.
+
+    Example:
+        from fieldmark.kernel import check_settings
+
+        TRESHOLD = 0.6
+        check_settings(globals(), "THRESHOLD TOP_N")  # warns
     """
     known = settings.split()
     for name, value in variables.items():

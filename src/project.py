@@ -35,6 +35,11 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
 
     Returns:
         An audio, audiovisual or detector config.
+
+    Example:
+        from fieldmark.project import load_config
+
+        config = load_config("resnext50_extra", ["epochs=5", "front_end.n_mels=64"])
     """
     configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, Config)}
     if name not in configs and isinstance(newer := _run("configs.py", own=False).get(name), Config):
@@ -71,6 +76,11 @@ def load_paths(data: Path | str | None = None) -> Paths:
 
     Returns:
         Where the data, the runs and the cache are.
+
+    Example:
+        from fieldmark.project import load_paths
+
+        print(load_paths("my_birds").cache)
     """
     names = _run("params.py")
     _warn_of_unused(_find("params.py"), [*SINGLE_PATHS, *PATH_LISTS])

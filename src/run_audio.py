@@ -63,6 +63,13 @@ def train_audio(
 
     Returns:
         The run, with its `folder`, `config` and `species`.
+
+    Example:
+        from fieldmark.project import load_config, load_paths
+        from fieldmark.run_audio import train_audio
+
+        if __name__ == "__main__":  # the loader's workers import this script
+            run = train_audio(load_config("laptop"), load_paths("my_birds"), "output/mine")
     """
     config = override(config)
     out = Path(out)

@@ -21,6 +21,11 @@ def score_submission(submission: Path | str, solution: Path | str) -> dict[str, 
 
     Returns:
         The metrics by name, the competition's first. A table of probabilities gets all three ranking metrics.
+
+    Example:
+        from fieldmark.score import score_submission
+
+        print(score_submission("submission.csv", "output/demo_data/solution.csv")["row_f1"])
     """
     submission = Path(submission)
     truth = read_solution(Path(solution))

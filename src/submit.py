@@ -67,6 +67,11 @@ def write_submission(
 
     Returns:
         The submission, which has a `path` and can `plot()` itself.
+
+    Example:
+        from fieldmark.submit import write_submission
+
+        write_submission(["output/demo"], "output/demo_data", "submission.csv", postprocess={"threshold": 0.6})
     """
     deadline = Deadline(deadline_s)
     data = Path(data)

@@ -187,6 +187,11 @@ def tune_models(
 
     Returns:
         The metrics of the fitted settings, cross-validated by file, whether or not those were stored.
+
+    Example:
+        from fieldmark.tune import tune_models
+
+        print(tune_models(["output/demo"], "output/demo_data", nocall_weight=1)["row_f1"])
     """
     if not 0 < nocall_weight <= MAX_NOCALL_WEIGHT:
         raise UserError(f"--nocall-weight lies above 0 and at most at {MAX_NOCALL_WEIGHT:,}, not at {nocall_weight}.")

@@ -16,6 +16,12 @@ def apply_model(scan: Path | str, model: Path | str | None) -> None:
     Args:
         scan: The folder that `scan` wrote, with embeddings.
         model: A model that was adapted from the scan's own. None undoes an earlier one.
+
+    Example:
+        from fieldmark.adapt.applying import apply_model
+
+        apply_model("season", "output/adapted")
+        apply_model("season", None)
     """
     scan = Path(scan).expanduser()
     with open_store(scan) as store:

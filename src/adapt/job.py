@@ -65,6 +65,11 @@ def adapt_model(
 
     Returns:
         Each species' average precision on held-out recordings, before and after.
+
+    Example:
+        from fieldmark.adapt.job import adapt_model
+
+        gains = adapt_model("birdnet-3", "output/adapted", data=["labelled"])
     """
     out = Path(out).expanduser()
     folders = list(dict.fromkeys(Path(folder).expanduser() for folder in data))

@@ -65,6 +65,11 @@ def search_scan(
 
     Returns:
         The windows, best first.
+
+    Example:
+        from fieldmark.adapt.search import search_scan
+
+        matches = search_scan("season", ["song.wav"], "similar.csv", top=20)
     """
     out = Path(out).expanduser()
     if not like:

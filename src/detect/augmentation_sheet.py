@@ -29,6 +29,11 @@ def show_augmentations(data: Path | str, *, photos: int = 4, seed: int = 0) -> P
 
     Returns:
         A matplotlib figure, which a notebook shows and `save(path)` writes.
+
+    Example:
+        from fieldmark.augmentation_sheet import show_augmentations
+
+        show_augmentations("my_boxes", photos=1).save("augmentations.png")
     """
     labelled = coco.read_sets(training_sets(Path(data)), limit=MAX_READ)
     rng = np.random.default_rng(seed)

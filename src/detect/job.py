@@ -80,10 +80,12 @@ class DetectOptions:
 class DetectResult:
     folder: Path
 
+    @property
     def boxes(self) -> "DataFrame":
         numbers = ("x", "y", "width", "height", "score", "time_s", "species_score")
         return read_results(self.folder / BOXES, numbers=numbers)
 
+    @property
     def files(self) -> "DataFrame":
         return read_results(self.folder / FILES, numbers=("boxes",))
 
@@ -108,7 +110,13 @@ def detect_birds(
         overwrite: whether earlier results in `out` may be replaced.
 
     Returns:
-        The `folder`, with `boxes()` and `files()`, which read its tables as DataFrames.
+        The `folder`, with `boxes` and `files` as DataFrames, which are read when they are asked for.
+
+    Example:
+        from fieldmark.detect import DetectOptions, detect_birds
+
+        found = detect_birds(["feeder"], ["output/rtdetr_laptop"], "found", DetectOptions(min_score=0.3))
+        print(found.boxes["score"].mean())
     """
     out = Path(out)
     options = options or DetectOptions()

@@ -67,6 +67,13 @@ def train_detector(
 
     Returns:
         The run, with its `folder`, `config` and `species`.
+
+    Example:
+        from fieldmark.project import load_config, load_paths
+        from fieldmark.run_detector import train_detector
+
+        if __name__ == "__main__":  # the loader's workers import this script
+            run = train_detector(load_config("rtdetr_laptop"), load_paths("my_boxes"), "output/detector")
     """
     config = override(config)
     out = Path(out)

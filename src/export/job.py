@@ -29,6 +29,11 @@ def export_model(
 
     Returns:
         How the export's scores differ from the run's.
+
+    Example:
+        from fieldmark.export.job import export_model
+
+        differences = export_model("output/demo", "output/fast", int8=False)
     """
     model = Path(model).expanduser()
     out = Path(out)

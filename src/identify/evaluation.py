@@ -73,6 +73,11 @@ def evaluate_media(
 
     Returns:
         The metrics by name as `figures`, such as `fused_top1`, and `disagreements(most)` for cards to look at.
+
+    Example:
+        from fieldmark.evaluate_media import evaluate_media
+
+        print(evaluate_media(["output/ssw60_laptop"], "ssw60", "measured").figures["fused_top1"])
     """
     out = Path(out)
     data = Path(data)

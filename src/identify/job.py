@@ -33,6 +33,7 @@ MAX_SHOWN = 20
 class IdentifyResult:
     path: Path
 
+    @property
     def identifications(self) -> "DataFrame":
         return read_results(self.path, numbers=("rank", "score", "sight_score", "sound_score"))
 
@@ -61,7 +62,13 @@ def identify_media(
         device: where the networks run.
 
     Returns:
-        The table's `path`, and `identifications()`, which reads it as a DataFrame.
+        The table's `path`, and `identifications`, a DataFrame that is read when it is asked for.
+
+    Example:
+        from fieldmark.identify import identify_media
+
+        table = identify_media(["feeder"], ["output/ssw60_laptop"], "birds.csv").identifications
+        print(table[table["rank"] == 1])
     """
     out = Path(out)
     if out.suffix.lower() in (".xlsx", ".xls", ".json"):

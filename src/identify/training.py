@@ -77,6 +77,13 @@ def train_audiovisual(
 
     Returns:
         The run, with its `folder`, `config` and `species`.
+
+    Example:
+        from fieldmark.project import load_config, load_paths
+        from fieldmark.run_audiovisual import train_audiovisual
+
+        if __name__ == "__main__":  # the loader's workers import this script
+            run = train_audiovisual(load_config("photos_laptop"), load_paths("ssw60"), "output/photos")
     """
     config = override(config)
     out = Path(out)

@@ -3,6 +3,7 @@
 import errno
 import re
 import stat
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,8 @@ AUDIO_SIGNATURE = re.compile(
 )
 # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 refuses the argument.
 OPEN_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+# Some options are for WAV alone, and av 19 remarks on that for every other file.
+warnings.filterwarnings("ignore", "The demuxer did not use these options")
 
 
 class UnreadableAudio(Exception):

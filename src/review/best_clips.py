@@ -72,6 +72,11 @@ def write_clips(
 
     Returns:
         The folder, in which `clips.csv` lists the clips.
+
+    Example:
+        from fieldmark.review.best_clips import write_clips
+
+        folder = write_clips("season", per_species=5)
     """
     out = Path(out) if out else Path(scan, "unlikely_clips" if unlikely else "clips")
     if per_species < 1:

@@ -67,6 +67,13 @@ def scan_audio(
 
     Returns:
         The scan, whose tables are read as DataFrames when they are asked for.
+
+    Example:
+        from fieldmark.scan import TableOptions, scan_audio
+
+        options = TableOptions(latitude=53, longitude=-7.5, formats=["occupancy"])
+        scan = scan_audio(["recorders"], "birdnet-3", "season", options)
+        print(scan.detections.groupby("common_name")["score"].max())
     """
     out = Path(out)
     options = options or TableOptions()

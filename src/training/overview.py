@@ -27,6 +27,12 @@ def show_recordings(paths: Paths) -> Plot:
 
     Returns:
         A figure, which a notebook shows and `save(path)` writes.
+
+    Example:
+        from fieldmark.project import load_paths
+        from fieldmark.training.overview import show_recordings
+
+        show_recordings(load_paths("my_birds")).save("recordings.png")
     """
     collection = read_collection(paths, extra="auto", needs_noise=False)
     found = [(each.code, each.path) for each in collection.recordings if each.path]

@@ -1,0 +1,66 @@
+"""Each function of docs/reference.md explains itself, and its example runs. Later ones use what earlier ones wrote."""
+
+import inspect
+import pkgutil
+import re
+import shutil
+import textwrap
+from pathlib import Path
+
+import generated_media as media
+import pytest
+from helpers import ROOT, SMALL_SCENES, rows_of, tone, write, write_sound
+from stand_ins import publisher
+
+REFERENCE = (ROOT / "docs/reference.md").read_text("utf-8")
+FUNCTIONS = [pkgutil.resolve_name(name) for name in dict.fromkeys(re.findall(r"`(fieldmark\.[\w.]+)\(", REFERENCE))]
+# The shipped configs in miniature, under their own names.
+CONFIGS = f"""
+import runpy
+from fieldmark.common.settings import override
+from fieldmark.project import shipped
+
+full = runpy.run_path(str(shipped("configs.py")))
+laptop = override(full["laptop"], {SMALL_SCENES[1:]})
+photos_laptop = override(full["photos_laptop"], {media.SMALL_SIGHT[1:]})
+rtdetr_laptop = override(full["rtdetr_laptop"], {[*media.SMALL_DETECTOR[1:], "epochs=1", "per_epoch=8"]})
+"""
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+def test_it_explains_its_parameters_and_result(function):
+    text = inspect.getdoc(function)
+    signature = inspect.signature(function)
+    assert [name for name in signature.parameters if f"\n    {name}: " not in text] == []
+    assert ("\nReturns:\n" in text) == (signature.return_annotation is not None)
+    assert f"{function.__name__}(" in text.partition("\nExample:\n")[2]
+
+
+def test_every_example_runs(tmp_path, data, demo_run, fused_run, detector_run, ssw60, discs):
+    folders = {
+        "output/demo": demo_run,
+        "output/demo_data": data,
+        "output/ssw60_laptop": fused_run,
+        "output/rtdetr_laptop": detector_run,
+        "input/birdsong": data,
+        "my_birds": data,
+        "ssw60": ssw60,
+        "my_boxes": discs,
+    }
+    for name, source in folders.items():
+        shutil.copytree(source, name)
+    write("configs.py", CONFIGS)
+    media.save(media.photo(media.COLOURS["booming"]), "feeder/bird.png")
+    for name in ("song.wav", "recorders/pond/20240501_053000.wav"):
+        write_sound(name, tone(6, 1000))
+    for number in range(6):
+        write_sound(f"labelled/Turdus merula/{number}.wav", tone(3, 1000 + 10 * number))
+        write_sound(f"labelled/Hirundo rustica/{number}.wav", tone(3, 3000 + 10 * number))
+
+    examples = [textwrap.dedent(inspect.getdoc(each).partition("\nExample:\n")[2]) for each in FUNCTIONS]
+    with publisher(tmp_path / "publisher"):
+        for example in (*examples, *re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)):
+            exec(example, {"__name__": "__main__"})
+    assert all(Path("output", name, "run.json").is_file() for name in ("mine", "photos", "detector"))
+    assert rows_of("birds.csv")[0]["species_code"] == "booming"
+    assert rows_of("season/species.csv")[0]["species_code"] == "eurbla"
