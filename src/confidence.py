@@ -13,7 +13,7 @@ from .common.hardware import choose_hardware
 from .common.logging import log, progress
 from .common.recordings import Collection
 from .data import Corpus, prepare_corpus
-from .errors import UserError, did_you_mean
+from .errors import UserError, did_you_mean, plural
 from .formats.tables import read_table
 from .formats.training_data import read_collection
 from .infer import batches, predict
@@ -114,7 +114,7 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
                     bar.update()
     run_folder.write_curves(run.folder, curves)
     log.info(
-        f"Wrote curves for {len(curves):,} of {len(collection.recordings):,} recordings to "
+        f"Wrote curves for {len(curves):,} of {plural(len(collection.recordings), 'recording')} to "
         f"{run.folder / run_folder.CONFIDENCE}"
     )
     return Confidence(run, curves, corpus)

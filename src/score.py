@@ -6,7 +6,7 @@ from pathlib import Path
 from .common import metrics
 from .common.logging import log
 from .common.recordings import NOCALL
-from .errors import UserError, some
+from .errors import UserError, plural, some
 from .formats import birdclef, cornell
 from .formats.soundscape_labels import Labels, read_solution
 from .formats.tables import has_columns
@@ -56,4 +56,6 @@ def _check_rows(row_ids: Collection[str], truth: Labels, submission: Path) -> No
     if missing := sorted(truth.keys() - set(row_ids)):
         raise UserError(f"{submission} lacks {len(missing):,} of the solution's rows: {some(missing, 3)}.")
     if len(row_ids) > len(truth):
-        log.warning(f"{len(row_ids) - len(truth):,} rows of {submission} are not in the solution, and do not count")
+        log.warning(
+            f"the solution lacks {plural(len(row_ids) - len(truth), 'row')} of {submission}, which will not count"
+        )

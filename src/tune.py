@@ -10,7 +10,7 @@ from scipy.ndimage import uniform_filter1d
 from .common import metrics
 from .common.logging import log, progress
 from .common.storage import check_writable
-from .errors import UserError
+from .errors import UserError, plural
 from .evaluate import LabelledScores, compute_metrics, predict_labelled
 from .formats import birdclef
 from .infer import Ensemble
@@ -207,7 +207,7 @@ def tune_models(
     before = compute_metrics(scored, untuned)
     validated = compute_metrics(scored, held_out)
 
-    log.info(f"{len(scored.truth):,} rows of {len(scored.files):,} files")
+    log.info(f"{plural(len(scored.truth), 'row')} of {plural(len(scored.files), 'file')}")
     log.info(f"  {'':<20}{'untuned':>10}{'cross-validated by file':>26}")
     for name in REPORTED:
         log.info(f"  {name:<20}{before[name]:>10.3f}{validated[name]:>26.3f}")
@@ -222,7 +222,9 @@ def tune_models(
     log.info(f"Fitted on all files: {flags}")
     if nocall_weight != 1:
         log.info(f"Bird-free rows counted {nocall_weight:g} times. --nocall-weight 1 fits the plain row F1 of Cornell.")
-    log.info(f"{len(own):,} species have a threshold of their own, which takes {MIN_POSITIVES} positive rows")
+    log.info(
+        f"{plural(len(own), 'species has', 'species have')} a separate threshold, which takes {MIN_POSITIVES} positive rows"
+    )
     if len(predictors) > 1:
         shares = np.array(fitted.weights) / sum(fitted.weights)
         named = (f"{each.name} {share:.2f}" for each, share in zip(predictors, shares, strict=True))

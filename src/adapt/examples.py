@@ -11,7 +11,7 @@ from ..common.logging import log, progress
 from ..common.machine import one_thread_for_each_call, usable_cores
 from ..common.species import Species, match
 from ..common.window_scores import take_columns
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..formats.soundscape_labels import MIN_OVERLAP_S
 from ..infer import batches, predict
 from ..media.audio import Decoder, UnreadableAudio
@@ -85,7 +85,7 @@ def embed_files(files: Sequence[LabelledFile], predictor: Predictor, classes: Cl
     hop_s = max(predictor.window_s / 2, seconds / MAX_WINDOWS)
     if hop_s > predictor.window_s or len(files) > MAX_WINDOWS:
         raise UserError(
-            f"These are {seconds / 3600:,.0f} hours in {len(files):,} files, and adapt takes at most "
+            f"These are {seconds / 3600:,.0f} hours in {plural(len(files), 'file')}, and adapt takes at most "
             f"{MAX_WINDOWS * predictor.window_s / 3600:,.0f} hours or {MAX_WINDOWS:,} files. Give a part, or train."
         )
     pool = ThreadPoolExecutor(usable_cores())

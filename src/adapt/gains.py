@@ -122,7 +122,7 @@ def fit_and_measure(examples: Examples, classes: Classes) -> tuple[Correction, G
         )
         for column, each in enumerate(classes.species)
     ]
-    known = [column for column in measured if classes.in_model[column] is not None]
+    known = [int(column) for column in measured if classes.in_model[column] is not None]
     gains = Gains(species, penalty, held_out, _on_new_sites(examples, regression, penalty, known))
     bias = np.where(recordings > 0, _bias(trials[penalty][examples.complete], examples.labels[examples.complete]), 0)
     return regression.correction(regression.fit(penalty), classes.in_adapted, bias), gains

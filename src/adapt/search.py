@@ -13,7 +13,7 @@ import numpy as np
 from ..common.logging import log
 from ..common.species import Species
 from ..common.storage import check_writable
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..formats.tables import parse_number, write_table
 from ..infer import SILENCE, batches
 from ..media.audio import Decoder, UnreadableAudio, regular_starts
@@ -84,7 +84,9 @@ def search_scan(
     write_table(out, COLUMNS, rows)
     for name, start_s, _, similarity, _, _, code, common_name, _ in rows[:N_SHOWN]:
         log.info(f"  {similarity:.3f}  {name}@{start_s:g}  {common_name or code}".rstrip())
-    log.info(f"Wrote {out}: the {len(matches):,} most similar of {sum(file.windows for file in files):,} windows")
+    log.info(
+        f"Wrote {out}: the {len(matches):,} most similar of {plural(sum(file.windows for file in files), 'window')}"
+    )
     return matches
 
 

@@ -90,7 +90,7 @@ def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
         if folder not in tops and any(entry.name == RESULT_MARK for entry in entries):
             continue
         visited.add(real)
-        inner = []
+        inner: list[Path] = []
         for entry in entries:
             path = folder / entry.name
             kind = _kind(entry)

@@ -9,7 +9,7 @@ import numpy as np
 from ..common.boxes import Boxes, are_birds, as_coco, category_key
 from ..common.logging import log, progress
 from ..common.storage import check_writable, write_json
-from ..errors import UserError, needing
+from ..errors import UserError, needing, plural
 from ..formats import coco
 from ..formats.coco import Photo, PhotoSet
 from ..formats.tables import write_table
@@ -48,7 +48,7 @@ def evaluate_detector(
     birds = [bird_rows(photo, keys) for photo in photos]
     overall = coco_metrics(photos, found, keys)
     results = {name: overall[name] for name in COCO_SHOWN}
-    log.info(f"{len(photos):,} photos, {sum(map(len, birds)):,} birds\n  {_line(results)}")
+    log.info(f"{plural(len(photos), 'photo')}, {plural(sum(map(len, birds)), 'bird')}\n  {_line(results)}")
     if len(keys) > 1:
         results["ap_all_categories"] = coco_metrics(photos, found, keys, birds=False)["ap"]
         log.info(f"  AP over all {len(keys)} categories {results['ap_all_categories']:.3f}")
@@ -59,13 +59,13 @@ def evaluate_detector(
         parts[f"synthetic_{name}"] = coco_metrics(photos, find_all(detector, labelled, name), keys)
     for part, own in parts.items():
         results |= {f"{part}_{name}": own[name] for name in PART_SHOWN}
-        title = f"{part} ({flags.count(part)} birds)" if part in flags else part.replace("_", "ally ", 1)
+        title = f"{part} ({plural(flags.count(part), 'bird')})" if part in flags else part.replace("_", "ally ", 1)
         log.info(f"  {title:<28}{_line({name: own[name] for name in PART_SHOWN})}")
     false = [len(boxes.birds(FALSE_FROM_SCORE)) for boxes, rows in zip(found, birds, strict=True) if not len(rows)]
     results["false_boxes_per_bird_free_photo"] = float(np.mean(false)) if false else nan
     if false:
         log.info(
-            f"  {np.mean(false):.2f} false boxes over {FALSE_FROM_SCORE} per bird-free photo ({len(false)} photos)"
+            f"  {np.mean(false):.2f} false boxes over {FALSE_FROM_SCORE} per bird-free photo ({plural(len(false), 'photo')})"
         )
 
     about = {"model": detector.name, "size_px": detector.size_px, "data": labelled.sources, "photos": len(photos)}

@@ -13,7 +13,7 @@ from ..common.hardware import Hardware
 from ..common.logging import log, progress
 from ..common.storage import write_arrays
 from ..data import Seed, prepare_corpus
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..formats import synthetic
 from ..formats.training_data import read_collection
 from ..media.audio import Decoder, UnreadableAudio, regular_starts
@@ -82,7 +82,7 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
     )
     check = _differences(expected, found, (tuning or run.config).postprocess.threshold)
     log.info(
-        f"Against the run, on {len(windows)} windows of {'training audio' if mixtures else 'generated chirps'}: "
+        f"Against the run, on {plural(len(windows), 'window')} of {'training audio' if mixtures else 'generated chirps'}: "
         f"a window's scores differ by at most {check['mean_difference']:.4f} on average and "
         f"{check['largest_difference']:.4f} at worst; {check['changed_detections']:.1%} of detections change"
     )

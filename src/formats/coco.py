@@ -15,7 +15,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from ..common.boxes import category_key
 from ..common.logging import log, progress
 from ..common.machine import usable_cores
-from ..errors import UserError, first_line, some
+from ..errors import UserError, first_line, plural, some
 from ..media.images import UnreadableImage, read_photo, upright_size
 from .tables import MAX_TABLE_BYTES
 
@@ -145,7 +145,7 @@ def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
                     )
         by_model = f", model-labelled by {info['model_labelled_by']}" if "model_labelled_by" in info else ""
         merged.sources.append(
-            f"{file.resolve().parent.name}/{file.name}: {len(merged.photos) - before:,} photos{by_model}"
+            f"{file.resolve().parent.name}/{file.name}: {plural(len(merged.photos) - before, 'photo')}{by_model}"
         )
     for name, _, problem in merged.problems[:MAX_PROBLEMS_SHOWN]:
         log.warning(f"{name}: {problem}")

@@ -17,7 +17,7 @@ from ..common.settings import differences, override
 from ..common.species import Species
 from ..common.storage import digest
 from ..data import START, Batches, Loader, Seed
-from ..errors import UserError, some
+from ..errors import UserError, plural, some
 from ..formats import media_sets
 from ..formats.media_sets import Asset, Ssw60
 from ..formats.tables import write_table
@@ -149,8 +149,8 @@ class _Stages:
         media = self.media
         folder = self.run.folder
         log.info(
-            f"{len(media.species)} species: {len(media.photos):,} photos, {len(media.recordings):,} recordings and "
-            f"{len(media.videos):,} videos to train on"
+            f"{len(media.species)} species: {plural(len(media.photos), 'photo')}, {plural(len(media.recordings), 'recording')} and "
+            f"{plural(len(media.videos), 'video')} to train on"
         )
         unseen, fitted_on = (
             (media.videos, "training videos") if media.videos else (media.validation, "validation photos")

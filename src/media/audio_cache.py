@@ -14,6 +14,7 @@ import soundfile
 
 from ..common.logging import progress
 from ..common.storage import replacing
+from ..errors import plural
 from .audio import Decoder, UnreadableAudio, padded, stated_seconds, to_mono
 from .cache import cache_entry, check_space, drop_outdated
 from .channels import silence_wild_samples
@@ -72,7 +73,7 @@ def prepare(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[dict[Pa
     try:
         lengths_s = progress(pool.map(stated_seconds, entries), what="Sizing", unit="file", total=len(entries))
         total_s = sum(length_s for length_s in lengths_s if length_s <= MAX_RECORDING_HOURS * 3600)
-        check_space(cache, total_s * rate_hz * BYTES_PER_SAMPLE, f"Decoding {len(entries):,} files")
+        check_space(cache, total_s * rate_hz * BYTES_PER_SAMPLE, f"Decoding {plural(len(entries), 'file')}")
         jobs = {source: pool.submit(_decode, source, entry, rate_hz) for source, entry in entries.items()}
         for source, job in progress(jobs.items(), what="Decoding", unit="file"):
             try:

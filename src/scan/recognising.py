@@ -15,9 +15,9 @@ class Recogniser:
         self._sizes = {each.size for each in recordings.values()}
         self._by_content = {each.content: each.id for each in recordings.values()}
         self._alike = defaultdict[tuple[int, str], list[int]](list)
-        for recording in recordings.values():
-            if not recording.content.startswith(UNHASHED):
-                self._alike[recording.size, recording.probe].append(recording.id)
+        for stored in recordings.values():
+            if not stored.content.startswith(UNHASHED):
+                self._alike[stored.size, stored.probe].append(stored.id)
         self._by_stamp: dict[tuple[Stamp, Path | None], int] = {}
         self._stamps = defaultdict[int, list[Stamp]](list)
         self._unhashed = defaultdict[tuple[object, ...], list[Placement]](list)

@@ -289,9 +289,25 @@ def _file(row: Sequence[Any]) -> ScannedFile:
     recording, content, size, probe, status, message, seconds, windows, dead_windows, floor, embedded = recorded
     if clock:
         datetime.fromisoformat(clock)
-    place = (name, Path(os.fsdecode(path)), _root(root, label, card), clock, _position(latitude, longitude), gaps)
-    outcome = (status, message, float(seconds), int(windows), int(dead_windows), float(floor), bool(embedded))
-    return ScannedFile(*place, recording, content, size, probe, *outcome)
+    return ScannedFile(
+        name=name,
+        path=Path(os.fsdecode(path)),
+        root=_root(root, label, card),
+        clock=clock,
+        position=_position(latitude, longitude),
+        gaps=gaps,
+        recording=recording,
+        content=content,
+        size=size,
+        probe=probe,
+        status=status,
+        message=message,
+        seconds=float(seconds),
+        windows=int(windows),
+        dead_windows=int(dead_windows),
+        floor=float(floor),
+        embedded=bool(embedded),
+    )
 
 
 def _placement(row: Sequence[Any]) -> Placement:

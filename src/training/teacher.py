@@ -12,7 +12,7 @@ from ..common.machine import usable_cores
 from ..common.species import Species, lacking, match
 from ..common.threads import in_order
 from ..common.window_scores import take_columns
-from ..errors import UserError, some
+from ..errors import UserError, plural, some
 from ..infer import batches, predict
 from ..media.audio import Decoder, UnreadableAudio
 from ..media.audio_cache import Sound
@@ -65,12 +65,14 @@ def prepare(
     settings = (teacher.fingerprint, columns, HOP_S)
     entries = {sound: cache_entry(cache / "teacher", sound.source, settings, ".npy") for sound in sounds}
     missing = [sound for sound, entry in entries.items() if not entry.is_file()]
-    log.info(f"Teacher {teacher.name}: {len(entries) - len(missing):,} of {len(entries):,} recordings are cached")
+    log.info(
+        f"Teacher {teacher.name}: {len(entries) - len(missing):,} of {plural(len(entries), 'recording')} are cached"
+    )
     if missing:
         silence = np.zeros((1, round(teacher.window_s * teacher.rate_hz)), np.float32)
         width = len(species) + teacher.predict(silence).embeddings.shape[1]
         windows = sum(sound.samples for sound in missing) / rate_hz / HOP_S
-        check_space(cache, 2 * windows * width, f"Teaching {len(missing):,} recordings")
+        check_space(cache, 2 * windows * width, f"Teaching {plural(len(missing), 'recording')}")
     turn = Lock()  # files are decoded on many threads, while the teacher spreads one batch over every core
 
     def teach(sound: Sound) -> None:
