@@ -176,7 +176,7 @@ def test_a_report_and_a_review_keep_the_users_files_among_their_clips(demo_expor
     def judge(verdict):
         write("v.csv", f"{header}\n1,dawn.wav,{row['start_s']},{row['end_s']},{row['species_code']},1,{verdict}\n")
         run("report", "scan")
-        run("review", "scan", "v.csv", "--out", "review", "--overwrite")
+        run("review", "scan", "v.csv", "--out", "review", "--overwrite", "--keep-speech")
 
     header = "format_version,file,start_s,end_s,species_code,score,verdict"
     write_sound("drive/dawn.wav", chorus(), RATE_HZ)
