@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -69,7 +70,8 @@ class Catalogue:
         self.found: list[Found] = []  # without their detections
         self.sites: dict[str, int] = {}
         self.cells: dict[Cell, int] = {}
-        self.seconds = defaultdict[int, float](float)  # recorded in each cell
+        self._seconds = defaultdict[int, float](float)
+        self._cell_table = np.zeros((4, 0))
         self.rules: list[NeverHere] = []
         self.revision = -1
         self.copies = defaultdict[str, list[int]](list)  # the files that hold each recording
@@ -89,6 +91,19 @@ class Catalogue:
     @property
     def n_verdicts(self) -> int:
         return sum(map(len, self._verdicts.values()))
+
+    @cached_property
+    def time_ranks(self) -> np.ndarray:
+        """Each file's place in the order of the sites' clocks. Those without a clock time come last."""
+        began = [found.began.replace(tzinfo=None) if found.began else datetime.max for found in self.found]
+        return np.argsort(np.argsort(np.array(began, "datetime64[us]"), kind="stable"))
+
+    def cell_table(self) -> np.ndarray:
+        """The site, day, hour and seconds recorded of every cell, as four rows."""
+        if self._cell_table.shape[1] != len(self.cells):
+            rows = [(*cell, self._seconds[number]) for cell, number in self.cells.items()]
+            self._cell_table = np.array(rows, float).T
+        return self._cell_table
 
     def mark(self, file: ScannedFile, spot: Spot) -> Mark | None:
         return self._marks.get(file.content, {}).get(spot)
@@ -187,7 +202,7 @@ class Catalogue:
         cells = []
         for time, seconds, species in found.hours() if found.began else [(None, file.seconds, found.detections)]:
             cell = self._cell(found.site, time)
-            self.seconds[cell] += seconds * found.live_share
+            self._seconds[cell] += seconds * found.live_share
             cells.append(np.full(len(species), cell))
         return np.concatenate(cells)
 
@@ -272,7 +287,7 @@ class Catalogue:
                 if not rule.site or rule.site in self.sites:
                     never[self.column_of(rule.species), self.sites[rule.site] if rule.site else slice(None)] = True
             rows = np.flatnonzero(np.asarray(never.any(axis=1))[self.columns["species"]])
-            site_of_cell = np.array([cell.site for cell in self.cells], int)
+            site_of_cell = self.cell_table()[0].astype(int)
             self.ruled_out[rows] = never[self.columns["species"][rows], site_of_cell[self.columns["cell"][rows]]]
 
 

@@ -83,10 +83,7 @@ class Filtered:
         columns = self._catalogue.columns
         order = self._wanted.order
         if order == "time":
-            began = [
-                found.began.replace(tzinfo=None).isoformat() if found.began else "~" for found in self._catalogue.found
-            ]
-            return np.argsort(np.argsort(began, kind="stable"))[columns["file"][rows]]
+            return self._catalogue.time_ranks[columns["file"][rows]]
         scores = columns["score"][rows]
         if order == "spread":  # each band of scores comes up about as often as any other
             own = self._of_species() & (columns["standing"] != BELOW)
@@ -100,11 +97,11 @@ class Axes:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._sites = catalogue.sites
-        site, day, hour = np.array(list(catalogue.cells), int).reshape(-1, 3).T
+        site, day, hour = catalogue.cell_table()[:3].astype(int)
         self._days = without_gaps(map(date.fromordinal, np.unique(day[day > 0]).tolist()))
         ordinals = [each.toordinal() for each in self._days]
         self._places = {"site": site, "day": np.where(day > 0, np.searchsorted(ordinals, day), -1), "hour": hour}
-        self._hours = np.array([catalogue.seconds[cell] for cell in range(len(site))]) / 3600
+        self._hours = catalogue.cell_table()[3] / 3600
         self.names: dict[str, list[Any]] = {"site": list(self._sites), "day": self._days, "hour": list(range(24))}
 
     def passing(self, wanted: Filter) -> dict[str, np.ndarray]:

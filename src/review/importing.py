@@ -8,6 +8,7 @@ from pathlib import Path
 from ..common.logging import log
 from ..common.species import Species, described_misses, match, union
 from ..errors import UserError, some
+from ..scan.findings import Sites
 from ..scan.records import UNHASHED, ScannedFile
 from ..scan.store import ScanStore, open_store
 from ..scan.verdicts import NeverHere, Verdict
@@ -44,10 +45,8 @@ def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
     latest = {_claim(each): each for each in map(names.respelt, history) if each}
     fresh = _news(_agreed(verdicts, store), latest)
     latest |= {_claim(each): each for each in fresh}
-    in_force = {(names.of(rule.species), rule.site): rule for rule in store.verdicts.rules()}
-    last_words = {(rule.species, rule.site): rule for rule in sorted(rules, key=lambda rule: rule.when)}
-    changes = [rule for key, rule in last_words.items() if rule.active != (key in in_force)]
-    return Imported(fresh, changes, [each for each in latest.values() if each.verdict != "cleared"])
+    current = [each for each in latest.values() if each.verdict != "cleared"]
+    return Imported(fresh, list(_new_rules(rules, store, names)), current)
 
 
 def _of_scan(folder: Path) -> Iterator[Given | NeverHere]:
@@ -186,3 +185,18 @@ def _adds_to(verdict: Verdict, stored: Verdict) -> bool:
         or verdict.corrected not in (None, stored.corrected)
         or verdict.note not in ("", stored.note)
     )
+
+
+def _new_rules(rules: Sequence[NeverHere], store: ScanStore, names: _Names) -> Iterator[NeverHere]:
+    if not rules:
+        return
+    site_of = Sites(store.read_settings().sites)
+    sites = {"", *(site_of(file).name for file in store.files())}
+    if unknown := {rule.site for rule in rules} - sites:
+        log.warning(f"no site of this scan, so what is never there is left out: {some(sorted(unknown))}")
+    latest = {(names.of(rule.species), rule.site): rule for rule in store.verdicts.rule_history()}
+    for key, rule in {(rule.species, rule.site): rule for rule in sorted(rules, key=lambda rule: rule.when)}.items():
+        stored = latest.get(key)
+        is_news = rule.active != stored.active and rule.when >= stored.when if stored else rule.active
+        if is_news and rule.site in sites:
+            yield rule

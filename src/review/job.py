@@ -85,25 +85,23 @@ def review_verdicts(
         imported = gather(store, sources)
         if not sources and not imported.current:
             raise UserError(f"The scan in {scan} has no verdicts yet. Listen with: fieldmark open {scan}")
-        is_stored = _store(store, imported)
+        _store(store, imported)
         _write_review(store, imported.current, out, wanted_precision, keep_speech=keep_speech)
-    if is_stored:
-        try_to_update_tables(scan)
     log.info(f"Apply the thresholds with: fieldmark tables {scan} --thresholds {out / THRESHOLDS}")
     log.info(f"Learn from the verdicts with `fieldmark adapt --scan {scan}`, or train with --set reviewed={out}")
 
 
-def _store(store: ScanStore, imported: Imported) -> bool:
+def _store(store: ScanStore, imported: Imported) -> None:
     if not (os.access(store.folder, os.W_OK) and os.access(store.folder / DATABASE, os.W_OK)):
         log.warning(f"{store.folder} is read-only, so no verdict is stored in it and its tables stay as they are.")
-        return False
+        return
     store.verdicts.add(imported.verdicts)
     for rule in imported.rules:
         store.verdicts.add_rule(rule)
     new = plural(len(imported.verdicts), "new verdict")
     new += f" and {plural(len(imported.rules), 'rule')}" if imported.rules else ""
     log.info(f"Stored {new} in {store.folder}, which now holds {plural(len(imported.current), 'verdict')}")
-    return True
+    try_to_update_tables(store.folder)
 
 
 def _write_review(

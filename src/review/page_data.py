@@ -88,7 +88,7 @@ def tally(catalogue: Catalogue) -> Json:
     }
     counts["unheard"] = counts["detections"] - count(listed & (verdicts != UNHEARD))
     present = np.flatnonzero(sum(counts.values())).tolist()
-    present.sort(key=lambda column: (-counts["detections"][column], column))
+    present.sort(key=lambda column: (-counts["detections"][column], -counts["unlikely"][column], column))
     species = [
         {
             "names": astuple(catalogue.species[column]),

@@ -19,6 +19,7 @@ from ..media.audio import UnreadableAudio
 from ..scan.database import DATABASE
 from ..scan.records import ScannedFile
 from ..scan.store import ScanStore, open_store
+from ..scan.tables import LAST_TABLES
 from ..scan.verdicts import NeverHere, Verdict, Word
 from .catalogue import Catalogue, Mark
 from .excerpts import excerpts
@@ -62,7 +63,8 @@ class Session:
         self._reading = threading.Lock()
         self._next_look = 0.0
         self._modified_ns = 0
-        self._state = ""
+        self._last_command: object = None
+        self._state: int | None = None
         self._cut = lru_cache(CACHED_CLIPS)(_cut)
         self.reread_if_changed()
         self.follower = Follower(scan, self._catalogue.revision)
@@ -173,13 +175,12 @@ class Session:
             if self.version and modified_ns == self._modified_ns:
                 return
             with open_store(self.scan) as store:
-                state = digest(store.read_settings(), *map(digest, store.files()))
-                if state != self._state:
-                    catalogue = Catalogue(store, min_score=self._min_score)
-                    with self._lock:
-                        self._catalogue = catalogue
-                        self.version += 1
-            self._state = state
+                settings = store.read_settings()
+                # Verdicts touch the database too. Files change only during a scan, which ends by writing the tables.
+                last_command = (settings, store.read_document(LAST_TABLES))
+                if not settings.finished or last_command != self._last_command:
+                    self._reread(store, hash((digest(settings), *store.files())))
+            self._last_command = last_command
             self._modified_ns = modified_ns
 
     def keep_up(self) -> None:
@@ -192,6 +193,14 @@ class Session:
                 log.debug(f"the scan cannot be read for now: {error}")  # the page says so at its next request
             self._next_look = time.monotonic() + max(LOOK_EVERY_S, REST_FACTOR * (time.monotonic() - began))
         self.follower.write_if_due()
+
+    def _reread(self, store: ScanStore, state: int) -> None:
+        if state != self._state:
+            catalogue = Catalogue(store, min_score=self._min_score)
+            with self._lock:
+                self._catalogue = catalogue
+                self.version += 1
+            self._state = state
 
     @contextmanager
     def _current(self) -> Iterator[tuple[ScanStore, Catalogue]]:

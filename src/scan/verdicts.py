@@ -94,10 +94,14 @@ class Verdicts:
     def add_rule(self, rule: NeverHere) -> None:
         self._database.execute(insert("rules", 5), (_names(rule.species), rule.site, rule.active, rule.who, rule.when))
 
+    def rule_history(self) -> list[NeverHere]:
+        """Oldest first."""
+        rows = self._database.execute("SELECT * FROM rules ORDER BY rowid").fetchall()
+        return [NeverHere(_species(names), site, bool(active), *rest) for names, site, active, *rest in rows]
+
     def rules(self) -> list[NeverHere]:
         """Those in force."""
-        rows = self._database.execute("SELECT * FROM rules ORDER BY rowid").fetchall()
-        history = [NeverHere(_species(names), site, bool(active), *rest) for names, site, active, *rest in rows]
+        history = self.rule_history()
         same = _same_species(rule.species for rule in history)
         latest = {(same[rule.species], rule.site): rule for rule in history}
         return [rule for rule in latest.values() if rule.active]

@@ -244,12 +244,12 @@ def test_a_reports_verdicts_are_saved_loaded_back_and_reviewed(reported, scanned
     press(page, "Enter", "c")
     page.keyboard.type("robin")
     press(page, "Enter")
-    expect(page.locator("#status")).to_have_text("1 judged, not saved")
+    expect(page.locator("#status")).to_have_text("1 new verdict, not saved")
     page.reload()
-    expect(page.locator("#status")).to_have_text("1 judged, not saved")
+    expect(page.locator("#status")).to_have_text("1 new verdict, not saved")
     (row,) = saved(page)
     assert (row["file"], row["note"], row["who"]) == (f"'{scanned}", '\'=1, "two"', "Ann")
-    expect(page.locator("#status")).to_have_text("1 judged")
+    expect(page.locator("#status")).to_have_text("1 new verdict")
 
     another = visit(reported, PHONE)
     another.set_input_files("#load-file", write("other.csv", "a,b\n1,2\n"))
@@ -280,7 +280,7 @@ def test_a_new_report_keeps_judged_clips_and_an_open_tab_keeps_its_own(reported,
     assert clips() == before
     later = page.context.new_page()
     later.goto(reported)
-    expect(later.locator("#status")).to_have_text("1 judged, not saved")
+    expect(later.locator("#status")).to_have_text("1 new verdict, not saved")
     choose(later, "blackbird", "Eurasian Blackbird")
     assert verdicts(later) == ["", "", "", "wrong"]
     later.wait_for_function("() => [...document.images].at(-1).naturalWidth > 100")

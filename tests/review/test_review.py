@@ -84,6 +84,17 @@ def test_a_later_word_wins_and_two_listeners_who_differ_cancel(scanned, run):
     assert in_pond()[:2] == [(0, "eurbla", "right"), (2, "eurbla", "")]
 
 
+def test_a_rule_from_a_table_does_not_return_once_it_is_lifted(scanned, run):
+    rows = (f",,,eurbla,never here,{site},2024-06-01T00:00Z" for site in ("pond", "lake"))
+    table("v.csv", "file,start_s,end_s,species_code,verdict,site,when", *rows)
+    assert "left out: lake" in run("review", "out", "v.csv")
+    assert in_pond() == [(5, "eurrob1", "")]
+    with open_store(Path("out")) as store:
+        store.verdicts.add_rule(NeverHere(ToneModel.species[0], "pond", active=False))
+    run("review", "out", "v.csv", "--overwrite")
+    assert len(in_pond()) == 5
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import requests
+from stand_ins import publisher
 from tiny_scans import BIRDS, add_file, detected, record
 
 from fieldmark.common.window_scores import sparse
@@ -203,6 +204,18 @@ def test_charts_count_detections_and_recorded_hours(scanned):
     assert charts["hour"]["hours"][21:23] == pytest.approx([1 / 3600, 3 / 3600], abs=1e-6)
     assert charts["day"]["counts"] == [0, 0, 2]
     assert sorted(charts["site"]["counts"]) == [0, 2, 4]
+
+
+def test_an_unlikely_detection_can_be_reached_and_confirmed(scanned, run, tmp_path):
+    with publisher(tmp_path / "mirror"):
+        run("tables", "out", "--lat", 42, "--lon", -76)
+        session = Session(Path("out"))
+    assert session.detections(Filter(species="eurbla"), 0)["total"] == 0
+    cards = session.detections(Filter(verdict="unlikely"), 0)["cards"]
+    assert [card["species"][0] for card in cards] == ["eurbla"] * 6
+    session.judge(Said(cards[0]["recording"], cards[0]["window"], cards[0]["species"], "right"))
+    (blackbird,) = (each for each in session.tally()["species"] if each["names"][0] == "eurbla")
+    assert (blackbird["detections"], blackbird["unlikely"]) == (1, 5)
 
 
 def test_clearing_a_card_withdraws_the_longer_verdict_or_the_correction_behind_it(scanned):

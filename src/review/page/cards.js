@@ -7,7 +7,9 @@ function offsetName(seconds) {
 }
 
 function whenOf(card) {
-  return card.time ? `${dayName(card.time.slice(0, 10))}, ${card.time.slice(11, 19)}` : `at ${offsetName(card.start_s)}`;
+  return card.time
+    ? `${dayName(card.time.slice(0, 10))}, ${card.time.slice(11, 19)}`
+    : `at ${offsetName(card.start_s)}`;
 }
 
 function ticksOf({ before, seconds }) {
@@ -29,7 +31,7 @@ function drawPlot(card) {
   } else {
     const onerror = () => sheet.replaceChildren(make("p", missingClip()));
     const src = source.clip(card, "image", card.isAround);
-    sheet.append(having(make("img"), { loading: "lazy", alt: "Spectrogram", onerror, src }));
+    sheet.append(having(make("img"), { loading: "lazy", fetchPriority: "low", alt: "Spectrogram", onerror, src }));
     sheet.onclick = (event) => {
       const box = sheet.getBoundingClientRect();
       if (playing === card) stopPlaying();
@@ -64,10 +66,16 @@ function controlsOf(card) {
   const around = !source.isSample && button(".around", () => toggleAround(card), `±${data.around_s} s`);
   return make(
     "div.controls",
-    having(button(".play", () => togglePlaying(card)), { ariaLabel: "Play", title: "Play (Space)" }),
+    having(
+      button(".play", () => togglePlaying(card)),
+      { ariaLabel: "Play", title: "Play (Space)" },
+    ),
     around && having(around, { title: "Play the seconds around it (A)" }),
     ...Object.entries(LABELS).map(([word, label]) => button(`.${word}`, judging(word), label)),
-    having(button(".options", () => offerOptions(card), "…"), { ariaLabel: "More options", title: "More options" }),
+    having(
+      button(".options", () => offerOptions(card), "…"),
+      { ariaLabel: "More options", title: "More options" },
+    ),
   );
 }
 
@@ -75,7 +83,11 @@ function cardElement(card) {
   const where = make("p.where.one-line", joined(card.site, whenOf(card)));
   card.element = make(
     "article.card",
-    make("div.line", make("h3.one-line", nameOf(card.species)), having(make("strong", card.score.toFixed(2)), { title: "Score" })),
+    make(
+      "div.line",
+      make("h3.one-line", nameOf(card.species)),
+      having(make("strong", card.score.toFixed(2)), { title: "Score" }),
+    ),
     having(where, { title: `${card.file} at ${offsetName(card.start_s)}` }),
     make("div.plot"),
     controlsOf(card),

@@ -28,7 +28,11 @@ function ratesOf(axis, { counts, hours }, filter, label) {
   const bars = state.places[axis].map((place, at) => {
     const found = `${plural(counts[at], "detection")} in ${number(hours[at], 2)} h recorded`;
     const title = `${label(place)}: ${hours[at] || counts[at] ? found : "not recorded"}`;
-    const choice = { chosen: filter[axis] === place, changes: { [axis]: place }, unrecorded: !hours[at] && !counts[at] };
+    const choice = {
+      chosen: filter[axis] === place,
+      changes: { [axis]: place },
+      unrecorded: !hours[at] && !counts[at],
+    };
     return { place, rate: rates[at], share: highest && rates[at] / highest, title, ...choice };
   });
   return { bars, unit: `up to ${rateName(highest)} detections/h` };

@@ -4,7 +4,11 @@ const dialog = byId("dialog");
 const MAX_CHOICES = 8;
 
 function showDialog(title, ...children) {
-  const top = make("div.line", having(make("h2", title), { id: "dialog-title" }), button("", () => dialog.close(), "Close"));
+  const top = make(
+    "div.line",
+    having(make("h2", title), { id: "dialog-title" }),
+    button("", () => dialog.close(), "Close"),
+  );
   dialog.replaceChildren(top, ...children.filter(Boolean));
   if (!dialog.open) dialog.showModal();
   dialog.querySelector("input, textarea, .choices button, .primary")?.focus();
@@ -35,9 +39,16 @@ function offerOptions(card) {
 // The scan's own species come first, as they are the likeliest.
 function pickSpecies(title, card, picked) {
   const all = [...state.tally.species.map((each) => each.names), ...state.facts.names];
-  const others = [...new Map(all.map((names) => [names[0], names])).values()].filter(([code]) => code !== card.species[0]);
+  const others = [...new Map(all.map((names) => [names[0], names])).values()].filter(
+    ([code]) => code !== card.species[0],
+  );
   const list = make("div.choices");
-  const input = having(make("input"), { type: "search", placeholder: "Any of its names", ariaLabel: "Species", maxLength: 100 });
+  const input = having(make("input"), {
+    type: "search",
+    placeholder: "Any of its names",
+    ariaLabel: "Species",
+    maxLength: 100,
+  });
   input.oninput = () => {
     const typed = input.value.trim();
     const found = findSpecies(others, typed).slice(0, MAX_CHOICES);
@@ -86,14 +97,20 @@ function offerAdapting() {
   const { adapted_from: base } = state.facts;
   showDialog(
     "Adapt to your verdicts",
-    make("p", "The model learns from every verdict, and the scan gets its new scores. No audio is read, and it can be undone."),
+    make(
+      "p",
+      "The model learns from every verdict, and the scan gets its new scores. No audio is read, and it can be undone.",
+    ),
     button(".primary", () => adapt(false), "Adapt now"),
     base && button("", () => adapt(true), `Go back to ${base}`),
   );
 }
 
 async function adapt(isUndoing) {
-  showDialog("Adapting", make("p", "This takes seconds for a small scan, and minutes for a season. You can listen on meanwhile."));
+  showDialog(
+    "Adapting",
+    make("p", "This takes seconds for a small scan, and minutes for a season. You can listen on meanwhile."),
+  );
   try {
     await storing;
     const outcome = await source.adapt(isUndoing);
@@ -105,7 +122,8 @@ async function adapt(isUndoing) {
 }
 
 function showChanges({ species, precision }) {
-  const change = ([before, after]) => (after === null ? "too few examples" : `${before.toFixed(2)} → ${after.toFixed(2)}`);
+  const change = ([before, after]) =>
+    after === null ? "too few examples" : `${before.toFixed(2)} → ${after.toFixed(2)}`;
   const rows = species.map((each) => {
     const detections = each.detections.map((count) => number(count)).join(" → ");
     return [nameOf(each.names), each.examples.join(" / "), detections, change(each.precision)];

@@ -9,7 +9,10 @@ function inTurn(action) {
   waiting += 1;
   const done = storing.then(action).finally(() => (waiting -= 1));
   storing = done.then(refreshSoon, (error) => tell(`Not stored. ${error.message}`));
-  return done.then(() => true, () => false);
+  return done.then(
+    () => true,
+    () => false,
+  );
 }
 
 function showSaid(card, said, isStoring) {

@@ -10,9 +10,18 @@ function drawHeading() {
   const progress = species && `${number(judgedOf(species))} judged`;
   const threshold = species?.threshold && (species.threshold > 1 ? "switched off" : `threshold ${species.threshold}`);
   const [name, about] = {
-    queue: [species ? `Queue: ${own}` : "Queue", "The clips that teach the model most, likely misses included. Is it this species?"],
-    similar: [`Like this ${state.like && nameOf(state.like.species)}`, state.like && joined(state.like.site, whenOf(state.like))],
-  }[state.view] ?? [own, species ? joined(species.names[1], plural(species.detections, "detection"), threshold, progress) : ""];
+    queue: [
+      species ? `Queue: ${own}` : "Queue",
+      "The clips that teach the model most, likely misses included. Is it this species?",
+    ],
+    similar: [
+      `Like this ${state.like && nameOf(state.like.species)}`,
+      state.like && joined(state.like.site, whenOf(state.like)),
+    ],
+  }[state.view] ?? [
+    own,
+    species ? joined(species.names[1], plural(species.detections, "detection"), threshold, progress) : "",
+  ];
   byId("name").textContent = name;
   byId("about").textContent = about || "Choose a species, or listen to all of them.";
   byId("back").hidden = state.view !== "similar";
@@ -20,9 +29,15 @@ function drawHeading() {
 }
 
 function drawFilters() {
-  for (const [axis, any, label] of [["site", "All sites", String], ["day", "All days", dayName], ["hour", "All hours", hourName]]) {
+  for (const [axis, any, label] of [
+    ["site", "All sites", String],
+    ["day", "All days", dayName],
+    ["hour", "All hours", hourName],
+  ]) {
     const places = new Set([...state.places[axis], state.filter[axis] ?? state.places[axis][0]]);
-    const options = [...places].filter((place) => place !== undefined).map((place) => new Option(label(place), JSON.stringify(place)));
+    const options = [...places]
+      .filter((place) => place !== undefined)
+      .map((place) => new Option(label(place), JSON.stringify(place)));
     byId(`filter-${axis}`).replaceChildren(new Option(any, "null"), ...options);
   }
   let count = 0;
@@ -57,7 +72,9 @@ function append(page) {
 function countText({ total }) {
   if (!total) return state.view === "queue" ? "Everything has been judged." : "No clip matches.";
   if (state.view !== "listen") return "";
-  return source.isSample ? `A sample of ${plural(total, "clip")}; the charts count every detection.` : plural(total, "clip");
+  return source.isSample
+    ? `A sample of ${plural(total, "clip")}; the charts count every detection.`
+    : plural(total, "clip");
 }
 
 // With `at`, it returns to that card, and starts there if it lies far down.
@@ -72,7 +89,8 @@ async function showCards(at) {
   try {
     await storing;
     page = await askForCards(null);
-    if (at?.from && page.next !== null && !page.cards.some((card) => keyOf(card) === at.key)) page = await askForCards(at.from);
+    if (at?.from && page.next !== null && !page.cards.some((card) => keyOf(card) === at.key))
+      page = await askForCards(at.from);
   } catch (error) {
     problem = error.message;
   }
@@ -84,7 +102,14 @@ async function showCards(at) {
   byId("count").textContent = problem || countText(page);
   having(byId("to-first"), { hidden: !page.before, textContent: `Show the ${number(page.before)} before these` });
   const returned = state.cards.findIndex((card) => keyOf(card) === at?.key);
-  select(returned >= 0 ? returned : Math.max(state.cards.findIndex((card) => !card.said), 0));
+  select(
+    returned >= 0
+      ? returned
+      : Math.max(
+          state.cards.findIndex((card) => !card.said),
+          0,
+        ),
+  );
   if (state.current) currentCard()?.element.scrollIntoView({ block: "nearest" });
   byId("cards").ariaBusy = false;
 }
@@ -129,4 +154,6 @@ byId("back").onclick = goBack;
 byId("more").onclick = loadMore;
 byId("to-first").onclick = () => go(state.view);
 byId("next-species").onclick = () => stepSpecies(1);
-new IntersectionObserver(([end]) => end.isIntersecting && state.view === "listen" && state.next !== null && loadMore()).observe(byId("more"));
+new IntersectionObserver(
+  ([end]) => end.isIntersecting && state.view === "listen" && state.next !== null && loadMore(),
+).observe(byId("more"));

@@ -2,19 +2,31 @@
 // The first view: the scan as a whole, its failed files, and how far the listening has come.
 function drawFacts() {
   const { facts, tally } = state;
-  const zones = Object.entries(facts.zones).map(([zone, files]) => `${zone} (${plural(files, "file")})`).join(", ");
+  const zones = Object.entries(facts.zones)
+    .map(([zone, files]) => `${zone} (${plural(files, "file")})`)
+    .join(", ");
   const model = facts.adapted_from ? `${facts.adapted_from}, adapted` : facts.model.name;
   byId("about-scan").textContent = [
     `Scanned with ${model}. A detection is one window of ${facts.model.window_s} s.`,
     zones && `Times: ${zones}.`,
     "Charts count detections per recorded hour, and hatching means not recorded.",
     facts.model.licence && `${facts.model.licence}.`,
-  ].filter(Boolean).join(" ");
+  ]
+    .filter(Boolean)
+    .join(" ");
   const notices = [
     !facts.finished && "This scan is not finished, so files are missing.",
-    !source.isSample && !tally.species.length && `Nothing reached the threshold of ${facts.threshold}. Try --min-score.`,
+    !source.isSample &&
+      !tally.species.length &&
+      `Nothing reached the threshold of ${facts.threshold}. Try --min-score.`,
   ];
   byId("notices").replaceChildren(...notices.filter(Boolean).map((text) => make("p.notice", text)));
+  const unlikely = sum(tally.species.map((each) => each.unlikely ?? 0));
+  if (unlikely) {
+    const hear = button(".link", () => go("listen", { ...NO_FILTER, species: null, verdict: "unlikely" }), "Listen");
+    const text = `Set aside as unlikely for the place and season: ${plural(unlikely, "detection")}. One marked right counts again.`;
+    byId("notices").append(make("p.notice", text, hear));
+  }
   const total = (value, one, many = `${one}s`) => make("div", make("strong", number(value)), value === 1 ? one : many);
   byId("totals").replaceChildren(
     total(facts.files, "file"),
@@ -51,7 +63,11 @@ function drawProgress() {
 }
 
 function drawRules() {
-  const row = ({ species, site }) => [nameOf(species), site || "every site", button(".link", () => setRule(species, site, false), "Lift")];
+  const row = ({ species, site }) => [
+    nameOf(species),
+    site || "every site",
+    button(".link", () => setRule(species, site, false), "Lift"),
+  ];
   byId("rules").hidden = !state.tally.rules.length;
   byId("rules").replaceChildren(make("h3", "Never here"), table(["Species", "Site", ""], state.tally.rules.map(row)));
 }

@@ -4,9 +4,14 @@ const source = (() => {
   const RULE_WORDS = ["never here", "allowed here"];
   const STORED = `fieldmark-${data.id}`; // pairs of a key and a row of the table, as the first release kept them
   const isRule = (row) => RULE_WORDS.includes(row.verdict);
-  const rowKey = (row) => JSON.stringify(isRule(row) ? [row.site, row.species_code] : [row.file, row.start_s, row.species_code]);
+  const rowKey = (row) =>
+    JSON.stringify(isRule(row) ? [row.site, row.species_code] : [row.file, row.start_s, row.species_code]);
   const cardKey = (card) => JSON.stringify([card.file, card.start_s, card.species[0]]);
-  const namesIn = (row, prefix) => [row[`${prefix || "species_"}code`], row[`${prefix}scientific_name`] ?? "", row[`${prefix}common_name`] ?? ""];
+  const namesIn = (row, prefix) => [
+    row[`${prefix || "species_"}code`],
+    row[`${prefix}scientific_name`] ?? "",
+    row[`${prefix}common_name`] ?? "",
+  ];
   const fallback = new Map(); // for a browser that stores nothing
   const cards = new Map(data.cards.map((card) => [cardKey(card), card]));
   const renamed = new Map(data.cards.map((card) => [keyOf(card), card.file]));
@@ -76,7 +81,9 @@ const source = (() => {
     const all = rows();
     const never = rules(all);
     const judged = data.cards.map((card) => {
-      const isRuledOut = never.some(({ species, site }) => species[0] === card.species[0] && (!site || site === card.site));
+      const isRuledOut = never.some(
+        ({ species, site }) => species[0] === card.species[0] && (!site || site === card.site),
+      );
       return { ...card, said: saidOf(card, all), remark: isRuledOut ? "ruled out here" : card.remark };
     });
     return judged.filter((card) => !card.earlier || all.has(cardKey(card)));
@@ -86,7 +93,8 @@ const source = (() => {
     const unheard = { right: 0, wrong: 0, unsure: 0, unheard: 0 };
     const species = new Map(data.tally.species.map((each) => [each.names[0], { ...each, ...unheard }]));
     for (const card of shown()) {
-      if (!species.has(card.species[0])) species.set(card.species[0], { names: card.species, detections: 0, ...unheard });
+      if (!species.has(card.species[0]))
+        species.set(card.species[0], { names: card.species, detections: 0, ...unheard });
       species.get(card.species[0])[card.said?.verdict ?? "unheard"] += 1;
     }
     const all = rows();
@@ -114,14 +122,20 @@ const source = (() => {
       for (const [at, count] of counts.flatMap(([, pairs]) => pairs[axis])) numbers[at] += count;
       return numbers;
     };
-    const axes = Object.entries(data.charts.hours).map(([axis, hours]) => [axis, { hours, counts: along(axis, hours.length) }]);
+    const axes = Object.entries(data.charts.hours).map(([axis, hours]) => [
+      axis,
+      { hours, counts: along(axis, hours.length) },
+    ]);
     return { ...Object.fromEntries(axes), score: along("score", BANDS) };
   }
 
   function detections(filter, from) {
     const byTime = (a, b) => a.time.localeCompare(b.time) || a.file.localeCompare(b.file) || a.start_s - b.start_s;
     const order = { worst: (a, b) => a.score - b.score, time: byTime }[filter.order] ?? ((a, b) => b.score - a.score);
-    const passing = shown().sort(order).map((card, at) => ({ ...card, from: at })).filter((card) => passes(card, filter));
+    const passing = shown()
+      .sort(order)
+      .map((card, at) => ({ ...card, from: at }))
+      .filter((card) => passes(card, filter));
     const later = passing.filter((card) => card.from >= (from ?? 0));
     const page = { cards: later.slice(0, 48), next: later[48]?.from ?? null, before: passing.length - later.length };
     return { ...page, total: passing.length, charts: charts(filter.species), places: data.places };
@@ -132,7 +146,18 @@ const source = (() => {
     const [corrected_code, corrected_scientific_name, corrected_common_name] = corrected ?? [];
     const correction = { corrected_code, corrected_scientific_name, corrected_common_name };
     const sought = card.sought ? "yes" : "";
-    const row = newRow(card.species, { file, start_s, end_s, score, site, recording, verdict, note, sought, ...correction });
+    const row = newRow(card.species, {
+      file,
+      start_s,
+      end_s,
+      score,
+      site,
+      recording,
+      verdict,
+      note,
+      sought,
+      ...correction,
+    });
     add([row]);
     return { who: row.who, when: row.when };
   }
@@ -154,12 +179,15 @@ const source = (() => {
     await refreshTally();
     await go(state.view);
     const absent = loaded.filter((row) => !isRule(row) && !cards.has(rowKey(followed(row)))).length;
-    tell(`Loaded ${plural(loaded.length, "verdict")}.${absent ? ` Those on other clips (${absent}) are saved with the rest.` : ""}`);
+    tell(
+      `Loaded ${plural(loaded.length, "verdict")}.${absent ? ` Those on other clips (${absent}) are saved with the rest.` : ""}`,
+    );
   }
 
   function showStatus() {
     const warning = fallback.has(STORED) ? "; this browser forgets them, so save before you leave" : "";
-    byId("status").textContent = `${number(state.tally.verdicts)} judged${isSaved() ? "" : `, not saved${warning}`}`;
+    byId("status").textContent =
+      `${plural(state.tally.verdicts, "new verdict")}${isSaved() ? "" : `, not saved${warning}`}`;
     byId("status").classList.toggle("pending", !isSaved());
   }
 
@@ -171,7 +199,11 @@ const source = (() => {
       target.value = "";
     };
     addEventListener("beforeunload", (event) => !isSaved() && fallback.has(STORED) && event.preventDefault());
-    const name = having(make("input"), { id: "listener", value: read("fieldmark-listener") ?? "", autocomplete: "name" });
+    const name = having(make("input"), {
+      id: "listener",
+      value: read("fieldmark-listener") ?? "",
+      autocomplete: "name",
+    });
     name.oninput = () => write("fieldmark-listener", name.value.trim());
     byId("notices").before(make("label", "Your name, for the verdicts that you save: ", name));
   }
@@ -190,7 +222,9 @@ const source = (() => {
     clip: (card, kind) => `clips/${card.clip}.${kind === "image" ? "jpg" : "mp3"}`,
     whyNoClip: (card) => {
       if (card.clip) return "";
-      return card.withheld ? "Withheld: someone speaks in this clip." : "The recording has moved or changed since the scan.";
+      return card.withheld
+        ? "Withheld: someone speaks in this clip."
+        : "The recording has moved or changed since the scan.";
     },
   };
 })();

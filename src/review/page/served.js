@@ -7,7 +7,12 @@ const source = (() => {
   let isGone = false;
 
   async function ask(path, body) {
-    const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    const post = {
+      method: "POST",
+      priority: "high",
+      headers: { "Content-Type": "application/json" },
+      body: JSON.stringify(body),
+    };
     const response = await fetch(path, body && post).catch(() => {
       throw new Error("fieldmark has stopped. Run `fieldmark open` again, and use the page that it opens.");
     });

@@ -1,11 +1,18 @@
 "use strict";
 // The list of species at the side, and finding one by any of its names.
-const plain = (text) => text.normalize("NFKD").toLowerCase().replace(/[^\p{L}\p{N}]|\p{Lm}/gu, "");
+const plain = (text) =>
+  text
+    .normalize("NFKD")
+    .toLowerCase()
+    .replace(/[^\p{L}\p{N}]|\p{Lm}/gu, "");
 const plainNames = new WeakMap();
 
 // Those that hold every word, whatever the hyphens, accents and case. A whole name comes first.
 function findSpecies(list, typed) {
-  const words = typed.split(/[\s-]+/).map(plain).filter(Boolean);
+  const words = typed
+    .split(/[\s-]+/)
+    .map(plain)
+    .filter(Boolean);
   const spelt = (names) => plainNames.get(names) ?? plainNames.set(names, names.map(plain)).get(names);
   const found = list.filter((names) => words.every((word) => spelt(names).some((name) => name.includes(word))));
   const isWhole = (names) => words.length > 0 && spelt(names).includes(words.join(""));
@@ -27,7 +34,10 @@ let speciesOrder = [];
 function listedSpecies() {
   const byCode = new Map(state.tally.species.map((each) => [each.names[0], each]));
   speciesOrder = [...new Set([...speciesOrder, ...byCode.keys()])].filter((code) => byCode.has(code));
-  const found = findSpecies(speciesOrder.map((code) => byCode.get(code).names), byId("search").value);
+  const found = findSpecies(
+    speciesOrder.map((code) => byCode.get(code).names),
+    byId("search").value,
+  );
   return found.map(([code]) => byCode.get(code));
 }
 
@@ -41,10 +51,16 @@ function chooseSpecies(code) {
 function drawSpecies() {
   const entry = (code, name, count, meter) => {
     const label = having(make("span.one-line", name), { title: name });
-    return having(button("", () => chooseSpecies(code), label, make("span.faint", number(count)), meter), { code });
+    return having(
+      button("", () => chooseSpecies(code), label, make("span.faint", count), meter),
+      { code },
+    );
   };
-  const entries = listedSpecies().map((each) => entry(each.names[0], nameOf(each.names), each.detections, meterOf(each)));
-  if (!byId("search").value) entries.unshift(entry(null, "All species", sum(state.tally.species.map((each) => each.detections))));
+  const countOf = (each) =>
+    each.unlikely && !each.detections ? `${number(each.unlikely)} unlikely` : number(each.detections);
+  const entries = listedSpecies().map((each) => entry(each.names[0], nameOf(each.names), countOf(each), meterOf(each)));
+  const total = sum(state.tally.species.map((each) => each.detections));
+  if (!byId("search").value) entries.unshift(entry(null, "All species", number(total)));
   byId("species").replaceChildren(...(entries.length ? entries : [make("p.faint", "No such species was detected.")]));
   markChosenSpecies();
 }

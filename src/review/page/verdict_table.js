@@ -25,15 +25,18 @@ function verdictsFromText(text) {
   const missing = ["file", "start_s", "end_s", "species_code", "verdict"].filter((name) => !titles.includes(name));
   if (missing.length) throw new Error(`This is no file of verdicts: it has no column ${missing.join(", ")}.`);
   const rows = lines.map((cells) => Object.fromEntries(titles.map((title, at) => [title, cells[at] ?? ""])));
-  return rows.filter((row) => row.verdict).map((row) => {
-    if (row.format_version > data.format_version) throw new Error("A newer fieldmark saved this file.");
-    const verdict = row.verdict.toLowerCase();
-    if (!WORDS.includes(verdict)) throw new Error(`Nothing was loaded: "${row.verdict}" is not right, wrong or unsure.`);
-    const loaded = { ...row, verdict, format_version: data.format_version };
-    for (const name of ["start_s", "end_s", "score"]) {
-      if (row[name]) loaded[name] = Number(row[name].replace(",", "."));
-      if (Number.isNaN(loaded[name])) throw new Error(`Nothing was loaded: "${row[name]}" is not a number.`);
-    }
-    return loaded;
-  });
+  return rows
+    .filter((row) => row.verdict)
+    .map((row) => {
+      if (row.format_version > data.format_version) throw new Error("A newer fieldmark saved this file.");
+      const verdict = row.verdict.toLowerCase();
+      if (!WORDS.includes(verdict))
+        throw new Error(`Nothing was loaded: "${row.verdict}" is not right, wrong or unsure.`);
+      const loaded = { ...row, verdict, format_version: data.format_version };
+      for (const name of ["start_s", "end_s", "score"]) {
+        if (row[name]) loaded[name] = Number(row[name].replace(",", "."));
+        if (Number.isNaN(loaded[name])) throw new Error(`Nothing was loaded: "${row[name]}" is not a number.`);
+      }
+      return loaded;
+    });
 }
