@@ -15,10 +15,12 @@ from pathlib import Path
 from ..common.file_search import common_folder, name_from, printable
 from ..common.logging import log
 from ..errors import plural, some
+from ..media.audio import stated_seconds
 from .identity import stamp_of
 from .records import Placement, Recording, Root
 
 WAY_OUT = "To list only what is in the folders that you name, add --only-these."
+SAME_LENGTH_S = 0.2  # a compressed file states its length with its padding
 
 
 class Placing:
@@ -34,21 +36,24 @@ class Placing:
         self._sources = sources
         self._present = present
         self._unreachable = unreachable
+        self._recordings = recordings
         self._folders = {path for path in sources if path.is_dir()}
         self._named_files = set(sources) - self._folders
         # Empty and silent files are the same on every card, so they are no sign of which one this is.
         self._distinct = {key for key, each in recordings.items() if each.dead_windows < each.windows}
-        self._whole = {key for key in self._distinct if recordings[key].status == "ok"}
-        self._found = {each.recording for each in present} & self._distinct
+        self._seen = {each.recording for each in present}
+        self._found = self._seen & self._distinct
         self._ancestors = cache(lambda folder: (folder, *folder.parents))
 
     def listed(self, earlier: Sequence[Placement], *, only_these: bool) -> list[Placement]:
         """The placements for the tables, given the `earlier` ones."""
         away = [each for each in earlier if self._is_named(each) and self._is_unreachable(each)]
+        away_paths = {each.path for each in away}
+        arrived = {(each.path.name, each.recording) for each in self._arrived(earlier) if each.recording in self._found}
+        away = [each for each in away if (each.path.name, each.recording) not in arrived]
         if away:
             names = some((each.name for each in away), 3)
             log.warning(f"{plural(len(away), 'file')} cannot be reached, and earlier results are kept: {names}")
-        away_paths = {each.path for each in away}
         present = [each for each in self._present if each.path not in away_paths]
         if only_these:
             files = [*present, *{each.path: each for each in away}.values()]
@@ -98,10 +103,13 @@ class Placing:
             return False
         return file.path in self._unreachable or not self._unreachable.isdisjoint(self._ancestors(file.path.parent))
 
+    def _arrived(self, earlier: Sequence[Placement]) -> list[Placement]:
+        known = {(each.path, each.recording) for each in earlier}
+        return [each for each in self._present if (each.path, each.recording) not in known]
+
     def _staying_elsewhere(self, elsewhere: Sequence[Placement], inside: Sequence[Placement]) -> list[Placement]:
         """Without the files that have moved into the named folders, and without folders that were copied there."""
-        known = {(each.path, each.recording) for each in inside}
-        arrived = [each for each in self._present if (each.path, each.recording) not in known]
+        arrived = self._arrived(inside)
         names = {(each.path.name, each.recording) for each in arrived}
         recordings = {each.recording for each in arrived} & self._distinct
         staying = []
@@ -142,9 +150,7 @@ class Placing:
         cards = []
         for other in {each.root for each in before} - {root}:
             card = [each for each in before if each.root == other]
-            whole = [each for each in card if each.recording in self._whole]
-            gone = [each for each in whole if each.recording not in self._found]
-            if 2 * len(gone) > len(whole) and not self._is_one_edited_file(card, files):
+            if self._is_taken_out(card, files):
                 cards += [each for each in card if each.recording not in self._found]
         if root is None:
             around = [each for each in roots if each.path in self._ancestors(drive)]
@@ -153,12 +159,30 @@ class Placing:
             root = next((each for each in around if len(each.path.parts) == nearest and each not in occupied), None)
         return root, cards
 
-    def _is_one_edited_file(self, before: Sequence[Placement], files: Sequence[Placement]) -> bool:
-        """A file that was named by itself, or has another length, is no card."""
-        if len(before) != 1:
+    def _is_taken_out(self, card: Sequence[Placement], files: Sequence[Placement]) -> bool:
+        """Whether most of the card's recordings are nowhere to be found, where `files` now lie in its place."""
+        now = {each.path: each for each in files}
+        if len(card) == 1 and card[0].path in now and self._is_edited(card[0], now[card[0].path]):
             return False
-        now = next((each for each in files if each.path == before[0].path), None)
-        return now is not None and (now.path in self._named_files or now.stamp.size != before[0].stamp.size)
+        heard = [each for each in card if each.recording in self._recordings and self._recording(each).windows]
+        heard = [each for each in heard if each.path not in now or not self._has_grown(each, now[each.path])]
+        witnesses = [each for each in heard if each.recording in self._distinct] or heard
+        return 2 * sum(each.recording not in self._seen for each in witnesses) > len(witnesses)
+
+    def _recording(self, file: Placement) -> Recording:
+        return self._recordings[file.recording or 0]
+
+    def _has_grown(self, before: Placement, now: Placement) -> bool:
+        """As a file does that was still being recorded or copied."""
+        return self._recording(before).status != "ok" and now.stamp.size > before.stamp.size
+
+    def _is_edited(self, before: Placement, now: Placement) -> bool:
+        """A lone file that was named by itself, or has another length, is no card."""
+        if now.path in self._named_files or before.recording not in self._recordings:
+            return True
+        if now.stamp.size == before.stamp.size:
+            return False
+        return abs(stated_seconds(now.path) - self._recording(before).seconds) > SAME_LENGTH_S
 
     def _new_root(
         self,

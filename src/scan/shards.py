@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..common.logging import progress
-from ..errors import UserError, some
+from ..common.logging import log, progress
+from ..errors import UserError, plural, some
 from .adaptation import add_adapted_scores, open_adapted, with_adaptation
 from .database import DATABASE
 from .job import check_same_scoring, check_scan_folder
@@ -40,7 +40,7 @@ def merge_shards(sources: Sequence[Path | str], out: Path | str, options: TableO
         for folder in progress(shards, what="Merging", unit="shard"):
             with open_store(folder) as shard:
                 files += _copy(shard, store, held)
-        store.replace_placements(sorted(files, key=lambda file: file.name))
+        store.replace_placements(sorted(files, key=lambda file: file.name) + _left_out(store, files))
         if adapted:
             add_adapted_scores(store, settings, adapted)
         write_tables(store, settings, options.format_names())
@@ -63,6 +63,19 @@ def _copy(shard: ScanStore, store: ScanStore, held: dict[str, Recording]) -> lis
     known = set(store.verdicts.history())
     store.verdicts.add(each for each in shard.verdicts.history() if each not in known)
     return [replace(each, recording=ids.get(each.recording or 0)) for each in shard.placements() if each.listed]
+
+
+def _left_out(store: ScanStore, files: Sequence[Placement]) -> list[Placement]:
+    """The scan's earlier files whose audio is in no shard, now unlisted."""
+    merged = {each.recording for each in files}
+    others = [each for each in store.placements() if each.recording and each.recording not in merged]
+    if names := [each.name for each in others if each.listed]:
+        log.warning(
+            f"{plural(len(names), 'recording is', 'recordings are')} in none of these shards, and now left out of the "
+            f"tables: {some(names, 3)}. Scores and verdicts are kept. To list them again, scan their folder with "
+            f"--out {store.folder}."
+        )
+    return [replace(each, listed=False) for each in others]
 
 
 def _scans_in(source: Path, out: Path) -> list[Path]:

@@ -135,11 +135,12 @@ def _common(species: Species) -> str:
 def _write_one_per_file(
     findings: Findings, folder: Path, ending: str, header: Sequence[str], rows: Callable[[Found], Iterable[Row]]
 ) -> None:
-    taken: set[str] = set()
+    folders = {PurePosixPath(file.name).parent for file in findings.files}
+    taken = {folded(str(each)) for inner in folders for each in (inner, *inner.parents)}
     for found in (found for found in findings if len(found.detections)):
         name = PurePosixPath(found.file.name.replace("\\", "_"))
         stem = str(name.with_name(name.stem.encode()[:200].decode(errors="ignore")))
         choices = (stem + (f"{name.suffix}.{number}" if number > 1 else "") for number in count(1))
-        stem = next(choice for choice in choices if folded(choice) not in taken)
-        taken.add(folded(stem))
+        stem = next(choice for choice in choices if folded(choice + ending) not in taken)
+        taken.add(folded(stem + ending))
         write_table(folder / f"{stem}{ending}", header, rows(found), separator="," if ending.endswith(".csv") else "\t")

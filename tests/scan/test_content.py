@@ -67,6 +67,50 @@ def test_a_second_card_adds_to_the_first(scan_tones, any_drive, song):
     assert birds_by_site() == [("card", "eurbla")]
 
 
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-20_000])
+
+
+@pytest.mark.parametrize("name", [NAME, "20240601_053000.wav"])
+def test_a_card_whose_battery_ran_flat_is_kept_like_any_other(scan_tones, name):
+    cut_short(record(f"card/{NAME}", "bbb"))
+    scan_tones("card")
+    assert rows_of("out/files.csv")[0]["status"] == "partial"
+    Path("card").rename("pocket")
+    cut_short(record(f"card/{name}", "rrr"))
+    scan_tones("card")
+    assert birds_by_site() == [("card", "eurbla"), ("card-2", "eurrob1")]
+
+
+def test_a_card_with_a_dead_microphone_stays_listed(scan_tones):
+    record(f"card/{NAME}", "  ")
+    scan_tones("card")
+    assert "another card" not in scan_tones("card")
+    Path("card").rename("pocket")
+    record(f"card/{NAME}", "rr")
+    scan_tones("card")
+    assert [row["site"] for row in rows_of("out/files.csv")] == ["card", "card-2"]
+
+
+def test_files_that_were_half_copied_are_no_other_card(scan_tones):
+    for name in "xy":
+        cut_short(record(f"drive/{name}.wav", "bbb", ord(name)))
+    scan_tones("drive")
+    for name in "xy":
+        record(f"drive/{name}.wav", "bbb", ord(name))
+    scan_tones("drive")
+    assert [(row["file"], row["status"]) for row in rows_of("out/files.csv")] == [("x.wav", "ok"), ("y.wav", "ok")]
+
+
+def test_a_second_card_of_one_compressed_file_adds_to_the_first(scan_tones):
+    size = record("card/x.flac", "bb").stat().st_size
+    scan_tones("card")
+    Path("card").rename("pocket")
+    assert record("card/x.flac", "rr").stat().st_size != size
+    scan_tones("card")
+    assert birds_by_site() == [("card", "eurbla"), ("card-2", "eurrob1")]
+
+
 def test_a_change_between_the_probed_places_is_noticed(scan_tones):
     record("drive/other.wav", "t")
     record("drive/x.wav", "-b------")
@@ -149,6 +193,16 @@ def test_links_to_an_unplugged_drive_keep_their_results(scan_tones):
     assert detected() == before
 
 
+@needs_links
+def test_files_that_left_a_dead_link_behind_count_once(scan_tones):
+    record("drive/own.wav", "b")
+    Path("drive/far").symlink_to(record("usb/x.wav", "r").parent.absolute())
+    scan_tones("drive")
+    Path("usb").rename("drive/near")
+    scan_tones("drive")
+    assert birds_by_site() == [("drive", "eurbla"), ("near", "eurrob1")]
+
+
 def test_a_passing_read_error_is_tried_again(scan_tones, monkeypatch):
     class Failing(Decoder):
         def __iter__(self):
@@ -178,6 +232,26 @@ def test_a_drive_that_vanishes_leaves_the_scan_and_its_shard_unfinished(scan_ton
     Path("pocket").rename("drive")
     scan_tones("drive", "--shard", "1/1")
     assert len(detected()) == 6
+
+
+def test_merging_again_names_what_it_leaves_out(scan_tones, run):
+    record("may/x.wav", "b")
+    record("june/x.wav", "r")
+    scan_audio(["may"], None, "part", shard="1/1")
+    run("merge", "part", "--out", "out")
+    scan_tones("june")
+    both = detected()
+    assert "left out of the tables: june/x.wav" in run("merge", "part", "--out", "out")
+    assert "0 to scan" in scan_tones("june")
+    assert detected() == both
+
+
+def test_a_folder_named_like_a_label_file_stops_nothing(scan_tones):
+    record("drive/a.wav", "b")
+    record("drive/a.txt/x.wav", "r")
+    scan_tones("drive", "--format", "audacity")
+    assert "Blackbird" in Path("out/audacity/a.wav.2.txt").read_text()
+    assert "Robin" in Path("out/audacity/a.txt/x.txt").read_text()
 
 
 def kill_after(model, windows):
