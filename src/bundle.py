@@ -63,11 +63,11 @@ def write_bundle(
     with replacing_folder(out, _unlisted_files(out), manifest=BUNDLE_MANIFEST) as draft:
         (draft / WHEELS).mkdir()
         _pack_package(draft / WHEELS)
+        needed = [*KAGGLE_LACKS, *dict.fromkeys(name for model in contents for name in model.requirements)]
         if wheels:
-            needed = dict.fromkeys(name for model in contents for name in model.requirements)
-            _download([*KAGGLE_LACKS, *needed], draft / WHEELS)
+            _download(needed, draft / WHEELS)
         else:
-            log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(KAGGLE_LACKS)}")
+            log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(needed)}")
         names: list[str] = []
         for source, model in zip(sources, contents, strict=True):
             names.append(model.name if model.name not in names else f"{model.name}_{len(names) + 1}")
