@@ -31,6 +31,11 @@ def place_of(download: Download) -> Path:
     return cache_folder() / download.model / download.name
 
 
+def address_of(download: Download) -> str:
+    """At its publisher."""
+    return _address(download, download.publisher.address)
+
+
 def is_cached(download: Download) -> bool:
     path = place_of(download)
     return path.is_file() and _is_whole(path, download, _recorded(path.parent).get(download.name))
@@ -80,7 +85,7 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
         try:
             _download(download)
         except _Failed as cause:
-            listing = "".join(f"\n  {_address(each, each.publisher.address)}" for each in missing[at:])
+            listing = "".join(f"\n  {address_of(each)}" for each in missing[at:])
             raise UserError(
                 f"{what} could not be fetched from {host}: {cause}. Try again, or put these files, as they are, "
                 f"in {folder}:{listing}" + (f"\n{way_out}" if way_out else "")

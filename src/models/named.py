@@ -6,7 +6,7 @@ from typing import Self
 
 from ..schema import Device
 from .birdnet import BirdNetFile
-from .fetching import fetch
+from .fetching import address_of, fetch, place_of
 from .kind import Bundled, Companions, Description, StoredModel
 from .onnx_models import OnnxFile
 from .predictor import Predictor
@@ -41,7 +41,8 @@ class NamedModel(StoredModel):
 
     def _fetched(self) -> StoredModel:
         published = PUBLISHED[self.source]
-        network, *_ = fetch(
-            published.files, published.title, "If you have a copy elsewhere, give its path in place of the name."
-        )
+        way_out = "If you have a copy elsewhere, give its path in place of the name."
+        if (ranges := published.range_file) and ranges not in published.files and not place_of(ranges).exists():
+            way_out = f"For a scan with coordinates, also:\n  {address_of(ranges)}\n{way_out}"
+        network, *_ = fetch(published.files, published.title, way_out)
         return OnnxFile(network) if network.suffix == ".onnx" else BirdNetFile(network)

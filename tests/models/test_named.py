@@ -58,7 +58,7 @@ def test_perch_gets_windows_without_their_mean_at_a_peak_of_a_quarter(mirror):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_bundled_name_is_the_same_model_without_the_cache(name, mirror, run):
     fingerprint = open_model(name).fingerprint
-    run("bundle", "--model", name, "--out", "bundle", "--skip-wheels")
+    assert "onnxruntime" in run("bundle", "--model", name, "--out", "bundle", "--skip-wheels")
     shutil.rmtree("cache")
     mirror.asked.clear()
     assert open_model(f"bundle/models/{name}").fingerprint == fingerprint
@@ -152,7 +152,7 @@ def test_with_no_network_the_message_says_which_files_go_where(mirror, refused, 
     monkeypatch.delenv(published.ZENODO.variable)
     message = refused("info", "birdnet-3")
     assert str(Path("cache/birdnet-3").absolute()) in message
-    for download in PUBLISHED["birdnet-3"].files:
+    for download in (*PUBLISHED["birdnet-3"].files, GEOMODEL):
         assert f"https://zenodo.org/records/24362980/files/{download.name}" in message
 
 
