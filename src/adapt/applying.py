@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..common.logging import log
 from ..errors import UserError
-from ..models.adapted import AdaptedModel, AdaptedPredictor
+from ..models.adapted import AdaptedModel
 from ..models.registry import find_model
 from ..scan.adaptation import adapt_scan, undo_adaptation
 from ..scan.store import open_store
@@ -33,8 +33,7 @@ def apply_model(scan: Path | str, model: Path | str | None) -> None:
             undo_adaptation(scan)
         return
     stored = find_model(model)
-    predictor = stored.open_audio_model("cpu", 1) if isinstance(stored, AdaptedModel) else None
-    if not isinstance(predictor, AdaptedPredictor):
+    if not isinstance(stored, AdaptedModel):
         raise UserError(f"{model} is no adapted model. `fieldmark adapt` makes one, and --undo goes back to the base.")
-    adapt_scan(scan, predictor)
+    adapt_scan(scan, stored.open_audio_model("cpu", 1))
     log.info(f"To go back to {settings.model.name}: fieldmark apply {scan} --undo")

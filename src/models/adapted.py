@@ -196,6 +196,12 @@ class AdaptedModel(StoredModel):
     def recognise(cls, path: Path) -> Self | None:
         return cls(path) if (path / MANIFEST).is_file() else None
 
+    @classmethod
+    def with_base_at(cls, path: Path) -> Self | None:
+        """The adapted model in whose copy of its base `path` lies."""
+        folders = (each.parent for each in (path, path.parent) if each.name == BASE)
+        return next(filter(None, map(cls.recognise, folders)), None)
+
     @cached_property
     def adapted(self) -> Adapted:
         return read_adapted(self.path)
@@ -233,7 +239,7 @@ class AdaptedModel(StoredModel):
         original = Path(self.adapted.base_source)
         return _find_model(original).companions() if original.exists() else self.base.companions()
 
-    def open_audio_model(self, device: Device, threads: int) -> Predictor:
+    def open_audio_model(self, device: Device, threads: int) -> AdaptedPredictor:
         head = self.head
         base = self.base.open_audio_model(device, threads)
         if base.fingerprint != self.adapted.base_fingerprint:

@@ -54,8 +54,10 @@ def find_model(model: Path | str) -> StoredModel:
 
 def companions_of(source: str) -> Companions:
     """There are none for an empty `source`, or for a model that has since been moved or damaged."""
+    if not source:
+        return Companions()
     try:
-        return find_model(source).companions() if source else Companions()
+        return (AdaptedModel.with_base_at(Path(source)) or find_model(source)).companions()
     except UserError:
         return Companions()
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from ..common.logging import log, progress
 from ..common.window_scores import sparse
-from ..errors import UserError
-from ..models.adapted import AdaptedPredictor
-from ..models.registry import open_model
+from ..errors import UserError, some
+from ..models.adapted import AdaptedModel, AdaptedPredictor
 from .packing import in_blocks
 from .settings import BASE, ScanSettings, describe
 from .store import DamagedScores, ScanStore, open_store
@@ -27,6 +26,12 @@ def adapt_scan(scan: Path | str, predictor: AdaptedPredictor) -> None:
         settings = with_adaptation(store, settings, predictor)
         add_adapted_scores(store, settings, predictor)
         write_tables(store, settings)
+    changed = (predictor.species[column] for column in predictor.head.columns)
+    if held := [each.common_name or each.code for each in changed if each.code in settings.selection.thresholds]:
+        log.warning(
+            f"the thresholds from --thresholds still hold for {some(held)}, whose scores have changed. "
+            f"To drop them: fieldmark tables {scan} --forget thresholds"
+        )
 
 
 def undo_adaptation(scan: Path | str) -> None:
@@ -37,6 +42,8 @@ def undo_adaptation(scan: Path | str) -> None:
 def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: AdaptedPredictor) -> ScanSettings:
     """Another model gets an empty layer, so the scan stays as it was until those settings are stored."""
     adapted = describe(predictor, str(predictor.path.absolute()), settings.model.step_s)
+    if (base := Path(settings.model.source)).is_absolute() and not base.exists():
+        settings = replace(settings, model=replace(settings.model, source=str(predictor.base.path.resolve())))
     if settings.adapted and settings.adapted.fingerprint == adapted.fingerprint:
         return replace(settings, adapted=adapted)
     store.drop_layers_except(settings.layer)
@@ -44,16 +51,17 @@ def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: Adapted
 
 
 def open_adapted(settings: ScanSettings, scan: Path) -> AdaptedPredictor:
-    """The model that the scan was adapted with."""
+    """The model that the scan was adapted with. One in the scan's folder, or beside it, may have moved with that."""
     assert settings.adapted
-    source = settings.adapted.source
-    predictor = open_model(source, threads=1) if Path(source).exists() else None
-    if not isinstance(predictor, AdaptedPredictor) or predictor.fingerprint != settings.adapted.fingerprint:
-        raise UserError(
-            f"{scan} was adapted with {source}, which has moved or changed. Name it with --model, "
-            f"or go back to {settings.model.name} with: fieldmark apply {scan} --undo"
-        )
-    return predictor
+    source = Path(settings.adapted.source)
+    for folder in (source, scan / source.name, scan.resolve().parent / source.name):
+        stored = AdaptedModel.recognise(folder)
+        if stored and stored.adapted.fingerprint == settings.adapted.fingerprint:
+            return stored.open_audio_model("auto", 1)
+    raise UserError(
+        f"{scan} was adapted with {source}, which has moved or changed. Name it with --model, "
+        f"or go back to {settings.model.name} with: fieldmark apply {scan} --undo"
+    )
 
 
 def add_adapted_scores(store: ScanStore, settings: ScanSettings, predictor: AdaptedPredictor) -> None:

@@ -16,7 +16,7 @@ from ..common.species import Species
 from ..errors import plural, some
 from ..formats.tables import FORMULA_STARTS
 from .findings import Findings
-from .publishing import published, with_full_names
+from .publishing import identified_by, published, with_full_names
 from .records import ScannedFile
 
 TERMS = (
@@ -70,7 +70,7 @@ def _occurrences(findings: Findings) -> Iterator[tuple[object, ...]]:
     unnamed: list[Species] = []
     lacking = Counter[str]()
     copies = Counter(map(_audio_of, findings.files))
-    model = _cell(findings.model.name)
+    model = _cell(identified_by(findings))
     for found, rows in published(findings, "Darwin Core"):
         file = found.file
         position = found.place.position

@@ -18,7 +18,7 @@ from ..errors import plural, some
 from ..formats.tables import FORMULA_STARTS
 from .findings import Findings
 from .positions import Position
-from .publishing import published
+from .publishing import identified_by, published
 
 MAX_BYTES = 1_000_000
 MAX_LOCATION = 254  # characters
@@ -62,7 +62,7 @@ def _checklists(findings: Findings) -> Iterator[bytes]:
         return found
 
     no_birds: list[str] = []
-    about = f"Automated recorder. Identified by {findings.model.name} with fieldmark."
+    about = f"Automated recorder. Identified by {identified_by(findings)} with fieldmark."
     for (site, day), checklist in sorted(_gather(findings).items()):
         coordinates = [f"{degrees:.6f}" for degrees in checklist.position] if checklist.position else ["", ""]
         shared = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, from_label, match, suggestion
+from ..common.species import Species, from_label, lacking, match, suggestion
 from ..common.window_scores import FAINT_FLOOR
 from ..errors import UserError, did_you_mean, some
 from ..formats.species_list import read_species_list, species_on_list
@@ -80,10 +80,13 @@ class TableOptions:
         if self.thresholds:
             selection = replace(selection, thresholds=read_thresholds(Path(self.thresholds), known))
         if self.species_list:
-            listed = species_on_list(_untranslated(read_species_list(Path(self.species_list)), selection), known, known)
+            asked = _untranslated(read_species_list(Path(self.species_list)), selection)
+            listed = species_on_list(asked, known, known)
             if not listed:
                 raise UserError(f"{settings.shown.name} knows no species of {self.species_list}: only {some(known)}.")
-            selection = replace(selection, species=tuple(each.code for each in listed))
+            # A listener may name one that the model lacks, and an adapted model may learn it.
+            others = (each.scientific_name or each.code for each in lacking(asked, known))
+            selection = replace(selection, species=(*(each.code for each in listed), *others))
         if self.merge is not None:
             selection = replace(selection, merge=self.merge)
         if position := checked_position(self.latitude, self.longitude):
@@ -103,7 +106,8 @@ def check_min_score(min_score: float | None) -> None:
 
 
 def _in_language(selection: Selection, language: str | None, settings: ScanSettings) -> Selection:
-    if not language or language == selection.language:
+    # An adapted model may have brought new classes since the names were looked up.
+    if not language or (language == selection.language and not settings.adapted):
         return selection if selection.language else replace(selection, common_names={})
     species = settings.shown.species
     names = zip(species, common_names(species, language, settings.model.source), strict=True)

@@ -28,6 +28,12 @@ def published(findings: Findings, export: str) -> Iterator[tuple[Found, np.ndarr
         log.warning(f"nobody has checked the detections in the {export} export. Review them before you publish it.")
 
 
+def identified_by(findings: Findings) -> str:
+    """An adapted model is named after its folder, which tells a reader nothing."""
+    settings = findings.settings
+    return f"{settings.model.name} adapted as {settings.adapted.name}" if settings.adapted else settings.model.name
+
+
 def with_full_names(species: Species) -> Species:
     """A model that was trained on codes or English names gets the rest from eBird's taxonomy."""
     if species.scientific_name or not (known := ebird_names(species)):

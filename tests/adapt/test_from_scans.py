@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -51,6 +52,58 @@ def test_a_later_scan_with_either_model_stays_adapted(run, scan, adapted, model)
     record("audio/site0/later.wav", "bpratf- ", 7)
     run("scan", "audio", "--model", model, "--out", scan)
     assert detected()["site0/later.wav"] == MENDED
+
+
+def test_a_renamed_scan_keeps_the_model_that_its_page_made(run, scan):
+    listen()
+    adapt_to_verdicts(Path(scan))
+    Path(scan).rename("renamed")
+    record("audio/site0/later.wav", "bpratf- ", 7)
+    run("scan", "audio", "--out", "renamed")
+    assert detected("renamed")["site0/later.wav"] == MENDED
+
+
+def test_applying_a_model_that_has_moved_also_finds_its_base_again(run, adapted):
+    record("audio/first.wav", "bpratf- ", 7)
+    run("scan", "audio", "--model", adapted, "--out", "scan")
+    Path(adapted).rename("moved")
+    run("apply", "scan", "--model", "moved")
+    record("audio/later.wav", "bpratf- ", 8)
+    run("scan", "audio", "--out", "scan")
+    assert detected()["later.wav"] == MENDED
+
+
+def test_a_listed_species_that_the_model_lacks_appears_once_it_is_confirmed_or_learnt(run, scan, adapted):
+    run("tables", scan, "--species", write("list.txt", "Great Tit\nFrog\n"))
+    judge("site0/0.wav", 5, ROBIN, "wrong", Species("frog"))
+    run("tables", scan)
+    assert detected()["site0/0.wav"] == {4: {"gretit1"}, 5: {"frog"}}
+    run("apply", scan, "--model", adapted)
+    assert detected()[UNHEARD] == {4: {"gretit1"}, 5: {"frog"}}
+
+
+def test_applying_names_the_thresholds_that_were_set_for_other_scores(run, scan, adapted):
+    run("tables", scan, "--thresholds", write("own.csv", "species_code,threshold\neurbla,0.9\ngretit1,0.9\n"))
+    assert "still hold for Eurasian Blackbird, whose" in run("apply", scan, "--model", adapted)
+
+
+def test_published_records_name_the_base_of_an_adapted_model(run, scan, adapted):
+    run("apply", scan, "--model", adapted)
+    run("tables", scan, "--format", "darwin-core")
+    with ZipFile("scan/darwin_core.zip") as archive:
+        rows = rows_of(archive.extract("occurrence.csv"))
+    assert {row["identifiedBy"] for row in rows} == {"bands adapted as adapted"}
+
+
+def test_a_language_given_again_reaches_the_new_classes(run, scan, adapted, monkeypatch):
+    def shouted(species, language, source):
+        return [each.code.upper() for each in species]
+
+    monkeypatch.setattr("fieldmark.scan.options.common_names", shouted)
+    run("tables", scan, "--language", "de")
+    run("apply", scan, "--model", adapted)
+    run("tables", scan, "--language", "de")
+    assert "FROG" in {row["common_name"] for row in rows_of("scan/species.csv")}
 
 
 def test_what_cannot_be_applied(run, refused, scan, base, marked):

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stand_ins
+from helpers import write_sound
 
 from fieldmark.common.species import Species
 from fieldmark.errors import UserError
@@ -64,6 +65,18 @@ def test_a_range_model_beside_the_file_comes_first_and_then_a_cached_one(mirror)
     open_model("birdnet-2.4")
     assert "v2.4" in open_ranges(SPECIES, "perch-2").name
     assert GEOMODEL.name not in mirror.asked
+
+
+def test_an_adapted_model_keeps_the_range_model_and_names_that_lay_beside_its_base(mirror, run):
+    old = stand_ins.write_files("old", stand_ins.birdnet_2_files())
+    for seed, folder in enumerate(("Pica pica", "Noise")):
+        write_sound(f"clips/{folder}/a.wav", np.random.default_rng(seed).normal(0, 0.1, 144_000), 48_000)
+    run("adapt", "--model", old, "--data", "clips", "--out", "adapted")
+    options = ("--lat", 53, "--lon", -7.5, "--language", "de")
+    printed = run("scan", "clips", "--model", "adapted", "--out", "scan", *options)
+    assert "v2.4's range model" in printed
+    assert "Elster" in printed
+    assert not mirror.asked
 
 
 def test_bad_places_and_no_range_model_get_a_message(mirror, monkeypatch):
