@@ -103,7 +103,10 @@ def parse_zone(text: str) -> tzinfo:
     names = {name.casefold(): name for name in available_timezones()}
     if name := names.get(text.casefold().replace(" ", "_")):
         return ZoneInfo(name)
-    hint = did_you_mean(text, names.values()) if len(text) > 4 else ""  # abbreviations are ambiguous
+    if re.search(r"\d[.,]\d", text):
+        hint = " Give parts of an hour as minutes: UTC+5:30."
+    else:
+        hint = did_you_mean(text, names.values()) if len(text) > 4 else ""  # abbreviations are ambiguous
     raise UserError(f"'{text}' is not a time zone such as Europe/Paris or UTC-5.{hint}")
 
 

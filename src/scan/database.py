@@ -50,6 +50,9 @@ SCHEMA = (
     "CREATE INDEX verdicts_by_content ON verdicts (content)",
     "CREATE TABLE rules (species TEXT, site TEXT, active INT, who TEXT, time TEXT)",
 )
+STORAGE_CLASSES = {"INT": "integer", "INTEGER": "integer", "REAL": "real", "TEXT": "text", "BLOB": "blob"}
+MAY_BE_NULL = ("recording", "latitude", "longitude")
+GAP_BYTES = 16
 
 
 def insert(table: str, values: int) -> str:
@@ -132,6 +135,8 @@ def open_database(folder: Path, *, create: bool, exclusive: bool) -> Iterator[sq
                     database.execute("PRAGMA query_only = ON")
                 else:
                     _bring_up_to_date(database, path)
+            if exclusive:
+                _check_rows(database, path)
             yield database
     except sqlite3.Error as error:
         raise UserError(_explained(error, path)) from None
@@ -139,6 +144,21 @@ def open_database(folder: Path, *, create: bool, exclusive: bool) -> Iterator[sq
 
 def damaged(path: Path, cause: str) -> UserError:
     return UserError(f"{path} is damaged ({cause}). Restore it from a backup, or scan into a new folder.")
+
+
+def _check_rows(database: sqlite3.Connection, path: Path) -> None:
+    """SQLite lets any column hold anything. Scores and embeddings have checksums instead."""
+    for table in ("recordings", "placements"):
+        faults = []
+        for _, column, kind, *_ in database.execute(f"PRAGMA table_info({table})").fetchall():
+            if kind in STORAGE_CLASSES and column.isidentifier():
+                other = "null" if column in MAY_BE_NULL else STORAGE_CLASSES[kind]
+                faults.append(f"typeof({column}) NOT IN ('{STORAGE_CLASSES[kind]}', '{other}')")
+        if table == "placements":
+            faults.append(f"length(gaps) % {GAP_BYTES}")
+            faults.append("recording NOTNULL AND recording NOT IN (SELECT id FROM recordings)")
+        if rows := database.execute(f"SELECT rowid FROM {table} WHERE {' OR '.join(faults)} LIMIT 1").fetchall():
+            raise damaged(path, f"row {rows[0][0]} of its {table} cannot be read")
 
 
 def _connected(path: Path | str) -> closing[sqlite3.Connection]:

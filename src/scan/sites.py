@@ -16,7 +16,7 @@ from .positions import Position, checked_position, parse_degrees, zone_at
 COLUMNS = (
     ("site",), ("time_zone", "tz", "zone"), ("clock_zone",), ("latitude", "lat"), ("longitude", "lon", "long", "lng"),
 )  # fmt: skip
-NO_VALUE = ("", "na", "n/a")  # R writes NA for an empty number
+NO_VALUE = ("", "na", "n/a")  # R writes NA for an empty cell
 MAX_HOURS_FROM_SUN = 4  # western China's clocks are 3 hours ahead of it
 
 _zone = cache(parse_zone)
@@ -112,6 +112,8 @@ class SiteFinder:
 
 
 def _site(folder: str, name: str, time_zone: str, clock_zone: str, latitude: str, longitude: str) -> Site:
+    time_zone = "" if time_zone.casefold() in NO_VALUE else time_zone
+    clock_zone = "" if clock_zone.casefold() in NO_VALUE else clock_zone
     for zone in filter(None, (time_zone, clock_zone)):
         _zone(zone)
     north = None if latitude.casefold() in NO_VALUE else parse_degrees(latitude, "NS")

@@ -56,7 +56,8 @@ def write_tables(
         return digest(TABLES_VERSION, settings, list(writers), revision, adapted, *map(digest, files))
 
     last = store.read_document(LAST_TABLES) if only_if_changed else None
-    if last and last["state"] == state(findings.files) and all(is_as_written(folder / file) for file in writers):
+    unchanged = isinstance(last, dict) and last.get("state") == state(findings.files)
+    if last and unchanged and all(is_as_written(folder / file) for file in writers):
         summary = last["summary"]
         outcome = f"The tables in {folder} are up to date"
     else:

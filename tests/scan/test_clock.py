@@ -179,6 +179,16 @@ def test_coordinates_as_people_write_them(cells):
     assert [site.position for site in sites] == [(53.5, -7.5), None]
 
 
+def test_zones_that_r_left_empty_are_none():
+    (site,) = read_sites(write("s.csv", "folder,site,time_zone,clock_zone\na,Pond,NA,NA\n"))
+    assert (site.time_zone, site.clock_zone) == ("", "")
+
+
+def test_a_zone_in_decimal_hours_is_told_the_form():
+    with pytest.raises(UserError, match=r"UTC\+5:30"):
+        read_sites(write("s.csv", "folder,time_zone\na,GMT+5.5\n"))
+
+
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [

@@ -128,6 +128,26 @@ def test_damage_has_a_way_out(scan_tones, run, refused):
     assert "scan into a new folder" in refused("tables", "out")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "recordings SET windows = 'x'",
+        "recordings SET content = NULL",
+        "recordings SET status = NULL",
+        "placements SET gaps = x'01'",
+        "placements SET recording = 77",
+    ],
+)
+def test_a_damaged_row_is_named_and_the_tables_stay(scan_tones, refused, change):
+    record("drive/x.wav", "b")
+    scan_tones("drive")
+    with closing(sqlite3.connect("out/scan.sqlite", isolation_level=None)) as database:
+        database.execute(f"UPDATE {change}")
+    assert f"row 1 of its {change.split()[0]}" in refused("tables", "out")
+    assert "scan into a new folder" in refused("scan", "drive", "--out", "out")
+    assert codes() == ["eurbla"]
+
+
 def test_embeddings_are_kept_left_out_or_added_later(scan_tones):
     record("drive/x.wav", "b R")
     scan_tones("drive", "--no-embeddings")
