@@ -82,8 +82,8 @@ class Placing:
             elif now[drive]:
                 unplaced.append(drive)
         for drive in unplaced:
-            taken = {each.name.rpartition("/")[0] for each in kept}
-            taken.update(*(_site_folders(root, files) for root, files in groups))
+            sited = [*groups, *_by_root(kept).items()]
+            taken = set[str]().union(*(_site_folders(root, files) for root, files in sited))
             root = self._new_root(drive, now[drive], roots, elsewhere, taken)
             roots.append(root)
             groups.append((root, now[drive]))
@@ -113,10 +113,7 @@ class Placing:
         names = {(each.path.name, each.recording) for each in arrived}
         recordings = {each.recording for each in arrived} & self._distinct
         staying = []
-        by_root = defaultdict(list)
-        for each in elsewhere:
-            by_root[each.root].append(each)
-        for files in by_root.values():
+        for files in _by_root(elsewhere).values():
             distinct = [each for each in files if each.recording in self._distinct]
             if distinct and all((each.path.name, each.recording) in names for each in distinct):
                 continue
@@ -221,13 +218,22 @@ def _grouped(files: Iterable[Placement], drive_of: Callable[[Path], Path]) -> di
     return groups
 
 
+def _by_root(files: Iterable[Placement]) -> dict[Root, list[Placement]]:
+    groups = defaultdict(list)
+    for each in files:
+        groups[each.root].append(each)
+    return groups
+
+
 def _name(root: Root, path: Path) -> str:
     return root.label + name_from(root.path, path)
 
 
 def _site_folders(root: Root, files: Iterable[Placement]) -> set[str]:
+    """Files at the very top have no folder in their names, and the scanned folder's name is their site."""
     one_of_each = {each.path.parent: each.path for each in files}
-    return {_name(root, path).rpartition("/")[0] for path in one_of_each.values()}
+    folders = {_name(root, path).rpartition("/")[0] for path in one_of_each.values()}
+    return folders | {printable(root.path.name)} if "" in folders else folders
 
 
 def _named(groups: Iterable[tuple[Root, Iterable[Placement]]], kept: Sequence[Placement]) -> list[Placement]:

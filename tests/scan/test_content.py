@@ -160,6 +160,14 @@ def test_later_folders_leave_names_sites_and_zones_as_they_were(scan_tones):
     assert detected() == before
 
 
+def test_folders_of_one_name_on_two_drives_are_two_sites(scan_tones):
+    record(f"first/Data/{NAME}", "b")
+    record(f"second/Data/{NAME}", "r")
+    scan_tones("first/Data")
+    scan_tones("second/Data")
+    assert birds_by_site() == [("Data", "eurbla"), ("Data-2", "eurrob1")]
+
+
 def test_a_copy_of_the_drive_takes_its_place(scan_tones):
     record("drive/a/x.wav", "b")
     record("drive/b/x.wav", "r")
