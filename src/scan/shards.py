@@ -47,7 +47,7 @@ def merge_shards(sources: Sequence[Path | str], out: Path | str, options: TableO
 
 
 def _copy(shard: ScanStore, store: ScanStore, held: dict[str, Recording]) -> list[Placement]:
-    """Add a shard's recordings and verdicts to those `held`, by content. Returns its files."""
+    """Add a shard's recordings, verdicts and rules to those `held`, by content. Returns its files."""
     ids = {}
     last_id = max((each.id for each in held.values()), default=0)
     for theirs in shard.recordings():
@@ -62,6 +62,10 @@ def _copy(shard: ScanStore, store: ScanStore, held: dict[str, Recording]) -> lis
         ids[theirs.id] = ours.id
     known = set(store.verdicts.history())
     store.verdicts.add(each for each in shard.verdicts.history() if each not in known)
+    known_rules = set(store.verdicts.rule_history())
+    for rule in shard.verdicts.rules():
+        if rule not in known_rules:  # or merging again would bring back one that was lifted since
+            store.verdicts.add_rule(rule)
     return [replace(each, recording=ids.get(each.recording or 0)) for each in shard.placements() if each.listed]
 
 

@@ -14,7 +14,7 @@ from tiny_scans import BIRDS, detected, record
 from fieldmark.media.audio import Decoder, ReadFailure
 from fieldmark.scan import planning, recognising, scan_audio, scoring
 from fieldmark.scan.store import open_store
-from fieldmark.scan.verdicts import Verdict
+from fieldmark.scan.verdicts import NeverHere, Verdict
 
 NAME = "20240501_053000.wav"
 needs_links = pytest.mark.skipif(os.name == "nt", reason="Windows lets few users make links")
@@ -252,6 +252,19 @@ def test_merging_again_names_what_it_leaves_out(scan_tones, run):
     assert "left out of the tables: june/x.wav" in run("merge", "part", "--out", "out")
     assert "0 to scan" in scan_tones("june")
     assert detected() == both
+
+
+def test_a_shard_s_rules_are_merged_once(model, run):
+    record("drive/bog/x.wav", "br")
+    scan_audio(["drive"], None, "part", shard="1/1")
+    with open_store(Path("part")) as store:
+        store.verdicts.add_rule(NeverHere(BIRDS[0], "bog"))
+    run("merge", "part", "--out", "out")
+    assert birds_by_site() == [("bog", "eurrob1")]
+    with open_store(Path("out")) as store:
+        store.verdicts.add_rule(NeverHere(BIRDS[0], "bog", active=False))
+    run("merge", "part", "--out", "out")
+    assert birds_by_site() == [("bog", "eurbla"), ("bog", "eurrob1")]
 
 
 def test_a_folder_named_like_a_label_file_stops_nothing(scan_tones):
