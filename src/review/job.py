@@ -87,8 +87,10 @@ def review_verdicts(
             raise UserError(f"The scan in {scan} has no verdicts yet. Listen with: fieldmark open {scan}")
         _store(store, imported)
         _write_review(store, imported.current, out, wanted_precision, keep_speech=keep_speech)
+        source = store.read_settings().shown.source or "MODEL"
     log.info(f"Apply the thresholds with: fieldmark tables {scan} --thresholds {out / THRESHOLDS}")
-    log.info(f"Learn from the verdicts with `fieldmark adapt --scan {scan}`, or train with --set reviewed={out}")
+    log.info(f"Learn from the verdicts with: fieldmark adapt --model {source} --scan {scan} --out my_model")
+    log.info(f"Or train on the clips with: --set reviewed={out}")
 
 
 def _store(store: ScanStore, imported: Imported) -> None:
