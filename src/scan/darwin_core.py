@@ -26,6 +26,7 @@ TERMS = (
 )  # fmt: skip
 TERMS_AT = "http://rs.tdwg.org/dwc/terms/"
 OCCURRENCES = "occurrence.csv"
+LISTENER = "a listener"  # for what the model missed, or took for another species
 ID_NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4e0c-9a55-2c8f4d1b7e63")  # published ids depend on it
 
 
@@ -83,9 +84,10 @@ def _occurrences(findings: Findings) -> Iterator[tuple[object, ...]]:
             identifier = uuid.uuid5(ID_NAMESPACE, f"{recording} {start_s:.3f} {findings.species[column].code}")
             time = found.iso_time_at(start_s)
             source = json.dumps({"file": file.name, "start_s": start_s, "end_s": end_s, "score": score})
+            named_by = model if score >= findings.thresholds[column] else LISTENER
             yield (
                 identifier.urn, "MachineObservation", "present", *names(column), time, *place,
-                "passive acoustic monitoring", model, "verified" if right else "unverified", source,
+                "passive acoustic monitoring", named_by, "verified" if right else "unverified", source,
             )  # fmt: skip
     for what, count in (+lacking).items():
         log.warning(f"{plural(count, 'Darwin Core occurrence lacks', 'Darwin Core occurrences lack')} {what}")

@@ -62,7 +62,7 @@ def _checklists(findings: Findings) -> Iterator[bytes]:
         return found
 
     no_birds: list[str] = []
-    about = f"Automated recorder. Identified by {identified_by(findings)} with fieldmark."
+    about = f"Automated recorder. Scanned by {identified_by(findings)} with fieldmark."
     for (site, day), checklist in sorted(_gather(findings).items()):
         coordinates = [f"{degrees:.6f}" for degrees in checklist.position] if checklist.position else ["", ""]
         shared = (

@@ -87,12 +87,17 @@ def test_applying_names_the_thresholds_that_were_set_for_other_scores(run, scan,
     assert "still hold for Eurasian Blackbird, whose" in run("apply", scan, "--model", adapted)
 
 
-def test_published_records_name_the_base_of_an_adapted_model(run, scan, adapted):
+def test_published_records_say_who_named_the_species(run, scan, adapted):
     run("apply", scan, "--model", adapted)
+    judge(UNHEARD, 0, BLACKBIRD, "right")
+    judge(UNHEARD, 2, ROBIN, "wrong", TIT)
     run("tables", scan, "--format", "darwin-core")
     with ZipFile("scan/darwin_core.zip") as archive:
         rows = rows_of(archive.extract("occurrence.csv"))
-    assert {row["identifiedBy"] for row in rows} == {"bands adapted as adapted"}
+    assert [(row["scientificName"], row["identifiedBy"]) for row in rows] == [
+        ("Turdus merula", "bands adapted as adapted"),
+        ("Parus major", "a listener"),
+    ]
 
 
 def test_a_language_given_again_reaches_the_new_classes(run, scan, adapted, monkeypatch):
