@@ -223,12 +223,14 @@ def test_an_adapted_model_needs_no_audio_follows_new_files_and_can_be_undone(sca
         name="owls", fingerprint="owls", licence="", species=(*BIRDS, OWL), postprocess=model.postprocess
     )
     Path("owls").mkdir()
-    owls = AdaptedPredictor(Path("owls"), manifest, SimpleNamespace(apply=robins_are_owls), model)
+    head = SimpleNamespace(apply=robins_are_owls, columns=[1, 3])
+    owls = AdaptedPredictor(Path("owls"), manifest, head, model)
     adaptation.adapt_scan("out", owls)
     assert codes() == ["eurbla", "tawowl1"]
     shutil.move("pocket", "drive")
     record("drive/y.wav", "r")
-    monkeypatch.setattr(adaptation, "open_model", lambda *_, **__: owls)
+    stored = SimpleNamespace(adapted=manifest, open_audio_model=lambda *_: owls)
+    monkeypatch.setattr(adaptation.AdaptedModel, "recognise", lambda _: stored)
     scan_tones("drive")
     assert codes() == ["eurbla", "tawowl1", "tawowl1"]
     adaptation.undo_adaptation("out")
