@@ -222,9 +222,7 @@ def tune_models(
     log.info(f"Fitted on all files: {flags}")
     if nocall_weight != 1:
         log.info(f"Bird-free rows counted {nocall_weight:g} times. --nocall-weight 1 fits the plain row F1 of Cornell.")
-    log.info(
-        f"{plural(len(own), 'species has', 'species have')} a separate threshold, which takes {MIN_POSITIVES} positive rows"
-    )
+    log.info(f"Species with a threshold of their own, which takes {MIN_POSITIVES} positive rows: {len(own):,}")
     if len(predictors) > 1:
         shares = np.array(fitted.weights) / sum(fitted.weights)
         named = (f"{each.name} {share:.2f}" for each, share in zip(predictors, shares, strict=True))

@@ -31,6 +31,8 @@ def test_logs_and_progress_escape_what_the_stream_cannot_hold(encoding, monkeypa
     stream = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
     monkeypatch.setattr(sys, "stdout", stream)
     monkeypatch.setattr(sys, "stderr", stream)
+    # Without pytest's own handlers, whose copy of such a name cannot be sent from a worker.
+    monkeypatch.setattr(log, "handlers", log.handlers[:1])
     log.info(IIWI)
     log.warning(f"{IIWI} \udcff")
     assert stream.buffer.getvalue().count(ESCAPED) == 2

@@ -64,9 +64,8 @@ def evaluate_detector(
     false = [len(boxes.birds(FALSE_FROM_SCORE)) for boxes, rows in zip(found, birds, strict=True) if not len(rows)]
     results["false_boxes_per_bird_free_photo"] = float(np.mean(false)) if false else nan
     if false:
-        log.info(
-            f"  {np.mean(false):.2f} false boxes over {FALSE_FROM_SCORE} per bird-free photo ({plural(len(false), 'photo')})"
-        )
+        bird_free = plural(len(false), "photo")
+        log.info(f"  {np.mean(false):.2f} false boxes over {FALSE_FROM_SCORE} per bird-free photo ({bird_free})")
 
     about = {"model": detector.name, "size_px": detector.size_px, "data": labelled.sources, "photos": len(photos)}
     write_json(

@@ -82,7 +82,8 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
     )
     check = _differences(expected, found, (tuning or run.config).postprocess.threshold)
     log.info(
-        f"Against the run, on {plural(len(windows), 'window')} of {'training audio' if mixtures else 'generated chirps'}: "
+        f"Against the run, on {plural(len(windows), 'window')} of "
+        f"{'training audio' if mixtures else 'generated chirps'}: "
         f"a window's scores differ by at most {check['mean_difference']:.4f} on average and "
         f"{check['largest_difference']:.4f} at worst; {check['changed_detections']:.1%} of detections change"
     )

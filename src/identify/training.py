@@ -149,8 +149,8 @@ class _Stages:
         media = self.media
         folder = self.run.folder
         log.info(
-            f"{len(media.species)} species: {plural(len(media.photos), 'photo')}, {plural(len(media.recordings), 'recording')} and "
-            f"{plural(len(media.videos), 'video')} to train on"
+            f"{len(media.species)} species: {plural(len(media.photos), 'photo')}, "
+            f"{plural(len(media.recordings), 'recording')} and {plural(len(media.videos), 'video')} to train on"
         )
         unseen, fitted_on = (
             (media.videos, "training videos") if media.videos else (media.validation, "validation photos")
