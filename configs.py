@@ -70,7 +70,7 @@ laptop_distilled = replace(laptop, needs_teacher=True)
 laptop_field = replace(
     laptop,
     data_kind="soundscapes",
-    epochs=14,
+    epochs=26,
     extra=False,
     front_end=replace(laptop.front_end, window_s=3, n_fft=768, hop=564),
     scenes=None,
