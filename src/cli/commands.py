@@ -1,6 +1,7 @@
 """The command line. Each command imports its job when it runs, so that `--help` is quick."""
 
 import sys
+from copy import copy
 
 import typer
 
@@ -34,12 +35,23 @@ FULL_INSTALL_ONLY = (
 TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
 
 
+def _app_for(arguments: list[str]) -> typer.Typer:
+    """With only the command that is named, as building the flags of all takes a twentieth of a scan's start."""
+    named = [each for each in app.registered_commands if [each.name] == arguments[:1]]
+    if not named:
+        return app
+    alone = copy(app)
+    alone.registered_commands = named
+    alone.callback()(lambda: None)  # or typer would not expect the command's name
+    return alone
+
+
 def main() -> None:
     arguments = sys.argv[1:]
     if arguments and arguments[0].partition("=")[0] in TRAIN_FLAGS:
         arguments.insert(0, "train")
     try:
-        app(arguments, prog_name="fieldmark")
+        _app_for(arguments)(arguments, prog_name="fieldmark")
     except UserError as error:
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:

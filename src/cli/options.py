@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ..errors import UserError
-from ..schema import Device
 
 Data = Annotated[Path | None, Option(metavar="DIR", help="The data folder. Default: the paths in params.py.")]
 Models = Annotated[
@@ -18,7 +17,8 @@ Models = Annotated[
     ),
 ]
 SpeciesList = Annotated[Path | None, Option("--species", metavar="FILE", help="Answer for these species only.")]
-OnDevice = Annotated[Device, Option("--device", help="Where networks run.")]
+# Not `schema.Device`, whose module is slow for --help. mypy holds the two together.
+OnDevice = Annotated[Literal["auto", "cpu", "cuda", "mps"], Option("--device", help="Where networks run.")]
 Labels = Annotated[
     Path | None, Option(metavar="PATH", help="A table of labels, or a folder of Raven or Audacity files.")
 ]

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from ..errors import UserError
-from ..schema import PURPOSES
 from . import options as shared
 
 
@@ -82,6 +81,7 @@ def evaluate(
     from ..models.registry import results_folder, task_of
     from ..models.run_folder import EVALUATION
     from ..project import load_paths
+    from ..schema import PURPOSES
 
     paths = load_paths(data)
     own_folder = results_folder(models[0]) if len(models) == 1 else None

@@ -1,16 +1,14 @@
 """Exports as kinds of model. They run in ONNX Runtime, without torch."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from PIL import Image
 
 from ..common.boxes import Boxes, boxes_from_queries
 from ..common.logging import log
 from ..common.storage import read_arrays
 from ..errors import UserError
-from ..media.images import as_array
 from ..media.numpy_spectrogram import MelSpectrogram
 from ..schema import Device
 from . import export_folder
@@ -18,6 +16,9 @@ from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_expo
 from .kind import Bundled, Description, StoredModel, format_metrics
 from .predictor import Detector, Prediction, Predictor
 from .runs import bundled_folder
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 BATCH_SIZE = 2  # more only leave the processor's cache
 
@@ -58,7 +59,11 @@ class ExportDetector:
         self.categories = tuple(each.code for each in export.species)
         self._session = _open_session(export.network_files[0], threads)
 
-    def find(self, image: Image.Image) -> Boxes:
+    def find(self, image: "Image.Image") -> Boxes:
+        from PIL import Image  # here, so that a scan does not import it
+
+        from ..media.images import as_array
+
         pixels = as_array(image, (self.size_px, self.size_px), resample=Image.Resampling.BILINEAR)
         return boxes_from_queries(self._ask, pixels, image.size, self.categories, self._max_iou)
 

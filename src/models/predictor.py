@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from PIL import Image
 
 from ..common.boxes import Boxes
 from ..common.species import Species
 from ..schema import PostProcess
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 MIN_LOGIT = -87.0  # its probability is the least that float32 holds in full
@@ -47,4 +49,4 @@ class Detector(Protocol):
     categories: tuple[str, ...]
     size_px: int
 
-    def find(self, picture: Image.Image) -> Boxes: ...
+    def find(self, image: "Image.Image") -> Boxes: ...

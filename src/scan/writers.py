@@ -10,8 +10,6 @@ from ..common.sound_types import sound_type
 from ..common.species import Species, folded
 from ..formats.tables import write_table
 from .clock import zone_name
-from .darwin_core import write_darwin_core
-from .ebird import write_ebird
 from .findings import Findings, Found
 from .occupancy import write_occupancy
 from .species_table import write_species
@@ -101,6 +99,18 @@ def write_plots(findings: Findings, folder: Path) -> None:
     draw_plots(findings, folder)
 
 
+def _write_darwin_core(findings: Findings, path: Path) -> None:
+    from .darwin_core import write_darwin_core  # like the next, kept off the start of a plain scan
+
+    write_darwin_core(findings, path)
+
+
+def _write_ebird(findings: Findings, folder: Path) -> None:
+    from .ebird import write_ebird
+
+    write_ebird(findings, folder)
+
+
 Writer = Callable[[Findings, Path], None]
 # By file, or by folder if the name has no suffix: those of every scan, and those that --format asks for.
 TABLES: dict[str, Writer] = {FILES: write_files, DETECTIONS: write_detections, "species.csv": write_species}
@@ -112,8 +122,8 @@ FORMATS: dict[str, dict[str, Writer]] = {
     "occupancy": {"occupancy.csv": write_occupancy},
     # Not `plots` or `ebird`: a folder of the user's by such a name would be taken for ours.
     "plots": {"survey_plots": write_plots},
-    "darwin-core": {"darwin_core.zip": write_darwin_core},
-    "ebird": {"ebird_import": write_ebird},
+    "darwin-core": {"darwin_core.zip": _write_darwin_core},
+    "ebird": {"ebird_import": _write_ebird},
 }
 
 
