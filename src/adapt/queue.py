@@ -24,7 +24,6 @@ from .from_verdicts import JudgedScan
 DETECTION = "a detection to check"
 LIKELY_MISS = "a likely miss"
 UNFAMILIAR = "a sound unlike those heard so far"
-REASONS = (DETECTION, LIKELY_MISS, UNFAMILIAR)
 
 # A large scan is sampled, so that an answer takes seconds.
 N_SAMPLED_WINDOWS = 1500

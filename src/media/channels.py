@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..errors import plural
 from .audio_file import UnreadableAudio
 
 USUAL_PEAK = 100  # float recorders pass full scale, but not by 40 dB
@@ -43,7 +44,7 @@ def silence_wild_samples(floats: np.ndarray) -> int:
 def one_channel(channels: np.ndarray, channel: int) -> np.ndarray:
     """(channels, samples) to (1, samples). `channel` counts from 1."""
     if not 1 <= channel <= len(channels):
-        has = "1 channel" if len(channels) == 1 else f"{len(channels)} channels"
+        has = plural(len(channels), "channel")
         raise UnreadableAudio(f"it has {has}, so there is no channel {channel}")
     return channels[channel - 1 : channel]
 

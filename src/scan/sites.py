@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from ..common.logging import log
 from ..common.species import folded
-from ..errors import UserError, some
+from ..errors import UserError, plural, some
 from ..formats.tables import read_table
 from .clock import clock_in_name, parse_zone
 from .positions import Position, checked_position, parse_degrees, zone_at
@@ -56,7 +56,7 @@ class Site:
 
 
 def overruled_warning(names: Sequence[str]) -> str:
-    files = "1 file states" if len(names) == 1 else f"{len(names):,} files state"
+    files = plural(len(names), "file states", "files state")
     return (
         f"{files} another zone, in the header or name, than clock_zone in the sites table, which was used: "
         f"{some(names, 3)}. If the files are right, leave clock_zone empty."
