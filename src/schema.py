@@ -245,6 +245,7 @@ class BoxAugment:
     expand_p: Share = 0.5
     expand_ratio: tuple[Annotated[float, Ge(1)], Annotated[float, Interval(ge=1, le=8)]] = (1.0, 4.0)
     mosaic_p: Share = 0.0
+    paste_p: Share = 0.0
     blur: bool = True
     blur_p: Share = 0.3
     blur_reach: Annotated[float, Interval(gt=0, le=0.25)] = 0.03
@@ -263,6 +264,7 @@ class DetectorConfig(Config):
     weights: str | None = "PekingU/rtdetr_r50vd"
     backbone: str = "timm/resnet50.a1_in1k"
     backbone_weights: str | None = None
+    backbone_blocks: Count | None = None
     pretrained: bool = True
     width: Annotated[int, Ge(32), MultipleOf(32)] = 256
     decoder_layers: Count = 6
@@ -270,6 +272,7 @@ class DetectorConfig(Config):
     frozen_stages: Annotated[int, Interval(ge=0, le=4)] = 0
     size_px: Annotated[int, Interval(ge=64, le=2048), MultipleOf(32)] = 640
     matching: Literal["one", "many"] = "one"
+    flip_tta: bool = True  # with `matching="many"`
 
     epochs: Count = 12
     per_epoch: Annotated[int, Ge(2)] | None = None
@@ -279,6 +282,7 @@ class DetectorConfig(Config):
     max_gradient_norm: Positive | None = 0.1
     warmup: Annotated[float, Interval(ge=0, lt=1)] = 0.05
     weight_decay: NotNegative = 1e-4
+    weight_averaging: Share = 0.0
 
     more_data: tuple[str, ...] = ()
     augment: BoxAugment = BoxAugment()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 Box = tuple[float, float, float, float]
-# From images (1, 3, height, width): scores (1, queries, categories), and boxes (1, queries, 4) as centre and sides
+# From images (n, 3, height, width): scores (n, queries, categories), and boxes (n, queries, 4) as centre and sides
 # in shares of the image.
 Queries = Callable[[np.ndarray], Sequence[np.ndarray]]
 BIRD = "bird"
@@ -92,18 +92,40 @@ def joined(parts: Sequence[Boxes]) -> Boxes:
     return Boxes(corners, scores, labels, parts[0].categories)[np.argsort(-scores, kind="stable")]
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """With `duplicate_iou`, weighted box fusion joins duplicates, and `flip_tta` adds the mirror image's boxes."""
+
+    duplicate_iou: float | None = None
+    flip_tta: bool = True
+
+
 def boxes_from_queries(
-    ask: Queries, pixels: np.ndarray, size: tuple[int, int], categories: tuple[str, ...], max_iou: float | None
-) -> Boxes:
-    """With `max_iou`: flip TTA, as the two views err differently, then weighted box fusion."""
-    scores, centred = (each[0] for each in ask(pixels[None]))
-    if max_iou is not None:
-        more, mirrored = (each[0] for each in ask(pixels[None, :, :, ::-1].copy()))
-        scores = np.vstack([scores, more])
-        centred = np.vstack([centred, mirrored * [-1, 1, 1, 1] + [1, 0, 0, 0]])
+    ask: Queries, pixels: np.ndarray, sizes: Sequence[tuple[int, int]], categories: tuple[str, ...], decoding: Decoding
+) -> list[Boxes]:
+    """`pixels` is a batch of images, and `sizes` has each one's width and height from before it was resized."""
+    scores, centred = ask(pixels)
+    if decoding.duplicate_iou is not None and decoding.flip_tta:
+        more, mirrored = ask(pixels[..., ::-1].copy())
+        scores = np.concatenate([scores, more], axis=1)
+        centred = np.concatenate([centred, mirrored * [-1, 1, 1, 1] + [1, 0, 0, 0]], axis=1)
+    found = [_best_boxes(*each, categories) for each in zip(scores, centred, sizes, strict=True)]
+    if decoding.duplicate_iou is None:
+        return found
+    return [boxes.weighted_box_fusion(decoding.duplicate_iou) for boxes in found]
+
+
+def _best_boxes(scores: np.ndarray, centred: np.ndarray, size: tuple[int, int], categories: tuple[str, ...]) -> Boxes:
     queries, labels = np.unravel_index(np.argsort(-scores, axis=None, kind="stable")[:MAX_BOXES], scores.shape)
     middles, sides = np.split(centred[queries].astype(float), 2, axis=1)
     corners = np.concatenate([middles - sides / 2, middles + sides / 2], axis=1).clip(0, 1) * np.tile(size, 2)
     boxes = Boxes(corners, scores[queries, labels].astype(float), labels, categories)
-    boxes = boxes[(boxes.scores > 0) & (areas(corners) > 0)]
-    return boxes if max_iou is None else boxes.weighted_box_fusion(max_iou)
+    return boxes[(boxes.scores > 0) & (areas(corners) > 0)]
+
+
+def fitted_size(size: tuple[int, int], side_px: int, *, keeps_shape: bool) -> tuple[int, int]:
+    """What a detector resizes an image to: a square, or `side_px` on the shorter side."""
+    if not keeps_shape:
+        return side_px, side_px
+    scale = side_px / max(min(size), 0.6 * max(size))  # DETR's 800 by at most 1,333
+    return max(round(size[0] * scale), 32), max(round(size[1] * scale), 32)

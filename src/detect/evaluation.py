@@ -1,10 +1,12 @@
 """The `evaluate` job for a detector: COCO's measures, then each flag, false boxes and synthetic hardships."""
 
 from collections.abc import Sequence
+from itertools import islice
 from math import isnan, nan
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from ..common.boxes import Boxes, are_birds, as_coco, category_key
 from ..common.logging import log, progress
@@ -18,7 +20,7 @@ from ..models import run_folder
 from ..models.predictor import Detector
 from ..models.registry import open_detector
 from ..models.run_folder import METRICS, METRICS_FORMAT
-from ..schema import Device
+from ..schema import Device, Precision
 from .corruptions import CORRUPTIONS
 
 FALSE_FROM_SCORE = 0.5  # the default of `detect`
@@ -36,11 +38,12 @@ def evaluate_detector(
     synthetic: bool = False,
     size_px: int | None = None,
     device: Device = "auto",
+    precision: Precision = "auto",
 ) -> dict[str, float]:
     """Measure on the validation sets in `data`, or on the JSON file that it names. NaN marks an undefined metric."""
     out = Path(out)
     check_writable(out / METRICS)
-    detector = open_detector(model, device, size_px)
+    detector = open_detector(model, device, size_px, precision)
     labelled = read_validation(Path(data))
     photos = labelled.photos
     keys = list(labelled.categories)
@@ -91,17 +94,24 @@ def bird_rows(photo: Photo, keys: Sequence[str]) -> np.ndarray:
     return np.flatnonzero(np.isin(photo.categories, np.array(keys)[are_birds(keys)]))
 
 
-def find_all(detector: Detector, labelled: PhotoSet, corruption: str | None = None) -> list[Boxes]:
+def find_all(
+    detector: Detector, labelled: PhotoSet, corruption: str | None = None, *, quietly: bool = False
+) -> list[Boxes]:
     """A corruption is the same for every detector, as it is seeded by the photo's position."""
-    found = []
-    for number, photo in enumerate(progress(labelled.photos, what="Detecting", unit="photo")):
+
+    def read(number: int, photo: Photo) -> Image.Image:
         image = read_photo(photo.path, 2 * detector.size_px)
-        scale = np.divide(photo.size, image.size)
-        if corruption:
-            rows = bird_rows(photo, list(labelled.categories))
-            birds = photo.corners[rows[~photo.crowd[rows]]] / np.tile(scale, 2)
-            image = CORRUPTIONS[corruption](image, birds, np.random.default_rng(number))
-        found.append(detector.find(image).moved(scale=scale.tolist()))
+        if not corruption:
+            return image
+        rows = bird_rows(photo, list(labelled.categories))
+        birds = photo.corners[rows[~photo.crowd[rows]]] / np.tile(np.divide(photo.size, image.size), 2)
+        return CORRUPTIONS[corruption](image, birds, np.random.default_rng(number))
+
+    found = []
+    photos = enumerate(labelled.photos if quietly else progress(labelled.photos, what="Detecting", unit="photo"))
+    while batch := [(photo, read(number, photo)) for number, photo in islice(photos, detector.batch_size)]:
+        for (photo, image), boxes in zip(batch, detector.find_each([image for _, image in batch]), strict=True):
+            found.append(boxes.moved(scale=np.divide(photo.size, image.size).tolist()))
     return found
 
 

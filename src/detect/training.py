@@ -1,15 +1,10 @@
-"""The `train` job for a detector, and its losses."""
+"""The `train` job for a detector."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from math import isnan
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
-from torchvision.ops import box_convert, box_iou, generalized_box_iou_loss
 
 from ..common import distributed
 from ..common.boxes import category_key
@@ -23,11 +18,10 @@ from ..errors import UserError, some
 from ..formats import coco
 from ..formats.coco import PhotoSet, training_sets
 from ..formats.tables import write_table
-from ..media.images import read_photo
 from ..models import run_folder
-from ..models.detector_network import DetectorNetwork, starting_network
+from ..models.detector_network import DetectorNetwork
 from ..models.run_folder import Run
-from ..models.torch_detector import TorchDetector, duplicate_iou
+from ..models.torch_detector import TorchDetector, decoding_of
 from ..project import absolute
 from ..schema import DetectorConfig, Paths
 from ..train import (
@@ -41,16 +35,12 @@ from ..train import (
     training,
     write_histories,
 )
-from .datasets import NO_BOX, BoxDataset
-from .evaluation import coco_metrics
+from .datasets import BoxDataset
+from .evaluation import coco_metrics, find_all
+from .losses import OneToManyLoss, OneToOneLoss
+from .starting_network import starting_network
 
 MAX_VALIDATED = 500  # after each epoch; `evaluate` takes all
-MATCHES = 8
-SCORE_POWER = 0.5
-OVERLAP_POWER = 4.0
-L1_WEIGHT = 3.0
-GIOU_WEIGHT = 2.0
-Targets = list[dict[str, Tensor]]
 
 
 def train_detector(
@@ -158,14 +148,11 @@ def _fit(
     batches = Batches(count, config.batch_size, config.epochs, seed, config.accumulate)
     network.to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     network.preparation |= {"size": {"height": config.size_px, "width": config.size_px}}
-    detector = TorchDetector(run.name, network, hardware, config.size_px, duplicate_iou(config))
+    detector = TorchDetector(run.name, network, hardware, config.size_px, decoding_of(config))
     measured = held_out.photos[:: 1 + len(held_out.photos) // (MAX_VALIDATED + 1)]
 
     def validate() -> dict[str, float]:
-        found = []
-        for photo in measured:
-            image = read_photo(photo.path, config.size_px)
-            found.append(detector.find(image).moved(scale=(photo.size[0] / image.width, photo.size[1] / image.height)))
+        found = find_all(detector, replace(held_out, photos=measured), quietly=True)
         results = coco_metrics(measured, found, list(held_out.categories)) if measured else {}
         return {name: results[name] for name in ("ap", "ap50") if results and not isnan(results[name])}
 
@@ -173,60 +160,3 @@ def _fit(
     loader = Loader(examples, batches, hardware, config.workers)
     schedule = Schedule.of(config, batches)
     return fit(network, criterion, loader, schedule, validate, hardware=hardware, seed=seed, checkpoint=checkpoint)
-
-
-class OneToOneLoss(nn.Module):
-    """The detector's published loss, which matches one query to each box."""
-
-    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
-        return model(batch["image"], _targets(batch)).loss
-
-
-class OneToManyLoss(nn.Module):
-    """Several queries, and several of the encoder's places, learn from each box.
-
-    That gives far more signal per photo, which a short schedule needs. The price is duplicates to merge.
-    """
-
-    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
-        output = model(batch["image"])
-        targets = _targets(batch)
-        layers = zip(output.intermediate_logits.unbind(1), output.intermediate_reference_points.unbind(1), strict=True)
-        decoder = torch.stack([_aligned_loss(logits, boxes, targets) for logits, boxes in layers]).mean()
-        return decoder + _aligned_loss(output.enc_outputs_class, output.enc_outputs_coord_logits.sigmoid(), targets)
-
-
-def _targets(batch: Mapping[str, Tensor]) -> Targets:
-    pairs = zip(batch["labels"], batch["boxes"], strict=True)
-    return [{"class_labels": labels[labels != NO_BOX], "boxes": boxes[labels != NO_BOX]} for labels, boxes in pairs]
-
-
-def _aligned_loss(logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
-    """Task-aligned: a box takes the candidates that both score and fit best, and their target score is their fit."""
-    logits = logits.float()
-    boxes = boxes.float()
-    wanted = torch.zeros_like(logits)
-    aims = torch.zeros_like(boxes)
-    with torch.no_grad():
-        for at, target in enumerate(targets):
-            if not len(labels := target["class_labels"]):
-                continue
-            overlaps = box_iou(_corners(target["boxes"]), _corners(boxes[at]))
-            merit = logits[at].sigmoid().T[labels] ** SCORE_POWER * overlaps**OVERLAP_POWER
-            chosen = merit >= merit.topk(min(MATCHES, merit.shape[1]), dim=1).values[:, -1:]
-            owner = (overlaps * chosen).argmax(dim=0)
-            merit = merit * chosen * (owner == torch.arange(len(labels), device=owner.device)[:, None])
-            best_overlap = (overlaps * (merit > 0)).amax(dim=1, keepdim=True)
-            quality = (merit / merit.amax(dim=1, keepdim=True).clamp(min=1e-30)).sqrt() * best_overlap
-            wanted[at].scatter_(1, labels[owner, None], quality.amax(dim=0)[:, None])
-            aims[at] = target["boxes"][owner]
-    weights = wanted.sum(dim=2)
-    matched = weights > 0
-    naming = binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
-    placing = L1_WEIGHT * (boxes[matched] - aims[matched]).abs().sum(dim=1)
-    placing = placing + GIOU_WEIGHT * generalized_box_iou_loss(_corners(boxes[matched]), _corners(aims[matched]))
-    return (naming + (placing * weights[matched]).sum()) / weights.sum().clamp(min=len(targets))
-
-
-def _corners(centred: Tensor) -> Tensor:
-    return box_convert(centred, "cxcywh", "xyxy")

@@ -19,7 +19,7 @@ from ..models.detector_network import DetectorNetwork, load_detector
 from ..models.export_folder import Export
 from ..models.exports import ExportDetector
 from ..models.run_folder import Run
-from ..models.torch_detector import TorchDetector, duplicate_iou
+from ..models.torch_detector import TorchDetector, decoding_of
 from ..schema import DetectorConfig
 from .to_onnx import quantise, write_onnx
 
@@ -39,7 +39,7 @@ class _Queries(nn.Module):
 
 def export_detector(run: Run[DetectorConfig], folder: Path, data: Path | None, *, int8: bool) -> Export:
     size_px = run.config.size_px
-    max_iou = duplicate_iou(run.config)
+    decoding = decoding_of(run.config)
     images = _images(run, data, needed=int8)
     network = load_detector(run.folder, "Copy the whole run.").eval()
     export = Export(
@@ -51,14 +51,15 @@ def export_detector(run: Run[DetectorConfig], folder: Path, data: Path | None, *
         int8=int8,
         exported_from=run.fingerprint,
         picture_px=size_px,
-        duplicate_iou=max_iou,
+        duplicate_iou=decoding.duplicate_iou,
+        flip_tta=decoding.flip_tta,
     )
     batches = [as_array(each, (size_px, size_px))[None].astype(np.float32) for each in images[-CALIBRATED:]]
     write_onnx(_Queries(network), batches[0], ("scores", "boxes"), export.network_files[0], any_batch=False)
     if int8:
         # The backbone is most of the work, and attention and box coordinates bear rounding badly.
         quantise(export.network_files[0], batches, lambda name: "/backbone/" in name)
-    original = TorchDetector(run.name, network, Hardware("cpu", "fp32"), size_px, max_iou)
+    original = TorchDetector(run.name, network, Hardware("cpu", "fp32"), size_px, decoding)
     fast = ExportDetector(export)
     changes = [_change(original.find(each), fast.find(each)) for each in images[:CHECKED]]
     check = {"mean_difference": float(np.mean(changes)), "largest_difference": float(np.max(changes))}

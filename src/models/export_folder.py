@@ -30,7 +30,9 @@ class Export:
     front_end: FrontEnd = field(default_factory=FrontEnd)
     postprocess: PostProcess = field(default_factory=PostProcess)
     picture_px: int = 0
+    keeps_shape: bool = False
     duplicate_iou: float | None = None
+    flip_tta: bool = True
     terms: str = ""
     check: dict[str, float] = field(default_factory=dict)
     fingerprint: str = ""
@@ -77,7 +79,9 @@ def open_intact_export(folder: Path) -> Export:
 def finish(export: Export) -> Export:
     export = replace(export, fingerprint=fingerprint(export.files))
     unused = (
-        ("folder", "picture_px", "duplicate_iou") if export.kind == "audio" else ("folder", "front_end", "postprocess")
+        ("folder", "picture_px", "keeps_shape", "duplicate_iou", "flip_tta")
+        if export.kind == "audio"
+        else ("folder", "front_end", "postprocess")
     )
     write_json(
         export.folder / MANIFEST,

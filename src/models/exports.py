@@ -1,16 +1,17 @@
 """Exports as kinds of model. They run in ONNX Runtime, without torch."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..common.boxes import Boxes, boxes_from_queries
+from ..common.boxes import Boxes, Decoding, boxes_from_queries, fitted_size
 from ..common.logging import log
 from ..common.storage import read_arrays
 from ..errors import UserError
 from ..media.numpy_spectrogram import MelSpectrogram
-from ..schema import Device
+from ..schema import Device, Precision
 from . import export_folder
 from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export, open_intact_export
 from .kind import Bundled, Description, StoredModel, format_metrics
@@ -52,10 +53,13 @@ class ExportPredictor:
 
 
 class ExportDetector:
+    batch_size = 1
+
     def __init__(self, export: Export, threads: int = 0) -> None:
         self.name = export.name
         self.size_px = export.picture_px
-        self._max_iou = export.duplicate_iou
+        self._keeps_shape = export.keeps_shape
+        self._decoding = Decoding(export.duplicate_iou, export.flip_tta)
         self.categories = tuple(each.code for each in export.species)
         self._session = _open_session(export.network_files[0], threads)
 
@@ -64,8 +68,12 @@ class ExportDetector:
 
         from ..media.images import as_array
 
-        pixels = as_array(image, (self.size_px, self.size_px), resample=Image.Resampling.BILINEAR)
-        return boxes_from_queries(self._ask, pixels, image.size, self.categories, self._max_iou)
+        size = fitted_size(image.size, self.size_px, keeps_shape=self._keeps_shape)
+        pixels = as_array(image, size, resample=Image.Resampling.BILINEAR)
+        return boxes_from_queries(self._ask, pixels[None], [image.size], self.categories, self._decoding)[0]
+
+    def find_each(self, images: Sequence["Image.Image"]) -> list[Boxes]:
+        return [self.find(image) for image in images]
 
     def _ask(self, images: np.ndarray) -> list[np.ndarray]:
         return self._session.run(None, {"pictures": images.astype(np.float32)})
@@ -113,10 +121,12 @@ class AudioExport(_StoredExport):
 class DetectorExport(_StoredExport):
     task = "detector"
 
-    def open_detector(self, device: Device, size_px: int | None) -> Detector:
+    def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
         export = self._open(device)
         if size_px not in (None, export.picture_px):
             raise UserError(f"{self.path} takes {export.picture_px} pixels and no other size. Leave --size out.")
+        if precision != "auto":
+            log.warning(f"{self.path} is an export in {export.number_type}, which --precision does not change")
         log.info(f"{export.name}: {export.number_type} ONNX on the CPU, {export.picture_px} pixels")
         return ExportDetector(export)
 

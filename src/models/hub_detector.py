@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
+from ..common.boxes import Decoding
 from ..common.species import Species
 from ..errors import UserError
-from ..schema import Device
+from ..schema import Device, Precision
 from .kind import Description, StoredModel, Task
 from .predictor import Detector
 from .run_folder import no_run_in
@@ -37,10 +38,10 @@ class HubDetector(StoredModel):
         categories = tuple(Species(str(name)) for name in config.get("id2label", {}).values())
         return Description(title=f"{self.path.name}, {network}", kind=self.task, network=network, species=categories)
 
-    def open_detector(self, device: Device, size_px: int | None) -> Detector:
+    def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
         from .torch_detector import open_torch_detector
 
-        return open_torch_detector(self.path, self.path.as_posix(), device, size_px, None)
+        return open_torch_detector(self.path, self.path.as_posix(), device, size_px, precision, Decoding())
 
     def not_for(self, task: Task) -> UserError:
         return super().not_for(task) if self.path.exists() else no_run_in(self.path)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from ..common.species import Species
 from ..errors import UserError
-from ..schema import PURPOSES, Device
+from ..schema import PURPOSES, Device, Precision
 from .predictor import Detector, Predictor
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class StoredModel(ABC):
     def open_image_model(self, device: Device) -> "ImagePredictor":
         raise self.not_for("audiovisual")
 
-    def open_detector(self, device: Device, size_px: int | None) -> Detector:
+    def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
         raise self.not_for("detector")
 
     def bundled(self) -> Bundled:

@@ -1,5 +1,6 @@
 """A model once it is open. Jobs use every kind through these, and never ask which kind it is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -48,5 +49,8 @@ class Detector(Protocol):
     name: str
     categories: tuple[str, ...]
     size_px: int
+    batch_size: int  # how many images `find_each` should get
 
     def find(self, image: "Image.Image") -> Boxes: ...
+
+    def find_each(self, images: Sequence["Image.Image"]) -> list[Boxes]: ...

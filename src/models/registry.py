@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..errors import UserError, did_you_mean
-from ..schema import Device
+from ..schema import Device, Precision
 from .adapted import AdaptedModel
 from .birdnet import BirdNetFile
 from .exports import AudioExport, DetectorExport
@@ -79,5 +79,7 @@ def open_model(model: Path | str, device: Device = "auto", *, threads: int = 0) 
     return find_model(model).open_audio_model(device, threads)
 
 
-def open_detector(model: Path | str, device: Device = "auto", size_px: int | None = None) -> Detector:
-    return find_model(model).open_detector(device, size_px)
+def open_detector(
+    model: Path | str, device: Device = "auto", size_px: int | None = None, precision: Precision = "auto"
+) -> Detector:
+    return find_model(model).open_detector(device, size_px, precision)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..common.settings import differences
 from ..errors import UserError
-from ..schema import HEADS, AudioConfig, AudiovisualConfig, Config, DetectorConfig, Device
+from ..schema import HEADS, AudioConfig, AudiovisualConfig, Config, DetectorConfig, Device, Precision
 from . import run_folder
 from .kind import Bundled, Description, StoredModel
 from .predictor import Detector, Predictor
@@ -89,11 +89,11 @@ class DetectorRun(_StoredRun):
     def network_name(self, config: DetectorConfig) -> str:
         return config.weights or f"RT-DETR on {config.backbone}"
 
-    def open_detector(self, device: Device, size_px: int | None) -> Detector:
+    def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
         run = open_run_of(DetectorConfig, self.path)
-        from .torch_detector import duplicate_iou, open_torch_detector
+        from .torch_detector import decoding_of, open_torch_detector
 
-        return open_torch_detector(self.path, run.name, device, size_px, duplicate_iou(run.config))
+        return open_torch_detector(self.path, run.name, device, size_px, precision, decoding_of(run.config))
 
 
 def bundled_folder(folder: Path, files: list[Path], requirements: tuple[str, ...] = ()) -> Bundled:

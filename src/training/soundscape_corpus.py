@@ -67,7 +67,7 @@ def prepare_soundscapes(
     files = [file for file in files if file.audio in sounds]
     if config.soundscapes_only and not files:
         raise UserError("None of the soundscapes could be read.")
-    folds = _folds(files, config)
+    folds = soundscape_folds(files, config)
     mels = mel_cache.prepare(list(sounds.values()), config.front_end, cache)
     asked = species or (teacher_model.species if teacher_model else ())
     outputs: dict[Sound, TeacherOutputs] = {}
@@ -127,7 +127,7 @@ def _label_columns(files: Sequence[SoundscapeFile], species: Sequence[Species]) 
     return columns
 
 
-def _folds(files: Sequence[SoundscapeFile], config: AudioConfig) -> np.ndarray:
+def soundscape_folds(files: Sequence[SoundscapeFile], config: AudioConfig) -> np.ndarray:
     """Whole recordings or sites, dealt out by their rarest species."""
     folds = np.full(len(files), NEVER_VALIDATED)
     if config.folds is None:

@@ -10,7 +10,7 @@ from helpers import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fieldmark.common.boxes import Boxes, boxes_from_queries
+from fieldmark.common.boxes import Boxes, Decoding, boxes_from_queries
 from fieldmark.data import Seed
 from fieldmark.detect import field_effects
 from fieldmark.detect.datasets import NO_BOX, BoxDataset, with_field_effects
@@ -148,6 +148,6 @@ def test_the_mirror_image_cancels_a_lean_to_one_side(max_iou, expected):
         return np.array([[[0.9]]]), np.array([[[middle + 0.01, 0.4, 0.2, 0.4]]])
 
     pixels = np.tile([0, 1, 0, 0, 0], (3, 5, 1))
-    assert boxes_from_queries(leaning, pixels, (200, 100), ("bird",), max_iou).corners.tolist() == [
-        pytest.approx(expected)
-    ]
+    assert boxes_from_queries(leaning, pixels[None], [(200, 100)], ("bird",), Decoding(max_iou))[
+        0
+    ].corners.tolist() == [pytest.approx(expected)]
