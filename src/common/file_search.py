@@ -2,12 +2,12 @@
 
 import os
 import stat
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import UserError, some
+from ..errors import UserError, plural, some
 from .logging import log
 
 HIDDEN_FOLDERS = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information")
@@ -26,7 +26,11 @@ class Listing:
 
 def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """Files at any depth, in a fixed order, without hidden files and folders."""
-    return _walk([folder], suffixes).files
+    return list_folder(folder, suffixes).files
+
+
+def list_folder(folder: Path, suffixes: tuple[str, ...]) -> Listing:
+    return _walk([folder], suffixes)
 
 
 def list_sources(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: str) -> tuple[list[Path], Listing]:
@@ -57,7 +61,17 @@ def name_files(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: s
     """The common folder of `sources`, and their files by their path from it, in the order of those names."""
     paths, listing = list_sources(sources, suffixes, what)
     root = common_folder(paths)
+    warn_of_passed_over(listing)
     return root, dict(sorted((name_from(root, file), file) for file in listing.files))
+
+
+def warn_of_passed_over(listing: Listing) -> None:
+    others = sorted(set(listing.others) - set(listing.files))
+    if counts := Counter(printable(file.suffix.lower()) or "none" for file in others):
+        kinds = some(f"{suffix} ({count:,})" for suffix, count in counts.most_common())
+        log.warning(
+            f"{plural(len(others), 'file is passed over for its', 'files are passed over for their')} extension: {kinds}"
+        )
 
 
 def name_from(folder: Path, file: Path) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.file_search import find_files
+from ..common.file_search import Listing, find_files, list_folder, warn_of_passed_over
 from ..common.species import Species, folded, from_label
 from ..errors import UserError, some
 from ..media.audio import AUDIO_SUFFIXES
@@ -89,8 +89,11 @@ def read_species_folders(data: Path, split: str, suffixes: tuple[str, ...]) -> t
         folders = [folder for folder in sorted(root.glob("[!.]*")) if folder.is_dir()]
     elif split == "test" and splits:
         raise UserError(f"{data} has no folder called test or val. Name a folder of species folders to measure on.")
-    found = {each: find_files(each, suffixes) for each in folders if each not in splits.values()}
-    found = {folder: files for folder, files in found.items() if files and folder.name != "__MACOSX"}
+    listings = {
+        each: list_folder(each, suffixes) for each in folders if each not in splits.values() and each.name != "__MACOSX"
+    }
+    warn_of_passed_over(Listing(others=[file for each in listings.values() for file in each.others]))
+    found = {folder: each.files for folder, each in listings.items() if each.files}
     if not found:
         raise UserError(
             f"There are no photos in {(root or data).absolute()}. It needs a folder for each species, or SSW60's "

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -11,8 +12,11 @@ from PIL import ExifTags, Image, ImageOps
 from ..common.boxes import Box
 from ..errors import first_line
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic")
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")  # not EPS, which Pillow would hand to Ghostscript
+PHOTO_SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif",
+    ".hif",
+)  # fmt: skip
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")  # not EPS, which Pillow hands to Ghostscript
 MAX_PIXELS = 120_000_000
 TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} million pixels, the limit; shrink or split it"
 BEHIND_TRANSPARENT = (128, 128, 128)
@@ -41,6 +45,13 @@ def upright_size(path: Path) -> tuple[int, int]:
         return image.size[::-1] if turned else image.size
 
 
+def read_exif(path: Path) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The camera's tags, and those of its GPS."""
+    with _opened(path) as image:
+        exif = image.getexif()
+        return exif.get_ifd(ExifTags.IFD.Exif), exif.get_ifd(ExifTags.IFD.GPSInfo)
+
+
 def as_array(
     image: Image.Image,
     size: tuple[int, int],
@@ -57,6 +68,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         if not path.stat().st_size:
             raise UnreadableImage("the file is empty")
+        _register_heif_for(path)
         formats = [name for name in FORMATS if name in Image.registered_extensions().values()]
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -67,13 +79,22 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise UnreadableImage(TOO_LARGE) from None
     except Image.UnidentifiedImageError:
-        heic = path.suffix.lower() == ".heic"
-        raise UnreadableImage("HEIC is not read; export it as JPEG" if heic else "it is not an image") from None
+        raise UnreadableImage("it is not an image, or too damaged to open") from None
     except Exception as error:  # each decoder has its own errors
         cause = getattr(error, "strerror", None)
         raise UnreadableImage(
             f"it cannot be opened ({cause})" if cause else f"it is damaged ({first_line(error)})"
         ) from None
+
+
+def _register_heif_for(path: Path) -> None:
+    """By content, since a phone's HEIC is often renamed to .jpg."""
+    with path.open("rb") as file:
+        is_iso_media = file.read(8)[4:] == b"ftyp"
+    if is_iso_media:
+        from pi_heif import register_heif_opener
+
+        register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -31,6 +31,18 @@ def test_every_exif_orientation_is_undone(suffix):
         assert upright_size(path) == UPRIGHT.size
 
 
+def test_heic_is_read_upright_under_any_name_and_a_cut_one_says_so():
+    content = Path(__file__).with_name("turned.heic").read_bytes()  # UPRIGHT, on its side, as a phone stores it
+    for path in (Path("IMG_0001.HEIC"), Path("renamed.jpg")):
+        path.write_bytes(content)
+        assert distance(read_photo(path), UPRIGHT) < 3
+        assert distance(read_photo(path, 36), UPRIGHT.reduce(2)) < 3
+        assert upright_size(path) == UPRIGHT.size
+    Path("cut.heic").write_bytes(content[:-200])
+    with pytest.raises(UnreadableImage, match="damaged"):
+        read_photo(Path("cut.heic"))
+
+
 def test_every_mode_gives_the_same_colours():
     grey = UPRIGHT.convert("L")
     assert distance(read_photo(save(Image.fromarray(np.asarray(grey, np.uint16) * 257), "deep.png")), grey) == 0
