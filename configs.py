@@ -116,7 +116,9 @@ ssw60_vit_b = AudiovisualConfig(
 
 # A photo classifier for a CPU: a head on frozen features of the bird, from a folder for each species.
 photos_laptop = AudiovisualConfig(
-    sight=Sight(backbone="facebook/dinov2-small", frozen=True, zoom=True, epochs=10, learning_rate=0.002),
+    sight=Sight(
+        backbone="facebook/dinov2-small", frozen=True, zoom=True, unknown_share=0.02, epochs=10, learning_rate=0.002
+    ),
     frames=4,
     fusion="calibrated",
 )

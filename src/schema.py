@@ -211,6 +211,7 @@ class Sight:
     weights: str | None = None
     frozen: bool = False
     zoom: bool = False
+    unknown_share: Annotated[float, Interval(ge=0, le=0.5)] | None = None
     size_px: Annotated[int, Interval(ge=32, le=1024)] = 224
     epochs: Count = 30
     batch_size: Annotated[int, Ge(2)] = 64

@@ -6,25 +6,45 @@ from typing import Annotated
 from typer import Argument, Option
 
 from . import options as shared
+from .scanning import Allow, Longitude, degrees
 
 
 def identify(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Photos, videos, recordings, or folders.")],
     models: Annotated[
         list[Path],
-        Option("--model", metavar="RUN", help="An image model, an audio model and a detector, or some of them."),
+        Option(
+            "--model", metavar="MODEL", help="An image model, an audio model such as birdnet-3, a detector. Repeatable."
+        ),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The table to write.")],
     top: Annotated[int, Option(min=1, help="How many species to list for each file.")] = 5,
     sure: Annotated[float, Option(min=0, max=1, help="Under this score an answer is marked unsure.")] = 0.6,
     cards: Annotated[Path | None, Option(metavar="DIR", help="Draw a card for each file into this folder.")] = None,
     fusion: shared.Fusion = None,
+    latitude: Annotated[
+        str | None, Option("--lat", metavar="DEGREES", help="Where the files were made, to set unlikely species aside.")
+    ] = None,
+    longitude: Longitude = None,
+    allow: Allow = None,
     device: shared.OnDevice = "auto",
 ) -> None:
     """Name the bird in photos, videos and recordings."""
     from ..identify.job import identify_media
 
-    identify_media(sources, models, out, top=top, sure=sure, cards=cards, fusion=fusion, device=device)
+    identify_media(
+        sources,
+        models,
+        out,
+        top=top,
+        sure=sure,
+        cards=cards,
+        fusion=fusion,
+        latitude=degrees(latitude, "NS"),
+        longitude=degrees(longitude, "EW"),
+        allow=allow or (),
+        device=device,
+    )
 
 
 def detect(

@@ -157,6 +157,14 @@ def _import_scan_quickly() -> None:
             gc.enable()
 
 
+def degrees(text: str | None, sides: str) -> float | None:
+    if text is None:
+        return None
+    from ..scan.positions import parse_degrees
+
+    return parse_degrees(text, sides)
+
+
 def _options(
     min_score: float | None,
     thresholds: Path | None,
@@ -171,7 +179,6 @@ def _options(
     forget: list[str] | None,
 ) -> "TableOptions":
     from ..scan.options import TableOptions
-    from ..scan.positions import parse_degrees
 
     return TableOptions(
         min_score=min_score,
@@ -179,8 +186,8 @@ def _options(
         species_list=species,
         merge=merge,
         sites=sites,
-        latitude=None if latitude is None else parse_degrees(latitude, "NS"),
-        longitude=None if longitude is None else parse_degrees(longitude, "EW"),
+        latitude=degrees(latitude, "NS"),
+        longitude=degrees(longitude, "EW"),
         allow=allow or None,
         language=language,
         formats=formats or (),

@@ -112,7 +112,7 @@ def init() -> None:
 
 
 def export(
-    model: Annotated[Path, Option(metavar="RUN", help="An audio or detector run.")],
+    model: Annotated[Path, Option(metavar="RUN", help="A run of any kind.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: RUN_export, beside the run.")] = None,
     data: Annotated[Path | None, Option(metavar="DIR", help="Default: the data that it trained on.")] = None,
     as_float: Annotated[bool, Option("--float", help="Keep float32: slower, but the same scores.")] = False,

@@ -69,9 +69,8 @@ def warn_of_passed_over(listing: Listing) -> None:
     others = sorted(set(listing.others) - set(listing.files))
     if counts := Counter(printable(file.suffix.lower()) or "none" for file in others):
         kinds = some(f"{suffix} ({count:,})" for suffix, count in counts.most_common())
-        log.warning(
-            f"{plural(len(others), 'file is passed over for its', 'files are passed over for their')} extension: {kinds}"
-        )
+        files = plural(len(others), "file is passed over for its", "files are passed over for their")
+        log.warning(f"{files} extension: {kinds}")
 
 
 def name_from(folder: Path, file: Path) -> str:

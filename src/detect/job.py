@@ -18,7 +18,7 @@ from ..common.storage import Format, check_folder_free, replacing_folder, write_
 from ..errors import UserError, plural, some
 from ..formats import coco
 from ..formats.tables import read_results, read_table, write_table
-from ..identify.identifier import Identifier, open_identifier, sort_models
+from ..identify.identifier import NONE_OF_THESE, YES_NO, Identifier, open_identifier, sort_models
 from ..media.crops import squared
 from ..media.drawing import LONGEST_PX, with_boxes
 from ..media.images import PHOTO_SUFFIXES, UnreadableImage, read_photo, upright_size
@@ -49,6 +49,7 @@ COLUMNS = (
     "species_code",
     "species_score",
     "common_name",
+    "none_of_these",
 )
 DETECT_FORMAT = Format("detect")
 
@@ -249,18 +250,21 @@ class _Search:
         ):
             category = boxes.categories[boxes.labels[number]]
             crop = squared(corners, image.size)
-            species: Sequence[object] = ("", "", "")
+            species: Sequence[object] = ("", "", "", "")
             caption = f"{category} {score:.2f}"
             if self.options.crops:
                 self._save(image.crop(crop), f"{CROPS}/{stem}_{number + 1}.jpg")
             if self.namer and self.namer.image_model:
-                chances = self.namer.fusion.image_scores(
-                    self.namer.image_model.predict(image.crop(crop), cropped=True)[0][None]
-                )
+                (named,) = self.namer.image_model.predict([image.crop(crop)], [True])
+                chances = self.namer.fusion.image_scores(named.logits[None])
                 best = self.namer.image_model.species[int(chances.argmax())]
                 chance = float(chances.max())
-                species = (best.code, chance, best.common_name)
-                caption = f"{best.common_name or best.code} {chance:.2f}"
+                species = (
+                    ("", "", "", "yes")
+                    if named.unknown
+                    else (best.code, chance, best.common_name, YES_NO[named.unknown])
+                )
+                caption = NONE_OF_THESE if named.unknown else f"{best.common_name or best.code} {chance:.2f}"
             if at_s is None:
                 self.results.append(
                     {"image_id": self.ids[name], "category_id": coco.BIRD_ID, "bbox": box, "score": score}

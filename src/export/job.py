@@ -21,10 +21,10 @@ def export_model(
     """Write a run as ONNX, which is fast on a CPU and needs no torch.
 
     Args:
-        model: An audio or detector run.
+        model: A run of any kind.
         out: The export's folder.
         data: A data folder to calibrate and check on. By default, the one that the run trained on.
-        int8: Whether to quantise the network.
+        int8: Whether to quantise the network. One for photos and videos stays in float32.
         overwrite: Whether a finished export in `out` may be replaced.
 
     Returns:
@@ -38,8 +38,6 @@ def export_model(
     model = Path(model).expanduser()
     out = Path(out)
     run: Run = open_run_of(Config, model)
-    if run.config.kind == "audiovisual":
-        raise UserError(f"{model} is a run for photos and videos. Only audio and detector runs are exported.")
     if model.resolve().is_relative_to(out.resolve()):
         raise UserError(f"Writing {out} would replace the run. Choose another --out.")
     check_folder_free(out, export_folder.MANIFEST, overwrite=overwrite)
@@ -48,6 +46,10 @@ def export_model(
             from .audio import export_audio
 
             export = export_audio(run, draft, data, int8=int8)
+        elif run.config.kind == "audiovisual":
+            from .audiovisual import export_audiovisual
+
+            export = export_audiovisual(run, draft, data)
         else:
             from .detector import export_detector
 
@@ -55,7 +57,7 @@ def export_model(
         if is_tuned(out, export.fingerprint) and not is_as_written(out, TUNED):
             log.info(f"The weights are the same, so {out / TUNED} still applies and stays")
             (draft / TUNED).unlink(missing_ok=True)
-        size_mb = sum(file.stat().st_size for file in draft.iterdir()) / 1e6
+        size_mb = sum(file.stat().st_size for file in draft.rglob("*")) / 1e6
     set_aside_stale_tuning(out, export.fingerprint)
     log.info(f"Wrote {out} ({size_mb:.1f} MB)")
     return export.check

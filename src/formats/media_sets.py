@@ -105,6 +105,13 @@ def read_species_folders(data: Path, split: str, suffixes: tuple[str, ...]) -> t
     return _checked(tuple(from_label(folder.name) for folder in found), data), assets
 
 
+def training_photos(data: Path, photo_set: str) -> list[Asset]:
+    """Of either layout."""
+    if is_ssw60(data):
+        return [each for part in PHOTO_SETS[photo_set] for each in Ssw60(data).assets(part, "train")]
+    return read_species_folders(data, "train", PHOTO_SUFFIXES)[1]
+
+
 def _checked(species: tuple[Species, ...], source: Path) -> tuple[Species, ...]:
     if not 0 < len(species) <= MAX_SPECIES:
         raise UserError(f"{source} names {len(species):,} species, and the limits are 1 and {MAX_SPECIES:,}.")

@@ -12,11 +12,11 @@ SPECIES_DRAWN = 3
 
 
 def draw_card(title: str, identification: Identification, identifier: Identifier) -> Plot:
-    best = np.argsort(-identification.fused, kind="stable")[:SPECIES_DRAWN].tolist()
-    names = [as_text(identifier.species[at].common_name or identifier.species[at].code) for at in best]
+    best = identification.ranking[:SPECIES_DRAWN]
+    names = [as_text(identifier.name_of(at)) for at in best]
     card = Plot(11, 5.6)
     notes = "".join(f"; {note}" for note in identification.notes)
-    answer = f"{as_text(title)}: {names[0]} {identification.fused[best[0]]:.2f}"
+    answer = as_text(f"{title}: {identifier.answer(identification)}")
     card.suptitle(f"{answer}\nby {identification.decided_by}{as_text(notes)}")
     timed = identification.windows is not None or len(identification.frame_scores) > 1
     top: list[Any] = [f"frame{at}" for at in range(BEST_FRAMES)] + ["sound"] * 2
@@ -46,7 +46,8 @@ def draw_card(title: str, identification: Identification, identifier: Identifier
                 [at_s for at_s, _ in points], [each[at] for _, each in points], f"C{colour}o-", label=name
             )
         panels["time"].set(ylim=(-0.03, 1.03), xlabel="s", title="image model (dots) and audio model (dashes)")
-        panels["time"].legend(fontsize=8)
+        if best:
+            panels["time"].legend(fontsize=8)
 
     sides = {
         "image": ("0.75", identification.image),
@@ -56,6 +57,6 @@ def draw_card(title: str, identification: Identification, identifier: Identifier
     for place, (side, (shade, values)) in enumerate(sides.items()):
         if values is not None:
             panels["bars"].barh(np.arange(len(best)) + (place - 1) / 4, values[best], 0.25, color=shade, label=side)
-    panels["bars"].set(xlim=(0, 1), ylim=(len(best) - 0.5, -0.5), yticks=range(len(best)), yticklabels=names)
+    panels["bars"].set(xlim=(0, 1), ylim=(max(len(best), 1) - 0.5, -0.5), yticks=range(len(best)), yticklabels=names)
     panels["bars"].legend(fontsize=8, loc="lower right")
     return card

@@ -68,7 +68,7 @@ class FeatureExtractor:
         entry = cache_entry(self.cache / "features", path, settings, ".npz") if cached else None
         if entry and entry.exists():
             return read_arrays(entry, FEATURES_FORMAT)["features"]
-        features = np.stack([self.network.features(each)[0].cpu().numpy() for _, each in stills(path, self.frames)])
+        features = np.stack([self.network.features(each) for _, each in stills(path, self.frames)])
         if entry:
             write_arrays(entry, FEATURES_FORMAT, features=features)
             drop_outdated(entry)

@@ -16,14 +16,13 @@ from ..errors import UserError, some
 from ..formats import media_sets
 from ..formats.media_sets import Asset, Ssw60
 from ..formats.tables import write_table
-from ..media.audio import UnreadableAudio
-from ..media.images import PHOTO_SUFFIXES, UnreadableImage
+from ..media.images import PHOTO_SUFFIXES
 from ..media.video import VIDEO_SUFFIXES
 from ..models import run_folder
 from ..models.run_folder import BY_SPECIES, CONFUSION, METRICS, METRICS_FORMAT
 from ..schema import Device
 from .cards import draw_card
-from .identifier import Identifier, Method, open_identifier
+from .identifier import Identification, Identifier, Method, open_identifier
 
 PREDICTIONS = "predictions.csv"
 CONFUSIONS = "confusions.csv"
@@ -65,7 +64,7 @@ def evaluate_media(
     """Measure top-1 and top-5 accuracy on photos or videos. A model without an answer for a file counts as wrong.
 
     Args:
-        models: an audiovisual run and, if wanted, an audio model and a detector that crops first.
+        models: an audiovisual run or its export and, if wanted, an audio model and a detector that crops first.
         data: a folder in SSW60's layout, whose test videos are used, or with a folder for each species.
         out: the folder for `metrics.json`, the tables and the confusion matrix.
         fusion: `score` or `calibrated`; by default the run's own.
@@ -89,7 +88,7 @@ def evaluate_media(
         if all(columns[each.label] is None for each in listed):
             raise UserError(f"The model knows no species of {data}, such as {some(unknown, 3)}.")
         log.warning(f"unknown to the model, so always wrong: {some(unknown)}")
-    assets, scores = _identify_all(listed, identifier)
+    assets, scores, look_unknown = _identify_all(listed, identifier)
     labels = np.array([each.label for each in assets])
     truth = [species[each.label] for each in assets]
     ranks = {side: _ranks(each.values, [columns[label] for label in labels]) for side, each in scores.items()}
@@ -102,6 +101,9 @@ def evaluate_media(
     for side in ranks:
         answered = (answers[side] != NO_ANSWER).sum()
         log.info(f"  {side:<7}{metrics[f'{side}_top1']:.3f}  {metrics[f'{side}_top5']:.3f}  {answered:,}")
+    if look_unknown:
+        metrics["none_of_these"] = float(np.mean(look_unknown))
+        log.info(f"None of these, to the image model: {sum(look_unknown):,}. They are ranked like the others.")
 
     result = MediaEvaluation(metrics, identifier, assets, truth, answers)
     _write_tables(result, ranks, out)
@@ -132,17 +134,20 @@ def _test_set(data: Path) -> tuple[tuple[Species, ...], list[Asset], str]:
     return ssw60.species, assets, "test videos" if part == media_sets.VIDEOS else f"test photos of {part}"
 
 
-def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list[Asset], dict[str, Scores]]:
+def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list[Asset], dict[str, Scores], list[bool]]:
+    """The files that could be read, each side's scores, and which look unknown, if the image model can tell."""
     assets = []
     absent = np.full(len(identifier.species), np.nan)
     rows: dict[str, list[np.ndarray]] = {"sight": [], "sound": [], "fused": []}
-    for asset in progress(listed, what="Identifying", unit="file"):
-        try:
-            identification = identifier.identify(asset.path)
-        except (UnreadableImage, UnreadableAudio) as error:
-            log.warning(f"left out {asset.name}: {error}")
+    unknown = []
+    answers = identifier.identify_all(each.path for each in listed)
+    for asset, identification in zip(progress(listed, what="Identifying", unit="file"), answers, strict=True):
+        if not isinstance(identification, Identification):
+            log.warning(f"left out {asset.name}: {identification}")
             continue
         assets.append(asset)
+        if identification.unknown is not None:
+            unknown.append(identification.unknown)
         sides = {"sight": identification.image, "sound": identification.audio, "fused": identification.fused}
         for side, values in sides.items():
             rows[side].append(absent if values is None else values)
@@ -151,7 +156,8 @@ def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list
     names = np.array([each.name for each in assets])
     zeros = np.zeros(len(assets))
     answered = {side: np.array(values, np.float32) for side, values in rows.items() if not np.isnan(values).all()}
-    return assets, {side: Scores(names, zeros, zeros, identifier.species, values) for side, values in answered.items()}
+    scores = {side: Scores(names, zeros, zeros, identifier.species, values) for side, values in answered.items()}
+    return assets, scores, unknown
 
 
 def _ranks(values: np.ndarray, truth: Sequence[int | None]) -> np.ndarray:
@@ -162,12 +168,12 @@ def _ranks(values: np.ndarray, truth: Sequence[int | None]) -> np.ndarray:
 
 def _origins(identifier: Identifier, *, cite: bool) -> dict[str, list[str]]:
     """SSW60 asks that results state all training data and pretrained weights."""
-    runs = [identifier.image_model.run] if identifier.image_model else []
+    models = [identifier.image_model] if identifier.image_model else []
     origins = {
-        "training_data": [line for run in runs for line in run.trained_on],
-        "pretrained_weights": [line for run in runs for line in run.pretrained_weights],
+        "training_data": [line for model in models for line in model.settings.trained_on],
+        "pretrained_weights": [line for model in models for line in model.settings.pretrained_weights],
     }
-    if (audio_model := identifier.audio_model) and not any(audio_model.path.parent == run.folder for run in runs):
+    if (audio_model := identifier.audio_model) and not any(audio_model.path.parent == model.folder for model in models):
         origins["other_models"] = [audio_model.name]
     if identifier.detector:
         origins.setdefault("other_models", []).append(identifier.detector.name)

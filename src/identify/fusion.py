@@ -19,6 +19,7 @@ WEIGHTS = np.linspace(0.05, 0.95, 19)
 IMAGE_DOUBT = 0.005
 AUDIO_DOUBT = 0.2  # the bird that is heard is often not the one in the image
 PRIOR = 2.0  # how firmly a fit on a few videos is held to a temperature of 1 and equal weights
+MAX_AUDIO_ONLY = 50  # species that the image model lacks, and that take part in a fusion
 TINY = 1e-7
 FUSION_FORMAT = Format("fusion")
 
@@ -40,7 +41,7 @@ class Fusion:
         return softmax(logits[surest_first(logits)[: ceil(len(logits) / 2)]].mean(axis=0) / self.sight_temperature)
 
     def has_bird(self, audio: np.ndarray) -> bool:
-        return bool(np.nanmax(audio) >= (TINY if self.method == "score" else self.heard_from))
+        return bool((audio >= (TINY if self.method == "score" else self.heard_from)).any())
 
     def audio_scores(self, audio: np.ndarray) -> np.ndarray:
         """Each species' own probability, as shares of one."""
@@ -62,7 +63,11 @@ class Fusion:
         choices = (~np.isnan(sides)).sum(axis=1).min()
         doubt = np.array([[IMAGE_DOUBT], [AUDIO_DOUBT]])
         sides = np.where(np.isnan(sides), (1 - np.nanmax(sides, axis=1, keepdims=True)) / choices, sides)
-        return softmax((2 * weights * np.log((1 - doubt) * sides + doubt / choices)).sum(axis=0))
+        evidence = (2 * weights * np.log((1 - doubt) * sides + doubt / choices)).sum(axis=0)
+        # Or the thousands that a published model knows, and does not hear, would add up to the largest share.
+        audio_only = np.flatnonzero(np.isnan(image))
+        evidence[audio_only[np.argsort(-audio[audio_only], kind="stable")[MAX_AUDIO_ONLY:]]] = -np.inf
+        return softmax(evidence)
 
 
 def surest_first(logits: np.ndarray) -> np.ndarray:
@@ -118,4 +123,4 @@ def read_fusion(run: Path, method: str) -> Fusion:
     stored = read_json(run / FUSION, FUSION_FORMAT).get("fusions", ()) if (run / FUSION).is_file() else ()
     if found := [fusion for fusion in (build(Fusion, values) for values in stored) if fusion.method == method]:
         return found[0]
-    raise UserError(f"The run in {run} has lost its {FUSION}, or the {method} fusion in it. Copy the whole folder.")
+    raise UserError(f"The model in {run} has lost its {FUSION}, or the {method} fusion in it. Copy the whole folder.")

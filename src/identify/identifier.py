@@ -1,34 +1,33 @@
 """Photos, videos and recordings in, species out: by the image model, the audio model, or both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from PIL import Image
 
 from ..common.logging import log
+from ..common.sound_types import is_species
 from ..common.species import Species, match, union
 from ..common.window_scores import sparse, take_columns
 from ..errors import UserError, some
 from ..infer import batches, predict
 from ..media.audio import Decoder, UnreadableAudio, regular_starts
-from ..media.crops import squared
-from ..media.images import PHOTO_SUFFIXES, UnreadableImage
-from ..media.video import is_video, stills, tracks
+from ..media.images import UnreadableImage
+from ..media.video import is_video
 from ..models import run_folder
+from ..models.image_model import ImageModel
 from ..models.predictor import Detector, Predictor
 from ..models.registry import find_model, open_detector, open_model, task_of
 from ..schema import PURPOSES, Device
+from .frames import MediaFile, predict_frames
 from .fusion import Fusion, read_fusion, surest_first
 
-if TYPE_CHECKING:
-    from ..models.image_predictor import ImagePredictor
-
 BEST_FRAMES = 3
-THUMBNAIL_PX = 320
-MIN_BOX_SCORE = 0.3
+NONE_OF_THESE = "none of these"
+YES_NO = {True: "yes", False: "no", None: ""}
 Method = Literal["calibrated", "score"]
 
 
@@ -75,19 +74,32 @@ class Identification:
     image: np.ndarray | None = None
     audio: np.ndarray | None = None
     fused: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    ranking: list[int] = field(default_factory=list)  # the species that may be named, best first
+    unknown: bool | None = None  # whether the images are unlike every species; None if no model can tell
     decided_by: str = ""
     notes: list[str] = field(default_factory=list)
     frame_scores: list[tuple[float, np.ndarray]] = field(default_factory=list)
     best_frames: list[tuple[float, Image.Image]] = field(default_factory=list)
     windows: AudioScores | None = None
 
+    @property
+    def none_of_these(self) -> bool:
+        """The images are of no known species, and the sound names none either."""
+        return bool(self.unknown) and self.decided_by != "sound"
+
+
+Unreadable = UnreadableImage | UnreadableAudio
+
 
 @dataclass
 class Identifier:
-    image_model: "ImagePredictor | None"
+    """`likely` gives a file's flags of the species that are in range."""
+
+    image_model: ImageModel | None
     audio_model: Predictor | None
     fusion: Fusion
     detector: Detector | None = None
+    likely: Callable[[Path], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         in_images = self.image_model.species if self.image_model else ()
@@ -102,78 +114,115 @@ class Identifier:
             else Species(each.code, in_audio[at].scientific_name, in_audio[at].common_name)
             for each, at in zip(species, self.audio_columns, strict=True)
         )
+        self._other_sounds = np.array(
+            [at is None and not is_species(each) for each, at in zip(species, self.image_columns, strict=True)]
+        )
         alone = [each for each, at in zip(in_images, self.audio_columns, strict=False) if at is None]
         if in_audio and alone:
             log.warning(f"{len(alone)} of {len(in_images)} species are known only to the image model: {some(alone)}")
 
+    def name_of(self, at: int) -> str:
+        return self.species[at].common_name or self.species[at].code
+
+    def answer(self, result: Identification) -> str:
+        """For people."""
+        if not result.ranking:
+            return "no species of the model is likely here"
+        best = result.ranking[0]
+        if result.none_of_these:
+            return f"{NONE_OF_THESE} (the nearest is {self.name_of(best)})"
+        return f"{self.name_of(best)} {result.fused[best]:.2f}"
+
     def identify(self, path: Path) -> Identification:
         """Raises UnreadableImage or UnreadableAudio if neither model can make anything of the file."""
-        is_photo = path.suffix.lower() in PHOTO_SUFFIXES
-        has_images, has_sound = tracks(path) if is_video(path) else (is_photo, not is_photo)
+        (file,) = predict_frames([path], self.image_model, self.detector)
+        return self._identify(file)
+
+    def identify_all(self, paths: Iterable[Path]) -> Iterator[Identification | Unreadable]:
+        """For each file in turn, its answer or the error that `identify` would raise."""
+        for file in predict_frames(paths, self.image_model, self.detector):
+            try:
+                yield self._identify(file)
+            except (UnreadableImage, UnreadableAudio) as error:
+                yield error
+
+    def _identify(self, file: MediaFile) -> Identification:
         result = Identification()
-        if has_images and self.image_model:
+        if file.error:
+            if not (file.has_sound and self.audio_model):
+                raise file.error
+            result.notes.append(str(file.error))
+        elif file.frames:
+            self._pool_frames(file, result)
+        if file.has_sound and self.audio_model:
             try:
-                self._predict_frames(path, self.image_model, result)
-            except UnreadableImage as error:
-                if not (has_sound and self.audio_model):
-                    raise
-                result.notes.append(str(error))
-        if has_sound and self.audio_model:
-            try:
-                result.windows = predict_audio(self.audio_model, path)
-                result.audio = take_columns(result.windows.pooled(self.fusion.method)[None], self.audio_columns)[0]
-                result.notes.append(result.windows.problem)
+                self._pool_audio(predict_audio(self.audio_model, file.path), result)
             except UnreadableAudio as error:
                 if result.image is None:
                     raise
                 result.notes.append(f"its sound is unusable: {error}")
-        elif self.audio_model and not is_photo:
+        elif self.audio_model and is_video(file.path):
             result.notes.append("no sound track")
-        return self._decide(result, has_images)
-
-    def _decide(self, result: Identification, has_images: bool) -> Identification:
-        has_bird = result.audio is not None and self.fusion.has_bird(result.audio)
-        if result.audio is not None and not has_bird:
-            result.notes.append("no known bird is heard")
-        if result.image is not None:
-            result.fused = self.fusion.fuse(result.image, result.audio)
-            result.decided_by = "sight and sound" if has_bird else "sight"
-            if (
-                has_bird
-                and result.audio is not None
-                and (at := int(np.nanargmax(result.audio))) != result.fused.argmax()
-            ):
-                result.notes.append(f"it sounds more like {self.species[at].common_name or self.species[at].code}")
-        elif result.audio is not None:
-            result.fused = np.nan_to_num(result.audio)
-            result.decided_by = "sound"
-        elif has_images:
-            raise UnreadableImage("it has only images, and no --model is an image model")
-        else:
+        if result.image is None and result.audio is None:
+            if file.has_images:
+                raise UnreadableImage("it has only images, and no --model is an image model")
             raise UnreadableAudio("it has no images, and no --model is an audio model")
+        self._decide(result, self.likely(file.path) if self.likely else np.ones(len(self.species), bool))
         result.notes = list(dict.fromkeys(filter(None, result.notes)))
         return result
 
-    def _predict_frames(self, path: Path, image_model: "ImagePredictor", result: Identification) -> None:
-        frames = stills(path, image_model.run.config.frames)
-        seen = []
-        for at_s, image in frames:
-            found = self.detector.find(image).birds(MIN_BOX_SCORE) if self.detector else None
-            if found:
-                image = image.crop(squared(found.corners[0], image.size))
-            logits, box = image_model.predict(image, cropped=bool(found))
-            shown = image.crop(box)
-            shown.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
-            seen.append((at_s, logits, shown, bool(found)))
-        result.notes.append(getattr(frames, "problem", ""))
-        result.frame_scores = [(at_s, self._image_scores(logits[None])) for at_s, logits, _, _ in seen]
-        with_bird = [each for each in seen if each[3]]
-        if self.detector and not with_bird:
+    def _decide(self, result: Identification, likely: np.ndarray) -> None:
+        """As in a scan, what is out of range is set aside, and its score goes to no other species."""
+        if not likely.all():
+            anywhere, decided_by = self._fused(result, result.audio)
+            best = int(anywhere.argmax())
+            is_named = decided_by == "sound" or not result.unknown
+            if is_named and not likely[best] and anywhere[best] >= self.fusion.heard_from:
+                result.notes.append(f"{self.name_of(best)} scores {anywhere[best]:.2f}, but is unlikely here")
+        audio = None if result.audio is None else result.audio * likely
+        fused, result.decided_by = self._fused(result, audio)
+        result.fused = fused * likely
+        sides = [side for side in (result.image, audio) if side is not None]
+        candidates = likely & ~np.isnan(sides).all(axis=0)
+        order = np.argsort(-result.fused, kind="stable")
+        result.ranking = order[candidates[order]].tolist()
+        if audio is not None and not self.fusion.has_bird(audio):
+            result.notes.append("no known bird is heard")
+        elif audio is not None and (at := int(np.nanargmax(audio))) != result.fused.argmax():
+            result.notes.append(f"it sounds more like {self.name_of(at)}")
+
+    def _fused(self, result: Identification, audio: np.ndarray | None) -> tuple[np.ndarray, str]:
+        """The scores, and what decided them. An image of no known species has no vote against a bird that is heard."""
+        has_bird = audio is not None and self.fusion.has_bird(audio)
+        if result.image is not None and not (result.unknown and has_bird):
+            return self.fusion.fuse(result.image, audio), "sight and sound" if has_bird else "sight"
+        assert audio is not None
+        return np.nan_to_num(audio), "sound"
+
+    def _pool_audio(self, windows: AudioScores, result: Identification) -> None:
+        audio = take_columns(windows.pooled(self.fusion.method)[None], self.audio_columns)[0]
+        result.notes.append(windows.problem)
+        if others := np.flatnonzero(self._other_sounds & (audio >= self.fusion.heard_from)).tolist():
+            result.notes.append(f"other sounds: {some(map(self.name_of, others), 3)}")
+        audio[self._other_sounds] = np.nan
+        result.windows = windows
+        result.audio = audio
+
+    def _pool_frames(self, file: MediaFile, result: Identification) -> None:
+        """Only the frames that show a bird count, and of those only the ones of a known species, if there are any."""
+        result.notes.append(file.problem)
+        result.frame_scores = [(each.at_s, self._image_scores(each.prediction.logits[None])) for each in file.frames]
+        detected = [each for each in file.frames if each.detected]
+        if self.detector and not detected:
             result.notes.append("the detector found no bird")
-        seen = with_bird or seen
-        logits = np.stack([each[1] for each in seen])
+        frames = detected or file.frames
+        frames = [each for each in frames if not each.prediction.unknown] or frames
+        result.unknown = frames[0].prediction.unknown
+        if result.unknown:
+            result.notes.append("it looks like none of the image model's species")
+        logits = np.stack([each.prediction.logits for each in frames])
         result.image = self._image_scores(logits)
-        result.best_frames = [(seen[at][0], seen[at][2]) for at in surest_first(logits)[:BEST_FRAMES]]
+        result.best_frames = [(frames[at].at_s, frames[at].thumbnail) for at in surest_first(logits)[:BEST_FRAMES]]
 
     def _image_scores(self, logits: np.ndarray) -> np.ndarray:
         return take_columns(self.fusion.image_scores(logits)[None], self.image_columns)[0]
@@ -203,10 +252,10 @@ def open_identifier(
     if not image_run:
         return Identifier(None, audio_model, Fusion())
     image_model = find_model(image_run).open_image_model(device)
-    if audio_model is None and image_model.run.config.sound:
-        own = read_fusion(image_run, method or image_model.run.config.fusion)
+    if audio_model is None and image_model.settings.has_audio_model:
+        own = read_fusion(image_run, method or image_model.settings.fusion)
         return Identifier(image_model, open_model(image_run / run_folder.SOUND, device), own, detector)
-    own = read_fusion(image_run, method or ("calibrated" if audio_model else image_model.run.config.fusion))
+    own = read_fusion(image_run, method or ("calibrated" if audio_model else image_model.settings.fusion))
     return Identifier(
         image_model,
         audio_model,

@@ -5,25 +5,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ..common.file_search import mark_as_result, name_files
 from ..common.logging import log, progress
 from ..common.storage import check_writable
 from ..errors import UserError, plural
 from ..formats.tables import has_columns, read_results, write_table
-from ..media.audio import AUDIO_SUFFIXES, UnreadableAudio
-from ..media.images import PHOTO_SUFFIXES, UnreadableImage
+from ..media.audio import AUDIO_SUFFIXES
+from ..media.images import PHOTO_SUFFIXES
 from ..media.video import VIDEO_SUFFIXES
+from ..models.registry import find_model
 from ..schema import Device
-from .identifier import Identification, Identifier, Method, open_identifier
+from .identifier import NONE_OF_THESE, YES_NO, Identification, Identifier, Method, open_identifier, sort_models
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 COLUMNS = (
     "file", "rank", "species_code", "score", "sight_score", "sound_score", "common_name", "scientific_name",
-    "decided_by", "unsure", "note",
+    "decided_by", "unsure", "note", "none_of_these",
 )  # fmt: skip
 MEDIA_SUFFIXES = tuple(dict.fromkeys(PHOTO_SUFFIXES + VIDEO_SUFFIXES + AUDIO_SUFFIXES))
 MAX_SHOWN = 20
@@ -47,6 +46,9 @@ def identify_media(
     sure: float = 0.6,
     cards: Path | None = None,
     fusion: Method | None = None,
+    latitude: float | None = None,
+    longitude: float | None = None,
+    allow: Sequence[str] = (),
     device: Device = "auto",
 ) -> IdentifyResult:
     """Name the likeliest species in photos, videos and recordings.
@@ -59,6 +61,9 @@ def identify_media(
         sure: the score under which an answer is marked unsure.
         cards: a folder in which each answer is drawn.
         fusion: `score` or `calibrated`; by default the run's own.
+        latitude: in degrees north, for files without coordinates of their own. Species out of range are set aside.
+        longitude: in degrees east, for the same.
+        allow: species that are never set aside; or `all`.
         device: where the networks run.
 
     Returns:
@@ -77,31 +82,32 @@ def identify_media(
     if out.exists() and out.stat().st_size and not has_columns(out, *COLUMNS[:4]):
         raise UserError(f"{out} is no result of identify, and would be lost. Choose another --out.")
     _, files = name_files(sources, MEDIA_SUFFIXES, "photos, videos or recordings")
-    identifier = open_identifier(models, method=fusion, device=device)
+    identifier = _open_identifier(models, fusion, device, (latitude, longitude), allow)
     skipped = {}
     unsure = []
+    unknown = []
     if cards:
         mark_as_result(cards)
 
     def rows() -> Iterator[Sequence[object]]:
-        for number, (name, path) in enumerate(progress(files.items(), what="Identifying", unit="file")):
-            try:
-                identification = identifier.identify(path)
-            except (UnreadableImage, UnreadableAudio) as error:
-                skipped[name] = str(error)
-                log.warning(f"skipped {name}: {error}")
+        names = progress(files, what="Identifying", unit="file")
+        for number, (name, result) in enumerate(zip(names, identifier.identify_all(files.values()), strict=True)):
+            if not isinstance(result, Identification):
+                skipped[name] = str(result)
+                log.warning(f"skipped {name}: {result}")
                 continue
-            best = identification.fused.max()
-            species = identifier.species[int(identification.fused.argmax())]
-            unsure.append(doubtful := bool(best < sure))
+            is_named = bool(result.ranking) and not result.none_of_these
+            doubtful = not is_named or bool(result.fused.max() < sure)
+            unsure.append(doubtful)
+            unknown.append(result.none_of_these)
             if number < MAX_SHOWN:
-                answer = f"{'unsure; perhaps ' if doubtful else ''}{species.common_name or species.code} {best:.2f}"
-                log.info("; ".join([f"{name}: {answer}, by {identification.decided_by}", *identification.notes]))
+                answer = f"{'unsure; perhaps ' if doubtful and is_named else ''}{identifier.answer(result)}"
+                log.info("; ".join([f"{name}: {answer}, by {result.decided_by}", *result.notes]))
             if cards:
                 from .cards import draw_card
 
-                draw_card(name, identification, identifier).save(cards / f"{name}.png")
-            yield from _ranked(name, identification, identifier, top, doubtful)
+                draw_card(name, result, identifier).save(cards / f"{name}.png")
+            yield from _ranked(name, result, identifier, top, doubtful)
 
     write_table(out, COLUMNS, rows())
     listing = out.with_name(f"{out.stem}.skipped.csv")
@@ -110,20 +116,49 @@ def identify_media(
     else:
         listing.unlink(missing_ok=True)
     rest = f", {len(skipped):,} skipped and listed in {listing}" if skipped else ""
-    log.info(f"Wrote {out}: {plural(len(unsure), 'file')}, {sum(unsure):,} of them unsure{rest}")
+    strangers = f" ({sum(unknown):,} {NONE_OF_THESE})" if any(unknown) else ""
+    log.info(f"Wrote {out}: {plural(len(unsure), 'file')}, {sum(unsure):,} of them unsure{strangers}{rest}")
     return IdentifyResult(out)
+
+
+def _open_identifier(
+    models: Sequence[Path | str],
+    fusion: Method | None,
+    device: Device,
+    coordinates: tuple[float | None, float | None],
+    allow: Sequence[str],
+) -> Identifier:
+    if coordinates == (None, None):
+        if allow:
+            raise UserError("--allow applies to the species that --lat and --lon set aside. Give those too.")
+        return open_identifier(models, method=fusion, device=device)
+    # Only now, as these import all of the scan.
+    from ..scan.positions import checked_position
+    from .place import Place
+
+    position = checked_position(*coordinates)
+    assert position
+    identifier = open_identifier(models, method=fusion, device=device)
+    audio_model = sort_models(models).get("audio")
+    source = find_model(audio_model).source if audio_model else ""
+    identifier.likely = Place(position, identifier.species, source, allow).likely
+    return identifier
 
 
 def _ranked(
     name: str, identification: Identification, identifier: Identifier, top: int, unsure: bool
 ) -> Iterator[Sequence[object]]:
-    sides = (identification.image, identification.audio)
-    known = np.any([~np.isnan(side) for side in sides if side is not None], axis=0)
-    order = np.argsort(-identification.fused, kind="stable")
-    for rank, at in enumerate(order[known[order]][:top].tolist(), 1):
+    verdict = (
+        identification.decided_by,
+        YES_NO[unsure],
+        "; ".join(identification.notes),
+        YES_NO[identification.unknown],
+    )
+    if not identification.ranking:
+        yield name, 1, "", "", "", "", "", "", *verdict
+    for rank, at in enumerate(identification.ranking[:top], 1):
         species = identifier.species[at]
-        scores = ["" if side is None else float(side[at]) for side in sides]
-        verdict = (identification.decided_by, "yes" if unsure else "no", "; ".join(identification.notes))
+        scores = ["" if side is None else float(side[at]) for side in (identification.image, identification.audio)]
         yield (
             name,
             rank,

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from itertools import groupby
+from math import ceil
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,7 @@ from ..media.video import tracks
 from ..model_zoo import AudioNetwork, describe_start, starting_weights, write_weights
 from ..models import run_folder
 from ..models.image_predictor import ImageNetwork, backbone_of
+from ..models.known_photos import fit_known_photos, write_known_photos
 from ..models.run_folder import Run
 from ..models.run_predictor import RunPredictor
 from ..project import absolute
@@ -49,6 +52,8 @@ from .identifier import predict_audio
 
 HELD_OUT_EVERY = 5
 MAX_FITTING_FILES = 1000
+MAX_KNOWN_PHOTOS = 20_000
+MIN_KNOWN_PER_SPECIES = 5
 WARMUP = 0.05
 
 
@@ -171,6 +176,8 @@ class _Stages:
         if not distributed.is_rank_zero():
             return self.run
         write_weights(self.run.weights(None), self.network)
+        if config.sight.unknown_share is not None:
+            self._store_known_photos(config.sight.unknown_share)
         write_histories(folder, self.histories)
         problems = [(name, "skipped", cause) for name, cause in self.extractor.problems.items()]
         write_table(folder / run_folder.SKIPPED, ("file", "status", "message"), problems)
@@ -290,6 +297,18 @@ class _Stages:
         if labels:
             chosen = next(each for each in fusions if each.method == self.config.fusion)
             log.info(f"Stage: fusion, fitted on {len(labels):,} {fitted_on} that no network had trained on: {chosen}")
+
+    def _store_known_photos(self, unknown_share: float) -> None:
+        by_label = attrgetter("label")
+        per_species = max(MAX_KNOWN_PHOTOS // len(self.media.species), MIN_KNOWN_PER_SPECIES)
+        species = (list(own) for _, own in groupby(sorted(self.media.photos, key=by_label), by_label))
+        features = self.extractor.of([each for own in species for each in own[:: ceil(len(own) / per_species)]])
+        if len(features) < 2:
+            raise UserError("Too few photos are readable to tell unknown birds. Add --set sight.unknown_share=none.")
+        labels = np.array([each.label for each in features])
+        known = fit_known_photos(np.concatenate(list(features.values())), labels, unknown_share)
+        write_known_photos(self.run.folder, known)
+        log.info(f"None of these: under a similarity of {known.threshold:.3f} to {len(labels):,} training photos")
 
     def _trained_on(self) -> tuple[str, ...]:
         config = self.config

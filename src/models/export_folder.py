@@ -12,8 +12,31 @@ from ..schema import FrontEnd, PostProcess
 
 MANIFEST = "export.json"
 FILTERS = "mel_filters.npz"
+# Of an audiovisual export, and of its run:
+SOUND = "sound"
+FUSION = "fusion.json"
+KNOWN_PHOTOS = "known_photos.npz"
 EXPORT_FORMAT = Format("export")
 FILTERS_FORMAT = Format("mel filters")
+OWN_FIELDS = {
+    "audio": ("front_end", "postprocess"),
+    "audiovisual": ("image",),
+    "detector": ("picture_px", "duplicate_iou"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    """What `identify` and `evaluate` need to know of an audiovisual run."""
+
+    size_px: int
+    zoom: bool
+    tells_unknown: bool
+    frames: int
+    fusion: Literal["score", "calibrated"]
+    has_audio_model: bool
+    trained_on: tuple[str, ...]
+    pretrained_weights: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +44,7 @@ class Export:
     """`check` has its differences from the run. A detector's `species` are its categories."""
 
     folder: Path
-    kind: Literal["audio", "detector"]
+    kind: Literal["audio", "audiovisual", "detector"]
     name: str
     species: tuple[Species, ...]
     networks: int
@@ -31,6 +54,7 @@ class Export:
     postprocess: PostProcess = field(default_factory=PostProcess)
     picture_px: int = 0
     duplicate_iou: float | None = None
+    image: ImageSettings | None = None
     terms: str = ""
     check: dict[str, float] = field(default_factory=dict)
     fingerprint: str = ""
@@ -45,6 +69,9 @@ class Export:
 
     @property
     def files(self) -> list[Path]:
+        if self.image:
+            known = [self.folder / KNOWN_PHOTOS] if self.image.tells_unknown else []
+            return [*self.network_files, self.folder / FUSION, *known]
         return [*self.network_files, self.folder / FILTERS] if self.kind == "audio" else self.network_files
 
 
@@ -58,6 +85,8 @@ def open_export(folder: Path) -> Export:
         export = build(Export, {**values, "folder": folder})
     except UserError as error:
         raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
+    if export.kind == "audiovisual" and not export.image:
+        raise UserError(f"{folder / MANIFEST} is damaged: it lacks the image model's settings.")
     if lost := [file.name for file in export.files if not file.is_file()]:
         raise UserError(f"The export in {folder} has lost {some(lost)}. Copy the whole folder.")
     return export
@@ -76,9 +105,7 @@ def open_intact_export(folder: Path) -> Export:
 
 def finish(export: Export) -> Export:
     export = replace(export, fingerprint=fingerprint(export.files))
-    unused = (
-        ("folder", "picture_px", "duplicate_iou") if export.kind == "audio" else ("folder", "front_end", "postprocess")
-    )
+    unused = ["folder", *(name for kind, names in OWN_FIELDS.items() if kind != export.kind for name in names)]
     write_json(
         export.folder / MANIFEST,
         EXPORT_FORMAT,

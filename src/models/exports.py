@@ -20,6 +20,8 @@ from .runs import bundled_folder
 if TYPE_CHECKING:
     from PIL import Image
 
+    from .image_model import ImageModel
+
 BATCH_SIZE = 2  # more only leave the processor's cache
 
 
@@ -108,6 +110,20 @@ class AudioExport(_StoredExport):
     def bundled(self) -> Bundled:
         files = [self.path / export_folder.MANIFEST, *open_intact_export(self.path).files]
         return bundled_folder(self.path, files, ("onnxruntime>=1.22",))
+
+
+class AudiovisualExport(_StoredExport):
+    task = "audiovisual"
+
+    def open_audio_model(self, device: Device, threads: int) -> Predictor:
+        if not (self.path / export_folder.SOUND).is_dir():
+            raise self.not_for("audio")
+        return AudioExport(self.path / export_folder.SOUND).open_audio_model(device, threads)
+
+    def open_image_model(self, device: Device) -> "ImageModel":
+        from .image_export import ExportImageModel
+
+        return ExportImageModel(self._open(device))
 
 
 class DetectorExport(_StoredExport):

@@ -9,17 +9,17 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from ..common.boxes import Box
 from ..common.hardware import Hardware
 from ..common.logging import log
 from ..errors import UserError
-from ..media.crops import bird_box, centre_box
-from ..media.images import as_array
 from ..model_zoo import Backbone, load_into, read_weights
 from ..schema import AudiovisualConfig, Sight
+from .export_folder import ImageSettings
+from .image_model import ImageModel, bird_views
 from .run_folder import Run, check_weights
 
 COSINE_SCALE = 16.0  # unit-length features would need large weights, which Adam is slow to reach
+GPU_BATCH_SIZE = 32
 
 
 class FeatureHead(nn.Module):
@@ -65,30 +65,41 @@ class ImageNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(self._scaled(images)))
 
-    @torch.no_grad()
-    def features(self, image: Image.Image, *, cropped: bool = False) -> tuple[Tensor, Box]:
-        """What the head takes, and the box that was looked at. A `cropped` image shows the bird alone already."""
-        box = (0.0, 0.0, *image.size) if cropped else centre_box(image.size)
-        if self.settings.zoom and not cropped:
-            box = bird_box(*self._attend(self._view(image, None)), image.size)
-        features = self.backbone(self._view(image, box))[0].float()
-        return (normalize(features, dim=0) if self.settings.frozen else features), box
+    def embed(self, images: Tensor) -> Tensor:
+        """What the head takes."""
+        return self._for_head(self.backbone(self._scaled(images)))
 
-    def _attend(self, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The class token's attention (rows, columns) in the last block, and the patches (rows, columns, features)."""
+    def attend(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What `embed` gives, the class token's attention in the last block, and the patches, as `Attend` has them."""
         block = self.backbone.blocks[-1].attn
         grid = self.backbone.patch_embed.grid_size
         seen: list[Tensor] = []
         with block.qkv.register_forward_hook(lambda module, inputs, output: seen.append(output)):
-            tokens = self.backbone.forward_features(images)[0].float()
-        queries, keys, _ = seen[0][0].float().view(len(tokens), 3, block.num_heads, -1).unbind(1)
+            tokens = self.backbone.forward_features(self._scaled(images))
+        queries, keys, _ = seen[0].float().unflatten(2, (3, block.num_heads, block.head_dim)).unbind(2)
         first = self.backbone.num_prefix_tokens
-        attention = ((keys[first:] * queries[0]).sum(dim=2) * block.scale).softmax(dim=0).mean(dim=1)
-        return attention.view(grid).cpu().numpy(), tokens[first:].view(*grid, -1).cpu().numpy()
+        attention = ((keys[:, first:] * queries[:, :1]).sum(dim=3) * block.scale).softmax(dim=1).mean(dim=2)
+        return (
+            self._for_head(self.backbone.forward_head(tokens)),
+            attention.reshape(-1, *grid),
+            tokens[:, first:].float().reshape(-1, *grid, self.backbone.embed_dim),
+        )
 
-    def _view(self, image: Image.Image, box: Box | None) -> Tensor:
-        size = (self.settings.size_px, self.settings.size_px)
-        return self._scaled(torch.from_numpy(as_array(image, size, box))[None].to(self.mean.device))
+    @torch.no_grad()
+    def features(self, image: Image.Image) -> np.ndarray:
+        """Of the bird in a training image."""
+        pixels, _ = bird_views([image], [False], self.settings.size_px, self.attention if self.settings.zoom else None)
+        return self.embed(self.on_device(pixels))[0].cpu().numpy()
+
+    def attention(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        _, attention, patches = self.attend(self.on_device(pixels))
+        return attention.cpu().numpy(), patches.cpu().numpy()
+
+    def on_device(self, pixels: np.ndarray) -> Tensor:
+        return torch.from_numpy(pixels).to(self.mean.device)
+
+    def _for_head(self, features: Tensor) -> Tensor:
+        return normalize(features.float(), dim=1) if self.settings.frozen else features.float()
 
     def _scaled(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.deviation
@@ -98,21 +109,36 @@ def backbone_of(settings: Sight) -> Backbone:
     return Backbone(settings.backbone, 3, (settings.size_px, settings.size_px), "sight.")
 
 
-class ImagePredictor:
+class ImagePredictor(ImageModel):
     def __init__(self, run: Run[AudiovisualConfig], hardware: Hardware) -> None:
         check_weights(run)
-        self.run = run
-        self.species = run.species
+        config = run.config
+        settings = ImageSettings(
+            size_px=config.sight.size_px,
+            zoom=config.sight.zoom,
+            tells_unknown=config.sight.unknown_share is not None,
+            frames=config.frames,
+            fusion=config.fusion,
+            has_audio_model=config.sound is not None,
+            trained_on=run.trained_on,
+            pretrained_weights=run.pretrained_weights,
+        )
+        super().__init__(run.folder, run.species, settings)
+        self.batch_size = 1 if hardware.device == "cpu" else GPU_BATCH_SIZE
+        self.network = ImageNetwork(config.sight, len(run.species))
         self._hardware = hardware
-        self._network = ImageNetwork(run.config.sight, len(run.species))
-        load_into(self._network, read_weights(run.weights(None)), run.weights(None), run.config.sight.backbone)
-        self._network.to(hardware.device).eval()
-        log.info(f"{run.name}: {run.config.sight.backbone} on {hardware}")
+        load_into(self.network, read_weights(run.weights(None)), run.weights(None), config.sight.backbone)
+        self.network.to(hardware.device).eval()
+        log.info(f"{run.name}: {config.sight.backbone} on {hardware}")
 
     @torch.no_grad()
-    def predict(self, image: Image.Image, *, cropped: bool = False) -> tuple[np.ndarray, Box]:
-        """Logits (species,), and the box that was looked at."""
+    def _attend(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with self._hardware.exclusive(), self._hardware.autocast():
+            return self.network.attention(pixels)
+
+    @torch.no_grad()
+    def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with self._hardware.exclusive():
             with self._hardware.autocast():
-                features, box = self._network.features(image, cropped=cropped)
-            return self._network.head(features).cpu().numpy(), box
+                features = self.network.embed(self.network.on_device(pixels))
+            return self.network.head(features).cpu().numpy(), features.cpu().numpy()

@@ -12,7 +12,7 @@ from ..schema import PURPOSES, Device
 from .predictor import Detector, Predictor
 
 if TYPE_CHECKING:
-    from .image_predictor import ImagePredictor
+    from .image_model import ImageModel
 
 Task = Literal["audio", "audiovisual", "detector"]
 
@@ -79,7 +79,7 @@ class StoredModel(ABC):
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         raise self.not_for("audio")
 
-    def open_image_model(self, device: Device) -> "ImagePredictor":
+    def open_image_model(self, device: Device) -> "ImageModel":
         raise self.not_for("audiovisual")
 
     def open_detector(self, device: Device, size_px: int | None) -> Detector:

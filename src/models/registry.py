@@ -6,7 +6,7 @@ from ..errors import UserError, did_you_mean
 from ..schema import Device
 from .adapted import AdaptedModel
 from .birdnet import BirdNetFile
-from .exports import AudioExport, DetectorExport
+from .exports import AudioExport, AudiovisualExport, DetectorExport
 from .hub_detector import HubDetector
 from .kind import Companions, StoredModel, Task
 from .named import NamedModel
@@ -22,6 +22,7 @@ KINDS: list[type[StoredModel]] = [
     AdaptedModel,
     BirdNetFile,
     AudioExport,
+    AudiovisualExport,
     DetectorExport,
     AudioRun,
     AudiovisualRun,

@@ -14,7 +14,7 @@ from ..common.storage import Format, fingerprint, read_arrays, read_json, write_
 from ..common.window_scores import Scores
 from ..errors import UserError, did_you_mean, some
 from ..schema import CONFIGS, PURPOSES, AudioConfig, Config, Paths
-from .export_folder import is_export
+from .export_folder import FUSION, KNOWN_PHOTOS, SOUND, is_export
 
 MANIFEST = "run.json"  # written last: a run is finished once it exists
 STARTED = ".fieldmark-run"  # marks a folder as ours to clear
@@ -35,13 +35,11 @@ METRICS = "metrics.json"
 BY_SPECIES = "per_species.csv"
 CONFUSION = "confusion.png"
 # Of an audiovisual run:
-SOUND = "sound"
 SOUND_BEFORE_VIDEOS = "sound_before_videos"
-FUSION = "fusion.json"
 DETECTOR_FILES = ("config.json", "model.safetensors")  # in WEIGHTS, as transformers writes them
 CONTENTS = (
     MANIFEST, WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY, OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES, CONFIDENCE, TUNED,
-    EVALUATION, CHECKPOINTS, SOUND, SOUND_BEFORE_VIDEOS, FUSION,
+    EVALUATION, CHECKPOINTS, SOUND, SOUND_BEFORE_VIDEOS, FUSION, KNOWN_PHOTOS,
 )  # fmt: skip
 RUN_FORMAT = Format("run")
 SCORES_FORMAT = Format("scores")

@@ -12,7 +12,7 @@ from .predictor import Detector, Predictor
 from .run_folder import Run, open_run_of
 
 if TYPE_CHECKING:
-    from .image_predictor import ImagePredictor
+    from .image_model import ImageModel
 
 
 class _StoredRun(StoredModel):
@@ -75,7 +75,7 @@ class AudiovisualRun(_StoredRun):
             raise self.not_for("audio")
         return AudioRun(self.path / run_folder.SOUND).open_audio_model(device, threads)
 
-    def open_image_model(self, device: Device) -> "ImagePredictor":
+    def open_image_model(self, device: Device) -> "ImageModel":
         run = open_run_of(AudiovisualConfig, self.path)
         from ..common.hardware import choose_hardware
         from .image_predictor import ImagePredictor

@@ -182,7 +182,9 @@ class Findings:
     def range_filter(self) -> RangeFilter | None:
         """None if there is no use for one, or with a warning if none can be had."""
         try:
-            return RangeFilter(self.own_species, self.settings) if self.needs_range_model else None
+            source = self.settings.model.source
+            allowed = self.settings.selection.allowed
+            return RangeFilter(self.own_species, source, allowed) if self.needs_range_model else None
         except UserError as error:
             log.warning(f"without a range model, no species is set aside as unlikely. {error}")
             return None

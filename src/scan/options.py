@@ -136,9 +136,15 @@ def _moved(selection: Selection, position: Position) -> Selection:
 
 
 def _allowing(selection: Selection, typed: Sequence[str], known: Sequence[Species]) -> Selection:
+    return replace(selection, allowed=tuple(sorted({*selection.allowed, *allowed_codes(typed, known, selection)})))
+
+
+def allowed_codes(typed: Sequence[str], known: Sequence[Species], selection: Selection | None = None) -> set[str]:
+    """What `--allow` names. A scan's `selection` has the names in its language."""
+    selection = selection or Selection()
     names = [name.strip() for part in ([typed] if isinstance(typed, str) else typed) for name in part.split(",")]
     asked = _untranslated(list(map(from_label, names)), selection)
-    allowed = set(selection.allowed)
+    allowed = set()
     for name, at in zip(names, match(asked, known), strict=True):
         if name.lower() == EVERY_SPECIES:
             allowed.add(EVERY_SPECIES)
@@ -147,7 +153,7 @@ def _allowing(selection: Selection, typed: Sequence[str], known: Sequence[Specie
             raise UserError(f"--allow: the model has no species '{name}'.{hint}")
         else:
             allowed.add(known[at].code)
-    return replace(selection, allowed=tuple(sorted(allowed)))
+    return allowed
 
 
 def _chosen(typed: Iterable[str], choices: Collection[str], what: str) -> list[str]:

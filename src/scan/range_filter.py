@@ -1,6 +1,6 @@
 """Which species the range model expects at a place, in a week."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 
@@ -24,12 +24,11 @@ WAY_OUT = f"To do without a range model, add --allow {EVERY_SPECIES}."
 class RangeFilter:
     """Raises UserError if there is no range model to be had. Sounds that are no species are likely anywhere."""
 
-    def __init__(self, species: Sequence[Species], settings: ScanSettings) -> None:
+    def __init__(self, species: Sequence[Species], source: str, allowed: Collection[str]) -> None:
         try:
-            self.ranges = open_ranges(species, settings.model.source)
+            self.ranges = open_ranges(species, source)
         except (UserError, OSError) as error:
             raise UserError(f"{error} {WAY_OUT}") from None
-        allowed = settings.selection.allowed
         self._exempt = np.array([each.code in allowed or not is_species(each) for each in species])
         self._remembered = lru_cache(maxsize=1024)(self._ask)
 
@@ -52,7 +51,7 @@ def check_range_model(settings: ScanSettings, files: Sequence[Placement]) -> Non
     origins = (read_origin(file.path) for file in files[:: len(files) // MAX_PEEKS + 1])
     try:
         if needs_range_model(settings, origins):
-            RangeFilter((), settings)
+            RangeFilter((), settings.model.source, ())
     except UserError as error:
         if settings.selection.position:
             raise

@@ -1,0 +1,28 @@
+"""The image model of an export, in ONNX Runtime."""
+
+import numpy as np
+
+from ..common.logging import log
+from .export_folder import Export
+from .image_model import ImageModel
+from .onnx_session import open_session
+
+CLASSIFIED = ("logits", "features")
+ATTENDED = ("attention", "patches")  # only of a network that zooms
+
+
+class ExportImageModel(ImageModel):
+    def __init__(self, export: Export) -> None:
+        assert export.image
+        super().__init__(export.folder, export.species, export.image)
+        self._session = open_session(export.network_files[0])
+        log.info(f"{export.name}: {export.number_type} ONNX on the CPU")
+
+    def _attend(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._run(ATTENDED, pixels)
+
+    def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._run(CLASSIFIED, pixels)
+
+    def _run(self, outputs: tuple[str, str], pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return tuple(self._session.run(outputs, {"pictures": pixels.astype(np.float32)}))
