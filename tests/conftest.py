@@ -126,6 +126,11 @@ def fused_run(made, ssw60):
 
 
 @pytest.fixture(scope="session")
+def fused_export(made, fused_run):
+    return made("ssw60_laptop_export", "export", "--model", fused_run)
+
+
+@pytest.fixture(scope="session")
 def discs(home):
     with FileLock(home / "discs.lock"):
         if not (home / "discs/val.json").exists():

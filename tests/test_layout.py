@@ -36,7 +36,13 @@ def test_main_py_hides_no_installed_package():
 
 
 @pytest.mark.parametrize(
-    ("module", "unwanted"), [("cli", (*HEAVY, "numpy")), ("infer", HEAVY), ("scan", (*HEAVY, "scipy", "bs4", "PIL"))]
+    ("module", "unwanted"),
+    [
+        ("cli", (*HEAVY, "numpy")),
+        ("infer", HEAVY),
+        ("identify", (*HEAVY, "pi_heif", "fieldmark.scan")),
+        ("scan", (*HEAVY, "scipy", "bs4", "PIL", "pi_heif")),
+    ],
 )
 def test_quick_paths_import_nothing_slow(module, unwanted):
     script = f"import sys, fieldmark.{module}; print(sorted(set({unwanted}) & set(sys.modules)))"

@@ -45,6 +45,16 @@ def test_it_takes_a_drive_to_a_survey_from_an_empty_cache(tmp_path):
     assert Path("season/report/index.html").is_file()
 
 
+def test_it_identifies_and_evaluates_with_an_export(fused_export, ssw60):
+    sources = (ssw60 / "video_ml/9.mp4", ROOT / "tests/media/turned.heic")
+    for command in (("identify", *sources, "--out", "birds.csv"), ("evaluate", "--data", ssw60, "--out", "measured")):
+        result = fieldmark(*command, "--model", fused_export)
+        assert result.returncode == 0, result.stderr
+    best = {Path(row["file"]).name: row["species_code"] for row in rows_of("birds.csv") if row["rank"] == "1"}
+    assert best.keys() == {"9.mp4", "turned.heic"}
+    assert best["9.mp4"] == "booming"
+
+
 def test_training_there_says_what_to_install():
     result = fieldmark("demo")
     assert result.returncode

@@ -59,7 +59,7 @@ def main() -> None:
             raise
         sys.exit(
             f"Error: this needs {package}, which the scan-only install lacks. For the full one, run "
-            "`pip install -r requirements.txt` in the checkout. To scan with a run here, export it there first."
+            "`pip install -r requirements.txt` in the checkout. To use a run here, export it there first."
         )
     except OSError as error:  # a full disk, a folder without permission
         where = f": {error.filename2 or error.filename}" if error.filename else ""

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from . import options as shared
-from .scanning import Allow, Longitude, degrees
+from .scanning import Allow, Longitude, degrees, import_quickly
 
 
 def identify(
@@ -30,6 +30,7 @@ def identify(
     device: shared.OnDevice = "auto",
 ) -> None:
     """Name the bird in photos, videos and recordings."""
+    import_quickly("identify")
     from ..identify.job import identify_media
 
     identify_media(

@@ -76,8 +76,7 @@ def scan(
     device: shared.OnDevice = "auto",
 ) -> None:
     """Find the birds in an archive of recordings."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
-    _import_scan_quickly()
+    import_quickly("scan")
     from ..scan.job import scan_audio
 
     options = _options(
@@ -146,12 +145,13 @@ def merge(
     )
 
 
-def _import_scan_quickly() -> None:
+def import_quickly(package: str) -> None:
     """Imports make no garbage, and looking for it costs a sixth of the start."""
-    if "fieldmark.scan" not in sys.modules:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
+    if f"fieldmark.{package}" not in sys.modules:
         gc.disable()
         try:
-            import_module("..scan", __package__)
+            import_module(f"..{package}", __package__)
             gc.freeze()
         finally:
             gc.enable()

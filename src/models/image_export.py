@@ -3,9 +3,10 @@
 import numpy as np
 
 from ..common.logging import log
+from ..errors import UserError
 from .export_folder import Export
 from .image_model import ImageModel
-from .onnx_session import open_session
+from .onnx_session import UnusableNetwork, start_session
 
 CLASSIFIED = ("logits", "features")
 ATTENDED = ("attention", "patches")  # only of a network that zooms
@@ -15,7 +16,10 @@ class ExportImageModel(ImageModel):
     def __init__(self, export: Export) -> None:
         assert export.image
         super().__init__(export.folder, export.species, export.image)
-        self._session = open_session(export.network_files[0])
+        try:
+            self._session = start_session(export.network_files[0], 0)  # by its path, which loads twice as fast
+        except UnusableNetwork as error:
+            raise UserError(f"{export.network_files[0]} cannot be opened ({error}). Export the run again.") from None
         log.info(f"{export.name}: {export.number_type} ONNX on the CPU")
 
     def _attend(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

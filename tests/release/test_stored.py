@@ -152,10 +152,17 @@ def test_an_audiovisual_run_identifies_and_evaluates_the_same(run):
     run("identify", "media", "--model", "audiovisual_run", "--out", "identified.csv")
     # Decoders of video differ in their last bits between processors.
     assert_same_table("identified.csv", "expected/identified.csv", 5 * FP32)
+    assert {row["none_of_these"] for row in read_rows("identified.csv")} == {""}
     evaluation = evaluate_media(["audiovisual_run"], "media", "evaluation")
     metrics = {name: value for name, value in read_json("expected/audiovisual_metrics.json").items() if "_top" in name}
     assert cut_to(evaluation.figures, metrics) == metrics
     assert len(evaluation.disagreements(2)) == 1
+
+
+def test_the_export_of_an_audiovisual_run_identifies_the_same(run):
+    run("export", "--model", "audiovisual_run", "--out", "exported")
+    run("identify", "media", "--model", "exported", "--out", "identified.csv")
+    assert_same_table("identified.csv", "expected/identified.csv", 5 * FP32)
 
 
 @pytest.mark.parametrize(("model", "tolerance", "pixels"), [("detector_run", FP32, 0.3), ("detector_export", INT8, 2)])
