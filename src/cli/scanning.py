@@ -76,8 +76,7 @@ def scan(
     device: shared.OnDevice = "auto",
 ) -> None:
     """Find the birds in an archive of recordings."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
-    _import_scan_quickly()
+    import_quickly("scan")
     from ..scan.job import scan_audio
 
     options = _options(
@@ -146,15 +145,24 @@ def merge(
     )
 
 
-def _import_scan_quickly() -> None:
+def import_quickly(package: str) -> None:
     """Imports make no garbage, and looking for it costs a sixth of the start."""
-    if "fieldmark.scan" not in sys.modules:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
+    if f"fieldmark.{package}" not in sys.modules:
         gc.disable()
         try:
-            import_module("..scan", __package__)
+            import_module(f"..{package}", __package__)
             gc.freeze()
         finally:
             gc.enable()
+
+
+def degrees(text: str | None, sides: str) -> float | None:
+    if text is None:
+        return None
+    from ..scan.positions import parse_degrees
+
+    return parse_degrees(text, sides)
 
 
 def _options(
@@ -171,7 +179,6 @@ def _options(
     forget: list[str] | None,
 ) -> "TableOptions":
     from ..scan.options import TableOptions
-    from ..scan.positions import parse_degrees
 
     return TableOptions(
         min_score=min_score,
@@ -179,8 +186,8 @@ def _options(
         species_list=species,
         merge=merge,
         sites=sites,
-        latitude=None if latitude is None else parse_degrees(latitude, "NS"),
-        longitude=None if longitude is None else parse_degrees(longitude, "EW"),
+        latitude=degrees(latitude, "NS"),
+        longitude=degrees(longitude, "EW"),
         allow=allow or None,
         language=language,
         formats=formats or (),
