@@ -17,7 +17,7 @@ from fieldmark.detect.evaluation import coco_metrics, find_all, read_validation
 from fieldmark.media.images import read_photo
 from fieldmark.models.export_folder import open_export
 from fieldmark.models.exports import ExportDetector
-from fieldmark.models.hub_detector import DEFAULT_DETECTOR
+from fieldmark.models.predictor import DEFAULT_DETECTOR
 from fieldmark.models.registry import open_detector
 
 LARGE = (4608, 3456)
@@ -45,7 +45,7 @@ def main() -> None:
             f"{detector.name}, {detector.size_px} pixels: {rates[-1]:.2f} photos per CPU second, "
             f"AP {figures['ap']:.3f}, AP50 {figures['ap50']:.3f}"
         )
-    print(f"ratio {rates[0] / rates[1]:.1f} (target 5)")
+    print(f"ratio {rates[0] / rates[1]:.1f} (target 8)")
 
     with TemporaryDirectory() as scratch:
         (folder := Path(scratch, "photos")).mkdir()

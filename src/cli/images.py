@@ -50,11 +50,15 @@ def identify(
 
 def detect(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Photos, videos, or folders.")],
-    models: Annotated[
-        list[Path],
-        Option("--model", metavar="RUN", help="A detector's run, export, folder or name. Add a photo run for species."),
-    ],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the results.")],
+    models: Annotated[
+        list[Path] | None,
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="A detector's run, export, folder or name; by default DETR. Add a photo run for species.",
+        ),
+    ] = None,
     min_score: Annotated[float, Option(min=0, max=1, help="The least score of a box.")] = 0.5,
     tile: Annotated[bool, Option("--tile", help="Also search in parts, for small birds in large photos.")] = False,
     tile_px: Annotated[
@@ -68,6 +72,7 @@ def detect(
     ids: Annotated[Path | None, Option(metavar="FILE", help="A COCO file whose image ids the results use.")] = None,
     size: shared.Size = None,
     device: shared.OnDevice = "auto",
+    precision: shared.Precision = "auto",
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Draw boxes around the birds in photos and videos."""
@@ -77,7 +82,7 @@ def detect(
     options = DetectOptions(
         min_score=min_score, tile_px=tile_px, every_s=every, crops=crops, draw=draw, size_px=size, ids=ids
     )
-    detect_birds(sources, models, out, options, device=device, overwrite=overwrite)
+    detect_birds(sources, models or [], out, options, device=device, precision=precision, overwrite=overwrite)
 
 
 COMMANDS = (identify, detect)

@@ -40,6 +40,10 @@ Fusion = Annotated[
     Literal["calibrated", "score"] | None, Option(help="How the image and audio models join. Default: the run's.")
 ]
 Size = Annotated[int | None, Option(min=64, max=2048, help="The pixels that a detector sees. Default: its own.")]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16"],
+    Option(help="Of a detector's arithmetic. Its boxes are in fp32 either way."),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
 
 

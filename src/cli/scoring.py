@@ -76,6 +76,7 @@ def evaluate(
     synthetic: Annotated[bool, Option("--synthetic", help="For a detector: also blur and cover the birds.")] = False,
     size: shared.Size = None,
     device: shared.OnDevice = "auto",
+    precision: shared.Precision = "auto",
 ) -> None:
     """Measure models on labelled soundscapes, videos or photos."""
     from ..models.registry import results_folder, task_of
@@ -113,15 +114,18 @@ def evaluate(
     def on_boxes() -> None:
         from ..detect.evaluation import evaluate_detector
 
-        evaluate_detector(shared.only(models), paths.data, out, synthetic=synthetic, size_px=size, device=device)
+        evaluate_detector(
+            shared.only(models), paths.data, out, synthetic=synthetic, size_px=size, device=device, precision=precision
+        )
 
     # Each task's job, and the flags that only it takes.
     blend_flags = {"weights": weights, "by_rank": by_rank or None, "shift": shift}
     audio_flags = {"labels": labels, "label_column": label_column, "species": species, **changes, **blend_flags}
+    box_flags = {"synthetic": synthetic or None, "size": size, "precision": None if precision == "auto" else precision}
     jobs: dict[str, tuple[Callable[[], None], dict[str, object]]] = {
         "audio": (on_soundscapes, audio_flags),
         "audiovisual": (on_photos_and_videos, {"fusion": fusion}),
-        "detector": (on_boxes, {"synthetic": synthetic or None, "size": size}),
+        "detector": (on_boxes, dict(box_flags)),
     }
     tasks = [task_of(model) for model in models]
     task = "audiovisual" if "audiovisual" in tasks else tasks[0]  # the others then serve that one

@@ -112,18 +112,23 @@ def init() -> None:
 
 
 def export(
-    model: Annotated[Path, Option(metavar="RUN", help="A run of any kind.")],
+    model: Annotated[Path, Option(metavar="RUN", help="A run of any kind, or a pretrained detector's name or folder.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: RUN_export, beside the run.")] = None,
     data: Annotated[Path | None, Option(metavar="DIR", help="Default: the data that it trained on.")] = None,
     as_float: Annotated[bool, Option("--float", help="Keep float32: slower, but the same scores.")] = False,
+    size: shared.Size = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Write a run as a fast model for a CPU."""
     from ..export.job import export_model
 
+    if not model.expanduser().exists():  # a name on the model hub, whose owner must not become a folder
+        from ..project import load_paths
+
+        out = out or load_paths(None).output / f"{model.name}_export"
     named = model if model.name not in ("", "..") else model.resolve()
     out = out or named.parent / f"{named.name}_export"
-    export_model(model, out, data=data, int8=not as_float, overwrite=overwrite)
+    export_model(model, out, data=data, int8=not as_float, size_px=size, overwrite=overwrite)
 
 
 def download(

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +26,8 @@ from ..media.images import PHOTO_SUFFIXES, UnreadableImage, read_photo, upright_
 from ..media.video import VIDEO_SUFFIXES, Frames, evenly, is_video
 from ..models.predictor import DEFAULT_DETECTOR, Detector
 from ..models.registry import open_detector
-from ..schema import Device
-from .tiles import find_in_tiles
+from ..schema import Device, Precision
+from .tiles import find_in_tiles, tiles
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -98,16 +99,18 @@ def detect_birds(
     options: DetectOptions | None = None,
     *,
     device: Device = "auto",
+    precision: Precision = "auto",
     overwrite: bool = False,
 ) -> DetectResult:
     """Find boxes around the birds in photos and videos.
 
     Args:
         sources: files, or folders of them.
-        models: a detector and, to name each box's species, an image model.
+        models: a detector, by default DETR, and to name each box's species, an image model.
         out: a new folder for the results.
         options: a `DetectOptions`.
         device: where the networks run.
+        precision: of the detector's arithmetic. Its boxes are in fp32 either way.
         overwrite: whether earlier results in `out` may be replaced.
 
     Returns:
@@ -126,30 +129,27 @@ def detect_birds(
     if any(path.resolve().is_relative_to(out.resolve()) for path in (*files.values(), *map(Path, models))):
         raise UserError(f"Writing {out} would replace what is to be read. Choose another --out.")
     by_kind = sort_models(models)
-    if "audio" in by_kind or "detector" not in by_kind:
-        other = by_kind.get("audio") or some(models)
+    if other := by_kind.get("audio"):
         raise UserError(
             f"{other} is no detector. --model takes a detector's run or export, or a name such as {DEFAULT_DETECTOR}."
         )
+    if "detector" not in by_kind:
+        log.info(f"No detector is given, so this uses {DEFAULT_DETECTOR}. The first time, that downloads 167 MB.")
     ids = _image_ids([name for name, path in files.items() if not is_video(path)], options.ids)
-    detector = open_detector(by_kind["detector"], device, options.size_px)
+    detector = open_detector(by_kind.get("detector", DEFAULT_DETECTOR), device, options.size_px, precision)
     namer = open_identifier([by_kind["audiovisual"]], device=device) if "audiovisual" in by_kind else None
     with replacing_folder(out, _unlisted_files(out), manifest=MANIFEST) as draft:
         (draft / RESULT_MARK).touch()
         search = _Search(detector, namer, options, draft, ids)
-        rows = (
-            row
-            for name, path in progress(files.items(), what="Detecting", unit="file")
-            for row in search.rows(name, path)
-        )
-        write_table(draft / BOXES, COLUMNS, rows)
-        write_table(draft / FILES, ("file", "status", "boxes", "message"), search.files)
+        write_table(draft / BOXES, COLUMNS, search.rows(progress(files.items(), what="Detecting", unit="file")))
+        statuses = [(name, status, search.counts[name], problem) for name, status, problem in search.files]
+        write_table(draft / FILES, ("file", "status", "boxes", "message"), statuses)
         write_text(draft / RESULTS, json.dumps(search.results))
         write_text(draft / coco.MODEL_LABELLED, json.dumps(search.as_data_set(root)))
         write_json(
             draft / MANIFEST, DETECT_FORMAT, {"detector": detector.name, **vars(options), "size_px": detector.size_px}
         )
-    counts = [count for _, status, count, _ in search.files if status != "skipped"]
+    counts = [count for _, status, count, _ in statuses if status != "skipped"]
     log.info(
         f"{plural(sum(counts), 'bird')} in {np.count_nonzero(counts):,} of {plural(len(counts), 'file')}, "
         f"{len(files) - len(counts):,} skipped. Wrote {out}"
@@ -187,6 +187,16 @@ def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | st
     return {name: number for name, number in found.items() if number is not None}
 
 
+@dataclass(frozen=True)
+class _Picture:
+    """A photo, or a video's frame at `at_s`. `size` is the file's own, where `image` may have been read smaller."""
+
+    name: str
+    at_s: float | None
+    image: Image.Image
+    size: tuple[int, int]
+
+
 @dataclass
 class _Search:
     detector: Detector
@@ -194,14 +204,24 @@ class _Search:
     options: DetectOptions
     folder: Path
     ids: dict[str, int | str]
-    files: list[tuple[str, str, int, str]] = field(default_factory=list)
+    files: list[tuple[str, str, str]] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
     images: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
     highest: float = 0.0
 
-    def rows(self, name: str, path: Path) -> Iterator[Sequence[object]]:
+    def rows(self, files: Iterable[tuple[str, Path]]) -> Iterator[Sequence[object]]:
+        pictures = (picture for name, path in files for picture in self._pictures(name, path))
+        tile_px = self.options.tile_px
+        while batch := list(islice(pictures, 1 if tile_px else self.detector.batch_size)):
+            images = [picture.image for picture in batch]
+            found = [self._find_in_tiles(images[0], tile_px)] if tile_px else self._find(images)
+            for picture, boxes in zip(batch, found, strict=True):
+                self.counts[picture.name] += len(boxes)
+                yield from self._rows_of(picture, boxes)
+
+    def _pictures(self, name: str, path: Path) -> Iterator[_Picture]:
         options = self.options
-        count = 0
         try:
             images: Iterable[tuple[float | None, Image.Image]]
             if is_video(path):
@@ -214,9 +234,7 @@ class _Search:
                 size = upright_size(path)
                 self.images.append({"id": self.ids[name], "file_name": name, "width": size[0], "height": size[1]})
             for at_s, image in images:
-                for row in self._in_image(name, at_s, image, size or image.size):
-                    count += 1
-                    yield row
+                yield _Picture(name, at_s, image, size or image.size)
             problem = getattr(images, "problem", "")
             status = "partial" if problem else "ok"
         except UnreadableImage as error:
@@ -224,7 +242,7 @@ class _Search:
             problem = str(error)
         if problem:
             log.warning(f"{status}: {name}: {problem}")
-        self.files.append((name, status, count, problem))
+        self.files.append((name, status, problem))
 
     def as_data_set(self, root: Path) -> dict[str, Any]:
         return {
@@ -237,13 +255,12 @@ class _Search:
             "categories": [{"id": coco.BIRD_ID, "name": BIRD}],
         }
 
-    def _in_image(
-        self, name: str, at_s: float | None, image: Image.Image, size: tuple[int, int]
-    ) -> Iterator[Sequence[object]]:
-        """`size` is the file's own, where `image` may have been read smaller."""
-        boxes = self._find(image)
+    def _rows_of(self, picture: _Picture, boxes: Boxes) -> Iterator[Sequence[object]]:
+        name = picture.name
+        at_s = picture.at_s
+        image = picture.image
         stem = _stem(name, at_s)
-        in_file = as_coco(boxes.moved(scale=np.divide(size, image.size).tolist()).corners).round(1).tolist()
+        in_file = as_coco(boxes.moved(scale=np.divide(picture.size, image.size).tolist()).corners).round(1).tolist()
         captions = []
         for number, (corners, box, score) in enumerate(
             zip(boxes.corners, in_file, boxes.scores.round(4).tolist(), strict=True)
@@ -274,15 +291,17 @@ class _Search:
         if self.options.draw and len(boxes):
             self._save(with_boxes(image, boxes.corners, captions), f"{DRAWN}/{stem}.jpg")
 
-    def _find(self, image: Image.Image) -> Boxes:
-        def in_part(part: Image.Image) -> Boxes:
-            boxes = self.detector.find(part).birds()
-            self.highest = max(self.highest, boxes.scores.max(initial=0))
-            return boxes[boxes.scores >= self.options.min_score]
+    def _find(self, images: Sequence[Image.Image]) -> list[Boxes]:
+        found = [boxes.birds() for boxes in self.detector.find_each(images)]
+        self.highest = max(self.highest, *(boxes.scores.max(initial=0) for boxes in found))
+        return [boxes[boxes.scores >= self.options.min_score] for boxes in found]
 
-        if self.options.tile_px:
-            return find_in_tiles(lambda tile: in_part(image.crop(tile)), image.size, self.options.tile_px)
-        return in_part(image)
+    def _find_in_tiles(self, image: Image.Image, tile_px: int) -> Boxes:
+        found = {}
+        remaining = tiles(image.size, tile_px)
+        while batch := list(islice(remaining, self.detector.batch_size)):
+            found |= dict(zip(batch, self._find([image.crop(tile) for tile in batch]), strict=True))
+        return find_in_tiles(found.__getitem__, image.size, tile_px)
 
     def _save(self, image: Image.Image, name: str) -> None:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)

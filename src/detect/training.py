@@ -75,7 +75,7 @@ def train_detector(
     sources = [paths.data, *(Path(each).expanduser() for each in config.more_data)]
     photos = coco.read_sets([file for source in sources for file in training_sets(source)])
     held_out = coco.read_sets([file for source in sources for file in coco.find_sets(source, "validation")])
-    _keep_apart(photos, held_out)
+    _keep_apart(photos, held_out, [file for source in sources for file in coco.find_sets(source, "final")])
     torch.manual_seed(Seed(config.seed, None).rng(START).integers(2**32))
     with distributed.rank_zero_first():
         network = starting_network(config, list(photos.categories.values()))
@@ -103,10 +103,12 @@ def train_detector(
     return replace(run, folder=out)
 
 
-def _keep_apart(photos: PhotoSet, held_out: PhotoSet) -> None:
-    measured = {photo.path.resolve() for photo in held_out.photos}
+def _keep_apart(photos: PhotoSet, held_out: PhotoSet, test_sets: list[Path]) -> None:
+    measured = {photo.path.resolve() for photo in held_out.photos}.union(*map(coco.listed_photos, test_sets))
     if shared := [photo for photo in photos.photos if photo.path.resolve() in measured]:
-        log.warning(f"also among the validation photos, and not trained on: {some(photo.name for photo in shared)}")
+        log.warning(
+            f"also among the validation or test photos, and not trained on: {some(photo.name for photo in shared)}"
+        )
         photos.photos = [photo for photo in photos.photos if photo.path.resolve() not in measured]
     if len(photos.photos) < 2 or all(photo.crowd.all() for photo in photos.photos):
         raise UserError("Training needs two photos or more, and a box that is no crowd.")

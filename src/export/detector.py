@@ -1,4 +1,4 @@
-"""Export a detector run: calibrate on its training photos, and measure the result against it."""
+"""Export a detector, trained here or pretrained: calibrate on photos, and measure the result against it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,21 +7,22 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from ..common.boxes import Boxes, areas, shared_areas
-from ..common.hardware import Hardware
+from ..common.boxes import Boxes, Decoding, areas, fitted_size, shared_areas
+from ..common.file_search import name_files
 from ..common.logging import log
+from ..common.species import Species
 from ..errors import UserError, plural
 from ..formats import coco
 from ..formats.coco import training_sets
-from ..media.images import as_array, read_photo
+from ..media.images import PHOTO_SUFFIXES, UnreadableImage, as_array, read_photo
 from ..models import export_folder
-from ..models.detector_network import DetectorNetwork, load_detector
+from ..models.detector_network import DetectorNetwork
 from ..models.export_folder import Export
 from ..models.exports import ExportDetector
 from ..models.run_folder import Run
-from ..models.torch_detector import TorchDetector, decoding_of
+from ..models.torch_detector import decoding_of, open_torch_detector
 from ..schema import DetectorConfig
-from .to_onnx import quantise, write_onnx
+from .to_onnx import quantise, quantise_transformer, write_onnx
 
 CALIBRATED = 48
 CHECKED = 16
@@ -37,35 +38,51 @@ class _Queries(nn.Module):
         return self.network.queries(images)
 
 
-def export_detector(run: Run[DetectorConfig], folder: Path, data: Path | None, *, int8: bool) -> Export:
-    size_px = run.config.size_px
-    decoding = decoding_of(run.config)
-    images = _images(run, data, needed=int8)
-    network = load_detector(run.folder, "Copy the whole run.").eval()
+def export_detector(
+    source: Run[DetectorConfig] | Path, folder: Path, data: Path | None, *, int8: bool, size_px: int | None = None
+) -> Export:
+    """`source` is a run, or a pretrained detector's name or folder."""
+    run = source if isinstance(source, Run) else None
+    path = source.folder if isinstance(source, Run) else source
+    decoding = decoding_of(run.config) if run else Decoding()
+    original = open_torch_detector(path, run.name if run else path.name, "cpu", size_px, "fp32", decoding)
+    network = original.network
+    is_transformer = network.has_transformer_backbone
+    if data is None and run and run.paths and run.paths.data.exists():
+        data = run.paths.data
+    if data is None and int8 and not is_transformer:
+        photos = "the run's training photos, which have moved" if run else "photos like those that it will get"
+        raise UserError(f"int8 is calibrated on {photos}. Give --data DIR, or add --float.")
+    images = _images(data, original.size_px)
     export = Export(
         folder=folder,
         kind="detector",
-        name=run.name,
-        species=run.species,
+        name=original.name,
+        species=tuple(map(Species, network.categories)),
         networks=1,
         int8=int8,
-        exported_from=run.fingerprint,
-        picture_px=size_px,
+        exported_from=run.fingerprint if run else path.name,
+        picture_px=original.size_px,
+        keeps_shape=original.keeps_shape,
         duplicate_iou=decoding.duplicate_iou,
         flip_tta=decoding.flip_tta,
     )
-    batches = [as_array(each, (size_px, size_px))[None].astype(np.float32) for each in images[-CALIBRATED:]]
-    write_onnx(_Queries(network), batches[0], ("scores", "boxes"), export.network_files[0], any_batch=False)
-    if int8:
-        # The backbone is most of the work, and attention and box coordinates bear rounding badly.
-        quantise(export.network_files[0], batches, lambda name: "/backbone/" in name)
-    original = TorchDetector(run.name, network, Hardware("cpu", "fp32"), size_px, decoding)
+    # Calibration joins what the layers give, so its images have one shape.
+    size = fitted_size(images[0].size, original.size_px, keeps_shape=original.keeps_shape)
+    batches = [as_array(each, size)[None].astype(np.float32) for each in images[-CALIBRATED:]]
+    (file,) = export.network_files
+    write_onnx(_Queries(network), batches[0], ("scores", "boxes"), file, any_batch=False, any_shape=export.keeps_shape)
+    # The backbone is most of the work, and box coordinates bear rounding badly.
+    if int8 and is_transformer:
+        quantise_transformer(file, lambda name: "/backbone/" in name)
+    elif int8:
+        quantise(file, batches, lambda name: "/backbone/" in name)
     fast = ExportDetector(export)
     changes = [_change(original.find(each), fast.find(each)) for each in images[:CHECKED]]
     check = {"mean_difference": float(np.mean(changes)), "largest_difference": float(np.max(changes))}
     log.info(
-        f"Against the run, on {plural(len(changes), 'image')}: the score of the surest box differs by "
-        f"{check['mean_difference']:.4f} on average and {check['largest_difference']:.4f} at worst"
+        f"Against the {'run' if run else 'original'}, on {plural(len(changes), 'image')}: the score of the surest box "
+        f"differs by {check['mean_difference']:.4f} on average and {check['largest_difference']:.4f} at worst"
     )
     return export_folder.finish(replace(export, check=check))
 
@@ -79,14 +96,21 @@ def _change(expected: Boxes, found: Boxes) -> float:
     return float(abs(expected.scores[0] - found.scores[same].max(initial=0)))
 
 
-def _images(run: Run[DetectorConfig], data: Path | None, *, needed: bool) -> list[Image.Image]:
-    data = data or (run.paths.data if run.paths and run.paths.data.exists() else None)
+def _images(data: Path | None, size_px: int) -> list[Image.Image]:
+    """From a COCO set to train on, or else from any folder of photos."""
     if data is None:
-        if needed:
-            raise UserError(
-                "int8 is calibrated on the run's training photos, which have moved. Give --data DIR, or add --float."
-            )
-        log.info("The training photos have moved, so the export is checked on generated noise")
+        log.info("There are no photos to check the export on, so it is checked on generated noise. --data gives some.")
         return [Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8))]
-    photos = coco.read_sets(training_sets(data), limit=CALIBRATED + CHECKED).photos
-    return [read_photo(photo.path, run.config.size_px) for photo in photos]
+    wanted = CALIBRATED + CHECKED
+    if coco.find_sets(data, "train"):
+        return [read_photo(photo.path, size_px) for photo in coco.read_sets(training_sets(data), limit=wanted).photos]
+    files = list(name_files([data], PHOTO_SUFFIXES, "photos")[1].values())
+    images = []
+    for file in files[:: 1 + len(files) // (wanted + 1)]:
+        try:
+            images.append(read_photo(file, size_px))
+        except UnreadableImage as error:
+            log.warning(f"skipped: {file.name}: {error}")
+    if not images:
+        raise UserError(f"None of the photos in {data} can be read.")
+    return images

@@ -7,24 +7,32 @@ from ..common.logging import log
 from ..common.storage import check_folder_free, is_as_written, replacing_folder
 from ..errors import UserError
 from ..models import export_folder
+from ..models.hub_detector import HubDetector
 from ..models.run_folder import TUNED, Run, open_run_of
 from ..models.run_writing import is_tuned, set_aside_stale_tuning
-from ..schema import Config
+from ..schema import PURPOSES, Config
 
 # Ours in an export that has no list of its files. Its tuned settings may have been fitted by the user.
 UNLISTED_FILES = (export_folder.MANIFEST, export_folder.FILTERS, re.compile(r"network\d+\.onnx"))
 
 
 def export_model(
-    model: Path | str, out: Path | str, *, data: Path | None = None, int8: bool = True, overwrite: bool = False
+    model: Path | str,
+    out: Path | str,
+    *,
+    data: Path | None = None,
+    int8: bool = True,
+    size_px: int | None = None,
+    overwrite: bool = False,
 ) -> dict[str, float]:
     """Write a run as ONNX, which is fast on a CPU and needs no torch.
 
     Args:
-        model: A run of any kind.
+        model: A run of any kind, or a pretrained detector's name or folder.
         out: The export's folder.
         data: A data folder to calibrate and check on. By default, the one that the run trained on.
         int8: Whether to quantise the network. One for photos and videos stays in float32.
+        size_px: The pixels that a detector sees. By default, its own.
         overwrite: Whether a finished export in `out` may be replaced.
 
     Returns:
@@ -37,23 +45,25 @@ def export_model(
     """
     model = Path(model).expanduser()
     out = Path(out)
-    run: Run = open_run_of(Config, model)
+    run: Run | None = None if HubDetector.recognise(model) else open_run_of(Config, model)
+    if size_px and run and run.config.kind != "detector":
+        raise UserError(f"--size applies to detectors, and {model} is a run for {PURPOSES[run.config.kind]}.")
     if model.resolve().is_relative_to(out.resolve()):
         raise UserError(f"Writing {out} would replace the run. Choose another --out.")
     check_folder_free(out, export_folder.MANIFEST, overwrite=overwrite)
     with replacing_folder(out, UNLISTED_FILES, manifest=export_folder.MANIFEST) as draft:
-        if run.config.kind == "audio":
+        if run and run.config.kind == "audio":
             from .audio import export_audio
 
             export = export_audio(run, draft, data, int8=int8)
-        elif run.config.kind == "audiovisual":
+        elif run and run.config.kind == "audiovisual":
             from .audiovisual import export_audiovisual
 
             export = export_audiovisual(run, draft, data)
         else:
             from .detector import export_detector
 
-            export = export_detector(run, draft, data, int8=int8)
+            export = export_detector(run or model, draft, data, int8=int8, size_px=size_px)
         if is_tuned(out, export.fingerprint) and not is_as_written(out, TUNED):
             log.info(f"The weights are the same, so {out / TUNED} still applies and stays")
             (draft / TUNED).unlink(missing_ok=True)

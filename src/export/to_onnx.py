@@ -20,8 +20,18 @@ OPSET = 17
 QUANTISED = ("Conv", "Add", "Relu", "MaxPool", "AveragePool")
 
 
-def write_onnx(network: nn.Module, example: np.ndarray, outputs: Sequence[str], path: Path, *, any_batch: bool) -> None:
-    axes = {name: {0: "batch"} for name in (INPUT, *outputs)} if any_batch else None
+def write_onnx(
+    network: nn.Module,
+    example: np.ndarray,
+    outputs: Sequence[str],
+    path: Path,
+    *,
+    any_batch: bool,
+    any_shape: bool = False,
+) -> None:
+    axes = {name: {0: "batch"} for name in (INPUT, *outputs)} if any_batch else {}
+    if any_shape:
+        axes[INPUT] = axes.get(INPUT, {}) | {2: "height", 3: "width"}
     try:
         with _quietly(), torch.no_grad():
             torch.onnx.export(
@@ -30,7 +40,7 @@ def write_onnx(network: nn.Module, example: np.ndarray, outputs: Sequence[str], 
                 str(path),
                 input_names=[INPUT],
                 output_names=list(outputs),
-                dynamic_axes=axes,
+                dynamic_axes=axes or None,
                 opset_version=OPSET,
                 dynamo=False,  # the tracer takes seconds, and needs no further package
             )
@@ -69,6 +79,21 @@ def quantise(path: Path, batches: Sequence[np.ndarray], chosen: Callable[[str], 
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
+        )
+
+
+def quantise_transformer(path: Path, chosen: Callable[[str], bool]) -> None:
+    """Turn the linear layers whose names are `chosen` into int8, in place.
+
+    Ranges are measured on each input, as a transformer's few huge activations would spoil fixed ones.
+    """
+    from onnxruntime import quantization
+
+    network = onnx.load(path)
+    names = [node.name for node in network.graph.node if node.op_type == "MatMul" and chosen(node.name)]
+    with _quietly():
+        quantization.quantize_dynamic(
+            network, path, ["MatMul"], nodes_to_quantize=names, per_channel=True, reduce_range=True
         )
 
 

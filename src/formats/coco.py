@@ -22,7 +22,8 @@ from .tables import MAX_TABLE_BYTES
 BIRD_ID = 16
 MODEL_LABELLED = "coco.json"  # as `detect` writes it
 ID_LISTS = {"hid_id.npy": "occluded", "nc_id.npy": "unclear", "dir_id.npy": "not_side", "lit_id.npy": "backlit"}
-SPLIT_WORDS = {"train": ("train",), "validation": ("val",), "test": ("val", "test")}
+SPLIT_WORDS = {"train": ("train",), "validation": ("val",), "test": ("val", "test"), "final": ("test",)}
+HELD_OUT_FOLDER = re.compile(r"(val|valid|validation|test|testing)[-_]?\d*")
 SLACK_PX = 2  # labelling tools round outwards
 MAX_PROBLEMS_SHOWN = 10
 
@@ -84,7 +85,7 @@ class PhotoSet:
 def find_sets(data: Path, split: str) -> list[Path]:
     """The JSON files of a split: `train.json`, `annotations/instances_train2017.json`, `train/x.json` and the like."""
     if data.is_file():
-        return [] if split == "validation" else [data]
+        return [data] if split in ("train", "test") else []
     files = [file for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for file in sorted(data.glob(pattern))]
     files = [
         file
@@ -98,11 +99,26 @@ def find_sets(data: Path, split: str) -> list[Path]:
 
 
 def is_held_out(file: Path) -> bool:
-    return not _names(Path(file.name), "train") and any(_names(Path(file.name), word) for word in SPLIT_WORDS["test"])
+    """By its name or, where that says nothing, as Roboflow's does not, by its folder's."""
+    name = Path(file.name)
+    if _names(name, "train"):
+        return False
+    in_split_folder = HELD_OUT_FOLDER.fullmatch(file.absolute().parent.name.lower())
+    return any(_names(name, word) for word in SPLIT_WORDS["test"]) or bool(in_split_folder)
 
 
 def image_ids(file: Path) -> dict[str, int | str]:
     return {image.file_name.replace("\\", "/"): image.id for image in _read_document(file).images}
+
+
+def listed_photos(file: Path) -> set[Path]:
+    """Where its photos are, without opening any. A set that came without its photos has none."""
+    document = _read_document(file)
+    try:
+        folder = _photo_folder(file, document, document.info if isinstance(document.info, dict) else {})
+    except UserError:
+        return set()
+    return {(folder / image.file_name.replace("\\", "/")).resolve() for image in document.images}
 
 
 def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:

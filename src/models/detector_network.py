@@ -48,6 +48,10 @@ class DetectorNetwork(nn.Module):
             if BOX_MODULES.search(name):
                 module.forward = partial(_forward_in_fp32, module)
 
+    @property
+    def has_transformer_backbone(self) -> bool:
+        return getattr(getattr(self.detector.config, "backbone_config", None), "model_type", "") == "dinov2"
+
     def forward(self, images: Tensor, labels: list[dict[str, Tensor]] | None = None) -> Any:
         pixels = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
         return self.detector(pixel_values=pixels, labels=labels)

@@ -20,7 +20,7 @@ from .predictor import DEFAULT_DETECTOR
 USUAL_SIZE = {"height": 640, "width": 640}
 DUPLICATE_IOU = 0.45
 GPU_BATCH_PIXELS = 8 * 800**2  # the square of the side, times the batch size
-MAX_BATCH_SIZE = 32
+MAX_BATCH_SIZE = 16
 
 
 def decoding_of(config: DetectorConfig) -> Decoding:
@@ -35,7 +35,7 @@ class TorchDetector:
     ) -> None:
         self.name = name
         self.categories = network.categories
-        self._network = network.to(hardware.device)
+        self.network = network.to(hardware.device)
         self._hardware = hardware
         self._decoding = decoding
         size = network.preparation.get("size", USUAL_SIZE)
@@ -64,7 +64,7 @@ class TorchDetector:
     @torch.no_grad()
     def _ask(self, images: np.ndarray) -> list[np.ndarray]:
         with self._hardware.exclusive(), self._hardware.autocast():
-            answers = self._network.queries(torch.from_numpy(images).to(self._hardware.device))
+            answers = self.network.queries(torch.from_numpy(images).to(self._hardware.device))
             return [each.cpu().numpy() for each in answers]
 
 
