@@ -135,21 +135,23 @@ ssw60_laptop = replace(
 # The published detector: RT-DETR with ResNet-50 from its COCO weights, with blur and branches.
 rtdetr_r50_field = DetectorConfig()
 
-# A narrow RT-DETR for a CPU, from ImageNet weights alone.
+# A narrow RT-DETR for a CPU, on the first ten blocks of DINOv2.
 rtdetr_laptop = DetectorConfig(
     weights=None,
-    backbone="timm/resnet18.a1_in1k",
-    width=96,
+    backbone="facebook/dinov2-small",
+    backbone_blocks=10,
+    width=128,
     decoder_layers=2,
     queries=30,
-    frozen_stages=1,
-    size_px=256,
+    frozen_stages=2,
+    size_px=224,
     matching="many",
-    epochs=6,
+    flip_tta=False,
+    epochs=10,
     per_epoch=1536,
     batch_size=8,
     learning_rate=1e-3,
-    backbone_rate_share=0.5,
+    backbone_rate_share=0.1,
     max_gradient_norm=1.0,
     weight_decay=0.05,
     augment=BoxAugment(colour_p=0.3, expand_p=0.3, expand_ratio=(1.0, 2.0), mosaic_p=0.4, blur=False, branches=False),

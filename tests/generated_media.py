@@ -20,7 +20,7 @@ SMALL_SOUND = [
 ]  # fmt: skip
 SMALL_DETECTOR = [
     "--set", "backbone=test_resnet", "pretrained=false", "frozen_stages=0", "size_px=64", "width=32", "queries=10",
-    "decoder_layers=1",
+    "decoder_layers=1", "backbone_rate_share=0.5", "flip_tta=true",
 ]  # fmt: skip
 
 
@@ -88,3 +88,28 @@ def write_coco(folder, split, count, seed=0):
         boxes += [box | {"attributes": {"occluded": number % 2}}] * bool(number % 5)
     document = {"images": images, "annotations": boxes, "categories": [{"id": 16, "name": "bird"}]}
     return write(folder / f"{split}.json", json.dumps(document))
+
+
+def write_detector(folder, architecture):
+    """A tiny detector of cats and birds with random weights, as transformers publishes one."""
+    import torch
+    import transformers
+
+    stages = {"hidden_sizes": [8, 8, 8, 8], "depths": [1] * 4, "embedding_size": 8, "out_indices": [2, 3, 4]}
+    sizes = {"d_model": 32, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3, "num_queries": 10}
+    sizes |= {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    backbone = transformers.AutoConfig.for_model("resnet" if architecture == "detr" else "rt_detr_resnet", **stages)
+    config = transformers.AutoConfig.for_model(
+        architecture, backbone_config=backbone, id2label={0: "cat", 1: "bird"}, **sizes
+    )
+    torch.manual_seed(0)
+    detector = transformers.AutoModelForObjectDetection.from_config(config)
+    with torch.no_grad():
+        for module in detector.modules():  # wide enough for the answers to depend on the photo
+            if isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.BatchNorm2d | torch.nn.Embedding):
+                module.reset_parameters()
+        if architecture == "detr":
+            detector.class_labels_classifier.bias[1] = 2
+    detector.save_pretrained(folder)
+    size = {"shortest_edge": 64} if architecture == "detr" else {"height": 64, "width": 64}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps({"size": size}))

@@ -27,7 +27,7 @@ from ..media.video import VIDEO_SUFFIXES, Frames, evenly, is_video
 from ..models.predictor import DEFAULT_DETECTOR, Detector
 from ..models.registry import open_detector
 from ..schema import Device, Precision
-from .tiles import find_in_tiles, tiles
+from .tiles import Tile, find_in_tiles, tiles
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -297,7 +297,7 @@ class _Search:
         return [boxes[boxes.scores >= self.options.min_score] for boxes in found]
 
     def _find_in_tiles(self, image: Image.Image, tile_px: int) -> Boxes:
-        found = {}
+        found: dict[Tile, Boxes] = {}
         remaining = tiles(image.size, tile_px)
         while batch := list(islice(remaining, self.detector.batch_size)):
             found |= dict(zip(batch, self._find([image.crop(tile) for tile in batch]), strict=True))

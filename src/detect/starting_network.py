@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log as ln
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 from ..common.boxes import category_key
 from ..common.logging import log
 from ..errors import UserError, first_line, some
-from ..model_zoo import Backbone, check_backbone, timm_name
+from ..model_zoo import HUB_WEIGHTS_FILE, Backbone, check_backbone, read_weights, timm_name
 from ..models.detector_network import (
     IMAGENET_DEVIATION,
     IMAGENET_MEAN,
@@ -28,6 +29,7 @@ from ..schema import DetectorConfig
 RARE = 0.01  # the chance that a query starts with
 RARE_LOGIT = ln(RARE / (1 - RARE))
 DINOV2 = "facebook/dinov2-"
+RELEASED_BACKBONE = "timm/resnet18.a1_in1k"
 PATCH_PX = 16  # DINOv2's own 14 would not divide the sizes that an RT-DETR takes
 STAGES = 4
 CLASS_HEADS = re.compile(r"(class_embed\.\d+|enc_score_head)$")  # those with a sigmoid; DETR's has a softmax
@@ -41,13 +43,25 @@ class _BackboneStart:
     weights: str | None
 
 
+def with_backbone_of_its_weights(config: DetectorConfig) -> DetectorConfig:
+    """`rtdetr_laptop` was released on ResNet-18, so commands give it a copy of those weights and name no backbone."""
+    if config.weights or not config.backbone_weights or not config.backbone.startswith(DINOV2):
+        return config
+    path = Path(config.backbone_weights).expanduser()
+    file = path / HUB_WEIGHTS_FILE if path.is_dir() else path
+    if not file.is_file() or "layer1.0.conv1.weight" not in read_weights(file):
+        return config
+    log.warning(f"{path} holds a ResNet, so that is the backbone. {config.backbone} would find more birds.")
+    return replace(config, backbone=RELEASED_BACKBONE)
+
+
 def starting_network(config: DetectorConfig, categories: Sequence[str]) -> DetectorNetwork:
     """A pretrained detector keeps its own categories where they hold those of the data."""
     network = _new_rt_detr(config, categories) if config.weights is None else _pretrained(config.weights, categories)
     settings = network.detector.config
     if config.matching == "many" and not settings.model_type.startswith("rt_detr"):
         raise UserError(f"matching=many needs an RT-DETR, and {config.weights} is none. Use --set matching=one.")
-    denoises = config.matching == "one" and getattr(settings, "num_denoising", 0)
+    denoises = config.matching == "one" and bool(getattr(settings, "num_denoising", None))
     if denoises and Version(transformers.__version__) < FIRST_RIGHT_LOSS:
         raise UserError(
             f"transformers {transformers.__version__} computes this detector's loss wrongly. "
@@ -166,10 +180,9 @@ def _published_dinov2(config: DetectorConfig) -> Any:
 
 
 def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, strides: list[int]) -> Any:
-    if config.queries > sum((config.size_px // stride) ** 2 for stride in strides):
-        raise UserError(
-            f"Images of {config.size_px} pixels have no {config.queries} places for queries. Lower queries."
-        )
+    places = sum((config.size_px // stride) ** 2 for stride in strides)
+    if config.queries > places:
+        log.warning(f"images of {config.size_px} pixels have places for {places} queries, so there are no more")
     width = config.width
     levels = len(strides)
     settings = transformers.RTDetrConfig(
@@ -188,7 +201,7 @@ def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, s
         decoder_ffn_dim=4 * width,
         decoder_attention_heads=width // 32,
         decoder_layers=config.decoder_layers,
-        num_queries=config.queries,
+        num_queries=min(config.queries, places),
         num_denoising=100 if config.matching == "one" else 0,
         initializer_bias_prior_prob=RARE,
         **_labels(categories),

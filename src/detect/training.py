@@ -38,7 +38,7 @@ from ..train import (
 from .datasets import BoxDataset
 from .evaluation import coco_metrics, find_all
 from .losses import OneToManyLoss, OneToOneLoss
-from .starting_network import starting_network
+from .starting_network import starting_network, with_backbone_of_its_weights
 
 MAX_VALIDATED = 500  # after each epoch; `evaluate` takes all
 
@@ -65,7 +65,7 @@ def train_detector(
         if __name__ == "__main__":  # the loader's workers import this script
             run = train_detector(load_config("rtdetr_laptop"), load_paths("my_boxes"), "output/detector")
     """
-    config = override(config)
+    config = with_backbone_of_its_weights(override(config))
     out = Path(out)
     check_can_train(out, config, overwrite=overwrite)
     if config.weights and Path(config.weights).expanduser().resolve().is_relative_to(out.resolve()):

@@ -27,6 +27,10 @@ def decoding_of(config: DetectorConfig) -> Decoding:
     return Decoding(DUPLICATE_IOU, config.flip_tta) if config.matching == "many" else Decoding()
 
 
+def batch_size_for(hardware: Hardware, size_px: int) -> int:
+    return 1 if hardware.device == "cpu" else min(max(GPU_BATCH_PIXELS // size_px**2, 1), MAX_BATCH_SIZE)
+
+
 class TorchDetector:
     """`size_px` replaces the publisher's: both sides, or the shorter for one that keeps an image's shape."""
 
@@ -42,8 +46,7 @@ class TorchDetector:
         size = {"shortest_edge": size} if isinstance(size, int) else size
         self.keeps_shape = bool(size.get("shortest_edge"))
         self.size_px = size_px or size.get("shortest_edge") or size.get("height") or USUAL_SIZE["height"]
-        fitting = min(max(GPU_BATCH_PIXELS // self.size_px**2, 1), MAX_BATCH_SIZE)
-        self.batch_size = 1 if hardware.device == "cpu" else fitting
+        self.batch_size = batch_size_for(hardware, self.size_px)
 
     def find(self, image: Image.Image) -> Boxes:
         return self.find_each([image])[0]

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from generated_media import COLOURS, SMALL_DETECTOR, photo, save, write_coco, write_video
+from generated_media import COLOURS, SMALL_DETECTOR, photo, save, write_coco, write_detector, write_video
 from helpers import rows_of, write
 from PIL import Image
+
+from fieldmark.models.registry import open_detector
+from fieldmark.models.torch_detector import TorchDetector
 
 BIRD = photo(COLOURS["booming"], (10, 20, 50, 60))
 
@@ -67,16 +70,7 @@ def test_tiles_find_a_bird_that_the_whole_picture_hides(detector_run, run):
 
 @pytest.mark.parametrize("architecture", ["rt_detr", "detr"])
 def test_the_published_recipe_starts_from_a_local_folder(architecture, discs, run, refused):
-    import transformers
-
-    stages = {"hidden_sizes": [8, 8, 8, 8], "depths": [1] * 4, "embedding_size": 8, "out_indices": [2, 3, 4]}
-    sizes = {"d_model": 32, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3, "num_queries": 10}
-    sizes |= {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
-    backbone = transformers.AutoConfig.for_model("resnet" if architecture == "detr" else "rt_detr_resnet", **stages)
-    config = transformers.AutoConfig.for_model(
-        architecture, backbone_config=backbone, id2label={0: "cat", 1: "bird"}, **sizes
-    )
-    transformers.AutoModelForObjectDetection.from_config(config).save_pretrained("hub")
+    write_detector("hub", architecture)
     command = ("--config", "rtdetr_r50_field", "--data", discs, "--set", "size_px=64", "epochs=1", "per_epoch=16")
     assert "weights=FOLDER" in refused(*command)
     assert "lacks model.safetensors" in refused(*command, f"weights={write('half/config.json', '{}').parent}")
@@ -92,3 +86,76 @@ def test_validation_photos_are_never_trained_on(refused):
     validation = write_coco(Path("data"), "val", 5)
     assert "for measuring" in refused("--config", "rtdetr_laptop", "--data", validation)
     assert "no COCO JSON to train on" in refused("--config", "rtdetr_laptop", "--data", "data")
+
+
+@pytest.mark.parametrize("split", ["test", "valid", "Test2017"])
+def test_roboflows_held_out_splits_are_known_by_their_folder(split, refused):
+    write_coco(Path("data"), "train", 3)
+    labels = write_coco(Path("data"), split, 3).rename(f"data/{split}/_annotations.coco.json")
+    assert "for measuring" in refused("--config", "rtdetr_laptop", "--data", labels)
+    assert "for measuring" in refused("--config", "rtdetr_laptop", "--data", "data", "--set", f"more_data={labels}")
+
+
+def test_model_labels_of_test_photos_are_not_trained_on(detector_run, run):
+    for split in ("train", "val", "test"):
+        write_coco(Path("data"), split, 3)
+    run("detect", "data", "--model", detector_run, "--out", "found", "--no-draw")
+    quick = ("--config", "rtdetr_laptop", *SMALL_DETECTOR, "epochs=1", "per_epoch=8", "more_data=found")
+    (warning,) = (line for line in run(*quick, "--data", "data").splitlines() if "not trained on" in line)
+    assert "test/" in warning
+    assert "train/" not in warning
+
+
+def test_batches_give_the_boxes_of_single_photos(monkeypatch, run):
+    write_detector("hub", "detr")
+    for name, size in {"a": (96, 72), "b": (72, 96), "d": (96, 72), "e": (300, 200)}.items():
+        save(BIRD.resize(size).rotate(ord(name)), f"in/{name}.png")
+    write("in/c.jpg", "x")
+    write_video("in/clip.mp4", [BIRD] * 21)
+    command = ("detect", "in", "--model", "hub", "--min-score", 0, "--size", 64, "--precision", "fp32", "--no-draw")
+    sizes = []
+    find_each = TorchDetector.find_each
+
+    def counting(self, images):
+        sizes.append(len(images))
+        return find_each(self, images)
+
+    monkeypatch.setattr(TorchDetector, "find_each", counting)
+    for tiling in ((), ("--tile-px", 128)):
+        for batch_size in (1, 4):
+            sizes.clear()
+            monkeypatch.setattr("fieldmark.models.torch_detector.batch_size_for", lambda *_, size=batch_size: size)
+            run(*command, *tiling, "--out", batch_size, "--overwrite")
+            assert max(sizes) == batch_size
+        assert rows_of("1/files.csv") == rows_of("4/files.csv")
+        single, batched = ([(row["file"], float(row["x"])) for row in rows_of(f"{each}/boxes.csv")] for each in "14")
+        assert len(single) > 10
+        assert [name for name, _ in single] == [name for name, _ in batched]
+        assert sorted(x for _, x in single) == pytest.approx(sorted(x for _, x in batched), abs=0.2)
+
+
+def test_detect_needs_no_model(monkeypatch, fused_run, run):
+    write_detector("hub", "detr")
+    monkeypatch.setattr("fieldmark.detect.job.DEFAULT_DETECTOR", "hub")
+    command = ("detect", save(BIRD, "bird.png"), "--min-score", 0, "--size", 64, "--out")
+    assert "so this uses hub" in run(*command, "plain")
+    run(*command, "named", "--model", fused_run)
+    assert {row["none_of_these"] for row in rows_of("plain/boxes.csv")} == {""}
+    assert {row["none_of_these"] for row in rows_of("named/boxes.csv")} <= {"yes", "no"}
+
+
+@pytest.mark.parametrize("architecture", ["rt_detr", "detr"])
+def test_a_pretrained_detector_exports_for_photos_of_any_shape(architecture, run, refused):
+    write_detector("hub", architecture)
+    command = ("export", "--model", "hub", "--size", 64)
+    assert "Give --data DIR, or add --float" in refused(*command)
+    run(*command, "--float")
+    original = open_detector("hub", "cpu", 64, "fp32")
+    exported = open_detector("hub_export")
+    for size in ((96, 72), (60, 96)):
+        expected, found = (detector.find(BIRD.resize(size)) for detector in (original, exported))
+        assert found.scores == pytest.approx(expected.scores, abs=1e-4)
+        assert np.sort(found.corners, axis=0) == pytest.approx(np.sort(expected.corners, axis=0), abs=0.05)
+    write("photos/broken.jpg", "x")
+    save(BIRD, "photos/bird.png")
+    assert "on 1 image" in run(*command, "--data", "photos", "--out", "int8")
