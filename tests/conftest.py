@@ -31,6 +31,7 @@ def in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def fp32(monkeypatch):
     """For tests that need equal scores: `auto` then means fp32 on the CPU, whatever this machine has."""
+    importlib.import_module("torch._dynamo")  # timm imports it, and it looks inside the functions that are patched here
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)

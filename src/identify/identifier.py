@@ -76,6 +76,7 @@ class Identification:
     fused: np.ndarray = field(default_factory=lambda: np.zeros(0))
     ranking: list[int] = field(default_factory=list)  # the species that may be named, best first
     unknown: bool | None = None  # whether the images are unlike every species; None if no model can tell
+    is_heard: bool = False  # whether the best species is also the audio model's
     decided_by: str = ""
     notes: list[str] = field(default_factory=list)
     frame_scores: list[tuple[float, np.ndarray]] = field(default_factory=list)
@@ -84,8 +85,8 @@ class Identification:
 
     @property
     def none_of_these(self) -> bool:
-        """The images are of no known species, and the sound names none either."""
-        return bool(self.unknown) and self.decided_by != "sound"
+        """The images are of no known species, and the sound does not vouch for the best one."""
+        return bool(self.unknown) and not self.is_heard
 
 
 Unreadable = UnreadableImage | UnreadableAudio
@@ -188,16 +189,22 @@ class Identifier:
         result.ranking = order[candidates[order]].tolist()
         if audio is not None and not self.fusion.has_bird(audio):
             result.notes.append("no known bird is heard")
-        elif audio is not None and (at := int(np.nanargmax(audio))) != result.fused.argmax():
-            result.notes.append(f"it sounds more like {self.name_of(at)}")
+        elif audio is not None:
+            heard = int(np.nanargmax(audio))
+            result.is_heard = heard == int(result.fused.argmax())
+            if not result.is_heard:
+                result.notes.append(f"it sounds more like {self.name_of(heard)}")
 
     def _fused(self, result: Identification, audio: np.ndarray | None) -> tuple[np.ndarray, str]:
-        """The scores, and what decided them. An image of no known species has no vote against a bird that is heard."""
-        has_bird = audio is not None and self.fusion.has_bird(audio)
-        if result.image is not None and not (result.unknown and has_bird):
-            return self.fusion.fuse(result.image, audio), "sight and sound" if has_bird else "sight"
-        assert audio is not None
-        return np.nan_to_num(audio), "sound"
+        """The scores, and what decided them."""
+        if result.image is None:
+            assert audio is not None
+            return np.nan_to_num(audio), "sound"
+        if audio is None or not self.fusion.has_bird(audio):
+            return self.fusion.fuse(result.image, None), "sight"
+        if result.unknown and np.isnan(result.image[np.nanargmax(audio)]):  # a stranger is seen, and one is heard
+            return np.nan_to_num(audio), "sound"
+        return self.fusion.fuse(result.image, audio), "sight and sound"
 
     def _pool_audio(self, windows: AudioScores, result: Identification) -> None:
         audio = take_columns(windows.pooled(self.fusion.method)[None], self.audio_columns)[0]

@@ -306,7 +306,8 @@ class _Stages:
         if len(features) < 2:
             raise UserError("Too few photos are readable to tell unknown birds. Add --set sight.unknown_share=none.")
         labels = np.array([each.label for each in features])
-        known = fit_known_photos(np.concatenate(list(features.values())), labels, unknown_share)
+        videos = self.extractor.of(self.media.videos[:: 1 + len(self.media.videos) // MAX_FITTING_FILES])
+        known = fit_known_photos(np.concatenate(list(features.values())), labels, unknown_share, list(videos.values()))
         write_known_photos(self.run.folder, known)
         log.info(f"None of these: under a similarity of {known.threshold:.3f} to {len(labels):,} training photos")
 

@@ -1,5 +1,6 @@
 """Open-set recognition by nearest neighbours: whether an image is unlike all of a run's training photos."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,10 +26,13 @@ class KnownPhotos:
         return _nearest(_unit(features) @ self.features.T) < self.threshold
 
 
-def fit_known_photos(features: np.ndarray, labels: np.ndarray, unknown_share: float) -> KnownPhotos:
+def fit_known_photos(
+    features: np.ndarray, labels: np.ndarray, unknown_share: float, videos: Sequence[np.ndarray] = ()
+) -> KnownPhotos:
     """With the threshold that `unknown_share` of the photos fall under when they are held out.
 
-    A fold is a run of consecutive photos, so that the shots of one burst do not vouch for each other.
+    A fold is a run of consecutive photos, so that the shots of one burst do not vouch for each other. `videos`
+    have the features of their frames, which are poorer than photos, and no larger a share of them may fall under it.
     """
     features = _unit(features)
     folds = np.zeros(len(labels), int)
@@ -39,7 +43,9 @@ def fit_known_photos(features: np.ndarray, labels: np.ndarray, unknown_share: fl
     strangers = _held_out(features, labels)
     # Where a species' photos are all alike, the quantile alone would refuse any new one.
     halfway = (np.median(known) + np.median(strangers)) / 2
-    return KnownPhotos(features, float(min(np.quantile(known, unknown_share), halfway)))
+    best_frames = [_nearest(_unit(frames) @ features.T).max() for frames in videos]
+    quantiles = [np.quantile(each, unknown_share) for each in (known, best_frames) if len(each)]
+    return KnownPhotos(features, float(min(halfway, *quantiles)))
 
 
 def write_known_photos(folder: Path, known: KnownPhotos) -> None:

@@ -47,6 +47,10 @@ def test_the_threshold_keeps_new_photos_of_a_species_and_refuses_others_also_aft
     assert known.unknown(photos_of(labels)).mean() < 0.05
     assert known.unknown(photos_of(np.repeat([5, 6, 7], 50))).mean() > 0.95
     assert known.threshold < 0.8  # two photos of a species have that cosine on average
+    videos = [photos_of(labels[[at, at]]) + rng.normal(0, 2, (2, 64)) for at in range(0, 250, 5)]
+    lenient = fit_known_photos(features, labels, 0.02, videos)
+    assert sum(known.unknown(frames).all() for frames in videos) > 10
+    assert sum(lenient.unknown(frames).all() for frames in videos) == 1
 
 
 def test_a_stranger_is_none_of_these_and_does_not_hide_a_brief_visit(fused_run, run, refused):
