@@ -1,6 +1,6 @@
 """The CPU time of `identify` on single photos and videos.
 
-python benchmarks/identify_speed.py --model RUN_OR_EXPORT... FILE... [--repeats 3]
+python benchmarks/identify_speed.py --model RUN_OR_EXPORT FILE... [--repeats 3]
 
 Each is the whole command, with start-up and sound, at the median of the repeats. `--model` may be repeated, and each
 is timed by itself.
