@@ -106,6 +106,7 @@ ssw60_vit_b = AudiovisualConfig(
     sight=Sight(backbone="google/vit-base-patch16-224"),
     sound=AudioConfig(
         backbone="google/vit-base-patch16-224",
+        loss="softmax",
         learning_rate=1e-4,
         weight_decay=0.05,
         folds=None,

@@ -23,7 +23,7 @@ from fieldmark.media.audio import Decoder, find_audio, regular_starts, windows
 from fieldmark.models.export_folder import open_export
 
 RATE_HZ, FILE_S, FILES = 48_000, 600, 6
-MIN_RATIO = {"wav": 8, "flac": None, "mp3": 5}
+MIN_RATIO = {"wav": 10, "flac": None, "mp3": 5}
 BIRDNET_SPECIES = 6522
 
 
@@ -49,8 +49,9 @@ def scan(source: Path, model: Path, threads: int = 1) -> Cost:
         return fieldmark("scan", source, "--model", model, "--out", out, "--threads", threads)
 
 
-def speed(folder: Path, models: list[Path], yardstick: Path, birdnet_files: int) -> None:
-    for kind, target in MIN_RATIO.items():
+def speed(folder: Path, models: list[Path], yardstick: Path, birdnet_files: int, kinds: list[str]) -> None:
+    for kind in kinds:
+        target = MIN_RATIO[kind]
         files = sorted((folder / kind).iterdir())[:birdnet_files]
         output = subprocess.run([sys.executable, yardstick, *files], check=True, stdout=subprocess.PIPE).stdout
         birdnet = json.loads(output)
@@ -92,11 +93,14 @@ def main() -> None:
     parser.add_argument("--yardstick", type=Path, required=True)
     parser.add_argument("--birdnet-files", type=int, default=FILES, help="time BirdNET on fewer of the six files")
     parser.add_argument("--parts", default="speed,growth")
+    parser.add_argument("--formats", nargs="+", choices=MIN_RATIO, default=list(MIN_RATIO), help="repeat one to rerun")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        write_hour(options.audio, Path(scratch), list(MIN_RATIO) if "speed" in options.parts else ["wav"])
+        write_hour(
+            options.audio, Path(scratch), list({"wav", *options.formats}) if "speed" in options.parts else ["wav"]
+        )
         if "speed" in options.parts:
-            speed(Path(scratch), options.model, options.yardstick, options.birdnet_files)
+            speed(Path(scratch), options.model, options.yardstick, options.birdnet_files, options.formats)
         if "growth" in options.parts:
             growth(Path(scratch), options.model[0])
 

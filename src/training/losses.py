@@ -46,7 +46,17 @@ def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
     return (target.where(present, 0) * softplus(rivals - logits)).sum(dim=1).mean()
 
 
-LOSSES: dict[str, Loss] = {"bce": bce_loss, "focal": focal_loss, "soft_auc": soft_auc_loss}
+def softmax_and_bce_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """Cross-entropy for recordings of one species. BCE beside it keeps the sigmoid of a logit a probability."""
+    return softmax_loss(logits, target, known) + bce_loss(logits, target, known)
+
+
+LOSSES: dict[str, Loss] = {
+    "bce": bce_loss,
+    "focal": focal_loss,
+    "soft_auc": soft_auc_loss,
+    "softmax": softmax_and_bce_loss,
+}
 
 
 # --- Of a batch
