@@ -88,12 +88,14 @@ def _until_error(file: MediaFile, images: Stills) -> Stills:
 
 
 def _predict(batch: list[Waiting], model: ImageModel, detector: Detector | None) -> None:
-    images = []
-    detected = []
-    for _, _, image in batch:
-        found = detector.find(image).birds(MIN_BOX_SCORE) if detector else None
-        images.append(image.crop(squared(found.corners[0], image.size)) if found else image)
-        detected.append(bool(found))
+    images = [image for _, _, image in batch]
+    detected = [False] * len(batch)
+    if detector:
+        parts = (images[first : first + detector.batch_size] for first in range(0, len(images), detector.batch_size))
+        for row, boxes in enumerate([boxes for part in parts for boxes in detector.find_each(part)]):
+            if found := boxes.birds(MIN_BOX_SCORE):
+                images[row] = images[row].crop(squared(found.corners[0], images[row].size))
+                detected[row] = True
     for row, prediction in enumerate(model.predict(images, detected)):
         file, at_s, _ = batch[row]
         thumbnail = images[row].crop(prediction.box)
