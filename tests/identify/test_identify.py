@@ -78,9 +78,10 @@ def test_detect_names_no_species_for_a_stranger(fused_run, run, monkeypatch):
     class OneBox:
         name = "one box"
         size_px = 64
+        batch_size = 2
 
-        def find(self, image):
-            return Boxes(np.array([[18.0, 10, 68, 60]]), np.array([0.9]), np.array([0]), ("bird",))
+        def find_each(self, images):
+            return [Boxes(np.array([[18.0, 10, 68, 60]]), np.array([0.9]), np.array([0]), ("bird",))] * len(images)
 
     monkeypatch.setattr("fieldmark.detect.job.open_detector", lambda *arguments, **options: OneBox())
     save(RED, "feeder/known.jpg")

@@ -20,7 +20,7 @@ from fieldmark.schema import AudioConfig
 from fieldmark.train import Checkpoint, Schedule, fit
 from fieldmark.training import preflight
 from fieldmark.training.leaks import sitting_out
-from fieldmark.training.losses import bce_loss, focal_loss, soft_auc_loss
+from fieldmark.training.losses import bce_loss, focal_loss, soft_auc_loss, softmax_and_bce_loss
 
 OWN_CODE = """
 from torch import nn
@@ -46,6 +46,7 @@ def test_losses_have_known_answers_and_pass_over_what_is_not_known():
     assert focal_loss(logits, target, known) == pytest.approx(log(2) / 4)
     assert soft_auc_loss(logits, target, known) == pytest.approx(log(2) * 1.25)
     assert soft_auc_loss(20 * target - 10, target, known) < 1e-3
+    assert softmax_and_bce_loss(torch.zeros(1, 3), torch.eye(3)[:1], torch.ones(1, 3)) == pytest.approx(log(3 * 2**3))
 
 
 def test_attention_scores_a_species_by_the_frame_that_it_picks():
