@@ -70,7 +70,7 @@ laptop_distilled = replace(laptop, needs_teacher=True)
 laptop_field = replace(
     laptop,
     data_kind="soundscapes",
-    epochs=26,
+    epochs=50,
     extra=False,
     front_end=replace(laptop.front_end, window_s=3, n_fft=768, hop=564),
     scenes=None,
@@ -144,6 +144,7 @@ rtdetr_laptop = DetectorConfig(
     width=128,
     decoder_layers=2,
     queries=30,
+    inference_queries=100,
     frozen_stages=2,
     size_px=224,
     matching="many",

@@ -246,7 +246,6 @@ class BoxAugment:
     expand_p: Share = 0.5
     expand_ratio: tuple[Annotated[float, Ge(1)], Annotated[float, Interval(ge=1, le=8)]] = (1.0, 4.0)
     mosaic_p: Share = 0.0
-    paste_p: Share = 0.0
     blur: bool = True
     blur_p: Share = 0.3
     blur_reach: Annotated[float, Interval(gt=0, le=0.25)] = 0.03
@@ -270,6 +269,7 @@ class DetectorConfig(Config):
     width: Annotated[int, Ge(32), MultipleOf(32)] = 256
     decoder_layers: Count = 6
     queries: Annotated[int, Interval(ge=5, le=1000)] = 300
+    inference_queries: Annotated[int, Interval(ge=5, le=1000)] | None = None
     frozen_stages: Annotated[int, Interval(ge=0, le=4)] = 0
     size_px: Annotated[int, Interval(ge=64, le=2048), MultipleOf(32)] = 640
     matching: Literal["one", "many"] = "one"

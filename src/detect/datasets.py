@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 from torchvision.tv_tensors import BoundingBoxes
 
-from ..common.boxes import are_birds, shared_areas
+from ..common.boxes import are_birds
 from ..data import EXAMPLE, Example, Seed
 from ..formats.coco import Photo
 from ..media.images import read_photo
@@ -20,7 +20,6 @@ MAX_BOXES = 300
 NO_BOX = -1
 MIN_BOX_PX = 2
 CROP_TRIALS = 10  # with torchvision's 40, crops that no small bird can meet take half of the loader's time
-MAX_PASTED = 4
 GREY = (124, 116, 104)
 
 
@@ -80,12 +79,6 @@ class BoxDataset(Dataset[Example]):
         self.seed = seed
         self.count = count
         self.bird_keys = set(np.array(list(labels))[are_birds(list(labels))].tolist())
-        self.birds = [
-            (photo, row)
-            for photo in photos
-            for row, key in enumerate(photo.categories)
-            if key in self.bird_keys and not photo.crowd[row] and photo.areas[row] >= 32**2
-        ]
 
     def __len__(self) -> int:
         return self.count
@@ -107,12 +100,6 @@ class BoxDataset(Dataset[Example]):
             canvas.paste(image, (left, top))
             corners.append(own_corners + np.array([left, top, left, top]))
             labels.append(own_labels)
-        if self.birds and self.settings.paste_p and rng.random() < self.settings.paste_p:
-            for _ in range(rng.integers(1, MAX_PASTED + 1)):
-                photo, row = self.birds[rng.integers(len(self.birds))]
-                if (box := self._paste(canvas, photo, row, np.concatenate(corners), rng)) is not None:
-                    corners.append(box[None])
-                    labels.append(np.array([self.labels[photo.categories[row]]]))
         first, last = np.split(np.concatenate(corners)[:MAX_BOXES] / side, 2, axis=1)
         spare = MAX_BOXES - len(first)
         return {
@@ -120,24 +107,6 @@ class BoxDataset(Dataset[Example]):
             "boxes": np.pad(np.c_[(first + last) / 2, last - first], ((0, spare), (0, 0))).astype(np.float32),
             "labels": np.pad(np.concatenate(labels)[:MAX_BOXES], (0, spare), constant_values=NO_BOX),
         }
-
-    def _paste(
-        self, canvas: Image.Image, photo: Photo, row: int, taken: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray | None:
-        image = read_photo(photo.path, self.size_px)
-        box = photo.corners[row] * np.tile(np.divide(image.size, photo.size), 2)
-        sides = box[2:] - box[:2]
-        scale = self.size_px * np.exp(rng.uniform(np.log(0.06), np.log(0.25))) / sides.max()
-        around = np.r_[box[:2] - sides * 0.3, box[2:] + sides * 0.3].clip(0, np.tile(image.size, 2))
-        size = np.maximum((around[2:] - around[:2]) * scale, 2).astype(int)
-        first = rng.integers(self.size_px - size + 1)
-        if shared_areas(taken, np.r_[first, first + size]).any():
-            return None
-        own = (box - np.tile(around[:2], 2)) * scale
-        fade = [np.interp(np.arange(size[k]), [-1, own[k], own[k + 2], size[k]], [0, 1, 1, 0]) for k in (1, 0)]
-        mask = Image.fromarray((255 * np.outer(*fade)).astype(np.uint8))
-        canvas.paste(image.resize(tuple(size), box=tuple(around)), tuple(first), mask)
-        return own + np.tile(first, 2)
 
     def _changed(
         self, photo: Photo, size: tuple[int, int], rng: np.random.Generator

@@ -112,7 +112,12 @@ def _new_rt_detr(config: DetectorConfig, categories: Sequence[str]) -> DetectorN
         mean, deviation = list(published["mean"]), list(published["std"])
     _initialise(detector)
     scaling = {"do_normalize": True, "image_mean": mean, "image_std": deviation}
-    return DetectorNetwork(detector, {"image_processor_type": "RTDetrImageProcessor", **scaling})
+    network = DetectorNetwork(detector, {"image_processor_type": "RTDetrImageProcessor", **scaling})
+    places = sum((config.size_px // stride) ** 2 for stride in detector.config.feat_strides)
+    if config.queries > places:
+        log.warning(f"images of {config.size_px} pixels have places for {places} queries, so there are no more")
+    network.query_counts = (min(config.queries, places), min(config.inference_queries or config.queries, places))
+    return network.train()
 
 
 def _on_timm(config: DetectorConfig, categories: Sequence[str]) -> Any:
@@ -180,9 +185,6 @@ def _published_dinov2(config: DetectorConfig) -> Any:
 
 
 def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, strides: list[int]) -> Any:
-    places = sum((config.size_px // stride) ** 2 for stride in strides)
-    if config.queries > places:
-        log.warning(f"images of {config.size_px} pixels have places for {places} queries, so there are no more")
     width = config.width
     levels = len(strides)
     settings = transformers.RTDetrConfig(
@@ -201,7 +203,7 @@ def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, s
         decoder_ffn_dim=4 * width,
         decoder_attention_heads=width // 32,
         decoder_layers=config.decoder_layers,
-        num_queries=min(config.queries, places),
+        num_queries=config.queries,
         num_denoising=100 if config.matching == "one" else 0,
         initializer_bias_prior_prob=RARE,
         **_labels(categories),

@@ -4,7 +4,7 @@ import json
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,7 @@ class DetectorNetwork(nn.Module):
     """Images (n, 3, height, width) from 0 to 255 in; `preparation` is the publisher's description of its input."""
 
     has_idle_parameters = True  # a batch without boxes trains no box head
+    query_counts: tuple[int, int] | None = None  # of a new RT-DETR: in training, and otherwise
     mean: Tensor
     deviation: Tensor
 
@@ -52,6 +53,12 @@ class DetectorNetwork(nn.Module):
     def has_transformer_backbone(self) -> bool:
         return getattr(getattr(self.detector.config, "backbone_config", None), "model_type", "") == "dinov2"
 
+    def train(self, mode: bool = True) -> Self:
+        """An RT-DETR's queries are its encoder's best places, so the same weights serve any number of them."""
+        if self.query_counts:
+            self.detector.config.num_queries = self.query_counts[0 if mode else 1]
+        return super().train(mode)
+
     def forward(self, images: Tensor, labels: list[dict[str, Tensor]] | None = None) -> Any:
         pixels = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
         return self.detector(pixel_values=pixels, labels=labels)
@@ -68,7 +75,7 @@ class DetectorNetwork(nn.Module):
 
     def save(self, folder: Path, size_px: int) -> None:
         with replacing_folder(folder) as draft:
-            self.detector.to(memory_format=torch.contiguous_format).save_pretrained(draft)
+            self.eval().detector.to(memory_format=torch.contiguous_format).save_pretrained(draft)
             preparation = self.preparation | {"size": {"height": size_px, "width": size_px}}
             (draft / PREPROCESSOR).write_text(json.dumps(preparation, indent=2), encoding="utf-8")
 

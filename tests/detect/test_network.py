@@ -102,6 +102,13 @@ def test_small_images_get_no_more_queries_than_places(dinov2):
     assert scores.shape == (2, 16, 1)
 
 
+def test_a_detector_is_saved_with_its_queries_for_inference():
+    network = starting_network(replace(SMALL, inference_queries=25), ["bird"])
+    assert network.queries(IMAGES)[0].shape == (2, 10, 1)
+    network.save(Path("saved"), 64)
+    assert load_detector("saved", "").queries(IMAGES)[0].shape == (2, 25, 1)
+
+
 def test_the_aligned_loss_of_one_box_by_hand():
     truth = torch.tensor([[[0.5, 0.5, 0.4, 0.4]]])
     boxes = torch.tensor([[[0.6, 0.5, 0.4, 0.4], [0.1, 0.1, 0.1, 0.1]]])  # an IoU of 0.6, and none
