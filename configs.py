@@ -63,8 +63,8 @@ laptop = AudioConfig(
     postprocess=PostProcess(threshold=0.65, smoothing=0.1, neighbour_sum=False),
 )
 
-# The same, taught by the model that `--set teacher=MODEL` names.
-laptop_distilled = replace(laptop, needs_teacher=True)
+# The same for longer, taught by the model that `--set teacher=MODEL` names.
+laptop_distilled = replace(laptop, needs_teacher=True, epochs=34, soundscapes=Soundscapes(share=0.25))
 
 # The same network on 3 s windows of the user's own soundscapes, labelled by people, by a teacher or by both.
 laptop_field = replace(
@@ -77,21 +77,18 @@ laptop_field = replace(
     postprocess=PostProcess(neighbour_sum=False),
 )
 
-# For a GPU and BirdCLEF's data, after recent winners: the competition's soundscapes beside scenes, in two rounds.
+# For a GPU and BirdCLEF's data, after recent winners: the competition's soundscapes beside scenes.
 birdclef = replace(
     laptop,
     backbone="timm/tf_efficientnet_b0.ns_jft_in1k",
     drop_stages=0,
     neck=0,
     head="attention",
-    time_mask=0.15,
-    frequency_mask=0.1,
     epochs=15,
     batch_size=64,
     learning_rate=3e-3,
     schedule="cosine",
     weight_averaging=0.2,
-    rounds=2,
     labelled="auto",
     unlabelled="auto",
     folds="all",

@@ -34,8 +34,6 @@ VARIANTS = {
     "spec_augment": ["time_mask=0.15", "frequency_mask=0.1"],
     "cosine": ["schedule=cosine"],
     "weight_averaging": ["weight_averaging=0.2"],
-    "no_teacher": ["teacher=none", "unlabelled=none"],
-    "no_mixing": ["soundscapes.mix_p=0"],
     "two_rounds": ["rounds=2"],
 }
 
@@ -84,7 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--data", type=Path, nargs="+", required=True)
-    parser.add_argument("--clips", type=int, default=51_200, help="how many examples a network trains on")
+    parser.add_argument("--clips", type=int, default=19_200, help="how many examples a network trains on")
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--jobs", type=int, default=1, help="how many networks train at once")
     parser.add_argument("--out", type=Path, default=Path("output/field_ablation"))
