@@ -70,7 +70,10 @@ laptop_distilled = replace(laptop, needs_teacher=True, epochs=34, soundscapes=So
 laptop_field = replace(
     laptop,
     data_kind="soundscapes",
-    epochs=50,
+    epochs=38,
+    loss="softened",
+    schedule="cosine",
+    weight_averaging=0.2,
     extra=False,
     front_end=replace(laptop.front_end, window_s=3, n_fft=768, hop=564),
     scenes=None,

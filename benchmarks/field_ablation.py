@@ -26,11 +26,13 @@ from fieldmark.training.soundscape_files import find_soundscapes
 
 SEEDS = (1, 2)
 METRICS = ("macro_auc", "cmap", "file_cmap")
+PLAIN = ["loss=bce", "schedule=linear", "weight_averaging=0"]
 VARIANTS = {
     "plain": [],
     "attention": ["head=attention"],
     "focal": ["loss=focal"],
     "soft_auc": ["loss=soft_auc"],
+    "softened": ["loss=softened"],
     "spec_augment": ["time_mask=0.15", "frequency_mask=0.1"],
     "cosine": ["schedule=cosine"],
     "weight_averaging": ["weight_averaging=0.2"],
@@ -72,7 +74,7 @@ class Split:
         log.setLevel(logging.ERROR)
         archive = self.data / "unlabelled"
         shared = [f"teacher={self.folder / 'teacher'}", f"unlabelled={archive if archive.is_dir() else 'none'}"]
-        shared += [*self.changes, "workers=0", "epochs=1", f"soundscapes.per_epoch={clips}"]
+        shared += [*self.changes, *PLAIN, "workers=0", "epochs=1", f"soundscapes.per_epoch={clips}"]
         if not ((run := self.folder / name) / MANIFEST).is_file():
             train_audio(load_config("laptop_field", shared + changes), load_paths(self.data / "labelled"), run)
         return [open_run(run).metrics[metric] for metric in METRICS]

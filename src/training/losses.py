@@ -14,6 +14,8 @@ from ..schema import AudioConfig
 
 FOCAL_GAMMA = 2
 BCE_IN_SOFT_AUC = 0.25
+TEMPERATURE = 3
+FAINTEST_SCORE = 1e-5  # a teacher's cached scores are float16, which holds little below this
 MIN_PRESENT = 0.1  # a teacher's fainter scores rank nothing
 
 # --- Of logits, targets and which targets are known, all (clips, species): summed over species, averaged over clips
@@ -38,6 +40,12 @@ def soft_auc_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
     return ranking + BCE_IN_SOFT_AUC * bce_loss(logits, target, known)
 
 
+def softened_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """BCE, and BCE again at a temperature, where a teacher's faint scores for rare species teach something too."""
+    softened = (target.logit(FAINTEST_SCORE) / TEMPERATURE).sigmoid()
+    return bce_loss(logits, target, known) + TEMPERATURE**2 * bce_loss(logits / TEMPERATURE, softened, known)
+
+
 def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
     """Each bird of a scene against all absent species, which ranks species far sooner than binary terms do."""
     present = target >= MIN_PRESENT
@@ -55,6 +63,7 @@ LOSSES: dict[str, Loss] = {
     "bce": bce_loss,
     "focal": focal_loss,
     "soft_auc": soft_auc_loss,
+    "softened": softened_loss,
     "softmax": softmax_and_bce_loss,
 }
 

@@ -20,7 +20,7 @@ from fieldmark.schema import AudioConfig
 from fieldmark.train import Checkpoint, Schedule, fit
 from fieldmark.training import preflight
 from fieldmark.training.leaks import sitting_out
-from fieldmark.training.losses import bce_loss, focal_loss, soft_auc_loss, softmax_and_bce_loss
+from fieldmark.training.losses import bce_loss, focal_loss, soft_auc_loss, softened_loss, softmax_and_bce_loss
 
 OWN_CODE = """
 from torch import nn
@@ -47,6 +47,18 @@ def test_losses_have_known_answers_and_pass_over_what_is_not_known():
     assert soft_auc_loss(logits, target, known) == pytest.approx(log(2) * 1.25)
     assert soft_auc_loss(20 * target - 10, target, known) < 1e-3
     assert softmax_and_bce_loss(torch.zeros(1, 3), torch.eye(3)[:1], torch.ones(1, 3)) == pytest.approx(log(3 * 2**3))
+
+
+def test_the_softened_loss_is_least_at_the_teachers_scores_and_feels_faint_ones():
+    target = torch.tensor([[0.001, 0.5, 0.9]])
+
+    def slope(loss, scores):
+        logits = torch.tensor([scores]).logit().requires_grad_()
+        return torch.autograd.grad(loss(logits, target, torch.ones(1, 3)), logits)[0][0]
+
+    assert slope(softened_loss, [0.001, 0.5, 0.9]).abs().max() < 1e-5
+    assert slope(softened_loss, [0.008, 0.5, 0.9])[0] > 30 * slope(bce_loss, [0.008, 0.5, 0.9])[0] > 0
+    assert softened_loss(torch.zeros(1, 2), torch.eye(2)[:1], torch.ones(1, 2)) == pytest.approx(20 * log(2))
 
 
 def test_attention_scores_a_species_by_the_frame_that_it_picks():
