@@ -28,6 +28,45 @@ resnest50_conf = replace(resnest50_mixup5, confidence_from="resnest50_mixup5")
 # The same recipe on a small network: the baseline that other recipes are measured against.
 resnet18_cornell = replace(resnext50_extra, backbone="timm/resnet18.a1_in1k", epochs=40)
 
+# The published recipe on BirdNET v2.4's own weights, which are non-commercial.
+finetune = AudioConfig(
+    backbone="birdnet-2.4",
+    frozen_stages=2,
+    precision="fp32",
+    epochs=7,
+    batch_size=16,
+    learning_rate=2e-3,
+    backbone_rate_share=0.25,
+    max_gradient_norm=1.0,
+    extra="auto",
+    confidence_from="backbone",
+    augment=Augment(negative_share=0.2),
+    postprocess=PostProcess(threshold=0.8, neighbour_sum=False),
+)
+
+# The same on the user's own soundscapes or scan, with or without labels. It keeps all of BirdNET's classes.
+finetune_field = replace(
+    finetune,
+    data_kind="soundscapes",
+    all_classes=True,
+    anchor_weight=0.2,
+    epochs=1,
+    learning_rate=1e-2,
+    backbone_rate_share=0.1,
+    n_folds=3,
+    refit_epochs=0,
+    extra=False,
+    confidence_from=None,
+    augment=Augment(),
+    soundscapes=Soundscapes(teacher_share=0, stretch=0.05, mix_p=0.8, decoy_p=0.12),
+    postprocess=PostProcess(threshold=0.25, neighbour_sum=False),
+)
+
+# The same on a network that is pruned for the user's audio, and knows only the species that it is taught.
+finetune_slim = replace(
+    finetune_field, slim=True, all_classes=False, frozen_stages=0, n_folds=5, folds=(0,), epochs=5, refit_epochs=5
+)
+
 # The published recipe in miniature, on generated audio.
 demo = AudioConfig(
     generated_data=True,

@@ -8,17 +8,20 @@ from pathlib import Path
 
 import librosa
 import numpy as np
+import soxr
 import torch
 from audiomentations import AddBackgroundNoise, AddGaussianNoise
 from scipy.signal import lfilter
 from torch import Tensor
 
+from .media.audio_cache import Sound
 from .schema import Augment, FrontEnd
 
 # --- The published augmentation: where to crop, and the noise to add
 
 
 WHITE_NOISE_STARTS = 2**22
+DECOY_STRETCH = (0.25, 0.9)  # the change of speed, as a natural logarithm
 
 
 def draw_crop_start_s(
@@ -54,7 +57,7 @@ class Noise:
         self.rate_hz = rate_hz
         self.gaussian = RelativeGaussianNoise(*settings.gaussian_ratio, p=settings.gaussian_p)
         self.background = None
-        if settings.background_p:
+        if settings.background_p and noise_clips:
             self.background = AddBackgroundNoise(noise_clips, *settings.background_snr_db, p=settings.background_p)
 
     def __call__(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -73,6 +76,25 @@ class Noise:
 def union_mixup(spectrograms: Tensor, targets: Tensor, partners: Tensor, weight: float) -> tuple[Tensor, Tensor]:
     """Both birds can be heard in a mix, so the target is the union of the labels, not their weighted mean."""
     return torch.lerp(spectrograms[partners], spectrograms, weight), torch.maximum(targets, targets[partners])
+
+
+def levelled_waveforms(waveforms: Tensor) -> Tensor:
+    """Scale each waveform to one level for mixing. The level is that of its differences, which leave out rumble."""
+    differences = torch.diff(waveforms, prepend=waveforms[..., :1])
+    return waveforms / (differences.square().mean(dim=-1, keepdim=True).sqrt() + 1e-9)
+
+
+def read_at_speed(sound: Sound, start: int, length: int, speed: float) -> np.ndarray:
+    """Read up to `length` samples as if played faster or slower, which also changes the pitch. It does not pad."""
+    start = min(start, sound.samples - 1)
+    samples = sound.read(start, min(round(speed * length), sound.samples - start))
+    return samples if speed == 1 or len(samples) < 8 else soxr.resample(samples, speed, 1, "LQ")[:length]
+
+
+def read_decoy(sound: Sound, start: int, length: int, rng: np.random.Generator) -> np.ndarray:
+    """Read samples so far off speed and pitch, and backwards half the time, that they stand in for another bird."""
+    speed = np.exp(rng.choice([-1, 1]) * rng.uniform(*DECOY_STRETCH))
+    return read_at_speed(sound, start, length, speed)[:: rng.choice([-1, 1])].copy()
 
 
 def spec_augment(spectrograms: Tensor, rng: np.random.Generator, time_share: float, frequency_share: float) -> Tensor:

@@ -52,29 +52,53 @@ class Labelled:
     also: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Negative:
+    """A sound without any of the species: all through, or in the crops from each second at which `curve` is 1."""
+
+    sound: Sound
+    curve: np.ndarray | None = None
+
+
 class CropDataset(Dataset[Example]):
-    """The published examples: one noisy crop of each recording per epoch. Indexed by (epoch, index)."""
+    """The published examples: one noisy crop of each recording per epoch. Indexed by (epoch, index).
+
+    With a `negative_share`, that share of an epoch is crops of `negatives`, drawn at random.
+    """
 
     def __init__(
-        self, items: Sequence[Labelled], n_species: int, front_end: FrontEnd, noise: Noise, seed: Seed
+        self,
+        items: Sequence[Labelled],
+        n_species: int,
+        front_end: FrontEnd,
+        noise: Noise,
+        seed: Seed,
+        negatives: Sequence[Negative] = (),
+        negative_share: float = 0.0,
     ) -> None:
         self.items = items
         self.n_species = n_species
         self.front_end = front_end
         self.noise = noise
         self.seed = seed
+        self.negatives = negatives
+        self.negative_share = negative_share if self.negatives else 0.0
 
     def __len__(self) -> int:
-        return len(self.items)
+        return round(len(self.items) / (1 - self.negative_share))
 
     def __getitem__(self, key: tuple[int, int]) -> Example:
-        item = self.items[key[1]]
         rng = self.seed.rng(EXAMPLE, *key)
+        target = np.zeros(self.n_species, np.float32)
+        item: Labelled | Negative
+        if key[1] < len(self.items):
+            item = self.items[key[1]]
+            target[[item.label, *item.also]] = 1
+        else:
+            item = self.negatives[int(rng.integers(len(self.negatives)))]
         front_end = self.front_end
         start_s = draw_crop_start_s(rng, item.sound.samples / front_end.rate_hz, front_end.window_s, item.curve)
         crop = item.sound.read(round(start_s * front_end.rate_hz), front_end.window_samples)
-        target = np.zeros(self.n_species, np.float32)
-        target[[item.label, *item.also]] = 1
         return {"waveform": self.noise(crop, rng), "target": target}
 
 

@@ -17,10 +17,11 @@ from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
+from .birdnet_network import BirdNetClassifier
 from .common.storage import replacing
 from .errors import UserError, did_you_mean, first_line, some
 from .project import users_own
-from .schema import HEADS, AudioConfig
+from .schema import BIRDNET_BACKBONE, HEADS, AudioConfig
 
 # --- Weights, between networks and files
 
@@ -342,11 +343,26 @@ def _head(config: AudioConfig, features: int, n_species: int) -> nn.Module:
     return head
 
 
+Network = AudioNetwork | BirdNetClassifier
+
+
+def build_network(config: AudioConfig, n_species: int) -> Network:
+    """Build the network that a config describes, without its pretrained weights."""
+    if config.is_birdnet:
+        return BirdNetClassifier(n_species, slim=config.slim, frozen_stages=config.frozen_stages)
+    return AudioNetwork(config, n_species)
+
+
 def starting_weights(config: AudioConfig, prefix: str = "") -> Weights | None:
     return _backbone(config, prefix).starting_weights(config)
 
 
 def _backbone(config: AudioConfig, prefix: str = "") -> Backbone:
+    if config.backbone.lower().startswith(("birdnet", "perch")) or Path(config.backbone).expanduser().is_absolute():
+        raise UserError(
+            f"{config.backbone} cannot be a backbone. Give a name from timm, {BIRDNET_BACKBONE}, or the path of "
+            "BirdNET v2.4's .tflite file. Any audio model can teach, with --set teacher=MODEL."
+        )
     front_end = config.front_end
     return Backbone(config.backbone, front_end.channels, (front_end.n_mels, front_end.window_frames), prefix)
 

@@ -19,8 +19,9 @@ from .errors import UserError
 from .formats import synthetic
 from .formats.clip_folders import with_pseudo_labels, with_reviewed
 from .formats.training_data import listed_species, read_collection
-from .model_zoo import AudioNetwork, Weights, describe_start, read_weights, starting_weights, write_weights
+from .model_zoo import Network, Weights, build_network, describe_start, read_weights, starting_weights, write_weights
 from .models import run_folder
+from .models.birdnet import LICENCE as BIRDNET_LICENCE
 from .models.predictor import Predictor
 from .models.registry import open_model
 from .models.run_folder import Run
@@ -39,11 +40,12 @@ from .train import (
     write_histories,
 )
 from .training import leaks, run_report, teacher
+from .training.finetuning import BirdNetRecipe, open_birdnet
 from .training.losses import BatchLoss
 from .training.preflight import needs_noise, warn_of_unused_fields
 from .training.recipes import Recipe, recipe_of
 from .training.soundscape_corpus import SoundscapeCorpus, prepare_soundscapes
-from .training.soundscape_files import SoundscapeFile, find_soundscapes
+from .training.soundscape_files import SoundscapeFile, find_soundscapes, teaching_scans
 from .training.soundscape_targets import Taught
 from .training.soundscape_windows import Track
 from .training.validation import Validation, every_window, first_windows
@@ -108,44 +110,68 @@ def train_collection(
     _recording_folds(collection.recordings, config)
     hardware = choose_hardware(config.device, config.precision)
     Batches(2, config.batch_size, 1, Seed(0, None), config.accumulate)
-    AudioNetwork(config, 1)
+    build_network(config, 1)
     BatchLoss(config)
 
     with distributed.rank_zero_first():
-        start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
+        birdnet = open_birdnet(config) if config.is_birdnet else None
+        start = None
+        if not birdnet:
+            start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
         corpus = Corpus((), [], [], [], [], [])
         if not config.soundscapes_only:
             corpus = prepare_corpus(
                 collection, config.front_end.rate_hz, paths.cache, curves, warn_of_absent=not without_recordings
             )
-        soundscapes = prepare_soundscapes(config, files, corpus.species, teacher_model, paths.cache)
+        scans = teaching_scans(config, paths.data)
+        known = birdnet.species if birdnet else ()
+        soundscapes = prepare_soundscapes(config, files, corpus.species, teacher_model, paths.cache, scans, known)
     if needs_noise(config) and not corpus.noise:
         raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
     folds = _recording_folds(corpus.recordings, config)
 
-    run = Run(out, name, config, soundscapes.species, config.trained_folds, absolute(paths))
+    validates = (np.concatenate([folds, soundscapes.folds]) != NEVER_VALIDATED).any()
+    trained_folds = config.trained_folds if validates else (None,)
+    run = Run(out, name, config, soundscapes.species, trained_folds, absolute(paths))
+    if birdnet:
+        run = replace(run, birdnet=birdnet.source, terms=BIRDNET_LICENCE)
     run = replace(run, trained_on=run_report.trained_on(corpus, soundscapes), pretrained_weights=describe_start(config))
     data_id = _data_id(corpus, soundscapes, teacher_model)
     with replacing_run(out, overwrite=overwrite) as folder, training(folder, config, data_id, overwrite=overwrite):
         run = replace(run, folder=folder)
         if distributed.is_rank_zero():
             run_report.log_start(run, corpus, soundscapes, hardware)
+            if birdnet:
+                run_report.log_new_species(run, birdnet.species)
             warn_of_unused_fields(config)
             run_report.write_data_tables(run, corpus, folds, soundscapes)
         if teacher_model:
             validated = [each.key for each, fold in zip(corpus.recordings, folds, strict=True) if fold in run.folds]
             validated += [track.file.name for fold in run.folds for track in soundscapes.held_out(fold)]
             run = _credit_teacher(run, teacher_model, validated)
-        if licences := ". ".join(filter(None, dict.fromkeys([run.terms, *collection.licences]))):
+        of_teacher = teacher_model.licence if teacher_model else ""
+        if licences := ". ".join(filter(None, dict.fromkeys([run.terms, of_teacher, *collection.licences]))):
             log.warning(f"{licences}. That licence may reach this run and what is made with it.")
             run = replace(run, terms=licences)
         with distributed.rank_zero_first():
-            recipe = recipe_of(config, corpus, teacher_model, paths.cache)
+            finetuning = BirdNetRecipe(config, birdnet, corpus, soundscapes, paths.cache) if birdnet else None
+            recipe = finetuning or recipe_of(config, corpus, soundscapes, teacher_model, paths.cache)
+        start = finetuning.starting_weights() if finetuning else start
         trainer = FoldTrainer(run, corpus, folds, soundscapes, recipe, hardware, start, paths.cache)
-        held_out = [trainer.train(fold) for fold in run.folds]
+        held_out = Validation.joined([trainer.train(fold) for fold in run.folds])
+        if config.refit_epochs is not None and run.folds != (None,):
+            trainer.refit(config.refit_epochs)
+            run = replace(run, folds=(None,))
         if distributed.is_rank_zero():
             write_histories(run.folder, trainer.histories)
-            run = run_folder.finish(run_report.summarise(run, corpus, soundscapes, Validation.joined(held_out)))
+            run = run_report.summarise(run, corpus, soundscapes, held_out)
+            if finetuning and config.soundscapes_only:
+                original = finetuning.original.on(hardware.device)
+                before = Validation.joined([trainer.validate(original, fold) for fold in trained_folds])
+                run = run_report.with_gain(run, before, held_out, finetuning.start.species)
+            if birdnet and config.all_classes:
+                run = birdnet.with_all_classes(run)
+            run = run_folder.finish(run)
     return replace(run, folder=out)
 
 
@@ -168,16 +194,36 @@ class FoldTrainer:
         config = self.run.config
         items = self._training_items(fold)
         tracks = self.soundscapes.training(fold)
+        # Without folds there is nothing to refit, so the one network gets those epochs too.
+        epochs = config.epochs + (config.refit_epochs or 0 if fold is None else 0)
         for number in range(1, (config.rounds if tracks else 1) + 1):
             title = "all" if fold is None else f"fold {fold}"
             if number > 1:
                 log.info(f"Round {number} of {config.rounds}: the last round's network labels the soundscapes")
                 tracks = self._labelled_by_last_round(tracks, fold)
                 title += f" round {number}"
-            network = self._train_network(title, fold, items, tracks)
+            network = self._train_network(title, fold, items, tracks, self.start, epochs)
             if distributed.is_rank_zero():
                 write_weights(self.run.weights(fold), network.eval())
-        return self._validate(network, fold) if distributed.is_rank_zero() else Validation(None, None)
+        return self.validate(network, fold) if distributed.is_rank_zero() else Validation(None, None)
+
+    def refit(self, epochs: int) -> None:
+        """Replace the folds' networks with one: the mean of their weights, trained on everything for `epochs` more.
+
+        Networks that were fine-tuned from one start stay so close that their mean does about as well as their blend.
+        """
+        distributed.barrier()
+        parts = [read_weights(file) for file in self.run.weight_files]
+        mean = {name: torch.stack([part[name] for part in parts]).double().mean(dim=0).float() for name in parts[0]}
+        if epochs:
+            network = self._train_network("all", None, self.corpus.items, self.soundscapes.tracks, mean, epochs)
+        else:
+            network = self._new_network(mean)
+        distributed.barrier()
+        if distributed.is_rank_zero():
+            write_weights(self.run.weights(None), network)
+            for file in self.run.weight_files:
+                file.unlink()
 
     def _training_items(self, fold: int | None) -> list[Labelled]:
         config = self.run.config
@@ -190,22 +236,31 @@ class FoldTrainer:
             raise UserError(f"Fold {fold} leaves one recording to train on. Add recordings, or --set folds=none.")
         return items
 
+    def _new_network(self, start: Weights | None) -> Network:
+        network = build_network(self.run.config, len(self.run.species))
+        if start is not None:
+            network.start_from(start)
+        return network.on(self.hardware.device)
+
     def _train_network(
-        self, title: str, fold: int | None, items: Sequence[Labelled], tracks: Sequence[Track]
-    ) -> AudioNetwork:
-        config = self.run.config
+        self,
+        title: str,
+        fold: int | None,
+        items: Sequence[Labelled],
+        tracks: Sequence[Track],
+        start: Weights | None,
+        epochs: int,
+    ) -> Network:
+        config = replace(self.run.config, epochs=epochs)
         seed = Seed(config.seed, fold)
         torch.manual_seed(seed.rng(START).integers(2**32))
-        network = AudioNetwork(config, len(self.run.species))
-        if self.start is not None:
-            network.start_from(self.start)
-        network.on(self.hardware.device)
+        network = self._new_network(start)
         held_out = np.count_nonzero(self.folds == fold) + len(self.soundscapes.held_out(fold))
         log.info(
             f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items) + len(tracks):,} to train on, "
             f"{held_out:,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
         )
-        if config.confidence_from:
+        if config.confidence_from and not config.crops_by_backbone:
             run_report.log_curves(items, config.confidence_from)
 
         examples, per_epoch, criterion = self.recipe.dataset_and_loss(items, seed, network.features, tracks)
@@ -217,7 +272,7 @@ class FoldTrainer:
                 criterion,
                 Loader(examples, batches, self.hardware, config.workers),
                 Schedule.of(config, batches),
-                lambda: self._validate(network, fold).metrics(),
+                lambda: self.validate(network, fold).metrics(),
                 hardware=self.hardware,
                 seed=seed,
                 checkpoint=checkpoint,
@@ -226,7 +281,7 @@ class FoldTrainer:
         self.histories[title] = train_once(self.run.folder, title, network, train)
         return network
 
-    def _validate(self, network: AudioNetwork, fold: int | None) -> Validation:
+    def validate(self, network: Network, fold: int | None) -> Validation:
         predictor = RunPredictor(self.run, self.hardware, [network])
         held_out = np.flatnonzero(self.folds == fold)
         recordings = [self.corpus.recordings[at] for at in held_out]
@@ -247,7 +302,7 @@ class FoldTrainer:
 
 
 def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
-    if config.is_published_recipe and not needs_noise(config):
+    if config.is_published_recipe and not (config.augment.background_p or config.augment.negative_share):
         collection = replace(collection, noise=())
     if config.pseudo_labels:
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
@@ -276,7 +331,8 @@ def _data_id(corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predi
     sounds = [(each.key, item.sound.samples) for each, item in zip(corpus.recordings, corpus.items, strict=True)]
     tracks = [(each.file.name, each.sound.samples, each.file.claims, each.file.spans) for each in soundscapes.tracks]
     of_teacher = teacher_model and teacher_model.fingerprint
-    return digest(sounds, len(corpus.noise), len(corpus.negatives), of_teacher, *map(repr, tracks))
+    of_scans = [round(float(each.scan.values.sum()), 2) for each in soundscapes.tracks if each.scan]
+    return digest(sounds, len(corpus.noise), len(corpus.negatives), of_teacher, *map(repr, tracks), *of_scans)
 
 
 def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
@@ -293,11 +349,11 @@ def _credit_teacher(run: Run, teacher_model: Predictor, validated: Sequence[str]
         if note:
             log.warning(note)
             notes.append(note)
-    return replace(run, notes=tuple(notes), terms=teacher_model.licence)
+    return replace(run, notes=tuple(notes))
 
 
 def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[str]) -> dict[str, np.ndarray]:
-    if config.confidence_from is None:
+    if config.confidence_from is None or config.crops_by_backbone:
         return {}
     name = Path(config.confidence_from).expanduser()
     places = list(dict.fromkeys([name, out.parent / name, paths.output / name]))

@@ -17,6 +17,8 @@ NotNegative = Annotated[float, Ge(0)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 HEADS = ("linear", "attention")
+BIRDNET_BACKBONE = "birdnet-2.4"
+OWN_CONFIDENCE = "backbone"  # as `confidence_from`: BirdNET's scores, in place of an earlier run's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,10 @@ class FrontEnd:
         return 3 if self.scaling == "grey" else 1
 
 
+# BirdNET computes its own spectrograms. The other fields only draw pictures of its audio.
+BIRDNET_FRONT_END = FrontEnd(rate_hz=48_000, window_s=3.0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Augment:
     """The published augmentation of single clips."""
@@ -59,6 +65,7 @@ class Augment:
     background_snr_db: tuple[float, float] = (0.0, 2.0)
     mixup_p: Share = 0.5
     mixup_alpha: Positive = 5.0
+    negative_share: Annotated[float, Interval(ge=0, le=0.9)] = 0.0  # of the examples; not part of the published recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +105,7 @@ class Soundscapes:
     max_label_sum: Annotated[float, Ge(1)] = 4.0
     balance: Share = 0.5
     mix_p: Share = 0.6
+    decoy_p: Share = 0.0
     denoise_p: Share = 0.3
     pitch: Annotated[float, Interval(ge=0, le=0.5)] = 0.04
     stretch: Annotated[float, Interval(ge=0, le=0.5)] = 0.1
@@ -148,6 +156,12 @@ class AudioConfig(Config):
     transform: str | None = None
     time_mask: Annotated[float, Interval(ge=0, lt=1)] = 0.0
     frequency_mask: Annotated[float, Interval(ge=0, lt=1)] = 0.0
+    # These five are for BirdNET as the backbone.
+    frozen_stages: Annotated[int, Interval(ge=0, le=4)] = 0
+    slim: bool = False
+    all_classes: bool = False
+    anchor_weight: NotNegative = 0.0
+    refit_epochs: Whole | None = None
 
     epochs: Count = 30
     batch_size: Annotated[int, Ge(2)] = 64
@@ -180,6 +194,17 @@ class AudioConfig(Config):
     scenes: Scenes | None = None  # takes the place of `augment`
     soundscapes: Soundscapes = Soundscapes()
     postprocess: PostProcess = PostProcess()
+
+    @property
+    def is_birdnet(self) -> bool:
+        """Whether the backbone is BirdNET v2.4, by its name or by the path of its file."""
+        name = self.backbone.lower()
+        return name == BIRDNET_BACKBONE or name.endswith((".tflite", ".zip"))
+
+    @property
+    def crops_by_backbone(self) -> bool:
+        """Whether confidence cropping follows BirdNET's own scores, in place of an earlier run's."""
+        return self.confidence_from == OWN_CONFIDENCE
 
     @property
     def soundscapes_only(self) -> bool:

@@ -26,7 +26,7 @@ def run_demo(*, overwrite: bool) -> None:
         f"  The submission: {submission.path}\n"
         f"  The plots:      {run / run_folder.LEARNING_CURVES} and {run / 'submission.png'}\n"
         "Next, on real data (input/README.md shows the layouts):\n"
-        "  your own species:  fieldmark --config laptop --data DIR\n"
+        "  your own species:  fieldmark --config finetune --data DIR\n"
         "  Cornell Birdcall:  fieldmark --config resnext50_extra\n"
         "In a checkout, activate .venv first."
     )

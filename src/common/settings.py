@@ -1,17 +1,31 @@
 """Check settings, and change them from text such as `front_end.n_mels=64`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from math import isfinite
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import UserError, did_you_mean
-from ..schema import AudioConfig, AudiovisualConfig, Config, DetectorConfig
+from ..schema import (
+    BIRDNET_BACKBONE,
+    BIRDNET_FRONT_END,
+    AudioConfig,
+    AudiovisualConfig,
+    Config,
+    DetectorConfig,
+    FrontEnd,
+)
 
 Settings = TypeVar("Settings")
 AnyConfig = TypeVar("AnyConfig", bound=Config)
+BIRDNET_FIELDS = ("frozen_stages", "slim", "all_classes", "anchor_weight", "refit_epochs")
+# They shape a network on mel spectrograms, or its start.
+NOT_BIRDNET_FIELDS = (
+    "pretrained", "weights", "drop_stages", "neck", "pooling", "head", "transform", "time_mask", "frequency_mask",
+    "scenes",
+)  # fmt: skip
 
 
 def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
@@ -45,6 +59,14 @@ def override(config: AnyConfig, changes: Sequence[str] = ()) -> AnyConfig:
             raise UserError(f"--set takes FIELD=VALUE, such as epochs=1, not '{change}'.")
         _assign(values, field, text)
     changed = build(type(config), values)
+    sets_front_end = any(change.strip().startswith("front_end.") for change in changes)
+    if (
+        isinstance(changed, AudioConfig)
+        and changed.is_birdnet
+        and changed.front_end == FrontEnd()
+        and not sets_front_end
+    ):
+        changed = replace(changed, front_end=BIRDNET_FRONT_END)
     _check_together(changed)
     return changed
 
@@ -117,6 +139,8 @@ def _check_audiovisual(config: AudiovisualConfig) -> None:
     if config.sight.zoom and not config.sight.frozen:
         raise UserError("sight.zoom needs sight.frozen, as it follows the attention of a backbone that stays as it is.")
     if config.sound:
+        if config.sound.is_birdnet:
+            raise UserError("sound.backbone cannot be BirdNET. Give `identify` a BirdNET model as a second --model.")
         _check_audio(config.sound)
         if config.sound.folds is not None:
             raise UserError("sound.folds must be none: SSW60's split says what is trained on.")
@@ -138,6 +162,7 @@ def _check_audio(config: AudioConfig) -> None:
             "This config learns from a teacher. Name one with --set teacher=MODEL: birdnet-3, birdnet-2.4, perch-2, "
             "a run or a model's file. `laptop` needs none."
         )
+    _check_backbone(config)
     _check_recipe(config)
     if config.scenes and not any(config.scenes.birds[1:]):
         raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird.")
@@ -145,11 +170,33 @@ def _check_audio(config: AudioConfig) -> None:
         raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")
 
 
+def _check_backbone(config: AudioConfig) -> None:
+    def changed(names: Sequence[str]) -> list[str]:
+        return [name for name in names if getattr(config, name) != getattr(AudioConfig, name)]
+
+    if not config.is_birdnet:
+        if names := changed(BIRDNET_FIELDS) + ["confidence_from=backbone"] * config.crops_by_backbone:
+            raise UserError(
+                f"The backbone {config.backbone} cannot be used with {', '.join(names)}, which only "
+                f"{BIRDNET_BACKBONE} has. For another backbone, start from a config such as resnext50_extra or laptop."
+            )
+        return
+    if names := changed(NOT_BIRDNET_FIELDS) + ["front_end"] * (config.front_end != BIRDNET_FRONT_END):
+        raise UserError(
+            f"BirdNET has its own weights, front end and head, so it cannot be used with {', '.join(names)}. "
+            "Start from --config finetune or finetune_field."
+        )
+    if config.slim and config.all_classes:
+        raise UserError("A slim network only knows what it is taught, so it cannot keep all_classes.")
+    if config.slim and config.refit_epochs is not None and len(config.trained_folds) > 1:
+        raise UserError("Slim networks cannot be averaged. Train one fold (--set folds=0), or --set refit_epochs=none.")
+
+
 def _check_recipe(config: AudioConfig) -> None:
     if config.is_published_recipe and (config.teacher or config.pseudo_labels or config.reviewed):
         raise UserError("teacher, pseudo_labels and reviewed need a config with scenes, such as laptop or birdclef.")
     if config.is_published_recipe and config.uses_soundscapes:
-        raise UserError("labelled and unlabelled need a config with scenes, such as laptop, or laptop_field.")
+        raise UserError("labelled and unlabelled need a config with scenes, such as laptop, or finetune_field.")
     if config.soundscapes_only and (config.scenes or config.pseudo_labels or config.reviewed or config.confidence_from):
         raise UserError(
             "scenes, pseudo_labels, reviewed and confidence_from need recordings of each species, and data_kind is "

@@ -60,7 +60,7 @@ def download_recordings(
     log.info(
         f"{out} holds {plural(len(folder.rows), 'recording')}; {TABLE} has each one's recordist, licence and source."
     )
-    log.info(f"Train with: fieldmark --config laptop --data {out}")
+    log.info(f"Train with: fieldmark --config finetune --data {out}")
 
 
 def _services(source: str) -> list[Service]:

@@ -1,14 +1,17 @@
 """Export an audio run: calibrate on its training mixtures, and measure the result against it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..birdnet_network import BirdNetClassifier
 from ..common.hardware import Hardware
 from ..common.logging import log, progress
 from ..common.storage import write_arrays
@@ -29,6 +32,7 @@ from ..project import in_folder, load_paths
 from ..schema import AudioConfig, FrontEnd, Paths
 from ..training.recipes import CropRecipe, SceneRecipe
 from ..training.soundscape_files import audio_in
+from .birdnet import write_birdnet
 from .to_onnx import quantise, write_onnx
 
 MAX_RECORDINGS = 400
@@ -53,6 +57,7 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
     front_end = run.config.front_end
     original = RunPredictor.load(run, Hardware("cpu", "fp32"), run.folds)
     spectrogram = Spectrogram(front_end)
+    int8 = int8 and not run.birdnet  # BirdNET's channels differ too much in size for it
     mixtures, windows = _examples(run, data, spectrogram) if int8 or data else ([], _chirps(run))
     tuning = find_tuning([run.folder], [run.fingerprint])
     export = Export(
@@ -65,15 +70,14 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
         exported_from=run.fingerprint,
         front_end=front_end,
         postprocess=run.config.postprocess,
+        birdnet=run.birdnet,
         terms=run.terms,
     )
-    write_arrays(folder / export_folder.FILTERS, export_folder.FILTERS_FORMAT, filters=spectrogram.filters.numpy())
-    example = spectrogram(torch.from_numpy(windows[:2])).numpy()
-    pairs = list(zip(original.modules, export.network_files, strict=True))
-    for network, file in progress(pairs, what="Exporting", unit="network"):
-        write_onnx(_Probabilities(network), example, ("probabilities", "embeddings"), file, any_batch=True)
-        if int8:
-            quantise(file, mixtures)
+    if run.birdnet:
+        for network, place in zip(original.modules, export.network_folders, strict=True):
+            write_birdnet(cast(BirdNetClassifier, network), front_end.window_samples, place)
+    else:
+        _write_networks(export, original.modules, spectrogram, windows, mixtures)
 
     parts = np.array_split(windows, max(len(windows) // BATCH_SIZE, 1))
     expected, found = (
@@ -93,6 +97,23 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
     if tuning:
         store_tuning(folder, replace(tuning, weights={export.fingerprint: 1.0}))
     return export
+
+
+def _write_networks(
+    export: Export,
+    networks: Sequence[nn.Module],
+    spectrogram: Spectrogram,
+    windows: np.ndarray,
+    mixtures: Sequence[np.ndarray],
+) -> None:
+    filters = spectrogram.filters.numpy()
+    write_arrays(export.folder / export_folder.FILTERS, export_folder.FILTERS_FORMAT, filters=filters)
+    example = spectrogram(torch.from_numpy(windows[:2])).numpy()
+    pairs = list(zip(networks, export.network_files, strict=True))
+    for network, file in progress(pairs, what="Exporting", unit="network"):
+        write_onnx(_Probabilities(network), example, ("probabilities", "embeddings"), file, any_batch=True)
+        if export.int8:
+            quantise(file, mixtures)
 
 
 def _differences(expected: np.ndarray, found: np.ndarray, threshold: float) -> dict[str, float]:
@@ -123,9 +144,7 @@ def _examples(
     recordings = tuple(present[at] for at in rng.permutation(len(present))[:MAX_RECORDINGS])
     collection = replace(collection, recordings=recordings or collection.recordings, noise=collection.noise[:100])
     corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, {}, warn_of_absent=False)
-    if not corpus.noise:
-        config = replace(config, augment=replace(config.augment, background_p=0))
-    recipe = SceneRecipe(config, config.scenes, corpus, None, paths.cache) if config.scenes else None
+    recipe = SceneRecipe(config, config.scenes, corpus, None, paths.cache, {}) if config.scenes else None
     examples, count, _ = (recipe or CropRecipe(config, corpus)).dataset_and_loss(corpus.items, seed, 1)
     mixtures = []
     for first in range(0, MIXTURES, BATCH_SIZE):

@@ -31,7 +31,7 @@ def export_model(
         model: A run of any kind, or a pretrained detector's name or folder.
         out: The export's folder.
         data: A data folder to calibrate and check on. By default, the one that the run trained on.
-        int8: Whether to quantise the network. One for photos and videos stays in float32.
+        int8: Whether to quantise the network. One on BirdNET, or for photos and videos, stays in float32.
         size_px: The pixels that a detector sees. By default, its own.
         overwrite: Whether a finished export in `out` may be replaced.
 

@@ -17,6 +17,7 @@ from .cache import checksum, made_once, model_fingerprint, unpacked
 from .kind import Bundled, Companions, Description, StoredModel
 from .labels import read_text_labels
 from .predictor import Prediction, Predictor, sigmoid
+from .published import BIRDNET_2
 
 LICENCE = "BirdNET's weights are under CC BY-NC-SA 4.0 (non-commercial, share alike)"
 SOURCE = "BirdNET_v2.4_tflite.zip from Zenodo record 15050749"
@@ -33,6 +34,22 @@ class Network(Protocol):
     def __call__(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Logits and embeddings, on the caller's thread."""
         ...
+
+
+class SharedBatches:
+    """Runs a network on several threads, each with a part of the batch. With 0 `threads`, on every core."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads or usable_cores()
+        self._pool = ThreadPoolExecutor(self._threads)
+
+    def predict(self, network: Network, waveforms: np.ndarray) -> Prediction:
+        if (parts := min(self._threads, len(waveforms))) > 1:
+            results = self._pool.map(network, np.array_split(waveforms, parts))
+            logits, embeddings = map(np.concatenate, zip(*results, strict=True))
+        else:
+            logits, embeddings = network(waveforms)
+        return Prediction(sigmoid(logits), np.nan_to_num(embeddings, copy=False))
 
 
 class BirdNet:
@@ -56,21 +73,16 @@ class BirdNet:
         if self._network.classes != len(self.species):
             raise UserError(f"{path} has {self._network.classes} outputs, but {labels} has {len(self.species)} lines.")
         self._repeats = _repeated_labels(self.species)
-        self._threads = threads or usable_cores()
-        self._pool = ThreadPoolExecutor(self._threads)
+        self._batches = SharedBatches(threads)
         log.info(f"BirdNET: {len(self.species) - len(self._repeats):,} classes, {engine}. {LICENCE}.")
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
-        if (parts := min(self._threads, len(waveforms))) > 1:
-            results = self._pool.map(self._network, np.array_split(waveforms, parts))
-            logits, embeddings = map(np.concatenate, zip(*results, strict=True))
-        else:
-            logits, embeddings = self._network(waveforms)
-        probabilities = sigmoid(logits)
+        prediction = self._batches.predict(self._network, waveforms)
+        probabilities = prediction.probabilities
         for first, again in self._repeats:
             probabilities[:, first] = np.maximum(probabilities[:, first], probabilities[:, again])
             probabilities[:, again] = 0
-        return Prediction(probabilities, np.nan_to_num(embeddings, copy=False))
+        return prediction
 
 
 class BirdNetFile(StoredModel):
@@ -122,6 +134,14 @@ class BirdNetFile(StoredModel):
         if network := _network_in(unpacked(self.path, ZIP_MEMBERS)):
             return network
         raise UserError(f"{self.path} holds no {NETWORK}. Unpack it, and give the model's file or folder.")
+
+
+def companions_of_birdnet(source: str) -> Companions:
+    """Say where the range model and names are for a network that started from the BirdNET at `source`, if any did."""
+    if not source:
+        return Companions()
+    local = BirdNetFile.recognise(Path(source)) if Path(source).is_absolute() and Path(source).exists() else None
+    return Companions(published=BIRDNET_2, folder=local.companions().folder if local else None)
 
 
 def find_labels(model: Path) -> Path:

@@ -9,6 +9,7 @@ from ..common.species import Species
 from ..common.storage import Format, fingerprint, read_json, write_json
 from ..errors import UserError, some
 from ..schema import FrontEnd, PostProcess
+from .fast_birdnet import EARLY_FILE, LATE_FILE
 
 MANIFEST = "export.json"
 FILTERS = "mel_filters.npz"
@@ -19,7 +20,7 @@ KNOWN_PHOTOS = "known_photos.npz"
 EXPORT_FORMAT = Format("export")
 FILTERS_FORMAT = Format("mel filters")
 OWN_FIELDS = {
-    "audio": ("front_end", "postprocess"),
+    "audio": ("front_end", "postprocess", "birdnet"),
     "audiovisual": ("image",),
     "detector": ("picture_px", "keeps_shape", "duplicate_iou", "flip_tta"),
 }
@@ -52,6 +53,7 @@ class Export:
     exported_from: str
     front_end: FrontEnd = field(default_factory=FrontEnd)
     postprocess: PostProcess = field(default_factory=PostProcess)
+    birdnet: str = ""  # as in its run. Each network is then a folder for `fast_birdnet`
     picture_px: int = 0
     keeps_shape: bool = False
     duplicate_iou: float | None = None
@@ -70,7 +72,13 @@ class Export:
         return [self.folder / f"network{at}.onnx" for at in range(self.networks)]
 
     @property
+    def network_folders(self) -> list[Path]:
+        return [file.with_suffix("") for file in self.network_files]
+
+    @property
     def files(self) -> list[Path]:
+        if self.birdnet:
+            return [folder / name for folder in self.network_folders for name in (EARLY_FILE, LATE_FILE)]
         if self.image:
             known = [self.folder / KNOWN_PHOTOS] if self.image.tells_unknown else []
             return [*self.network_files, self.folder / FUSION, *known]

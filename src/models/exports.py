@@ -13,8 +13,9 @@ from ..errors import UserError
 from ..media.numpy_spectrogram import MelSpectrogram
 from ..schema import Device, Precision
 from . import export_folder
+from .birdnet import SharedBatches, companions_of_birdnet
 from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export, open_intact_export
-from .kind import Bundled, Description, StoredModel, format_metrics
+from .kind import Bundled, Companions, Description, StoredModel, format_metrics
 from .predictor import Detector, Prediction, Predictor
 from .runs import bundled_folder
 
@@ -37,21 +38,44 @@ class ExportPredictor:
         self.licence = export.terms
         self.postprocess = export.postprocess
         self.networks = export.networks
-        self._front_end = MelSpectrogram(
-            export.front_end, read_arrays(export.folder / FILTERS, FILTERS_FORMAT)["filters"]
-        )
-        self._sessions = [_open_session(file, threads) for file in export.network_files]
+        self._predict = (_BirdNetNetworks if export.birdnet else _MelNetworks)(export, threads)
         log.info(f"{export.name}: {export.networks} x {export.number_type} ONNX on the CPU")
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
+        return self._predict(waveforms, self.networks)
+
+
+class _MelNetworks:
+    """Networks that take a spectrogram, which is computed once for all of them."""
+
+    def __init__(self, export: Export, threads: int) -> None:
+        filters = read_arrays(export.folder / FILTERS, FILTERS_FORMAT)["filters"]
+        self._front_end = MelSpectrogram(export.front_end, filters)
+        self._sessions = [_open_session(file, threads) for file in export.network_files]
+
+    def __call__(self, waveforms: np.ndarray, networks: int) -> Prediction:
         probabilities = []
         embeddings = []
         for at in range(0, len(waveforms), BATCH_SIZE):
             feed = {"pictures": self._front_end(waveforms[at : at + BATCH_SIZE])}
-            outputs = [session.run(None, feed) for session in self._sessions[: self.networks]]
+            outputs = [session.run(None, feed) for session in self._sessions[:networks]]
             probabilities.append(np.mean([output[0] for output in outputs], axis=0))
             embeddings.append(outputs[0][1])
         return Prediction(np.concatenate(probabilities), np.concatenate(embeddings))
+
+
+class _BirdNetNetworks:
+    """Networks that started from BirdNET. They take waveforms, and run as BirdNET itself does."""
+
+    def __init__(self, export: Export, threads: int) -> None:
+        from .fast_birdnet.network import BirdNetNetwork
+
+        self._networks = [BirdNetNetwork(folder) for folder in export.network_folders]
+        self._batches = SharedBatches(threads)
+
+    def __call__(self, waveforms: np.ndarray, networks: int) -> Prediction:
+        predictions = [self._batches.predict(network, waveforms) for network in self._networks[:networks]]
+        return Prediction(np.mean([each.probabilities for each in predictions], axis=0), predictions[0].embeddings)
 
 
 class ExportDetector:
@@ -111,6 +135,9 @@ class _StoredExport(StoredModel):
 
 class AudioExport(_StoredExport):
     task = "audio"
+
+    def companions(self) -> Companions:
+        return companions_of_birdnet(open_export(self.path).birdnet)
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         return ExportPredictor(self._open(device), threads)

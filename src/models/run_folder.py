@@ -63,6 +63,7 @@ class Run(Generic[AnyConfig]):
     fingerprint: str = ""
     trained_on: tuple[str, ...] = ()
     pretrained_weights: tuple[str, ...] = ()
+    birdnet: str = ""  # the name or path of the BirdNET that it started from, whose range model it uses
 
     @property
     def weight_files(self) -> list[Path]:

@@ -8,13 +8,13 @@ import torch
 from ..common.hardware import Hardware
 from ..common.logging import log
 from ..media.spectrogram import Spectrogram
-from ..model_zoo import AudioNetwork, load_into, read_weights
+from ..model_zoo import Network, build_network, load_into, read_weights
 from .predictor import Prediction
 from .run_folder import Run, check_weights
 
 
 class RunPredictor:
-    def __init__(self, run: Run, hardware: Hardware, networks: Sequence[AudioNetwork]) -> None:
+    def __init__(self, run: Run, hardware: Hardware, networks: Sequence[Network]) -> None:
         self.path = run.folder
         self.name = run.name
         self.species = run.species
@@ -26,14 +26,15 @@ class RunPredictor:
         self.networks = len(networks)
         self.modules = networks
         self._hardware = hardware
-        self._spectrogram = Spectrogram(run.config.front_end).to(hardware.device)
+        front_end = torch.nn.Identity() if run.config.is_birdnet else Spectrogram(run.config.front_end)
+        self._front_end = front_end.to(hardware.device)
 
     @classmethod
     def load(cls, run: Run, hardware: Hardware, folds: Iterable[int | None]) -> "RunPredictor":
         check_weights(run)
         networks = []
         for fold in folds:
-            network = AudioNetwork(run.config, len(run.species))
+            network = build_network(run.config, len(run.species))
             load_into(network, read_weights(run.weights(fold)), run.weights(fold), run.config.backbone)
             networks.append(network.on(hardware.device).eval())
         log.info(f"{run.name}: {len(networks)} x {run.config.backbone} on {hardware}")
@@ -45,9 +46,9 @@ class RunPredictor:
             return self._predict(waveforms)
 
     def _predict(self, waveforms: np.ndarray) -> Prediction:
-        spectrograms = self._spectrogram(torch.from_numpy(waveforms).to(self._hardware.device))
+        inputs = self._front_end(torch.from_numpy(waveforms).to(self._hardware.device))
         with self._hardware.autocast():
-            outputs = [network(spectrograms) for network in self.modules[: self.networks]]
+            outputs = [network(inputs) for network in self.modules[: self.networks]]
         probabilities = torch.stack([logits.float().sigmoid() for logits, _ in outputs]).mean(dim=0)
         # Each fold has an embedding space of its own, so those cannot be averaged.
         return Prediction(probabilities.cpu().numpy(), outputs[0][1].float().cpu().numpy())

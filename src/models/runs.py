@@ -7,7 +7,8 @@ from ..common.settings import differences
 from ..errors import UserError
 from ..schema import HEADS, AudioConfig, AudiovisualConfig, Config, DetectorConfig, Device, Precision
 from . import run_folder
-from .kind import Bundled, Description, StoredModel
+from .birdnet import companions_of_birdnet
+from .kind import Bundled, Companions, Description, StoredModel
 from .predictor import Detector, Predictor
 from .run_folder import Run, open_run_of
 
@@ -48,6 +49,9 @@ class _StoredRun(StoredModel):
 
 class AudioRun(_StoredRun):
     task = "audio"
+
+    def companions(self) -> Companions:
+        return companions_of_birdnet(open_run_of(AudioConfig, self.path).birdnet)
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         run = open_run_of(AudioConfig, self.path)

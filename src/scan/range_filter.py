@@ -36,8 +36,12 @@ class RangeFilter:
         """A flag for each species."""
         return self._remembered(round(position.latitude, DECIMALS), round(position.longitude, DECIMALS), week)
 
+    def probabilities(self, position: Position, week: int) -> np.ndarray:
+        """Return the range model's probability of each species, and 1 for those that are allowed anywhere."""
+        return np.where(self._exempt, 1, self.ranges.probabilities(position.latitude, position.longitude, week)[0])
+
     def _ask(self, latitude: float, longitude: float, week: int) -> np.ndarray:
-        return self._exempt | (self.ranges.probabilities(latitude, longitude, week)[0] >= MIN_PROBABILITY)
+        return self.probabilities(Position(latitude, longitude), week) >= MIN_PROBABILITY
 
 
 def needs_range_model(settings: ScanSettings, files: Iterable[Origin | ScannedFile]) -> bool:

@@ -1,20 +1,23 @@
 """What a network is asked to learn. Each module calls the model and returns the loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity, softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity, linear, softplus
 
-from ..augment import spec_augment, union_mixup
+from ..augment import levelled_waveforms, spec_augment, union_mixup
+from ..birdnet_network import BirdNetClassifier, Convolution
 from ..media.spectrogram import Spectrogram
 from ..project import users_own
 from ..schema import AudioConfig
+from . import scan_targets
 
 FOCAL_GAMMA = 2
 BCE_IN_SOFT_AUC = 0.25
 TEMPERATURE = 3
+ANCHORED_CLASSES = 10  # the likeliest in a window, which count as much as all of BirdNET's classes together
 FAINTEST_SCORE = 1e-5  # a teacher's cached scores are float16, which holds little below this
 MIN_PRESENT = 0.1  # a teacher's fainter scores rank nothing
 
@@ -86,18 +89,20 @@ class BatchLoss(nn.Module):
             spectrograms = spec_augment(spectrograms, rng, self.config.time_mask, self.config.frequency_mask)
         return self.transform(spectrograms, rng) if self.transform else spectrograms
 
+    def mixed_up(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Apply the published mixup, to a share of the batches."""
+        settings = self.config.augment
+        if rng.random() >= settings.mixup_p:
+            return inputs, targets
+        partners = torch.from_numpy(rng.permutation(len(targets))).to(targets.device, non_blocking=True)
+        return union_mixup(inputs, targets, partners, rng.beta(settings.mixup_alpha, settings.mixup_alpha))
+
 
 class CropLoss(BatchLoss):
     """The published loss: spectrograms are made on the device, and some batches are mixed up."""
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
-        settings = self.config.augment
-        spectrograms = self.spectrogram(batch["waveform"])
-        targets = batch["target"]
-        if rng.random() < settings.mixup_p:
-            partners = torch.from_numpy(rng.permutation(len(targets))).to(targets.device, non_blocking=True)
-            weight = rng.beta(settings.mixup_alpha, settings.mixup_alpha)
-            spectrograms, targets = union_mixup(spectrograms, targets, partners, weight)
+        spectrograms, targets = self.mixed_up(self.spectrogram(batch["waveform"]), batch["target"], rng)
         logits, _ = model(self.augmented(spectrograms, rng))
         if self.loss is bce_loss:
             return binary_cross_entropy_with_logits(logits, targets)
@@ -122,3 +127,62 @@ class SceneLoss(BatchLoss):
             distance = 1 - cosine_similarity(self.to_teacher(embeddings), batch["embedding"])
             loss = loss + self.settings.embedding_weight * (distance * taught).mean()
         return loss
+
+
+class Anchor(nn.Module):
+    """How far embeddings have moved the logits of BirdNET's own last layer, `head`.
+
+    It is the mean squared change over all classes, plus that over the likeliest classes that are not `taught`.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    taught: Tensor
+
+    def __init__(self, head: Convolution, taught: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("weight", head.weight.detach().flatten(1), persistent=False)
+        self.register_buffer("bias", head.bias.detach(), persistent=False)
+        self.register_buffer("taught", torch.tensor(taught, dtype=torch.long), persistent=False)
+
+    def forward(self, embeddings: Tensor, original_embeddings: Tensor) -> Tensor:
+        change = linear(embeddings - original_embeddings, self.weight).square()
+        original = linear(original_embeddings, self.weight, self.bias).index_fill(1, self.taught, -torch.inf)
+        return change.mean() + change.gather(1, original.topk(ANCHORED_CLASSES).indices).mean()
+
+
+class BirdNetLoss(BatchLoss):
+    """On waveforms: the config's loss, with the network held near BirdNET wherever nothing else is known.
+
+    `original` is BirdNET with the run's outputs. With an `anchor_weight` it hears the same audio, and its score
+    stands in for an unknown target. The species flagged `by_scan` learn a scan's targets, and stay on BirdNET's scale.
+    """
+
+    by_scan: Tensor
+
+    def __init__(self, config: AudioConfig, original: BirdNetClassifier, anchor: Anchor, by_scan: Tensor) -> None:
+        super().__init__(config)
+        self._original = [original]  # in a list, so that it is neither trained nor saved with this module
+        self.anchor = anchor
+        self.register_buffer("by_scan", by_scan, persistent=False)
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        waveforms = batch["waveform"]
+        target = batch["target"]
+        if self.config.is_published_recipe:
+            waveforms, target = self.mixed_up(levelled_waveforms(waveforms), target, rng)
+        original = self._original[0].to(waveforms.device)
+        maps = None if self.config.slim else original.frozen_maps(waveforms)  # the two share those layers
+        logits, embeddings = model(waveforms, maps)
+        logits = self._on_target_scale(logits)
+        known = batch.get("known", torch.ones_like(target))
+        if not self.config.anchor_weight:
+            return self.loss(logits, target, known)
+        with torch.no_grad():
+            original_logits, original_embeddings = original(waveforms, maps)
+        target = target.where(known > 0, self._on_target_scale(original_logits).sigmoid())
+        drift = self.anchor(embeddings, original_embeddings)
+        return self.loss(logits, target, torch.ones_like(known)) + self.config.anchor_weight * drift
+
+    def _on_target_scale(self, logits: Tensor) -> Tensor:
+        return torch.where(self.by_scan, scan_targets.SLOPE * (logits + scan_targets.SHIFT), logits)

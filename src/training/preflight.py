@@ -18,7 +18,8 @@ def check_data(config: AudioConfig, paths: Paths) -> None:
 
 
 def needs_noise(config: AudioConfig) -> bool:
-    return config.is_published_recipe and config.augment.background_p > 0
+    """Whether training is refused without noise clips. BirdNET has heard noise before, so it only gets a warning."""
+    return config.is_published_recipe and config.augment.background_p > 0 and not config.is_birdnet
 
 
 def warn_of_unused_fields(config: AudioConfig) -> None:
@@ -38,6 +39,11 @@ def _unused_fields(config: AudioConfig) -> list[tuple[list[str], str]]:
     elif config.scenes:
         names = ["soundscapes.per_epoch", "soundscapes.softmax_weight", "soundscapes.embedding_weight"]
         unused.append((names, "the fields of `scenes` decide that"))
+    if config.is_birdnet:
+        names = ["denoise_p", "pitch", "colour_db", "softmax_weight", "embedding_weight"]
+        unused.append(([f"soundscapes.{name}" for name in names], "BirdNET trains on waveforms"))
+    elif config.uses_soundscapes:
+        unused.append((["soundscapes.decoy_p"], "the backbone is not BirdNET"))
     if config.soundscapes_only:
         unused.append((["extra", "group_by_recordist", "soundscapes.share"], "only soundscapes are trained on"))
         if not config.teacher:

@@ -1,25 +1,34 @@
 """What a config trains on and asks of the network: the published crops, composed scenes, or soundscapes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from torch import nn
 from torch.utils.data import Dataset
 
 from ..augment import Noise
-from ..data import Corpus, CropDataset, Example, Labelled, Seed
+from ..data import Corpus, CropDataset, Example, Labelled, Negative, Seed
 from ..errors import UserError
+from ..media.audio_cache import Sound
 from ..models.predictor import Predictor
 from ..schema import AudioConfig, Scenes
 from . import mel_cache, teacher
 from .losses import CropLoss, SceneLoss
 from .mel_cache import Mel
 from .scenes import SceneDataset, Source
-from .soundscape_windows import MixedDataset, Track, WindowDataset
+from .soundscape_corpus import SoundscapeCorpus
+from .soundscape_windows import MixedDataset, Track, WindowDataset, Windows
 from .teacher import TeacherOutputs
 
 DatasetAndLoss = tuple[Dataset[Example], int, nn.Module]  # the examples, how many an epoch has, and the loss
+
+
+class Recipe(Protocol):
+    def dataset_and_loss(
+        self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
+    ) -> DatasetAndLoss: ...
 
 
 class CropRecipe:
@@ -30,17 +39,28 @@ class CropRecipe:
     def dataset_and_loss(
         self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
     ) -> DatasetAndLoss:
-        front_end = self.config.front_end
-        noise = Noise(self.config.augment, [sound.wav for sound in self.corpus.noise], front_end.rate_hz)
-        examples = CropDataset(items, len(self.corpus.species), front_end, noise, seed)
+        examples = self.crops(items, seed)
         return examples, len(examples), CropLoss(self.config)
+
+    def crops(self, items: Sequence[Labelled], seed: Seed, other_sounds: Sequence[Negative] = ()) -> CropDataset:
+        settings = self.config.augment
+        front_end = self.config.front_end
+        noise = Noise(settings, [sound.wav for sound in self.corpus.noise], front_end.rate_hz)
+        negatives = [*map(Negative, self.corpus.noise), *other_sounds]
+        return CropDataset(items, len(self.corpus.species), front_end, noise, seed, negatives, settings.negative_share)
 
 
 class SceneRecipe:
     """Soundscapes join in twice: under the scenes as their noise, and beside them as examples of their own."""
 
     def __init__(
-        self, config: AudioConfig, settings: Scenes, corpus: Corpus, teacher_model: Predictor | None, cache: Path
+        self,
+        config: AudioConfig,
+        settings: Scenes,
+        corpus: Corpus,
+        teacher_model: Predictor | None,
+        cache: Path,
+        soundscape_mels: Mapping[Sound, Mel],
     ) -> None:
         self.config = config
         self.front_end = config.front_end
@@ -48,7 +68,7 @@ class SceneRecipe:
         self.corpus = corpus
         sounds = [item.sound for item in corpus.items]
         others = [*corpus.noise, *(item.sound for item in corpus.negatives)]
-        self.mels = mel_cache.prepare([*sounds, *others], config.front_end, cache)
+        self.mels = mel_cache.prepare([*sounds, *others], config.front_end, cache) | dict(soundscape_mels)
         self.teacher_outputs = (
             teacher.prepare(teacher_model, sounds, corpus.species, config.front_end.rate_hz, cache)
             if teacher_model
@@ -67,7 +87,8 @@ class SceneRecipe:
         )
         negatives = [Source(self.mels[item.sound], item.label) for item in self.corpus.negatives]
         n_species = len(self.corpus.species)
-        windows = _windows(self.config, tracks, seed, centre)
+        places = Windows(tracks, self.front_end.window_s, self.config.soundscapes)
+        windows = WindowDataset(places, self.mels, self.front_end, seed, centre) if places.places else None
         scenes = SceneDataset(
             sources, noise, n_species, self.front_end, self.settings, seed, centre, negatives, windows
         )
@@ -82,35 +103,34 @@ class SceneRecipe:
 
 
 class SoundscapeRecipe:
-    def __init__(self, config: AudioConfig) -> None:
+    def __init__(self, config: AudioConfig, mels: Mapping[Sound, Mel]) -> None:
         self.config = config
+        self.mels = mels
 
     def dataset_and_loss(
         self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
     ) -> DatasetAndLoss:
         taught = [track.teacher.outputs for track in tracks if track.teacher]
         centre = teacher.mean_embedding(taught) if taught else None
-        if (windows := _windows(self.config, tracks, seed, centre)) is None:
-            raise UserError("No window of the soundscapes is labelled for these species. Add labels, or a teacher.")
-        return windows, len(windows), SceneLoss(self.config, features, 0 if centre is None else len(centre))
+        examples = WindowDataset(
+            windows_to_train_on(self.config, tracks), self.mels, self.config.front_end, seed, centre
+        )
+        return examples, len(examples), SceneLoss(self.config, features, 0 if centre is None else len(centre))
 
 
-Recipe = CropRecipe | SceneRecipe | SoundscapeRecipe
-
-
-def recipe_of(config: AudioConfig, corpus: Corpus, teacher_model: Predictor | None, cache: Path) -> Recipe:
+def recipe_of(
+    config: AudioConfig, corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predictor | None, cache: Path
+) -> Recipe:
+    """Choose the recipe of a network on mel spectrograms. BirdNET's is in `finetuning`."""
     if config.soundscapes_only:
-        return SoundscapeRecipe(config)
+        return SoundscapeRecipe(config, soundscapes.mels)
     if config.scenes:
-        return SceneRecipe(config, config.scenes, corpus, teacher_model, cache)
+        return SceneRecipe(config, config.scenes, corpus, teacher_model, cache, soundscapes.mels)
     return CropRecipe(config, corpus)
 
 
-def _windows(
-    config: AudioConfig, tracks: Sequence[Track], seed: Seed, centre: np.ndarray | None
-) -> WindowDataset | None:
-    """None if nothing is known of any window."""
-    if not tracks:
-        return None
-    dataset = WindowDataset(tracks, config.front_end, config.soundscapes, seed, centre)
-    return dataset if dataset.windows else None
+def windows_to_train_on(config: AudioConfig, tracks: Sequence[Track]) -> Windows:
+    windows = Windows(tracks, config.front_end.window_s, config.soundscapes)
+    if not windows.places:
+        raise UserError("No window of the soundscapes is labelled for these species. Add labels, or a teacher.")
+    return windows

@@ -11,8 +11,9 @@ from ..common import distributed
 from ..common.hardware import Hardware
 from ..common.logging import log
 from ..common.settings import differences
+from ..common.species import Species, lacking, match
 from ..data import NEVER_VALIDATED, Corpus, Labelled
-from ..errors import plural
+from ..errors import plural, some
 from ..formats.tables import write_table
 from ..models import run_folder
 from ..models.run_folder import Run
@@ -55,8 +56,19 @@ def log_start(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, hardware:
             "alarms on sounds that those lack. A few minutes of bird-free audio from your recorders, in a folder "
             "called background, mend that."
         )
+    if config.is_published_recipe and config.augment.background_p and not corpus.noise:
+        log.warning(
+            "there are no noise clips, so no background noise is added. Expect more false alarms. To avoid them, put a "
+            "few minutes of bird-free audio from your recorders in a folder called background."
+        )
     if not config.pretrained:
         log.info("Starting from random weights, as pretrained is false")
+
+
+def log_new_species(run: Run, known: Sequence[Species]) -> None:
+    new = lacking(run.species, known)
+    rest = f", and these start from nothing: {some(new, 30)}" if new else ""
+    log.info(f"BirdNET knows {len(run.species) - len(new):,} of the {len(run.species):,} species to teach{rest}")
 
 
 def write_data_tables(run: Run, corpus: Corpus, folds: np.ndarray, soundscapes: SoundscapeCorpus) -> None:
@@ -104,3 +116,29 @@ def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fo
         run = replace(run, metrics=results)
     write_table(run.folder / run_folder.PER_SPECIES, list(columns), zip(*columns.values(), strict=True))
     return run
+
+
+def with_gain(run: Run, before: Validation, after: Validation, known: Sequence[Species]) -> Run:
+    """Log and store what training gained over BirdNET, on held-out labels of the species that it knows."""
+    results = {}
+    if before.soundscapes and after.soundscapes:
+        is_known = np.array([at is not None for at in match(run.species, known)])
+        old, new = (
+            each.soundscapes.only(is_known).soundscape_metrics() for each in (before, after) if each.soundscapes
+        )
+        results = {} if np.isnan(new["cmap"]) else {f"birdnet_{name}": old[name] for name in ("cmap", "file_cmap")}
+    if not results:
+        note = "No labels were held out, so whether this model is better than BirdNET cannot be known"
+        log.warning(
+            f"{note[0].lower()}{note[1:]}. To find out, label or judge some recordings, and train with folds "
+            "or compare the two with `fieldmark evaluate`."
+        )
+        return replace(run, notes=(*run.notes, note))
+    note = (
+        f"On held-out labels of BirdNET's species, cmAP went from {old['cmap']:.3f} to {new['cmap']:.3f} by window, "
+        f"and from {old['file_cmap']:.3f} to {new['file_cmap']:.3f} by file"
+    )
+    log.info(note)
+    if new["cmap"] < old["cmap"] and new["file_cmap"] < old["file_cmap"]:
+        log.warning("this model is less accurate than BirdNET on your labels")
+    return replace(run, notes=(*run.notes, note), metrics=(run.metrics or {}) | results)

@@ -1,8 +1,8 @@
 """Soundscapes made ready to train on: decoded, scored by the teacher, with their species and folds settled."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ from ..models.predictor import Predictor
 from ..schema import AudioConfig
 from . import mel_cache, teacher
 from .excerpts import with_excerpts
+from .mel_cache import Mel
+from .scan_targets import ScanTargets, found_species, read_targets
 from .soundscape_files import SoundscapeFile
 from .soundscape_targets import Labels, Taught
 from .soundscape_windows import Track
@@ -36,6 +38,7 @@ class SoundscapeCorpus:
     tracks: list[Track]
     folds: np.ndarray
     problems: list[tuple[str, str, str]]
+    mels: Mapping[Sound, Mel] = field(default_factory=dict)
 
     def training(self, fold: int | None) -> list[Track]:
         return [track for track, each in zip(self.tracks, self.folds, strict=True) if each != fold]
@@ -58,34 +61,63 @@ def prepare_soundscapes(
     species: Sequence[Species],
     teacher_model: Predictor | None,
     cache: Path,
+    scans: Sequence[Path] = (),
+    known: Sequence[Species] = (),
 ) -> SoundscapeCorpus:
-    """Without `species`, they are the config's list, or else those that the labels and the teacher name."""
+    """Decode the files, and give each its labels and the targets of the teacher or of `scans`.
+
+    Without `species`, they are the config's list, or else those that the labels, the teacher and the scans name.
+    `known` are the backbone's classes.
+    """
     rate_hz = config.front_end.rate_hz
     listed = read_species_list(Path(config.species).expanduser()) if config.species and not species else ()
+    paths = {file.path.resolve() for file in files}
+    scanned = {path: targets for scan in scans for path, targets in read_targets(scan, paths, listed).items()}
+    found = _found_in_scans(scanned.values(), config, is_guided=bool(listed) or any(f.is_labelled for f in files))
     files = with_excerpts(files, cache)
     sounds, problems = decode([file.audio for file in files], rate_hz, cache)
     files = [file for file in files if file.audio in sounds]
     if config.soundscapes_only and not files:
         raise UserError("None of the soundscapes could be read.")
     folds = soundscape_folds(files, config)
-    mels = mel_cache.prepare(list(sounds.values()), config.front_end, cache)
+    mels = {} if config.is_birdnet else mel_cache.prepare(list(sounds.values()), config.front_end, cache)
     asked = species or (teacher_model.species if teacher_model else ())
     outputs: dict[Sound, TeacherOutputs] = {}
     if teacher_model and files:
         outputs = teacher.prepare(teacher_model, list(sounds.values()), asked, rate_hz, cache)
     if not species:
         unlabelled = [outputs[sounds[file.audio]] for file in files if outputs and not file.spans]
-        species = _choose_species(files, listed, asked, unlabelled)
+        species = _choose_species(files, listed, asked, unlabelled, found, known)
 
     columns = _label_columns(files, species)
     taught = match(species, asked)
+    # What BirdNET knows of a species that nobody labelled is worth more than the labellers' silence on it.
+    present = {columns.get(claim.species) for file in files for claim in file.claims if claim.present}
+    unlabelled_columns = [at for at in range(len(species)) if at not in present] if config.is_birdnet else []
     tracks = []
     for file in files:
         sound = sounds[file.audio]
-        labels = Labels(file, columns, len(species))
+        labels = Labels(file, columns, len(species), unlabelled_columns)
         by_teacher = Taught(outputs[sound], taught) if outputs else None
-        tracks.append(Track(file, sound, mels[sound], labels, sound.samples / rate_hz, by_teacher))
-    return SoundscapeCorpus(tuple(species), tracks, folds, problems)
+        targets = scanned.get(file.path.resolve())
+        seconds = sound.samples / rate_hz
+        by_scan = targets.for_track(species, file.excerpt_start_s, seconds) if targets else None
+        tracks.append(Track(file, sound, labels, seconds, by_teacher, scan=by_scan))
+    return SoundscapeCorpus(tuple(species), tracks, folds, problems, mels)
+
+
+def _found_in_scans(targets: Collection[ScanTargets], config: AudioConfig, *, is_guided: bool) -> Sequence[Species]:
+    """List the species to teach from stored scores. With `is_guided`, labels or a list name species too."""
+    if targets and not config.species and not any(each.is_placed for each in targets):
+        way_out = (
+            "Give the scan its place with `fieldmark tables SCAN --lat LAT --lon LON`, or list the species that "
+            "live there with --set species=FILE."
+        )
+        if not is_guided:
+            raise UserError(f"The scan has no coordinates, so the model would learn its false species too. {way_out}")
+        log.warning(f"the scan has no coordinates, so only the species that have labels are taught. {way_out}")
+    # A network that keeps all classes loses nothing by also training a rare one.
+    return found_species(targets, 1 if config.all_classes else MIN_FOUND_WINDOWS)
 
 
 def _choose_species(
@@ -93,10 +125,14 @@ def _choose_species(
     listed: Sequence[Species],
     teacher_species: Sequence[Species],
     unlabelled: Sequence[TeacherOutputs],
+    in_scans: Sequence[Species],
+    known: Sequence[Species],
 ) -> list[Species]:
     counts = Counter(claim.species for file in files for claim in file.claims if claim.present)
     chosen = union([each] for each in listed or [species for species, _ in counts.most_common()])
-    if listed and (unknown := lacking(lacking(chosen, list(counts)), teacher_species)):
+    if not listed:
+        chosen = union([chosen, in_scans])
+    if listed and (unknown := lacking(lacking(chosen, list(counts)), [*teacher_species, *known])):
         log.warning(f"no labels and no teacher for these, so the model will not learn them: {some(unknown)}")
     if unlabelled and not listed:
         found = sum((each.file.read()[:, : each.n_species] >= MIN_FOUND_SCORE).sum(axis=0) for each in unlabelled)
@@ -108,10 +144,9 @@ def _choose_species(
         chosen = (*chosen, *more)
     if not chosen:
         raise UserError("Neither labels nor a teacher name a species in this audio. List some with --set species=FILE.")
-    places = match(chosen, teacher_species)
-    named = [
-        each if at is None else _with_names(each, teacher_species[at]) for each, at in zip(chosen, places, strict=True)
-    ]
+    names = [*teacher_species, *known]
+    places = match(chosen, names)
+    named = [each if at is None else _with_names(each, names[at]) for each, at in zip(chosen, places, strict=True)]
     return sorted(named, key=lambda each: each.code)
 
 
@@ -140,7 +175,7 @@ def soundscape_folds(files: Sequence[SoundscapeFile], config: AudioConfig) -> np
             codes.setdefault(group, set()).update(claim.species.code for claim in file.claims if claim.present)
     if len(codes) < config.n_folds:
         count = f"{plural(len(codes), f'labelled {config.soundscapes.group_by}')} cannot fill {config.n_folds} folds"
-        if config.soundscapes_only:
+        if config.soundscapes_only and config.refit_epochs is None:
             raise UserError(f"{count}. Lower n_folds, or --set folds=none.")
         if codes:
             log.warning(f"{count}, so the soundscapes are trained on and not validated on")

@@ -24,6 +24,7 @@ AUTO = "auto"  # BirdCLEF's own soundscapes, if the data has them
 BIRDCLEF_AUDIO = (birdclef.LABELLED_AUDIO, "unlabeled_soundscapes")
 HELD_OUT_FOLDERS = ("test", "val", cornell.TEST_AUDIO, birdclef.TEST_AUDIO)
 IDENTITY_BYTES = 16_384
+SCAN_FIRST = "Or scan the audio with --lat and --lon, and give that scan in place of the folder."
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,19 @@ def find_soundscapes(config: AudioConfig, data: Path, species: Sequence[Species]
     labelled_places = _places(config.labelled, [data] if (data / birdclef.LABELS).is_file() else [])
     archives = _places(config.unlabelled, _birdclef_audio(data))
     has_teacher = bool(config.teacher) or config.rounds > 1
+    scans = teaching_scans(config, data)
     labelled = [each for place in labelled_places for each in _labelled_in(place, species)]
-    if archives and not has_teacher:
+    if (untaught := [place for place in archives if place not in scans]) and not has_teacher:
         if config.unlabelled != AUTO:
             raise UserError(
                 "Unlabelled audio needs a teacher, which says where your species are in it: add --set teacher=MODEL. "
-                "Audio that is free of them can go in a folder called background."
+                + (
+                    SCAN_FIRST
+                    if config.is_birdnet
+                    else "Audio that is free of them can go in a folder called background."
+                )
             )
-        log.info(f"Without a teacher or a second round, the unlabelled audio of {some(archives)} is not used")
+        log.info(f"Without a teacher or a second round, the unlabelled audio of {some(untaught)} is not used")
         archives = []
     if config.soundscapes_only:
         check_place(data)
@@ -85,26 +91,37 @@ def find_soundscapes(config: AudioConfig, data: Path, species: Sequence[Species]
         archives += _birdclef_audio(data) or [data]
     labelled = _merged(labelled)
     taken = {each.path.resolve() for each in labelled}
-    found = {path.resolve(): path for place in archives for path in audio_in(place)}
-    unlabelled = [path for resolved, path in found.items() if resolved not in taken]
-    if config.soundscapes_only and labelled and not config.teacher and not any(each.spans for each in labelled):
+    archives.sort(key=scans.__contains__)  # a file that is also in a scan has that scan's scores
+    found = {path.resolve(): (path, place) for place in archives for path in audio_in(place)}
+    others = [each for resolved, each in found.items() if resolved not in taken]
+    unlabelled = [path for path, place in others if has_teacher or place in scans]
+    only_verdicts = labelled and not any(each.spans for each in labelled)
+    if config.soundscapes_only and only_verdicts and not config.teacher and not scans:
         raise UserError(
             "A verdict on one species says nothing of the others, so a teacher must fill those in. "
             "Add --set teacher=MODEL: the scan's model, or better one that `fieldmark adapt` made from the verdicts."
         )
-    if unlabelled and labelled and not has_teacher:
-        log.warning(
-            f"{plural(len(unlabelled), 'file has', 'files have')} no labels, and only a teacher makes use of such: "
-            f"{some((path.name for path in unlabelled), 3)}"
-        )
-        return labelled
-    if config.soundscapes_only and not labelled and not (unlabelled and config.teacher):
+    if config.soundscapes_only and not labelled and not (unlabelled and (config.teacher or scans)):
         raise UserError(
-            f"{data.absolute()} has no {'labels' if unlabelled else 'audio'}. This config trains on soundscapes: with "
+            f"{data.absolute()} has no {'labels' if others else 'audio'}. This config trains on soundscapes: with "
             "Raven or Audacity labels, BirdCLEF's table or a scan's verdicts, or with --set teacher=MODEL to label "
-            "them. For a folder of recordings for each species, use --config laptop."
+            f"them. {f'{SCAN_FIRST} ' if config.is_birdnet else ''}For a folder of recordings for each species, use "
+            f"--config {'finetune' if config.is_birdnet else 'laptop'}."
+        )
+    if unused := [path.name for path, place in others if not has_teacher and place not in scans]:
+        log.warning(
+            f"{plural(len(unused), 'file has', 'files have')} no labels, and only a teacher makes use of such: "
+            f"{some(unused, 3)}"
         )
     return labelled + [SoundscapeFile(path) for path in _sample(unlabelled, labelled, config)]
+
+
+def teaching_scans(config: AudioConfig, data: Path) -> list[Path]:
+    """List the scans whose stored scores are targets, as they are for BirdNET when no teacher is named."""
+    if config.teacher or not (config.is_birdnet and config.soundscapes_only):
+        return []
+    named = [Path(field).expanduser() for field in (config.labelled, config.unlabelled) if field]
+    return list(filter(_is_scan, dict.fromkeys([data, *named])))
 
 
 def identity(path: Path) -> str:

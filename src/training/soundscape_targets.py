@@ -19,7 +19,11 @@ MIN_VAGUE_SHARE = 0.5  # of a table's row or a verdict's window, for its bird to
 class Labels:
     """A file's claims as arrays, since training asks about a window of it for every example."""
 
-    def __init__(self, file: SoundscapeFile, columns: Mapping[Species, int], n_species: int) -> None:
+    def __init__(
+        self, file: SoundscapeFile, columns: Mapping[Species, int], n_species: int, unlabelled: Sequence[int] = ()
+    ) -> None:
+        """Of the `unlabelled` columns nothing is known, even in a stretch where every bird was labelled."""
+        self.unlabelled = list(unlabelled)
         claims = [claim for claim in file.claims if claim.species in columns]
         self.n_species = n_species
         self.start_s = np.array([claim.start_s for claim in claims])
@@ -37,6 +41,7 @@ class Labels:
         overlap_s = np.minimum(self.end_s, end_s) - np.maximum(self.start_s, start_s)
         claimed_s = self.end_s - self.start_s
         enough_s = np.where(self.exact, np.minimum(MIN_OVERLAP_S, claimed_s / 2), MIN_VAGUE_SHARE * claimed_s)
+        labels[self.unlabelled] = np.nan
         labels[self.ruled_out(start_s, end_s)] = 0
         labels[self.columns[self.present & (overlap_s > 0)]] = np.nan
         labels[self.columns[self.present & (overlap_s >= enough_s)]] = 1

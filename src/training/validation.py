@@ -38,6 +38,13 @@ class HeldOut:
         whole = Scores(scores.files[firsts], scores.start_s[firsts], ends_s, scores.species, values)
         return HeldOut(whole, np.fmax.reduceat(self.truth, firsts))
 
+    def only(self, species: np.ndarray) -> "HeldOut":
+        """Forget the labels of all but the flagged species."""
+        return HeldOut(self.scores, np.where(species, self.truth, np.nan))
+
+    def soundscape_metrics(self) -> dict[str, float]:
+        return _ranking(self) | {"file_cmap": _ranking(self.by_file())["cmap"]}
+
 
 @dataclass(frozen=True)
 class Validation:
@@ -59,8 +66,7 @@ class Validation:
             results |= _ranking(self.recordings) | _recording_metrics(self.recordings)
         if self.soundscapes:
             prefix = "soundscape_" if self.recordings else ""
-            found = _ranking(self.soundscapes) | {"file_cmap": _ranking(self.soundscapes.by_file())["cmap"]}
-            results |= {prefix + name: value for name, value in found.items()}
+            results |= {prefix + name: value for name, value in self.soundscapes.soundscape_metrics().items()}
         return {name: value for name, value in results.items() if not np.isnan(value)}
 
 

@@ -22,7 +22,7 @@ from fieldmark.training import leaks
 from fieldmark.training.soundscape_corpus import prepare_soundscapes
 from fieldmark.training.soundscape_files import Claim, SoundscapeFile, find_soundscapes
 from fieldmark.training.soundscape_targets import Labels, blended_target
-from fieldmark.training.soundscape_windows import WindowDataset, window_odds
+from fieldmark.training.soundscape_windows import WindowDataset, Windows, window_odds
 
 NAN = np.nan
 NAMES = list(synthetic.VOICES)
@@ -94,7 +94,9 @@ def test_a_window_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_pat
         write(f"data/{name}.txt", f"{start_s}\t{start_s + 0.6}\t{name}\n")
     config = load_config("laptop_field", ["soundscapes.pitch=0", "soundscapes.denoise_p=0"])
     corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, tmp_path)
-    windows = WindowDataset(corpus.tracks, config.front_end, config.soundscapes, Seed(0, None), None)
+    windows = WindowDataset(
+        Windows(corpus.tracks, 3, config.soundscapes), corpus.mels, config.front_end, Seed(0, None), None
+    )
     bands = [np.abs(windows.centres_hz - hz).argmin() for hz in (5000, 1000)]
     examples = [windows[0, index] for index in range(150)]
     loud = np.array([each["power"][bands].max(axis=1) > 1000 for each in examples])

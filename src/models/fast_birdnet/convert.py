@@ -10,8 +10,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 from ...errors import first_line
 from ..onnx_session import UnusableNetwork
-from .layers import LayerWriter, Tensor, data_inputs
-from .network import EARLY_FILE, LATE_FILE, BirdNetNetwork
+from . import EARLY_FILE, LATE_FILE
+from .layers import GraphWriter, LayerWriter, Tensor, data_inputs
+from .network import BirdNetNetwork
 from .onnx_builder import OnnxBuilder
 from .spectrogram import add_spectrograms, read_spectrogram
 from .tflite_graph import Operation, TfliteGraph, UnrecognisedGraph, require
@@ -82,13 +83,19 @@ def _litert_results(model: Path) -> tuple[np.ndarray, np.ndarray]:
     return windows, np.array(logits)
 
 
-def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
+def spectrogram_stack(graph: TfliteGraph) -> Operation:
+    """Find the operation that joins the spectrograms as the network's input."""
     stack = next(
         (op for op in graph.operations if op.kind == "CONCATENATION" and len(graph.shape(op.output)) == 4), None
     )
     if stack is None:
         raise UnrecognisedGraph("it has no stack of spectrograms")
     require(stack.options.axis in (3, -1), "its spectrograms are not channels")
+    return stack
+
+
+def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
+    stack = spectrogram_stack(graph)
     spectrograms = [read_spectrogram(graph, tensor) for tensor in stack.inputs]
     layers = _layers_after(graph, stack.output)
     means = [layer.output for layer in layers if layer.kind == "MEAN"]
@@ -97,9 +104,8 @@ def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
 
     early = OnnxBuilder("audio", [samples])
     name, (channels, bands, frames) = add_spectrograms(early, "audio", samples, spectrograms)
-    writer = LayerWriter(
-        graph, early, {stack.output: Tensor(name, channels, channels, bands, frames)}, fixed_batch=True
-    )
+    spectrogram = Tensor(name, channels, channels, bands, frames)
+    writer = GraphWriter(graph, LayerWriter(early, fixed_batch=True), {stack.output: spectrogram})
     while True:
         layer = layers.pop(0)
         writer.write(layer)
@@ -109,11 +115,12 @@ def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
     early.add_output("features", features.name, features.shape)
 
     late = OnnxBuilder("features", features.shape)
-    writer = LayerWriter(graph, late, {layer.output: replace(features, name="features")}, fixed_batch=False)
+    late_layers = LayerWriter(late, fixed_batch=False)
+    writer = GraphWriter(graph, late_layers, {layer.output: replace(features, name="features")})
     for layer in layers:
         writer.write(layer)
     for output, tensor in {"logits": writer.tensors[graph.output], "embeddings": writer.tensors[means[-1]]}.items():
-        late.add_output(output, writer.vector(tensor), [tensor.channels])
+        late.add_output(output, late_layers.vector(tensor), [tensor.channels])
     return early, late
 
 
@@ -128,7 +135,7 @@ def _layers_after(graph: TfliteGraph, start: int) -> list[Operation]:
     return layers[::-1]
 
 
-def _can_split(graph: TfliteGraph, writer: LayerWriter, layer: Operation, remaining: Sequence[Operation]) -> bool:
+def _can_split(graph: TfliteGraph, writer: GraphWriter, layer: Operation, remaining: Sequence[Operation]) -> bool:
     """Whether the result of `layer` is small, and all that the remaining layers need."""
     result = writer.tensors[layer.output]
     if layer.kind != "CONV_2D" or result.height * result.width > MAX_LATE_POSITIONS:

@@ -1,11 +1,11 @@
-"""The layers of a .tflite EfficientNet as ONNX nodes, in the forms that ONNX Runtime runs fastest.
+"""The layers of an EfficientNet as ONNX nodes, in the forms that ONNX Runtime runs fastest.
 
 On x86 it keeps tensors in a blocked layout (NCHWc) for as long as every node supports that. The odd-looking
 choices here avoid the nodes that would make it convert back and forth.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,6 +40,121 @@ class Tensor:
         return self.stored_channels, self.height, self.width
 
 
+@dataclass(frozen=True)
+class Geometry:
+    """How a kernel moves over a feature map. `pads` are top, left, bottom and right."""
+
+    kernel_shape: Sequence[int]
+    strides: Sequence[int] = (1, 1)
+    pads: Sequence[int] = (0, 0, 0, 0)
+
+    def result_size(self, source: Tensor) -> tuple[int, int]:
+        padded = np.add([source.height, source.width], np.add(self.pads[:2], self.pads[2:]))
+        height, width = ((padded - self.kernel_shape) // self.strides + 1).tolist()
+        return height, width
+
+
+class LayerWriter:
+    """Adds layers to an ONNX graph. Weights have the shape (outputs, inputs, height, width)."""
+
+    def __init__(self, builder: OnnxBuilder, *, fixed_batch: bool) -> None:
+        self.add = builder.add
+        self._fixed_batch = fixed_batch
+
+    def convolution(
+        self,
+        parts: Sequence[Tensor],
+        weights: np.ndarray,
+        bias: np.ndarray,
+        geometry: Geometry,
+        *,
+        pooled: bool = False,
+    ) -> Tensor:
+        """Convolve `parts`, joined along the channels. It is the sum of a convolution of each, which saves the copy."""
+        channels = len(weights)
+        require(weights.shape[1] == sum(part.channels for part in parts), "it has a grouped convolution")
+        step = POOLED_CHANNEL_STEP if pooled else CHANNEL_STEP
+        stored = math.ceil(channels / step) * step
+        bias = _filled(bias, stored)
+        height, width = geometry.result_size(parts[0])
+        kernels = np.split(weights, np.cumsum([part.channels for part in parts[:-1]], dtype=int), 1)
+        total = ""
+        for part, kernel in zip(parts, kernels, strict=True):
+            kernel = _filled(kernel, stored, part.stored_channels)
+            if total:
+                total = self.add("Add", self.add("Conv", part.name, kernel, **vars(geometry)), total)
+            elif part.height == kernel.shape[2] > 1 and not any(geometry.pads):
+                total = self._full_height_convolution(part, kernel, bias, geometry.strides[1])
+            else:
+                total = self.add("Conv", part.name, kernel, bias, **vars(geometry))
+        return Tensor(total, channels, stored, height, width)
+
+    def _full_height_convolution(self, source: Tensor, kernel: np.ndarray, bias: np.ndarray, stride: int) -> str:
+        """With large weights and few positions, one product for the whole batch is faster than Conv."""
+        kernel_width = kernel.shape[3]
+        positions = np.arange(0, source.width - kernel_width + 1, stride)
+        columns = self.add("Transpose", source.name, perm=[0, 3, 2, 1])
+        patches = self.add("Gather", columns, positions[:, None] + np.arange(kernel_width), axis=1)
+        patches = self.add("Reshape", patches, [-1, kernel[0].size])
+        product = self.add("Gemm", patches, kernel.transpose(0, 3, 2, 1).reshape(len(kernel), -1), bias, transB=1)
+        rows = self.add("Reshape", product, [-1, 1, len(positions), len(kernel)])
+        return self.add("Transpose", rows, perm=[0, 3, 1, 2])
+
+    def depthwise(self, source: Tensor, weights: np.ndarray, bias: np.ndarray, geometry: Geometry) -> Tensor:
+        require(len(weights) == source.channels, "it has a depth multiplier")
+        stored = source.stored_channels
+        height, width = geometry.result_size(source)
+        name = self.add(
+            "Conv", source.name, _filled(weights, stored), _filled(bias, stored), group=stored, **vars(geometry)
+        )
+        return replace(source, name=name, height=height, width=width)
+
+    def pool(self, kind: str, source: Tensor, geometry: Geometry) -> Tensor:
+        height, width = geometry.result_size(source)
+        return replace(source, name=self.add(kind, source.name, **vars(geometry)), height=height, width=width)
+
+    def arithmetic(self, kind: str, *operands: Tensor | np.ndarray) -> Tensor:
+        """Combine tensors, of which one may be a gate of a single position, or a constant for each channel."""
+        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+        largest = max(tensors, key=lambda tensor: tensor.height * tensor.width)
+        return replace(largest, name=self.add(kind, *(self._operand(operand, largest) for operand in operands)))
+
+    def _operand(self, operand: Tensor | np.ndarray, like: Tensor) -> str | np.ndarray:
+        if isinstance(operand, np.ndarray):
+            require(operand.shape[-1:] in ((), (operand.size,)), "it has a constant that is not one for each channel")
+            return _filled(np.broadcast_to(operand.ravel(), like.channels), like.stored_channels).reshape(-1, 1, 1)
+        if operand.shape == like.shape:
+            return operand.name
+        require(operand.shape == (like.stored_channels, 1, 1), "it combines tensors of different shapes")
+        # A squeeze-and-excitation gate. Broadcasting leaves the blocked layout; Resize does not, in a fixed batch.
+        if not self._fixed_batch:
+            return operand.name
+        scales = np.array([1.0, 1.0, like.height, like.width])
+        nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+        return self.add("Resize", operand.name, "", scales, **nearest)
+
+    def activation(self, kind: str, source: Tensor) -> Tensor:
+        return replace(source, name=self.add(kind, source.name))
+
+    def mean(self, source: Tensor) -> Tensor:
+        return Tensor(self.add("GlobalAveragePool", source.name), source.channels, source.stored_channels)
+
+    def dense(self, source: Tensor, weights: np.ndarray, bias: np.ndarray) -> Tensor:
+        product = self.add("Gemm", self.vector(source), weights, bias, transB=1)
+        return Tensor(self.add("Unsqueeze", product, [2, 3]), len(weights), len(weights))
+
+    def vector(self, tensor: Tensor) -> str:
+        """Flatten to (batch, channels), without filler."""
+        require(tensor.height == tensor.width == 1, "it has a feature map where a vector is expected")
+        flat = self.add("Flatten", tensor.name)
+        if tensor.stored_channels == tensor.channels:
+            return flat
+        return self.add("Slice", flat, [0], [tensor.channels], [1])
+
+
+# --- From a .tflite graph
+
+
 def data_inputs(graph: TfliteGraph, operation: Operation) -> list[int]:
     """The computed tensors that a layer reads. Padding and joined channels are folded into convolutions."""
     if operation.kind in (*ARITHMETIC, "CONCATENATION"):
@@ -54,16 +169,13 @@ def data_inputs(graph: TfliteGraph, operation: Operation) -> list[int]:
     return [operation.inputs[0]]
 
 
-class LayerWriter:
-    """Writes operations in their order. `tensors` holds what each .tflite tensor has become."""
+class GraphWriter:
+    """Writes a .tflite's operations in their order. `tensors` holds what each of its tensors has become."""
 
-    def __init__(
-        self, graph: TfliteGraph, builder: OnnxBuilder, inputs: Mapping[int, Tensor], *, fixed_batch: bool
-    ) -> None:
-        self._fixed_batch = fixed_batch
+    def __init__(self, graph: TfliteGraph, layers: LayerWriter, inputs: Mapping[int, Tensor]) -> None:
         self.tensors = dict(inputs)
         self._graph = graph
-        self._add = builder.add
+        self._layers = layers
         self._pooled = {operation.inputs[0] for operation in graph.operations if operation.kind in POOLS}
         self._writers: dict[str, Callable[..., Tensor]] = {
             **dict.fromkeys(POOLS, self._pool),
@@ -83,70 +195,25 @@ class LayerWriter:
         result = self._writers[operation.kind](operation, *inputs)
         if activation := getattr(operation.options, "fusedActivationFunction", None):
             require(activation == ActivationFunctionType.RELU, "it has a fused activation other than ReLU")
-            result = replace(result, name=self._add("Relu", result.name))
+            result = self._layers.activation("Relu", result)
         self.tensors[operation.output] = result
 
-    def vector(self, tensor: Tensor) -> str:
-        """As (batch, channels), without filler."""
-        require(tensor.height == tensor.width == 1, "it has a feature map where a vector is expected")
-        flat = self._add("Flatten", tensor.name)
-        if tensor.stored_channels == tensor.channels:
-            return flat
-        return self._add("Slice", flat, [0], [tensor.channels], [1])
-
     def _convolution(self, operation: Operation, *parts: Tensor) -> Tensor:
-        """A convolution of joined tensors is the sum of one for each, which saves the copy."""
         weights = self._graph.constant(operation.inputs[1]).transpose(0, 3, 1, 2)
-        channels = len(weights)
-        require(weights.shape[1] == sum(part.channels for part in parts), "it has a grouped convolution")
-        step = POOLED_CHANNEL_STEP if operation.output in self._pooled else CHANNEL_STEP
-        stored = math.ceil(channels / step) * step
-        bias = _filled(self._bias(operation, channels), stored)
-        height, width, geometry = self._geometry(operation, parts[0], weights.shape[2:])
-        total = ""
-        for part, kernel in zip(
-            parts, np.split(weights, np.cumsum([p.channels for p in parts[:-1]], dtype=int), 1), strict=True
-        ):
-            kernel = _filled(kernel, stored, part.stored_channels)
-            if total:
-                total = self._add("Add", self._add("Conv", part.name, kernel, **geometry), total)
-            elif height == 1 < part.height and geometry["strides"] == [1, 1] and not any(geometry["pads"]):
-                total = self._full_height_convolution(part, kernel, bias)
-            else:
-                total = self._add("Conv", part.name, kernel, bias, **geometry)
-        return Tensor(total, channels, stored, height, width)
-
-    def _full_height_convolution(self, source: Tensor, kernel: np.ndarray, bias: np.ndarray) -> str:
-        """With large weights and few positions, one product for the whole batch is faster than Conv."""
-        kernel_width = kernel.shape[3]
-        positions = np.arange(source.width - kernel_width + 1)
-        columns = self._add("Transpose", source.name, perm=[0, 3, 2, 1])
-        patches = self._add("Gather", columns, positions[:, None] + np.arange(kernel_width), axis=1)
-        patches = self._add("Reshape", patches, [-1, kernel[0].size])
-        product = self._add("Gemm", patches, kernel.transpose(0, 3, 2, 1).reshape(len(kernel), -1), bias, transB=1)
-        rows = self._add("Reshape", product, [-1, 1, len(positions), len(kernel)])
-        return self._add("Transpose", rows, perm=[0, 3, 1, 2])
+        geometry = self._geometry(operation, parts[0], weights.shape[2:])
+        bias = self._bias(operation, len(weights))
+        return self._layers.convolution(parts, weights, bias, geometry, pooled=operation.output in self._pooled)
 
     def _depthwise(self, operation: Operation, source: Tensor) -> Tensor:
         weights = self._graph.constant(operation.inputs[1]).transpose(3, 0, 1, 2)
-        require(len(weights) == source.channels, "it has a depth multiplier")
-        stored = source.stored_channels
-        bias = _filled(self._bias(operation, source.channels), stored)
-        height, width, geometry = self._geometry(operation, source, weights.shape[2:])
-        name = self._add("Conv", source.name, _filled(weights, stored), bias, group=stored, **geometry)
-        return replace(source, name=name, height=height, width=width)
+        geometry = self._geometry(operation, source, weights.shape[2:])
+        return self._layers.depthwise(source, weights, self._bias(operation, source.channels), geometry)
 
     def _pool(self, operation: Operation, source: Tensor) -> Tensor:
         kernel_shape = (operation.options.filterHeight, operation.options.filterWidth)
-        height, width, geometry = self._geometry(operation, source, kernel_shape)
-        return replace(
-            source, name=self._add(POOLS[operation.kind], source.name, **geometry), height=height, width=width
-        )
+        return self._layers.pool(POOLS[operation.kind], source, self._geometry(operation, source, kernel_shape))
 
-    def _geometry(
-        self, operation: Operation, source: Tensor, kernel_shape: tuple[int, ...]
-    ) -> tuple[int, int, dict[str, list[int]]]:
-        """The result's height and width, and the ONNX node's attributes."""
+    def _geometry(self, operation: Operation, source: Tensor, kernel_shape: tuple[int, ...]) -> Geometry:
         options = operation.options
         sizes = np.array([source.height, source.width])
         strides = np.array([options.strideH, options.strideW])
@@ -160,40 +227,19 @@ class LayerWriter:
         if options.padding == Padding.SAME:
             missing = np.maximum(kernel_shape - ((sizes + pads.sum(axis=1) - 1) % strides + 1), 0)
             pads += np.column_stack([missing // 2, missing - missing // 2])
-        height, width = ((sizes + pads.sum(axis=1) - kernel_shape) // strides + 1).tolist()
-        return (
-            height,
-            width,
-            {"kernel_shape": [*kernel_shape], "strides": strides.tolist(), "pads": pads.T.ravel().tolist()},
-        )
+        return Geometry(kernel_shape, strides.tolist(), pads.T.ravel().tolist())
 
-    def _arithmetic(self, operation: Operation, *operands: Tensor) -> Tensor:
-        largest = max(operands, key=lambda operand: operand.height * operand.width)
-        names = [self._operand(tensor, largest) for tensor in operation.inputs]
-        return replace(largest, name=self._add(ARITHMETIC[operation.kind], *names))
-
-    def _operand(self, tensor: int, like: Tensor) -> str | np.ndarray:
-        if self._graph.is_constant(tensor):
-            values = self._graph.constant(tensor)
-            require(values.shape[-1:] in ((), (values.size,)), "it has a constant that is not one for each channel")
-            return _filled(np.broadcast_to(values.ravel(), like.channels), like.stored_channels).reshape(-1, 1, 1)
-        operand = self.tensors[tensor]
-        if operand.shape == like.shape:
-            return operand.name
-        require(operand.shape == (like.stored_channels, 1, 1), "it combines tensors of different shapes")
-        # A squeeze-and-excitation gate. Broadcasting leaves the blocked layout; Resize does not, in a fixed batch.
-        if not self._fixed_batch:
-            return operand.name
-        scales = np.array([1.0, 1.0, like.height, like.width])
-        nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
-        return self._add("Resize", operand.name, "", scales, **nearest)
+    def _arithmetic(self, operation: Operation, *_: Tensor) -> Tensor:
+        graph = self._graph
+        operands = [graph.constant(at) if graph.is_constant(at) else self.tensors[at] for at in operation.inputs]
+        return self._layers.arithmetic(ARITHMETIC[operation.kind], *operands)
 
     def _activation(self, operation: Operation, source: Tensor) -> Tensor:
-        return replace(source, name=self._add(ACTIVATIONS[operation.kind], source.name))
+        return self._layers.activation(ACTIVATIONS[operation.kind], source)
 
     def _mean(self, operation: Operation, source: Tensor) -> Tensor:
         require(self._graph.constant(operation.inputs[1]).tolist() == [1, 2], "it averages over other axes")
-        return Tensor(self._add("GlobalAveragePool", source.name), source.channels, source.stored_channels)
+        return self._layers.mean(source)
 
     def _reshape(self, operation: Operation, source: Tensor) -> Tensor:
         is_vector = source.height == source.width == 1
@@ -202,14 +248,13 @@ class LayerWriter:
 
     def _dense(self, operation: Operation, source: Tensor) -> Tensor:
         weights = self._graph.constant(operation.inputs[1])
-        product = self._add("Gemm", self.vector(source), weights, self._bias(operation, len(weights)), transB=1)
-        return Tensor(self._add("Unsqueeze", product, [2, 3]), len(weights), len(weights))
+        return self._layers.dense(source, weights, self._bias(operation, len(weights)))
 
     def _concatenation(self, operation: Operation, *parts: Tensor) -> Tensor:
         require(len(parts) == len(operation.inputs), "it joins a constant to its scores")
-        joined = self._add("Concat", *map(self.vector, parts), axis=1)
+        joined = self._layers.add("Concat", *map(self._layers.vector, parts), axis=1)
         channels = sum(part.channels for part in parts)
-        return Tensor(self._add("Unsqueeze", joined, [2, 3]), channels, channels)
+        return Tensor(self._layers.add("Unsqueeze", joined, [2, 3]), channels, channels)
 
     def _bias(self, operation: Operation, channels: int) -> np.ndarray:
         if len(operation.inputs) < 3 or operation.inputs[2] < 0:

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ..onnx_session import CPU, start_session
+from . import EARLY_FILE, LATE_FILE
 
 FORMAT_VERSION = 1  # in the cache folder's name; raise it when the conversion changes
-EARLY_FILE = "early_layers.onnx"  # audio to small feature maps
-LATE_FILE = "late_layers.onnx"  # those to logits and embeddings
 MAX_BATCH_SIZE = 16  # more is no faster
 
 

@@ -8,6 +8,7 @@ is a convolution over a few blocks.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from onnx import TensorProto
@@ -25,13 +26,19 @@ class Spectrogram:
     """(((frames * hann) @ matrix) ** 2) ** exponent, of audio that is scaled to -1 to 1."""
 
     hann: np.ndarray  # (samples in a frame,)
-    matrix: np.ndarray  # (samples in a frame, bands), in float64
+    filters: np.ndarray  # (FFT bins, bands)
     hop: int
     exponent: float
     epsilon: float  # of the scaling
+    step: int = 1  # only one in so many frames is computed
+
+    @cached_property
+    def matrix(self) -> np.ndarray:
+        """The real part of the FFT, then the filters: (samples in a frame, bands), in float64."""
+        return np.fft.fft(self.filters.astype(np.float64), len(self.hann), axis=0).real
 
     def frames(self, samples: int) -> int:
-        return 1 + (samples - len(self.matrix)) // self.hop
+        return 1 + (samples - len(self.matrix)) // (self.hop * self.step)
 
 
 def read_spectrogram(graph: TfliteGraph, tensor: int) -> Spectrogram:
@@ -51,9 +58,7 @@ def read_spectrogram(graph: TfliteGraph, tensor: int) -> Spectrogram:
     blocks, indices = graph.producer(tensor, "GATHER").inputs
     hop = _hop_in_blocks(graph, indices) * graph.shape(blocks)[-1]
     epsilon = _scaling_epsilon(graph, graph.producer(blocks, "STRIDED_SLICE").inputs[0])
-
-    matrix = np.fft.fft(filters[::-1].astype(np.float64), length).real.T
-    return Spectrogram(hann.ravel(), matrix, hop, exponent.item(), epsilon)
+    return Spectrogram(hann.ravel(), filters[::-1].T.copy(), hop, exponent.item(), epsilon)
 
 
 def add_spectrograms(
@@ -79,7 +84,7 @@ def add_spectrograms(
     channels = []
     for spectrogram in spectrograms:
         matrix = 2 * spectrogram.hann[:, None] * spectrogram.matrix
-        mel = _add_frame_product(builder, centred, samples, frames, matrix, spectrogram.hop)
+        mel = _add_frame_product(builder, centred, samples, frames, matrix, spectrogram.hop, spectrogram.step)
         mel = builder.add("Add", mel, _add_level_response(builder, level, spectrogram))
         power = builder.add("Add", builder.add("Mul", mel, mel), MIN_POWER)
         # Log and Exp are vectorised, and Pow is not.
@@ -103,25 +108,28 @@ def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogr
 
 
 def _add_frame_product(
-    builder: OnnxBuilder, audio: str, samples: int, frames: int, matrix: np.ndarray, hop: int
+    builder: OnnxBuilder, audio: str, samples: int, frames: int, matrix: np.ndarray, hop: int, step: int
 ) -> str:
     """Each frame times `matrix`, as (batch, bands, 1, frames)."""
     length, bands = matrix.shape
     taps = math.ceil(length / hop)
     kernel = np.pad(matrix, [(0, taps * hop - length), (0, 0)]).reshape(taps, hop, bands)
-    needed = (frames + taps - 1) * hop
+    block_count = (frames - 1) * step + taps
+    needed = block_count * hop
     if needed > samples:
         audio = builder.add("Pad", audio, [0, 0, 0, needed - samples])
     else:
         audio = builder.add("Slice", audio, [0], [needed], [1])
-    blocks = builder.add("Reshape", audio, [0, 1, frames + taps - 1, hop])
+    blocks = builder.add("Reshape", audio, [0, 1, block_count, hop])
 
     basis = _block_basis(kernel)
-    if basis.shape[1] * (hop + taps * bands) < kernel.size:
+    if basis.shape[1] * (step * hop + taps * bands) < kernel.size:
         blocks = builder.add("MatMul", blocks, basis)
         kernel = basis.T @ kernel
     blocks = builder.add("Transpose", blocks, perm=[0, 3, 1, 2])
-    return builder.add("Conv", blocks, kernel.transpose(2, 1, 0)[:, :, None, :], kernel_shape=[1, taps])
+    return builder.add(
+        "Conv", blocks, kernel.transpose(2, 1, 0)[:, :, None, :], kernel_shape=[1, taps], strides=[1, step]
+    )
 
 
 def _block_basis(kernel: np.ndarray) -> np.ndarray:

@@ -1,0 +1,85 @@
+"""Write a network that started from BirdNET as the two ONNX files that `fast_birdnet` runs."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..birdnet_network import EPSILON, BirdNetClassifier, Block, Convolution, Spectrograms, Stem
+from ..models.fast_birdnet import EARLY_FILE, LATE_FILE
+from ..models.fast_birdnet.convert import MAX_LATE_POSITIONS
+from ..models.fast_birdnet.layers import Geometry, LayerWriter, Tensor
+from ..models.fast_birdnet.onnx_builder import OnnxBuilder
+from ..models.fast_birdnet.spectrogram import Spectrogram, add_spectrograms
+
+
+def write_birdnet(network: BirdNetClassifier, samples: int, folder: Path) -> None:
+    """Write `network`, which takes windows of so many `samples`, into a new `folder`."""
+    stem, *_, top = network.backbone
+    blocks = network.blocks
+    early = OnnxBuilder("audio", [samples])
+    layers = LayerWriter(early, fixed_batch=True)
+    maps = _stem(layers, stem, _spectrograms(early, layers, network.spectrograms, samples))
+    while maps.height * maps.width > MAX_LATE_POSITIONS:
+        maps = _block(layers, blocks.pop(0), maps)
+    early.add_output("features", maps.name, maps.shape)
+
+    late = OnnxBuilder("features", maps.shape)
+    layers = LayerWriter(late, fixed_batch=False)
+    maps = replace(maps, name="features")
+    for block in blocks:
+        maps = _block(layers, block, maps)
+    maps = layers.activation("Relu", _convolve(layers, top.norm, maps))
+    embeddings = layers.mean(layers.activation("Relu", _convolve(layers, top.convolution, maps)))
+    logits = layers.dense(embeddings, _array(network.head.weight.flatten(1)), _array(network.head.bias))
+    for name, tensor in {"logits": logits, "embeddings": embeddings}.items():
+        late.add_output(name, layers.vector(tensor), [tensor.channels])
+
+    folder.mkdir()
+    (folder / EARLY_FILE).write_bytes(early.serialise())
+    (folder / LATE_FILE).write_bytes(late.serialise())
+
+
+def _spectrograms(builder: OnnxBuilder, layers: LayerWriter, module: Spectrograms, samples: int) -> Tensor:
+    settings = [
+        Spectrogram(_array(mel.hann), _array(mel.filters), mel.hop, mel.exponent.item(), EPSILON, mel.frame_step)
+        for mel in module.channels
+    ]
+    name, (channels, bands, frames) = add_spectrograms(builder, "audio", samples, settings)
+    maps = layers.arithmetic("Mul", Tensor(name, channels, channels, bands, frames), _array(module.gain).ravel())
+    return layers.arithmetic("Add", maps, _array(module.offset).ravel())
+
+
+def _stem(layers: LayerWriter, stem: Stem, maps: Tensor) -> Tensor:
+    left, right, top, bottom = stem.padding
+    weights = _array(stem.convolution.weight)
+    geometry = Geometry(weights.shape[2:], stem.convolution.stride, (top, left, bottom, right))
+    maps = layers.convolution([maps], weights, _array(stem.convolution.bias), geometry, pooled=True)
+    maps = layers.activation("Relu", maps)
+    pooled = [layers.pool(kind, maps, Geometry((1, 2), (1, 2))) for kind in ("MaxPool", "AveragePool")]
+    return _convolve(layers, stem.merge, *pooled)
+
+
+def _block(layers: LayerWriter, block: Block, maps: Tensor) -> Tensor:
+    def swish(source: Tensor) -> Tensor:
+        return layers.arithmetic("Mul", source, layers.activation("Sigmoid", source))
+
+    hidden = swish(_convolve(layers, block.depthwise, swish(_convolve(layers, block.expand, maps))))
+    if block.squeeze and block.excite:
+        gate = _convolve(layers, block.excite, swish(_convolve(layers, block.squeeze, layers.mean(hidden))))
+        hidden = layers.arithmetic("Mul", hidden, layers.activation("Sigmoid", gate))
+    result = _convolve(layers, block.project, hidden)
+    return result if block.halves else layers.arithmetic("Add", result, maps)
+
+
+def _convolve(layers: LayerWriter, module: Convolution, *parts: Tensor) -> Tensor:
+    weights = _array(module.weight)
+    geometry = Geometry(weights.shape[2:], module.stride, module.padding * 2)
+    if module.groups > 1:
+        return layers.depthwise(parts[0], weights, _array(module.bias), geometry)
+    return layers.convolution(parts, weights, _array(module.bias), geometry)
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().numpy()

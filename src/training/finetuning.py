@@ -1,0 +1,160 @@
+"""Fine-tune BirdNET v2.4: the network that a run starts from, its examples and loss, and the classes that it keeps."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..birdnet_network import FEATURES, BirdNetClassifier
+from ..common.species import Species, match
+from ..data import Corpus, Labelled, Negative, Seed
+from ..errors import UserError
+from ..model_zoo import RARE_LOGIT, Weights, read_weights, write_weights
+from ..models import birdnet
+from ..models.labels import read_text_labels
+from ..models.registry import find_model, open_model
+from ..models.run_folder import Run
+from ..schema import AudioConfig
+from . import teacher
+from .losses import Anchor, BirdNetLoss
+from .pruning import pruned
+from .recipes import CropRecipe, DatasetAndLoss, windows_to_train_on
+from .soundscape_corpus import SoundscapeCorpus
+from .soundscape_windows import Track, WaveformDataset
+
+PRUNING_EXAMPLES = 192
+MAX_NEGATIVE_SCORE = 0.01  # BirdNET's, for any listed species, in a stretch that is taught as free of them
+MIN_HEARD_SCORE = 0.5  # under this BirdNET misses the recording's own bird, so its silence there says little
+
+
+@dataclass(frozen=True)
+class BirdNetStart:
+    """`network` is BirdNET as published, with an output for each of `species`. `source` opens it again."""
+
+    source: str
+    species: tuple[Species, ...]
+    network: BirdNetClassifier
+
+    def for_species(self, species: Sequence[Species]) -> BirdNetClassifier:
+        """Return a copy with an output for each of `species`: BirdNET's own if it has one, else a blank one."""
+        head = self.network.head
+        weight = torch.cat([head.weight.flatten(1), torch.zeros(1, FEATURES)])
+        bias = torch.cat([head.bias, torch.tensor([RARE_LOGIT])])
+        rows = [-1 if at is None else at for at in match(species, self.species)]
+        network = deepcopy(self.network)
+        network.set_head(weight[rows], bias[rows])
+        return network
+
+    def with_all_classes(self, run: Run[AudioConfig]) -> Run[AudioConfig]:
+        """Rewrite a run's weights with all of BirdNET's classes, then the new ones. Untaught rows are BirdNET's."""
+        species = list(self.species)
+        places: list[int] = []
+        for each, at in zip(run.species, match(run.species, self.species), strict=True):
+            if at is None or at in places:
+                at = len(species)
+                species.append(each)
+            places.append(at)
+        for file in run.weight_files:
+            network = BirdNetClassifier(len(run.species))
+            network.start_from(read_weights(file))
+            weight = torch.zeros(len(species), FEATURES)
+            bias = torch.zeros(len(species))
+            for rows, head in ((slice(len(self.species)), self.network.head), (places, network.head)):
+                weight[rows] = head.weight.detach().flatten(1)
+                bias[rows] = head.bias.detach()
+            network.set_head(weight, bias)
+            write_weights(file, network)
+        return replace(run, species=tuple(species))
+
+
+def open_birdnet(config: AudioConfig) -> BirdNetStart:
+    """Read the config's backbone, and fetch it first if it is given by name."""
+    birdnet.require_litert()
+    from ..models.fast_birdnet.to_torch import read_network  # it imports LiteRT, which some platforms lack
+
+    stored = find_model(config.backbone)
+    files = stored.bundled().files
+    if birdnet.NETWORK not in files:
+        raise UserError(f"{stored.path} is not BirdNET v2.4. Give the path of its .tflite file as the backbone.")
+    species = read_text_labels(files[birdnet.LABELS])
+    network = read_network(files[birdnet.NETWORK], config.frozen_stages)
+    if len(species) != len(network.head.bias):
+        raise UserError(
+            f"{files[birdnet.NETWORK]} has {len(network.head.bias)} outputs, "
+            f"but {files[birdnet.LABELS]} has {len(species)} lines."
+        )
+    return BirdNetStart(stored.source, species, network.requires_grad_(False).eval().on("cpu"))
+
+
+class BirdNetRecipe:
+    """The published crops, or windows of soundscapes, as waveforms. `original` is BirdNET with the run's outputs."""
+
+    def __init__(
+        self, config: AudioConfig, start: BirdNetStart, corpus: Corpus, soundscapes: SoundscapeCorpus, cache: Path
+    ) -> None:
+        self.config = config
+        self.start = start
+        self.corpus = corpus
+        self.soundscapes = soundscapes
+        self.original = start.for_species(soundscapes.species).requires_grad_(False)
+        self._scores = {}
+        if corpus.items and (config.crops_by_backbone or config.augment.negative_share):
+            model = open_model(config.backbone, config.device)
+            sounds = [item.sound for item in corpus.items]
+            self._scores = teacher.prepare(model, sounds, corpus.species, config.front_end.rate_hz, cache)
+
+    def starting_weights(self) -> Weights:
+        """Return BirdNET's weights for the run's species, pruned on its audio if the network is slim."""
+        if not self.config.slim:
+            return self.original.state_dict()
+        seed = Seed(self.config.seed, None)
+        examples, count, _ = self.dataset_and_loss(self.corpus.items, seed, FEATURES, self.soundscapes.tracks)
+        waveforms = np.stack([examples[divmod(at, count)]["waveform"] for at in range(PRUNING_EXAMPLES)])
+        return pruned(self.original, torch.from_numpy(waveforms)).state_dict()
+
+    def dataset_and_loss(
+        self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
+    ) -> DatasetAndLoss:
+        config = self.config
+        if config.soundscapes_only:
+            windows = WaveformDataset(windows_to_train_on(config, tracks), config.front_end, seed)
+            return windows, len(windows), self.loss()
+        negatives = [each for item in items if self._scores and (each := self._negative_in(item))]
+        if config.crops_by_backbone:
+            items = [replace(item, curve=self._curve(item)) for item in items]
+        crops = CropRecipe(config, self.corpus).crops(items, seed, negatives)
+        return crops, len(crops), self.loss()
+
+    def loss(self) -> BirdNetLoss:
+        tracks = self.soundscapes.tracks
+        by_scan = torch.full((len(self.soundscapes.species),), any(track.scan for track in tracks))
+        for track in tracks:
+            if track.file.spans:
+                by_scan[track.labels.columns] = False
+        taught = [at for at in match(self.soundscapes.species, self.start.species) if at is not None]
+        return BirdNetLoss(self.config, self.original, Anchor(self.start.network.head, taught), by_scan)
+
+    def _curve(self, item: Labelled) -> np.ndarray | None:
+        """Return BirdNET's score of the recording's species from each second on, or None if it lacks the species."""
+        curve = self._scores[item.sound].curve(item.label, self.config.front_end.window_s, self._seconds(item))
+        return None if np.isnan(curve).any() else curve
+
+    def _negative_in(self, item: Labelled) -> Negative | None:
+        """Find the stretches of a recording in which BirdNET hears none of the species: other birds, or none."""
+        scores = self._scores[item.sound]
+        own = scores.of_stretch(0, 1e9)[0][[item.label, *item.also, *item.secondary]]
+        if np.isnan(own).any():  # BirdNET cannot say where a species that it lacks is silent
+            return None
+        # A crop starts anywhere within its second.
+        length_s = self.config.front_end.window_s + 1
+        highest = [np.nanmax(scores.of_stretch(at, at + length_s)[0]) for at in range(self._seconds(item))]
+        free = np.array(highest) < MAX_NEGATIVE_SCORE
+        return Negative(item.sound, free) if free.any() and own[0] >= MIN_HEARD_SCORE else None
+
+    def _seconds(self, item: Labelled) -> int:
+        """Count the whole seconds at which a window can start."""
+        front_end = self.config.front_end
+        return max(item.sound.samples - front_end.window_samples, 0) // front_end.rate_hz + 1
