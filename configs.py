@@ -53,7 +53,7 @@ finetune_field = replace(
     epochs=1,
     learning_rate=1e-2,
     backbone_rate_share=0.1,
-    n_folds=3,
+    n_folds=4,
     refit_epochs=0,
     extra=False,
     confidence_from=None,
@@ -64,7 +64,17 @@ finetune_field = replace(
 
 # The same on a network that is pruned for the user's audio, and knows only the species that it is taught.
 finetune_slim = replace(
-    finetune_field, slim=True, all_classes=False, frozen_stages=0, n_folds=5, folds=(0,), epochs=5, refit_epochs=5
+    finetune_field,
+    slim=True,
+    all_classes=False,
+    frozen_stages=0,
+    anchor_weight=0.04,
+    epochs=3,
+    refit_epochs=5,
+    backbone_rate_share=0.2,
+    n_folds=5,
+    folds=(0,),
+    soundscapes=replace(finetune_field.soundscapes, decoy_p=0),
 )
 
 # The published recipe in miniature, on generated audio.

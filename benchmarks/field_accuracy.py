@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--model", action="append", required=True)
     parser.add_argument("--lat", type=float)
     parser.add_argument("--lon", type=float)
+    parser.add_argument("--blend", action="store_true", help="also measure each model's mean with the baseline")
     options = parser.parse_args()
     quiet()
     place = TableOptions(latitude=options.lat, longitude=options.lon)
@@ -98,14 +99,18 @@ def main() -> None:
     by_window = np.concatenate(list(truth.values()))[:, counted]
     scores, true = ranked_list(baseline, marked)
     wanted = true[scores >= baseline.threshold].sum()
+
+    def cmaps(windows: Sequence[np.ndarray]) -> str:
+        files = np.stack([each.max(axis=0) for each in windows])
+        return (
+            f"cmAP {cmap(by_window == 1, np.concatenate(windows), np.isfinite(by_window)):.3f} by window, "
+            f"{cmap(by_file[:, counted], np.where(files >= LOWEST_IN_TABLES, files.round(4), 0)):.3f} by file"
+        )
+
     for at, model in enumerate(options.model):
         scanned = Scanned(options.data, model, place, baseline.species) if at else baseline
         windows = [scanned.scores[name][:, counted] for name in truth]
-        files = np.stack([each.max(axis=0) for each in windows])
-        line = (
-            f"{model}: cmAP {cmap(by_window == 1, np.concatenate(windows), np.isfinite(by_window)):.3f} by window, "
-            f"{cmap(by_file[:, counted], np.where(files >= LOWEST_IN_TABLES, files.round(4), 0)):.3f} by file"
-        )
+        line = f"{model}: {cmaps(windows)}"
         if options.lat is not None:
             scores, true = ranked_list(scanned, marked)
             listed = true[scores >= scanned.threshold]
@@ -113,6 +118,9 @@ def main() -> None:
             cut = f"{needed - wanted} false with {wanted} true" if needed <= len(true) else f"never {wanted} true"
             line += f"; the sites' lists hold {listed.sum()} true and {(~listed).sum()} false species, or {cut}"
         print(line, flush=True)
+        if at and options.blend:
+            means = [(ours + baseline.scores[name][:, counted]) / 2 for ours, name in zip(windows, truth, strict=True)]
+            print(f"  its mean with {options.model[0]}: {cmaps(means)}")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ class MelSpectrogram(nn.Module):
         spectra = torch.fft.rfft(frames * self.hann)[..., :bins].real
         # The level's spectrum is all that digital silence has. In float32 it would be mostly rounding errors.
         constant = (level * self.hann).to("cpu" if level.is_mps else level.device).double()
-        of_level = torch.fft.rfft(constant)[:, None, :bins].real.to(spectra)
+        of_level = torch.fft.rfft(constant)[:, None, :bins].real.float().to(level.device)
         power = ((spectra + of_level) @ self.filters).square()
         return (power.clamp(min=MIN_POWER).log() * self.exponent).exp().mT
 

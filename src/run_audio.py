@@ -169,8 +169,8 @@ def train_collection(
                 original = finetuning.original.on(hardware.device)
                 before = Validation.joined([trainer.validate(original, fold) for fold in trained_folds])
                 run = run_report.with_gain(run, before, held_out, finetuning.start.species)
-            if birdnet and config.all_classes:
-                run = birdnet.with_all_classes(run)
+            if finetuning and config.all_classes:
+                run = finetuning.with_all_classes(run)
             run = run_folder.finish(run)
     return replace(run, folder=out)
 
@@ -194,8 +194,9 @@ class FoldTrainer:
         config = self.run.config
         items = self._training_items(fold)
         tracks = self.soundscapes.training(fold)
-        # Without folds there is nothing to refit, so the one network gets those epochs too.
-        epochs = config.epochs + (config.refit_epochs or 0 if fold is None else 0)
+        epochs = config.epochs
+        if fold is None and config.refit_epochs is not None:  # it stands in for the folds' networks and their refit
+            epochs = config.epochs * len(config.trained_folds) + config.refit_epochs
         for number in range(1, (config.rounds if tracks else 1) + 1):
             title = "all" if fold is None else f"fold {fold}"
             if number > 1:

@@ -177,8 +177,8 @@ def _check_backbone(config: AudioConfig) -> None:
     if not config.is_birdnet:
         if names := changed(BIRDNET_FIELDS) + ["confidence_from=backbone"] * config.crops_by_backbone:
             raise UserError(
-                f"The backbone {config.backbone} cannot be used with {', '.join(names)}, which only "
-                f"{BIRDNET_BACKBONE} has. For another backbone, start from a config such as resnext50_extra or laptop."
+                f"The backbone {config.backbone} cannot be used with {', '.join(names)}. Give {BIRDNET_BACKBONE} or "
+                "the path of its .tflite file, or start from another config, such as resnext50_extra or laptop."
             )
         return
     if names := changed(NOT_BIRDNET_FIELDS) + ["front_end"] * (config.front_end != BIRDNET_FRONT_END):

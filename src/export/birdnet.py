@@ -46,7 +46,8 @@ def _spectrograms(builder: OnnxBuilder, layers: LayerWriter, module: Spectrogram
         Spectrogram(_array(mel.hann), _array(mel.filters), mel.hop, mel.exponent.item(), EPSILON, mel.frame_step)
         for mel in module.channels
     ]
-    name, (channels, bands, frames) = add_spectrograms(builder, "audio", samples, settings)
+    is_slim = settings[0].step > 1
+    name, (channels, bands, frames) = add_spectrograms(builder, "audio", samples, settings, exact=not is_slim)
     maps = layers.arithmetic("Mul", Tensor(name, channels, channels, bands, frames), _array(module.gain).ravel())
     return layers.arithmetic("Add", maps, _array(module.offset).ravel())
 

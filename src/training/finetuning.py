@@ -10,7 +10,7 @@ import torch
 
 from ..birdnet_network import FEATURES, BirdNetClassifier
 from ..common.species import Species, match
-from ..data import Corpus, Labelled, Negative, Seed
+from ..data import Corpus, CropDataset, Labelled, Negative, Seed
 from ..errors import UserError
 from ..model_zoo import RARE_LOGIT, Weights, read_weights, write_weights
 from ..models import birdnet
@@ -25,7 +25,8 @@ from .recipes import CropRecipe, DatasetAndLoss, windows_to_train_on
 from .soundscape_corpus import SoundscapeCorpus
 from .soundscape_windows import Track, WaveformDataset
 
-PRUNING_EXAMPLES = 192
+SAMPLE_SIZE = 192  # of the examples that a network is pruned or rescaled on
+BATCH_SIZE = 16
 MAX_NEGATIVE_SCORE = 0.01  # BirdNET's, for any listed species, in a stretch that is taught as free of them
 MIN_HEARD_SCORE = 0.5  # under this BirdNET misses the recording's own bird, so its silence there says little
 
@@ -48,27 +49,6 @@ class BirdNetStart:
         network.set_head(weight[rows], bias[rows])
         return network
 
-    def with_all_classes(self, run: Run[AudioConfig]) -> Run[AudioConfig]:
-        """Rewrite a run's weights with all of BirdNET's classes, then the new ones. Untaught rows are BirdNET's."""
-        species = list(self.species)
-        places: list[int] = []
-        for each, at in zip(run.species, match(run.species, self.species), strict=True):
-            if at is None or at in places:
-                at = len(species)
-                species.append(each)
-            places.append(at)
-        for file in run.weight_files:
-            network = BirdNetClassifier(len(run.species))
-            network.start_from(read_weights(file))
-            weight = torch.zeros(len(species), FEATURES)
-            bias = torch.zeros(len(species))
-            for rows, head in ((slice(len(self.species)), self.network.head), (places, network.head)):
-                weight[rows] = head.weight.detach().flatten(1)
-                bias[rows] = head.bias.detach()
-            network.set_head(weight, bias)
-            write_weights(file, network)
-        return replace(run, species=tuple(species))
-
 
 def open_birdnet(config: AudioConfig) -> BirdNetStart:
     """Read the config's backbone, and fetch it first if it is given by name."""
@@ -87,6 +67,15 @@ def open_birdnet(config: AudioConfig) -> BirdNetStart:
             f"but {files[birdnet.LABELS]} has {len(species)} lines."
         )
     return BirdNetStart(stored.source, species, network.requires_grad_(False).eval().on("cpu"))
+
+
+def matching_scale(logits: torch.Tensor, wanted: torch.Tensor) -> tuple[float, float]:
+    """Find the slope and offset that give the highest `logits` (clips, classes) the distribution of `wanted`'s."""
+    # From about one in twenty clips, where the scores count as detections, to twenty in each.
+    ranks = np.geomspace(len(logits) / 20, len(logits) * 20, 50).astype(int)
+    ours, theirs = (each.flatten().sort(descending=True).values[ranks] for each in (logits, wanted))
+    slope = ((theirs.std() + 1e-6) / (ours.std() + 1e-6)).item()
+    return slope, (theirs.mean() - slope * ours.mean()).item()
 
 
 class BirdNetRecipe:
@@ -110,23 +99,64 @@ class BirdNetRecipe:
         """Return BirdNET's weights for the run's species, pruned on its audio if the network is slim."""
         if not self.config.slim:
             return self.original.state_dict()
-        seed = Seed(self.config.seed, None)
-        examples, count, _ = self.dataset_and_loss(self.corpus.items, seed, FEATURES, self.soundscapes.tracks)
-        waveforms = np.stack([examples[divmod(at, count)]["waveform"] for at in range(PRUNING_EXAMPLES)])
-        return pruned(self.original, torch.from_numpy(waveforms)).state_dict()
+        return pruned(self.original, self._sample(self.config)).state_dict()
+
+    @torch.no_grad()
+    def with_all_classes(self, run: Run[AudioConfig]) -> Run[AudioConfig]:
+        """Rewrite a run's weights with all of BirdNET's classes, then the new ones.
+
+        The classes that were not taught get BirdNET's own rows. Training flattens their highest scores a little, so
+        their logits are stretched back to BirdNET's scale, on plain windows and on decoys.
+        """
+        species = list(self.start.species)
+        places: list[int] = []
+        for each, at in zip(run.species, match(run.species, self.start.species), strict=True):
+            if at is None or at in places:
+                at = len(species)
+                species.append(each)
+            places.append(at)
+        others = torch.tensor(sorted(set(range(len(self.start.species))) - set(places)))
+        rows = self.start.network.head.weight.flatten(1)[others]
+        biases = self.start.network.head.bias[others]
+        sample = self._sample(replace(self.config, soundscapes=replace(self.config.soundscapes, mix_p=0, decoy_p=0.5)))
+
+        def other_logits(network: BirdNetClassifier) -> torch.Tensor:
+            return torch.cat([network(batch)[1] for batch in sample.split(BATCH_SIZE)]) @ rows.T + biases
+
+        wanted = other_logits(self.start.network)
+        for file in run.weight_files:
+            network = BirdNetClassifier(len(run.species)).eval().on("cpu")
+            network.start_from(read_weights(file))
+            slope, offset = matching_scale(other_logits(network), wanted)
+            weight = torch.zeros(len(species), FEATURES)
+            bias = torch.zeros(len(species))
+            weight[others], bias[others] = slope * rows, slope * biases + offset
+            weight[places], bias[places] = network.head.weight.flatten(1), network.head.bias
+            network.set_head(weight, bias)
+            write_weights(file, network)
+        return replace(run, species=tuple(species))
+
+    def _sample(self, config: AudioConfig) -> torch.Tensor:
+        """Draw training examples as `config` describes them, as waveforms (clips, samples)."""
+        examples = self._examples(config, self.corpus.items, Seed(config.seed, None), self.soundscapes.tracks)
+        keys = (divmod(at, len(examples)) for at in range(SAMPLE_SIZE))
+        return torch.from_numpy(np.stack([examples[key]["waveform"] for key in keys]))
 
     def dataset_and_loss(
         self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
     ) -> DatasetAndLoss:
-        config = self.config
+        examples = self._examples(self.config, items, seed, tracks)
+        return examples, len(examples), self.loss()
+
+    def _examples(
+        self, config: AudioConfig, items: Sequence[Labelled], seed: Seed, tracks: Sequence[Track]
+    ) -> WaveformDataset | CropDataset:
         if config.soundscapes_only:
-            windows = WaveformDataset(windows_to_train_on(config, tracks), config.front_end, seed)
-            return windows, len(windows), self.loss()
+            return WaveformDataset(windows_to_train_on(config, tracks), config.front_end, seed)
         negatives = [each for item in items if self._scores and (each := self._negative_in(item))]
         if config.crops_by_backbone:
             items = [replace(item, curve=self._curve(item)) for item in items]
-        crops = CropRecipe(config, self.corpus).crops(items, seed, negatives)
-        return crops, len(crops), self.loss()
+        return CropRecipe(config, self.corpus).crops(items, seed, negatives)
 
     def loss(self) -> BirdNetLoss:
         tracks = self.soundscapes.tracks

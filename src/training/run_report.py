@@ -120,25 +120,23 @@ def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fo
 
 def with_gain(run: Run, before: Validation, after: Validation, known: Sequence[Species]) -> Run:
     """Log and store what training gained over BirdNET, on held-out labels of the species that it knows."""
-    results = {}
-    if before.soundscapes and after.soundscapes:
-        is_known = np.array([at is not None for at in match(run.species, known)])
-        old, new = (
-            each.soundscapes.only(is_known).soundscape_metrics() for each in (before, after) if each.soundscapes
-        )
-        results = {} if np.isnan(new["cmap"]) else {f"birdnet_{name}": old[name] for name in ("cmap", "file_cmap")}
-    if not results:
-        note = "No labels were held out, so whether this model is better than BirdNET cannot be known"
+    is_known = np.array([at is not None for at in match(run.species, known)])
+    if not (before.soundscapes and after.soundscapes and (after.soundscapes.truth[:, is_known] == 1).any()):
         log.warning(
-            f"{note[0].lower()}{note[1:]}. To find out, label or judge some recordings, and train with folds "
-            "or compare the two with `fieldmark evaluate`."
+            "no labels of BirdNET's species were held out, so whether this model is better than BirdNET cannot be "
+            "known. To find out, label or judge some recordings and train again, or compare the two with `evaluate`."
         )
-        return replace(run, notes=(*run.notes, note))
+        return replace(run, notes=(*run.notes, "Its gain over BirdNET was not measured"))
+    old = before.soundscapes.only(is_known).soundscape_metrics()
+    new = after.soundscapes.only(is_known).soundscape_metrics()
+    files = len(after.soundscapes.by_file().truth)
     note = (
-        f"On held-out labels of BirdNET's species, cmAP went from {old['cmap']:.3f} to {new['cmap']:.3f} by window, "
-        f"and from {old['file_cmap']:.3f} to {new['file_cmap']:.3f} by file"
+        f"On {plural(files, 'held-out recording')}, cmAP over the species that BirdNET knows went from "
+        f"{old['cmap']:.3f} to {new['cmap']:.3f} by window, and from {old['file_cmap']:.3f} to "
+        f"{new['file_cmap']:.3f} by file"
     )
     log.info(note)
     if new["cmap"] < old["cmap"] and new["file_cmap"] < old["file_cmap"]:
         log.warning("this model is less accurate than BirdNET on your labels")
+    results = {f"birdnet_{name}": old[name] for name in ("cmap", "file_cmap")}
     return replace(run, notes=(*run.notes, note), metrics=(run.metrics or {}) | results)

@@ -71,7 +71,8 @@ def find_soundscapes(config: AudioConfig, data: Path, species: Sequence[Species]
     labelled_places = _places(config.labelled, [data] if (data / birdclef.LABELS).is_file() else [])
     archives = _places(config.unlabelled, _birdclef_audio(data))
     has_teacher = bool(config.teacher) or config.rounds > 1
-    scans = teaching_scans(config, data)
+    if (scans := teaching_scans(config, data)) and config.rounds > 1:
+        raise UserError("A scan's stored scores teach one round. Leave rounds at 1, or add --set teacher=MODEL.")
     labelled = [each for place in labelled_places for each in _labelled_in(place, species)]
     if (untaught := [place for place in archives if place not in scans]) and not has_teacher:
         if config.unlabelled != AUTO:

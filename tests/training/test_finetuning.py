@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soxr
+import test_scan_only
 import torch
 from filelock import FileLock
 from helpers import RATE_HZ, chorus, rows_of, write, write_sound
@@ -32,7 +33,7 @@ from fieldmark.scan import TableOptions, range_filter, scan_audio
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere, Verdict
 from fieldmark.training import finetuning
-from fieldmark.training.finetuning import BirdNetRecipe, open_birdnet
+from fieldmark.training.finetuning import BirdNetRecipe, matching_scale, open_birdnet
 from fieldmark.training.pruning import Regression, pruned
 from fieldmark.training.scan_targets import targets_of
 from fieldmark.training.soundscape_corpus import SoundscapeCorpus, prepare_soundscapes
@@ -58,12 +59,19 @@ def write_sites(folder):
     return folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_samples():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(finetuning, "SAMPLE_SIZE", 4)
+        yield
+
+
 @pytest.fixture(scope="session")
 def birdnet(birdnet_file):
     return open_birdnet(load_config("finetune", [f"backbone={birdnet_file}"]))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def field_run(made, home, birdnet_file):
     with FileLock(home / "field_sites.lock"):
         if not (sites := home / "field_sites").exists():
@@ -72,7 +80,7 @@ def field_run(made, home, birdnet_file):
     return made("finetune_field", "--config", "finetune_field", "--data", sites, "--set", *changes)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def field_export(made, field_run):
     return made("finetune_field_export", "export", "--model", field_run)
 
@@ -214,9 +222,9 @@ def test_labels_train_one_network_that_keeps_all_classes_and_states_its_gain(fie
     assert stored.species == (*birdnet.species, Species("booming"))
     assert [file.name for file in (field_run / "weights").iterdir()] == ["all.safetensors"]
     assert {"file_cmap", "birdnet_file_cmap"} <= stored.metrics.keys()
-    assert "On held-out labels of BirdNET's species, cmAP went from" in stored.notes[-1]
+    assert "On 4 held-out recordings, cmAP over the species that BirdNET knows went from" in stored.notes[-1]
     (network,) = open_model(field_run).modules
-    changed = (network.head.weight[:-1] - birdnet.network.head.weight).abs().flatten(1).amax(dim=1) > 1e-5
+    changed = torch.cosine_similarity(network.head.weight[:-1], birdnet.network.head.weight).flatten() < 1 - 1e-5
     assert [birdnet.species[at].scientific_name for at in np.flatnonzero(changed)] == [WREN]
     assert network.head.weight[-1].any()
     frozen, trained = (
@@ -228,6 +236,12 @@ def test_labels_train_one_network_that_keeps_all_classes_and_states_its_gain(fie
     )
     assert all(frozen)
     assert not any(trained)
+
+
+def test_flattened_logits_are_stretched_back():
+    wanted = torch.randn(40, 100, generator=torch.Generator().manual_seed(0))
+    assert matching_scale(wanted, wanted) == (1, 0)
+    assert matching_scale((wanted / 2 - 1).flip(0), wanted) == pytest.approx((2, 2), abs=1e-3)
 
 
 def test_its_export_gives_the_runs_scores_and_has_the_range_model(field_run, field_export, run):
@@ -246,8 +260,20 @@ def test_its_export_is_bundled_and_adapted(field_export, run):
     assert len(open_model("bundle/models/adapted").predict(windows()).probabilities[0]) == 6523
 
 
-def test_a_slim_network_lists_only_what_it_was_taught(birdnet_file, run, monkeypatch):
-    monkeypatch.setattr(finetuning, "PRUNING_EXAMPLES", 4)
+@test_scan_only.pytestmark
+def test_its_export_scans_and_searches_without_torch(field_export):
+    write_sites(Path("sites"))
+    for command in (
+        ("scan", "sites", "--model", field_export, "--lat", "53", "--lon", "-7.5", "--out", "season"),
+        ("search", "season", "--like", "sites/site0/0.wav", "--out", "similar.csv"),
+    ):
+        result = test_scan_only.fieldmark(*command)
+        assert result.returncode == 0, result.stderr
+        assert "without a range model" not in result.stderr
+    assert rows_of("similar.csv")
+
+
+def test_a_slim_network_lists_only_what_it_was_taught(birdnet_file, run):
     changes = (f"backbone={birdnet_file}", *FEW_STEPS, "refit_epochs=1")
     printed = run("--config", "finetune_slim", "--data", write_sites(Path("sites")), "--out", "a", "--set", *changes)
     assert "better than BirdNET cannot be known" in printed  # four files cannot fill its folds

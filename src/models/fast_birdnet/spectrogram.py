@@ -6,7 +6,7 @@ is a convolution over a few blocks.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -62,13 +62,28 @@ def read_spectrogram(graph: TfliteGraph, tensor: int) -> Spectrogram:
 
 
 def add_spectrograms(
-    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram]
+    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram], *, exact: bool = True
 ) -> tuple[str, tuple[int, ...]]:
-    """From audio as (batch, samples), the network's input and its shape: (channels, bands, frames)."""
+    """From audio as (batch, samples), the network's input and its shape: (channels, bands, frames).
+
+    `exact` ones also round as LiteRT does, which shows in faint audio and digital silence, and takes longer.
+    """
     settings = {(each.matrix.shape[1], each.frames(samples), each.epsilon) for each in spectrograms}
     require(len(settings) == 1, "its spectrograms differ in size or scaling")
     bands, frames, epsilon = settings.pop()
+    channels = []
+    mels = (_add_exact_bands if exact else _add_quick_bands)(builder, audio, samples, spectrograms, epsilon)
+    for spectrogram, mel in zip(spectrograms, mels, strict=True):
+        power = builder.add("Add", builder.add("Mul", mel, mel), MIN_POWER)
+        # Log and Exp are vectorised, and Pow is not.
+        compressed = builder.add("Exp", builder.add("Mul", builder.add("Log", power), spectrogram.exponent))
+        channels.append(builder.add("Reshape", compressed, [0, 1, bands, frames]))
+    return builder.add("Concat", *channels, axis=1), (len(channels), bands, frames)
 
+
+def _add_exact_bands(
+    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram], epsilon: float
+) -> Iterator[str]:
     # The graph's own steps, so that faint audio is rounded as it is there. Its doubling is left to the matrix.
     lowest = builder.add("ReduceMin", audio, axes=[1])
     shifted = builder.add("Sub", audio, lowest)
@@ -80,17 +95,23 @@ def add_spectrograms(
     shifted_zero = builder.add("Min", builder.add("Relu", builder.add("Neg", lowest)), peak)
     level = builder.add("Sub", builder.add("Div", shifted_zero, divisor), 0.5)
     centred = builder.add("Sub", scaled, level)
-
-    channels = []
     for spectrogram in spectrograms:
-        matrix = 2 * spectrogram.hann[:, None] * spectrogram.matrix
-        mel = _add_frame_product(builder, centred, samples, frames, matrix, spectrogram.hop, spectrogram.step)
-        mel = builder.add("Add", mel, _add_level_response(builder, level, spectrogram))
-        power = builder.add("Add", builder.add("Mul", mel, mel), MIN_POWER)
-        # Log and Exp are vectorised, and Pow is not.
-        compressed = builder.add("Exp", builder.add("Mul", builder.add("Log", power), spectrogram.exponent))
-        channels.append(builder.add("Reshape", compressed, [0, 1, bands, frames]))
-    return builder.add("Concat", *channels, axis=1), (len(channels), bands, frames)
+        mel = _add_frame_product(builder, centred, samples, spectrogram)
+        yield builder.add("Add", mel, _add_level_response(builder, level, spectrogram))
+
+
+def _add_quick_bands(
+    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram], epsilon: float
+) -> Iterator[str]:
+    """Scale the bands in place of the audio, which has six times as many values."""
+    lowest = builder.add("Unsqueeze", builder.add("ReduceMin", audio, axes=[1]), [2, 3])
+    highest = builder.add("Unsqueeze", builder.add("ReduceMax", audio, axes=[1]), [2, 3])
+    gain = builder.add("Reciprocal", builder.add("Add", builder.add("Sub", highest, lowest), epsilon))
+    level = builder.add("Sub", -0.5, builder.add("Mul", lowest, gain))
+    for spectrogram in spectrograms:
+        mel = builder.add("Mul", _add_frame_product(builder, audio, samples, spectrogram), gain)
+        response = 2 * spectrogram.hann.astype(np.float64) @ spectrogram.matrix
+        yield builder.add("Add", mel, builder.add("Mul", level, response[:, None, None]))
 
 
 def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogram) -> str:
@@ -107,10 +128,12 @@ def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogr
     return builder.add("Unsqueeze", response, [2, 3])
 
 
-def _add_frame_product(
-    builder: OnnxBuilder, audio: str, samples: int, frames: int, matrix: np.ndarray, hop: int, step: int
-) -> str:
-    """Each frame times `matrix`, as (batch, bands, 1, frames)."""
+def _add_frame_product(builder: OnnxBuilder, audio: str, samples: int, spectrogram: Spectrogram) -> str:
+    """Each frame times twice the Hann window and the matrix, as (batch, bands, 1, frames)."""
+    matrix = 2 * spectrogram.hann[:, None] * spectrogram.matrix
+    frames = spectrogram.frames(samples)
+    hop = spectrogram.hop
+    step = spectrogram.step
     length, bands = matrix.shape
     taps = math.ceil(length / hop)
     kernel = np.pad(matrix, [(0, taps * hop - length), (0, 0)]).reshape(taps, hop, bands)
