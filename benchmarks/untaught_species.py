@@ -49,9 +49,8 @@ def main() -> None:
     for name in (options.birdnet, *options.model):
         model = open_model(name)
         scores = model.predict(np.stack(scenes)).probabilities[np.arange(len(scenes)), match(species, model.species)]
-        print(
-            f"{name}: finds the bird in {(scores >= THRESHOLD).sum()} of {len(scenes)} scenes, mean score {scores.mean():.3f}"
-        )
+        found = (scores >= THRESHOLD).sum()
+        print(f"{name}: finds the bird in {found} of {len(scenes)} scenes, with a mean score of {scores.mean():.3f}")
 
 
 if __name__ == "__main__":

@@ -158,16 +158,16 @@ def train_collection(
             recipe = finetuning or recipe_of(config, corpus, soundscapes, teacher_model, paths.cache)
         start = finetuning.starting_weights() if finetuning else start
         trainer = FoldTrainer(run, corpus, folds, soundscapes, recipe, hardware, start, paths.cache)
-        held_out = Validation.joined([trainer.train(fold) for fold in run.folds])
+        held_out = [trainer.train(fold) for fold in run.folds]
         if config.refit_epochs is not None and run.folds != (None,):
             trainer.refit(config.refit_epochs)
             run = replace(run, folds=(None,))
         if distributed.is_rank_zero():
             write_histories(run.folder, trainer.histories)
-            run = run_report.summarise(run, corpus, soundscapes, held_out)
+            run = run_report.summarise(run, corpus, soundscapes, Validation.joined(held_out))
             if finetuning and config.soundscapes_only:
                 original = finetuning.original.on(hardware.device)
-                before = Validation.joined([trainer.validate(original, fold) for fold in trained_folds])
+                before = [trainer.validate(original, fold) for fold in trained_folds]
                 run = run_report.with_gain(run, before, held_out, finetuning.start.species)
             if finetuning and config.all_classes:
                 run = finetuning.with_all_classes(run)

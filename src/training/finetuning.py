@@ -18,7 +18,7 @@ from ..models.labels import read_text_labels
 from ..models.registry import find_model, open_model
 from ..models.run_folder import Run
 from ..schema import AudioConfig
-from . import teacher
+from . import scan_targets, teacher
 from .losses import Anchor, BirdNetLoss
 from .pruning import pruned
 from .recipes import CropRecipe, DatasetAndLoss, windows_to_train_on
@@ -27,6 +27,9 @@ from .soundscape_windows import Track, WaveformDataset
 
 SAMPLE_SIZE = 192  # of the examples that a network is pruned or rescaled on
 BATCH_SIZE = 16
+# Labelled birds are drawn and mixed more often than they occur. Their logits are lower by this than their targets',
+# which on held-out folds gives BirdNET's threshold of 0.25 the best F1.
+LABEL_SHIFT = 1.25
 MAX_NEGATIVE_SCORE = 0.01  # BirdNET's, for any listed species, in a stretch that is taught as free of them
 MIN_HEARD_SCORE = 0.5  # under this BirdNET misses the recording's own bird, so its silence there says little
 
@@ -146,26 +149,38 @@ class BirdNetRecipe:
         self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
     ) -> DatasetAndLoss:
         examples = self._examples(self.config, items, seed, tracks)
-        return examples, len(examples), self.loss()
+        return examples, len(examples), self.loss(tracks)
 
     def _examples(
         self, config: AudioConfig, items: Sequence[Labelled], seed: Seed, tracks: Sequence[Track]
     ) -> WaveformDataset | CropDataset:
         if config.soundscapes_only:
+            # What BirdNET knows of a species without a label is worth more than the labellers' silence on it.
+            unlabelled = ~self._is_labelled(tracks)
+            tracks = [replace(track, labels=track.labels.silent_on(unlabelled)) for track in tracks]
             return WaveformDataset(windows_to_train_on(config, tracks), config.front_end, seed)
         negatives = [each for item in items if self._scores and (each := self._negative_in(item))]
         if config.crops_by_backbone:
             items = [replace(item, curve=self._curve(item)) for item in items]
         return CropRecipe(config, self.corpus).crops(items, seed, negatives)
 
-    def loss(self) -> BirdNetLoss:
-        tracks = self.soundscapes.tracks
-        by_scan = torch.full((len(self.soundscapes.species),), any(track.scan for track in tracks))
-        for track in tracks:
-            if track.file.spans:
-                by_scan[track.labels.columns] = False
+    def loss(self, tracks: Sequence[Track]) -> BirdNetLoss:
+        slope = torch.ones(len(self.soundscapes.species))
+        shift = torch.zeros_like(slope)
+        if any(track.scan for track in tracks):
+            slope[:], shift[:] = scan_targets.SLOPE, scan_targets.SHIFT
+        # Verdicts lie among a scan's targets, so they share that scale. Complete labels have their own.
+        complete = self._is_labelled([track for track in tracks if track.file.spans])
+        slope[complete], shift[complete] = 1, LABEL_SHIFT
         taught = [at for at in match(self.soundscapes.species, self.start.species) if at is not None]
-        return BirdNetLoss(self.config, self.original, Anchor(self.start.network.head, taught), by_scan)
+        return BirdNetLoss(self.config, self.original, Anchor(self.start.network.head, taught), slope, shift)
+
+    def _is_labelled(self, tracks: Sequence[Track]) -> np.ndarray:
+        """Flag the species that are labelled as present in any of `tracks`."""
+        flags = np.zeros(len(self.soundscapes.species), bool)
+        for track in tracks:
+            flags[track.labels.columns[track.labels.present]] = True
+        return flags
 
     def _curve(self, item: Labelled) -> np.ndarray | None:
         """Return BirdNET's score of the recording's species from each second on, or None if it lacks the species."""

@@ -12,7 +12,6 @@ from ..birdnet_network import BirdNetClassifier, Convolution
 from ..media.spectrogram import Spectrogram
 from ..project import users_own
 from ..schema import AudioConfig
-from . import scan_targets
 
 FOCAL_GAMMA = 2
 BCE_IN_SOFT_AUC = 0.25
@@ -155,16 +154,21 @@ class BirdNetLoss(BatchLoss):
     """On waveforms: the config's loss, with the network held near BirdNET wherever nothing else is known.
 
     `original` is BirdNET with the run's outputs. With an `anchor_weight` it hears the same audio, and its score
-    stands in for an unknown target. The species flagged `by_scan` learn a scan's targets, and stay on BirdNET's scale.
+    stands in for an unknown target. Each species' target is learnt by the sigmoid of `slope` * (logit + `shift`),
+    so that the logit itself stays on BirdNET's scale.
     """
 
-    by_scan: Tensor
+    slope: Tensor
+    shift: Tensor
 
-    def __init__(self, config: AudioConfig, original: BirdNetClassifier, anchor: Anchor, by_scan: Tensor) -> None:
+    def __init__(
+        self, config: AudioConfig, original: BirdNetClassifier, anchor: Anchor, slope: Tensor, shift: Tensor
+    ) -> None:
         super().__init__(config)
         self._original = [original]  # in a list, so that it is neither trained nor saved with this module
         self.anchor = anchor
-        self.register_buffer("by_scan", by_scan, persistent=False)
+        self.register_buffer("slope", slope, persistent=False)
+        self.register_buffer("shift", shift, persistent=False)
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
         waveforms = batch["waveform"]
@@ -185,4 +189,4 @@ class BirdNetLoss(BatchLoss):
         return self.loss(logits, target, torch.ones_like(known)) + self.config.anchor_weight * drift
 
     def _on_target_scale(self, logits: Tensor) -> Tensor:
-        return torch.where(self.by_scan, scan_targets.SLOPE * (logits + scan_targets.SHIFT), logits)
+        return self.slope * (logits + self.shift)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -118,25 +119,32 @@ def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fo
     return run
 
 
-def with_gain(run: Run, before: Validation, after: Validation, known: Sequence[Species]) -> Run:
-    """Log and store what training gained over BirdNET, on held-out labels of the species that it knows."""
+def with_gain(run: Run, before: Sequence[Validation], after: Sequence[Validation], known: Sequence[Species]) -> Run:
+    """Log and store what each fold gained over BirdNET, on its held-out labels of the species that BirdNET knows.
+
+    Folds are measured one by one and then averaged, as the scores of different networks do not rank against each other.
+    """
     is_known = np.array([at is not None for at in match(run.species, known)])
-    if not (before.soundscapes and after.soundscapes and (after.soundscapes.truth[:, is_known] == 1).any()):
+    folds = [
+        (old.soundscapes.only(is_known), new.soundscapes.only(is_known))
+        for old, new in zip(before, after, strict=True)
+        if old.soundscapes and new.soundscapes and (new.soundscapes.truth[:, is_known] == 1).any()
+    ]
+    if not folds:
         log.warning(
             "no labels of BirdNET's species were held out, so whether this model is better than BirdNET cannot be "
             "known. To find out, label or judge some recordings and train again, or compare the two with `evaluate`."
         )
         return replace(run, notes=(*run.notes, "Its gain over BirdNET was not measured"))
-    old = before.soundscapes.only(is_known).soundscape_metrics()
-    new = after.soundscapes.only(is_known).soundscape_metrics()
-    files = len(after.soundscapes.by_file().truth)
+    measured = [[itemgetter("cmap", "file_cmap")(each.soundscape_metrics()) for each in fold] for fold in folds]
+    old, new = np.mean(measured, axis=0)
+    files = sum(len(fold[0].by_file().truth) for fold in folds)
     note = (
         f"On {plural(files, 'held-out recording')}, cmAP over the species that BirdNET knows went from "
-        f"{old['cmap']:.3f} to {new['cmap']:.3f} by window, and from {old['file_cmap']:.3f} to "
-        f"{new['file_cmap']:.3f} by file"
+        f"{old[0]:.3f} to {new[0]:.3f} by window, and from {old[1]:.3f} to {new[1]:.3f} by file"
     )
     log.info(note)
-    if new["cmap"] < old["cmap"] and new["file_cmap"] < old["file_cmap"]:
+    if (new < old).all():
         log.warning("this model is less accurate than BirdNET on your labels")
-    results = {f"birdnet_{name}": old[name] for name in ("cmap", "file_cmap")}
-    return replace(run, notes=(*run.notes, note), metrics=(run.metrics or {}) | results)
+    gains = dict(zip(("cmap_gain", "file_cmap_gain"), (new - old).tolist(), strict=True))
+    return replace(run, notes=(*run.notes, note), metrics=(run.metrics or {}) | gains)

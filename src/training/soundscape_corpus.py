@@ -91,13 +91,10 @@ def prepare_soundscapes(
 
     columns = _label_columns(files, species)
     taught = match(species, asked)
-    # What BirdNET knows of a species that nobody labelled is worth more than the labellers' silence on it.
-    present = {columns.get(claim.species) for file in files for claim in file.claims if claim.present}
-    unlabelled_columns = [at for at in range(len(species)) if at not in present] if config.is_birdnet else []
     tracks = []
     for file in files:
         sound = sounds[file.audio]
-        labels = Labels(file, columns, len(species), unlabelled_columns)
+        labels = Labels(file, columns, len(species))
         by_teacher = Taught(outputs[sound], taught) if outputs else None
         targets = scanned.get(file.path.resolve())
         seconds = sound.samples / rate_hz

@@ -1,6 +1,7 @@
 """What is known of a window of a soundscape: people's labels, teachers' scores, and the target that they make."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +20,7 @@ MIN_VAGUE_SHARE = 0.5  # of a table's row or a verdict's window, for its bird to
 class Labels:
     """A file's claims as arrays, since training asks about a window of it for every example."""
 
-    def __init__(
-        self, file: SoundscapeFile, columns: Mapping[Species, int], n_species: int, unlabelled: Sequence[int] = ()
-    ) -> None:
-        """Of the `unlabelled` columns nothing is known, even in a stretch where every bird was labelled."""
-        self.unlabelled = list(unlabelled)
+    def __init__(self, file: SoundscapeFile, columns: Mapping[Species, int], n_species: int) -> None:
         claims = [claim for claim in file.claims if claim.species in columns]
         self.n_species = n_species
         self.start_s = np.array([claim.start_s for claim in claims])
@@ -32,6 +29,13 @@ class Labels:
         self.present = np.array([claim.present for claim in claims], bool)
         self.exact = np.array([claim.exact for claim in claims], bool)
         self.spans = np.array(file.spans).reshape(-1, 2)
+        self.unknown = np.zeros(n_species, bool)
+
+    def silent_on(self, species: np.ndarray) -> "Labels":
+        """Return a copy in which the lack of a mark says nothing of the flagged species."""
+        labels = copy(self)
+        labels.unknown = species
+        return labels
 
     def of_stretch(self, start_s: float, end_s: float) -> np.ndarray:
         """For each species 1, 0, or NaN where nobody has said, or where a mark only grazes the stretch."""
@@ -41,7 +45,7 @@ class Labels:
         overlap_s = np.minimum(self.end_s, end_s) - np.maximum(self.start_s, start_s)
         claimed_s = self.end_s - self.start_s
         enough_s = np.where(self.exact, np.minimum(MIN_OVERLAP_S, claimed_s / 2), MIN_VAGUE_SHARE * claimed_s)
-        labels[self.unlabelled] = np.nan
+        labels[self.unknown] = np.nan
         labels[self.ruled_out(start_s, end_s)] = 0
         labels[self.columns[self.present & (overlap_s > 0)]] = np.nan
         labels[self.columns[self.present & (overlap_s >= enough_s)]] = 1

@@ -221,8 +221,8 @@ def test_labels_train_one_network_that_keeps_all_classes_and_states_its_gain(fie
     stored = open_run(field_run)
     assert stored.species == (*birdnet.species, Species("booming"))
     assert [file.name for file in (field_run / "weights").iterdir()] == ["all.safetensors"]
-    assert {"file_cmap", "birdnet_file_cmap"} <= stored.metrics.keys()
-    assert "On 4 held-out recordings, cmAP over the species that BirdNET knows went from" in stored.notes[-1]
+    assert {"file_cmap", "file_cmap_gain"} <= stored.metrics.keys()
+    assert "held-out recordings, cmAP over the species that BirdNET knows went from" in stored.notes[-1]
     (network,) = open_model(field_run).modules
     changed = torch.cosine_similarity(network.head.weight[:-1], birdnet.network.head.weight).flatten() < 1 - 1e-5
     assert [birdnet.species[at].scientific_name for at in np.flatnonzero(changed)] == [WREN]
@@ -295,8 +295,17 @@ def test_where_nothing_is_known_the_target_is_birdnets_own_score(birdnet, tmp_pa
             "target": torch.ones(1, 1),
             "known": torch.tensor([[known]]),
         }
-        slopes.append(torch.autograd.grad(recipe.loss()(network, batch, None), network.head.bias)[0].item())
+        slopes.append(torch.autograd.grad(recipe.loss([])(network, batch, None), network.head.bias)[0].item())
     assert slopes == pytest.approx([0, -1], abs=0.01)
+
+
+def test_a_fold_is_not_taught_the_absence_of_a_species_whose_only_label_it_holds_out(birdnet, tmp_path):
+    config = load_config("finetune_field", ["soundscapes.mix_p=0", "soundscapes.decoy_p=0"])
+    corpus = prepare_soundscapes(config, find_soundscapes(config, write_sites(Path("sites"))), (), None, tmp_path)
+    recipe = BirdNetRecipe(config, birdnet, Corpus((), [], [], [], [], []), corpus, tmp_path)
+    for tracks, wren_is_known in ((corpus.tracks, True), (corpus.tracks[::2], False)):
+        examples, _, _ = recipe.dataset_and_loss([], Seed(0, None), 0, tracks)
+        assert any(examples[0, index]["known"][0] for index in range(5)) == wren_is_known
 
 
 def test_a_waveform_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_path):
