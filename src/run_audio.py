@@ -131,10 +131,8 @@ def train_collection(
     folds = _recording_folds(corpus.recordings, config)
 
     validates = (np.concatenate([folds, soundscapes.folds]) != NEVER_VALIDATED).any()
-    trained_folds = config.trained_folds if validates else (None,)
-    run = Run(out, name, config, soundscapes.species, trained_folds, absolute(paths))
-    if birdnet:
-        run = replace(run, birdnet=birdnet.source, terms=BIRDNET_LICENCE)
+    run = Run(out, name, config, soundscapes.species, config.trained_folds if validates else (None,), absolute(paths))
+    run = replace(run, birdnet=birdnet.source if birdnet else "")
     run = replace(run, trained_on=run_report.trained_on(corpus, soundscapes), pretrained_weights=describe_start(config))
     data_id = _data_id(corpus, soundscapes, teacher_model)
     with replacing_run(out, overwrite=overwrite) as folder, training(folder, config, data_id, overwrite=overwrite):
@@ -149,10 +147,7 @@ def train_collection(
             validated = [each.key for each, fold in zip(corpus.recordings, folds, strict=True) if fold in run.folds]
             validated += [track.file.name for fold in run.folds for track in soundscapes.held_out(fold)]
             run = _credit_teacher(run, teacher_model, validated)
-        of_teacher = teacher_model.licence if teacher_model else ""
-        if licences := ". ".join(filter(None, dict.fromkeys([run.terms, of_teacher, *collection.licences]))):
-            log.warning(f"{licences}. That licence may reach this run and what is made with it.")
-            run = replace(run, terms=licences)
+        run = _with_licences(run, [teacher_model.licence if teacher_model else "", *collection.licences])
         with distributed.rank_zero_first():
             finetuning = BirdNetRecipe(config, birdnet, corpus, soundscapes, paths.cache) if birdnet else None
             recipe = finetuning or recipe_of(config, corpus, soundscapes, teacher_model, paths.cache)
@@ -163,15 +158,7 @@ def train_collection(
             trainer.refit(config.refit_epochs)
             run = replace(run, folds=(None,))
         if distributed.is_rank_zero():
-            write_histories(run.folder, trainer.histories)
-            run = run_report.summarise(run, corpus, soundscapes, Validation.joined(held_out))
-            if finetuning and config.soundscapes_only:
-                original = finetuning.original.on(hardware.device)
-                before = [trainer.validate(original, fold) for fold in trained_folds]
-                run = run_report.with_gain(run, before, held_out, finetuning.start.species)
-            if finetuning and config.all_classes:
-                run = finetuning.with_all_classes(run)
-            run = run_folder.finish(run)
+            run = _finish(run, trainer, held_out, finetuning)
     return replace(run, folder=out)
 
 
@@ -300,6 +287,29 @@ class FoldTrainer:
             last = RunPredictor.load(run, self.hardware, [fold])
             outputs = teacher.prepare(last, [track.sound for track in tracks], run.species, last.rate_hz, self.cache)
         return [replace(track, earlier=Taught(outputs[track.sound], range(len(run.species)))) for track in tracks]
+
+
+def _finish(run: Run, trainer: FoldTrainer, held_out: Sequence[Validation], finetuning: BirdNetRecipe | None) -> Run:
+    """Write the results of the folds, which `held_out` has one by one, and then the manifest."""
+    write_histories(run.folder, trainer.histories)
+    run = run_report.summarise(run, trainer.corpus, trainer.soundscapes, Validation.joined(held_out))
+    if finetuning and run.config.soundscapes_only:
+        original = finetuning.original.on(trainer.hardware.device)
+        before = [trainer.validate(original, fold) for fold in trainer.run.folds]
+        run = run_report.with_gain(run, before, held_out, finetuning.start.species)
+    if finetuning and run.config.all_classes:
+        run = finetuning.with_all_classes(run)
+    return run_folder.finish(run)
+
+
+def _with_licences(run: Run, of_sources: Sequence[str]) -> Run:
+    """Warn of BirdNET's licence if the run starts from it, and of those of its teacher and data, and store them."""
+    own = [BIRDNET_LICENCE] if run.birdnet else []
+    if own:
+        log.warning(f"{BIRDNET_LICENCE}. This run starts from them, so it and its exports carry that licence.")
+    if others := [each for each in dict.fromkeys(of_sources) if each and each not in own]:
+        log.warning(f"{'. '.join(others)}. That licence may reach this run and what is made with it.")
+    return replace(run, terms=". ".join(own + others))
 
 
 def _as_configured(collection: Collection, config: AudioConfig) -> Collection:

@@ -27,8 +27,8 @@ from .soundscape_windows import Track, WaveformDataset
 
 SAMPLE_SIZE = 192  # of the examples that a network is pruned or rescaled on
 BATCH_SIZE = 16
-# Labelled birds are drawn and mixed more often than they occur. Their logits are lower by this than their targets',
-# which on held-out folds gives BirdNET's threshold of 0.25 the best F1.
+# Labelled birds are drawn and mixed in more often than they occur, which raises their logits by about this much.
+# Taking it off gave the best F1 at BirdNET's threshold, on held-out folds.
 LABEL_SHIFT = 1.25
 MAX_NEGATIVE_SCORE = 0.01  # BirdNET's, for any listed species, in a stretch that is taught as free of them
 MIN_HEARD_SCORE = 0.5  # under this BirdNET misses the recording's own bird, so its silence there says little
