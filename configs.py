@@ -40,7 +40,7 @@ finetune = AudioConfig(
     max_gradient_norm=1.0,
     extra="auto",
     confidence_from="backbone",
-    augment=Augment(negative_share=0.2),
+    negative_share=0.2,
     postprocess=PostProcess(threshold=0.8, neighbour_sum=False),
 )
 
@@ -57,7 +57,7 @@ finetune_field = replace(
     refit_epochs=0,
     extra=False,
     confidence_from=None,
-    augment=Augment(),
+    negative_share=0,
     soundscapes=Soundscapes(teacher_share=0, stretch=0.05, mix_p=0.8, decoy_p=0.12),
     postprocess=PostProcess(threshold=0.25, neighbour_sum=False),
 )

@@ -27,7 +27,7 @@ VARIANTS = {
     "no_background_noise": ["augment.background_p=0"],
     "no_mixup": ["augment.mixup_p=0"],
     "no_confidence_crops": ["confidence_from=none"],
-    "no_negatives": ["augment.negative_share=0"],
+    "no_negatives": ["negative_share=0"],
 }
 NO_LIMIT = 10_000
 POSTPROCESSING = {

@@ -313,7 +313,7 @@ def _with_licences(run: Run, of_sources: Sequence[str]) -> Run:
 
 
 def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
-    if config.is_published_recipe and not (config.augment.background_p or config.augment.negative_share):
+    if config.is_published_recipe and not (config.augment.background_p or config.negative_share):
         collection = replace(collection, noise=())
     if config.pseudo_labels:
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())

@@ -65,7 +65,6 @@ class Augment:
     background_snr_db: tuple[float, float] = (0.0, 2.0)
     mixup_p: Share = 0.5
     mixup_alpha: Positive = 5.0
-    negative_share: Annotated[float, Interval(ge=0, le=0.9)] = 0.0  # of the examples; not part of the published recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +182,7 @@ class AudioConfig(Config):
     group_by_recordist: bool = False
     extra: bool | Literal["auto"] = False
     confidence_from: str | None = None
+    negative_share: Annotated[float, Interval(ge=0, le=0.9)] = 0.0
     teacher: str | None = None
     needs_teacher: bool = False
     pseudo_labels: str | None = None

@@ -93,7 +93,7 @@ class BirdNetRecipe:
         self.soundscapes = soundscapes
         self.original = start.for_species(soundscapes.species).requires_grad_(False)
         self._scores = {}
-        if corpus.items and (config.crops_by_backbone or config.augment.negative_share):
+        if corpus.items and (config.crops_by_backbone or config.negative_share):
             model = open_model(config.backbone, config.device)
             sounds = [item.sound for item in corpus.items]
             self._scores = teacher.prepare(model, sounds, corpus.species, config.front_end.rate_hz, cache)

@@ -33,7 +33,8 @@ def _unused_fields(config: AudioConfig) -> list[tuple[list[str], str]]:
     unused = []
     if not config.is_published_recipe:
         examples = "soundscapes" if config.soundscapes_only else "scenes"
-        unused.append(([f"augment.{each.name}" for each in fields(Augment)], f"this config trains on {examples}"))
+        names = [*(f"augment.{each.name}" for each in fields(Augment)), "negative_share"]
+        unused.append((names, f"this config trains on {examples}"))
     if not config.uses_soundscapes:
         unused.append(([f"soundscapes.{each.name}" for each in fields(Soundscapes)], "no soundscapes are trained on"))
     elif config.scenes:

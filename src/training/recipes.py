@@ -43,11 +43,12 @@ class CropRecipe:
         return examples, len(examples), CropLoss(self.config)
 
     def crops(self, items: Sequence[Labelled], seed: Seed, other_sounds: Sequence[Negative] = ()) -> CropDataset:
-        settings = self.config.augment
         front_end = self.config.front_end
-        noise = Noise(settings, [sound.wav for sound in self.corpus.noise], front_end.rate_hz)
+        noise = Noise(self.config.augment, [sound.wav for sound in self.corpus.noise], front_end.rate_hz)
         negatives = [*map(Negative, self.corpus.noise), *other_sounds]
-        return CropDataset(items, len(self.corpus.species), front_end, noise, seed, negatives, settings.negative_share)
+        return CropDataset(
+            items, len(self.corpus.species), front_end, noise, seed, negatives, self.config.negative_share
+        )
 
 
 class SceneRecipe:

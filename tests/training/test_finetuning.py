@@ -186,7 +186,7 @@ def test_crops_follow_the_backbones_scores_and_negatives_avoid_them(birdnet, mon
     items = [Labelled(sounds[path], label) for label, path in enumerate(paths)]
     species = (Species("known"), Species("new"))
     monkeypatch.setattr(finetuning, "open_model", lambda *_: HeardAt())
-    config = load_config("finetune", ["augment.gaussian_p=0", "augment.background_p=0", "augment.negative_share=0.5"])
+    config = load_config("finetune", ["augment.gaussian_p=0", "augment.background_p=0", "negative_share=0.5"])
     corpus = Corpus(species, [], items, [], [], [])
     recipe = BirdNetRecipe(config, birdnet, corpus, SoundscapeCorpus(species, [], np.zeros(0), []), tmp_path)
     crops, count, _ = recipe.dataset_and_loss(items, Seed(0, None), 0)
