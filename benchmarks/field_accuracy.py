@@ -29,7 +29,7 @@ class Scanned:
 
     def __init__(self, folder: Path, model: str, place: TableOptions, species: Sequence[Species] = ()) -> None:
         with TemporaryDirectory() as scratch:
-            scan_audio([folder], model, scratch, place, embeddings=False)
+            scan_audio([folder], model, scratch, place)
             with open_store(Path(scratch)) as store:
                 settings = store.read_settings()
                 self.threshold = settings.shown.threshold

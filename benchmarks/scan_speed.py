@@ -3,7 +3,8 @@
 python benchmarks/scan_speed.py --model EXPORT --audio DIR --yardstick birdnet_yardstick.py [--parts speed,growth]
 
 The recordings in DIR are joined into an hour at 48 kHz. Our CPU time is the whole command's, start-up and tables
-included; the yardstick leaves its own start-up out. Needs Linux or macOS.
+included; the yardstick leaves its own start-up out. On WAV, the targets are 3 times the yardstick for `finetune_field`,
+6 for `finetune_slim` and 10 for `laptop_field`, whose target on mp3 is 5. Needs Linux or macOS.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from fieldmark.media.audio import Decoder, find_audio, regular_starts, windows
 from fieldmark.models.export_folder import open_export
 
 RATE_HZ, FILE_S, FILES = 48_000, 600, 6
-MIN_RATIO = {"wav": 10, "flac": None, "mp3": 5}
+FORMATS = ("wav", "flac", "mp3")
 BIRDNET_SPECIES = 6522
 
 
@@ -51,7 +52,6 @@ def scan(source: Path, model: Path, threads: int = 1) -> Cost:
 
 def speed(folder: Path, models: list[Path], yardstick: Path, birdnet_files: int, kinds: list[str]) -> None:
     for kind in kinds:
-        target = MIN_RATIO[kind]
         files = sorted((folder / kind).iterdir())[:birdnet_files]
         output = subprocess.run([sys.executable, yardstick, *files], check=True, stdout=subprocess.PIPE).stdout
         birdnet = json.loads(output)
@@ -61,7 +61,7 @@ def speed(folder: Path, models: list[Path], yardstick: Path, birdnet_files: int,
             rate = FILES * FILE_S / cost.cpu_s
             print(
                 f"{kind}: {model.name}, {len(open_export(model).species)} species: {rate:.0f} s per CPU second, "
-                f"{rate / birdnet['audio_s_per_cpu_s']:.1f} times BirdNET (target {target}), {cost.peak_mb:.0f} MB"
+                f"{rate / birdnet['audio_s_per_cpu_s']:.1f} times BirdNET, {cost.peak_mb:.0f} MB"
             )
 
 
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--yardstick", type=Path, required=True)
     parser.add_argument("--birdnet-files", type=int, default=FILES, help="time BirdNET on fewer of the six files")
     parser.add_argument("--parts", default="speed,growth")
-    parser.add_argument("--formats", nargs="+", choices=MIN_RATIO, default=list(MIN_RATIO), help="repeat one to rerun")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="repeat one to rerun")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
         write_hour(

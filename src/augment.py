@@ -11,7 +11,7 @@ import numpy as np
 import soxr
 import torch
 from audiomentations import AddBackgroundNoise, AddGaussianNoise
-from scipy.signal import lfilter
+from scipy.signal import fftconvolve, lfilter
 from torch import Tensor
 
 from .media.audio_cache import Sound
@@ -179,3 +179,47 @@ def gain_for_snr(bird: np.ndarray, weights: np.ndarray, noise: np.ndarray, snr_d
         return 0.0
     log_snr = weights @ (np.log(bird + 1e-6 * bird.max() + TINY) - np.log(noise + TINY)) / weights.sum()
     return float(10 ** (snr_db / 10) * np.exp(-log_snr))
+
+
+# --- Invented songs, on which a network can learn what BirdNET makes of birds that the training audio lacks
+
+
+def invented_song(length: int, rate_hz: int, rng: np.random.Generator) -> np.ndarray:
+    """Synthesise a phrase of random syllables around one pitch, each perhaps repeated, and often with an echo."""
+    song = np.zeros(length, np.float32)
+    pitch_hz = np.exp(rng.normal(np.log(3800), 0.55))
+    at = round(rng.uniform(0, 0.4) * length)
+    end = min(at + round(rng.uniform(0.4, 3) * rate_hz), length)
+    while at < end:
+        syllable = _syllable(pitch_hz, rate_hz, rng)
+        period = len(syllable) + round(_log_uniform(rng, 0.01, 0.25) * rate_hz)
+        for start in range(at, end, period)[: rng.choice([1, 1, 2, 3, 5, 10])]:
+            song[start : start + len(syllable)] += syllable[: length - start]
+            at = start + period
+    if rng.random() < 0.4:
+        return song
+    time_s = np.arange(rate_hz // 4) / rate_hz
+    echo = rng.normal(0, 1, len(time_s)) * np.exp(-time_s / rng.uniform(0.015, 0.085))
+    return song + fftconvolve(song, echo * rng.uniform(0.2, 1) / np.linalg.norm(echo))[:length].astype(np.float32)
+
+
+def _syllable(pitch_hz: float, rate_hz: int, rng: np.random.Generator) -> np.ndarray:
+    """Synthesise a gliding tone, which may be buzzy, hoarse or rich in overtones."""
+    time_s = np.arange(round(_log_uniform(rng, 0.015, 0.45) * rate_hz)) / rate_hz
+    knots = rng.normal(rng.normal(0, 0.2), rng.uniform(0.02, 0.3), rng.integers(2, 7))
+    hz = pitch_hz * np.exp(np.interp(time_s, np.linspace(0, time_s[-1], len(knots)), knots))
+    if rng.random() < 0.4:
+        hz *= 1 + rng.uniform(0.02, 0.25) * np.sin(2 * np.pi * _log_uniform(rng, 20, 400) * time_s)
+    if rng.random() < 0.25:
+        hz *= 1 + rng.uniform(0.05, 0.5) * rng.normal(0, 1, len(hz))[(2000 * time_s).astype(int)]
+    phase = 2 * np.pi * np.cumsum(hz) / rate_hz
+    tone = np.sin(phase)
+    if pitch_hz < 2500 or rng.random() < 0.25:
+        for overtone in range(2, int(min(11_000 / hz.mean(), 8)) + 1):
+            tone += rng.random() ** 2 * np.sin(overtone * phase)
+    envelope = np.sin(np.pi * time_s / time_s[-1]).clip(min=0) ** rng.uniform(0.3, 2)
+    return rng.uniform(0.3, 1) * envelope * tone
+
+
+def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return float(np.exp(rng.uniform(np.log(low), np.log(high))))

@@ -105,6 +105,7 @@ class Soundscapes:
     balance: Share = 0.5
     mix_p: Share = 0.6
     decoy_p: Share = 0.0
+    invented_share: Share = 0.0  # of the decoys
     denoise_p: Share = 0.3
     pitch: Annotated[float, Interval(ge=0, le=0.5)] = 0.04
     stretch: Annotated[float, Interval(ge=0, le=0.5)] = 0.1

@@ -44,7 +44,7 @@ def _unused_fields(config: AudioConfig) -> list[tuple[list[str], str]]:
         names = ["denoise_p", "pitch", "colour_db", "softmax_weight", "embedding_weight"]
         unused.append(([f"soundscapes.{name}" for name in names], "BirdNET trains on waveforms"))
     elif config.uses_soundscapes:
-        unused.append((["soundscapes.decoy_p"], "the backbone is not BirdNET"))
+        unused.append((["soundscapes.decoy_p", "soundscapes.invented_share"], "the backbone is not BirdNET"))
     if config.soundscapes_only:
         unused.append((["extra", "group_by_recordist", "soundscapes.share"], "only soundscapes are trained on"))
         if not config.teacher:

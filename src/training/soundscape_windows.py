@@ -11,6 +11,7 @@ from ..augment import (
     band_centres_hz,
     colour,
     denoised,
+    invented_song,
     levelled,
     levelled_waveforms,
     pitched,
@@ -33,6 +34,7 @@ from .teacher import HOP_S
 MAX_SPECIES_SHARE = 0.7
 MAX_OVERSAMPLING = 3  # of the windows with a species, which in a foreign archive are a teacher's few mistakes
 MIX_SPREAD_DB = 6
+INVENTED_SNR_DB = (-8, 14)
 
 
 @dataclass(frozen=True)
@@ -156,13 +158,26 @@ class WaveformDataset(Dataset[Example]):
         speed = np.exp(rng.uniform(-settings.stretch, settings.stretch))
         target, _ = track.target(start_s, start_s + speed * self.front_end.window_s, settings)
         if rng.random() < settings.decoy_p:
-            samples = read_decoy(track.sound, start, self.front_end.window_samples, rng)
+            samples = self._decoy(track.sound, start, rng)
             target = np.full_like(target, np.nan)
         else:
             samples = read_at_speed(track.sound, start, self.front_end.window_samples, speed)
         if track.has_fixed_windows:
             samples = np.roll(samples, rng.integers(len(samples)))
-        return levelled_waveforms(torch.from_numpy(samples)).numpy(), target
+        return _levelled(samples), target
+
+    def _decoy(self, sound: Sound, start: int, rng: np.random.Generator) -> np.ndarray:
+        """Make a stand-in for another bird: the window far off pitch, or an invented song over it."""
+        length = self.front_end.window_samples
+        if not (share := self.windows.settings.invented_share) or rng.random() >= share:
+            return read_decoy(sound, start, length, rng)
+        gain = np.float32(10 ** (rng.uniform(*INVENTED_SNR_DB) / 20))
+        ambience = np.resize(read_at_speed(sound, start, length, 1), length)
+        return _levelled(ambience) + gain * _levelled(invented_song(length, self.front_end.rate_hz, rng))
+
+
+def _levelled(samples: np.ndarray) -> np.ndarray:
+    return levelled_waveforms(torch.from_numpy(samples)).numpy()
 
 
 class WindowDataset(Dataset[Example]):

@@ -327,6 +327,17 @@ def test_a_waveform_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_p
     assert not target.any(axis=1).all()
 
 
+@pytest.mark.parametrize("invented_share", [0, 1])
+def test_decoys_are_whole_windows_of_which_nothing_is_known(invented_share, tmp_path):
+    config = load_config("finetune_field", ["soundscapes.decoy_p=1", f"soundscapes.invented_share={invented_share}"])
+    corpus = prepare_soundscapes(config, find_soundscapes(config, write_sites(Path("sites"))), (), None, tmp_path)
+    dataset = WaveformDataset(Windows(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))
+    for example in (dataset[0, index] for index in range(20)):
+        assert (example["waveform"].shape, example["waveform"].dtype) == ((144_000,), np.float32)
+        assert 0 < example["waveform"].std() < np.inf
+        assert not example["known"].any()
+
+
 # --- A scan without labels
 
 
