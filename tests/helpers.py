@@ -46,3 +46,13 @@ def chorus(singers=(0, 1, 2, 3)):
         synthetic._sing(window, voices[singer % len(voices)], 0.2, 3, rng)
     samples = np.concatenate(windows)
     return (0.5 * samples / np.abs(samples).max()).astype(np.float32)
+
+
+def write_two_calls():
+    """Write two labelled files into `data`: a long one with a low call, and a short one with a high call."""
+    rng = np.random.default_rng(0)
+    for name, hz, seconds, start_s in (("low", 1000, 20, 11), ("high", 5000, 2.5, 1)):
+        time = np.arange(round(seconds * 24_000)) / 24_000
+        call = np.sin(2 * np.pi * hz * time) * (np.abs(time - start_s - 0.3) < 0.3)
+        write_sound(f"data/{name}.wav", 0.5 * call + rng.normal(0, 0.003, len(time)), 24_000)
+        write(f"data/{name}.txt", f"{start_s}\t{start_s + 0.6}\t{name}\n")

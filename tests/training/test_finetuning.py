@@ -9,7 +9,7 @@ import soxr
 import test_scan_only
 import torch
 from filelock import FileLock
-from helpers import RATE_HZ, chorus, rows_of, write, write_sound
+from helpers import RATE_HZ, chorus, rows_of, write, write_sound, write_two_calls
 from hypothesis import given
 from hypothesis import strategies as st
 from tflite_models import Editor, hidden_layer, litert_results, to_fp16
@@ -309,12 +309,7 @@ def test_a_fold_is_not_taught_the_absence_of_a_species_whose_only_label_it_holds
 
 
 def test_a_waveform_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_path):
-    rng = np.random.default_rng(0)
-    for name, hz, seconds, start_s in (("low", 1000, 20, 11), ("high", 5000, 2.5, 1)):
-        time = np.arange(round(seconds * 24_000)) / 24_000
-        call = np.sin(2 * np.pi * hz * time) * (np.abs(time - start_s - 0.3) < 0.3)
-        write_sound(f"data/{name}.wav", 0.5 * call + rng.normal(0, 0.003, len(time)), 24_000)
-        write(f"data/{name}.txt", f"{start_s}\t{start_s + 0.6}\t{name}\n")
+    write_two_calls()
     config = load_config("finetune_field")
     corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, tmp_path)
     dataset = WaveformDataset(Windows(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import RATE_HZ, chorus, rows_of, write, write_sound
+from helpers import RATE_HZ, chorus, rows_of, write, write_sound, write_two_calls
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_scans import BIRDS, ToneModel, record, use_model
@@ -86,12 +86,7 @@ def test_full_balance_favours_two_species_equally_and_a_few_windows_never_take_o
 
 
 def test_a_window_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_path):
-    rng = np.random.default_rng(0)
-    for name, hz, seconds, start_s in (("low", 1000, 20, 11), ("high", 5000, 2.5, 1)):
-        time = np.arange(round(seconds * 24_000)) / 24_000
-        call = np.sin(2 * np.pi * hz * time) * (np.abs(time - start_s - 0.3) < 0.3)
-        write_sound(f"data/{name}.wav", 0.5 * call + rng.normal(0, 0.003, len(time)), 24_000)
-        write(f"data/{name}.txt", f"{start_s}\t{start_s + 0.6}\t{name}\n")
+    write_two_calls()
     config = load_config("laptop_field", ["soundscapes.pitch=0", "soundscapes.denoise_p=0"])
     corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, tmp_path)
     windows = WindowDataset(
