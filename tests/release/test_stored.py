@@ -1,6 +1,6 @@
 """What release 25d4980 stored opens with the same results, in another folder than it was made in.
 
-`make_fixtures.py` made the archive. These tests use only commands and public names, and compare only released columns.
+These tests use only commands and public names, and compare only released columns.
 """
 
 import csv

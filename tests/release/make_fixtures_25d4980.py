@@ -1,7 +1,7 @@
 """Store what release 25d4980 makes of generated data, and pin its interface. Only that release's code can run this.
 
     mkdir release path && git archive 25d4980 | tar -x -C release && ln -s ../release/src path/fieldmark
-    PYTHONPATH=path python tests/release/make_fixtures.py /srv/fieldmark-release
+    PYTHONPATH=path python tests/release/make_fixtures_25d4980.py /srv/fieldmark-release
 
 The folder must be new, and is removed at the end. Its name stays in the fixtures, as a user's would. Never make the
 fixtures again to mend a failing test: they stand for files that users hold.
@@ -11,24 +11,22 @@ import contextlib
 import csv
 import json
 import os
-import pkgutil
 import runpy
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import release_inputs as inputs
 import torch
+from fixture_tools import fieldmark, pin_interface, write_archive
 from release_inputs import write
-from release_interface import describe_commands, describe_parameters, plain, result_class
+from release_interface import plain
 from release_stand_in import inaturalist
 
-from fieldmark import backbones, checkpoint, cli, project, schema, train
+from fieldmark import backbones, checkpoint, project, schema, train
 
-HERE = Path(__file__).resolve().parent
 PUBLIC = {
     "schema": ("AudioConfig FrontEnd Augment Scenes PostProcess AudiovisualConfig Sight DetectorConfig BoxAugment"),
     "project": "load_config load_paths",
@@ -86,10 +84,6 @@ SELECTION = "--species species.txt --thresholds thresholds.csv --min-score 0.3"
 
 class Killed(Exception):
     pass
-
-
-def fieldmark(command):
-    cli.app(command.split(), standalone_mode=False)
 
 
 def coarsen(network):
@@ -213,21 +207,6 @@ def record_results():
     write("expected/settings.json", json.dumps({"configs": configs, "paths": plain(project.load_paths())}))
 
 
-def pin_interface():
-    names = [f"fieldmark.{module}.{name}" for module, own in PUBLIC.items() for name in own.split()]
-    results = {}
-    for name, attributes in RESULTS.items():
-        methods = {each: getattr(result_class(name), each, None) for each in attributes.split()}
-        results[name] = {each: method and describe_parameters(method) for each, method in methods.items()}
-    signatures = {name: describe_parameters(pkgutil.resolve_name(name)) for name in names}
-    pinned = {"commands": describe_commands(), "signatures": signatures, "results": results}
-    write(HERE / "interface_25d4980.json", json.dumps(pinned, indent=1))
-
-
-def without_owner(member):
-    return member.replace(uid=0, gid=0, uname="", gname="", mtime=int(member.mtime), deep=False)
-
-
 def main(folder):
     folder.mkdir()
     with contextlib.chdir(folder), contextlib.ExitStack() as patches:
@@ -242,13 +221,9 @@ def main(folder):
         with inaturalist():
             fieldmark("download wanted.txt --source inaturalist --per-species 2 --out download")
         record_results()
-        for scratch in ("decoded", "ssw60", "evaluation"):
-            shutil.rmtree(scratch)
-        with tarfile.open(HERE / "stored_25d4980.tar.xz", "w:xz", preset=9) as archive:
-            for path in sorted(Path().iterdir()):
-                archive.add(path, filter=without_owner)
+        write_archive("25d4980", without=("decoded", "ssw60", "evaluation"))
     shutil.rmtree(folder)
-    pin_interface()
+    pin_interface("25d4980", PUBLIC, RESULTS)
 
 
 if __name__ == "__main__":
