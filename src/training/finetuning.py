@@ -28,7 +28,8 @@ from .soundscape_windows import Track, WaveformDataset
 SAMPLE_SIZE = 192  # of the examples that a network is pruned or rescaled on
 BATCH_SIZE = 16
 # Labelled birds are drawn and mixed in more often than they occur, which raises their logits by about this much.
-# Taking it off gave the best F1 at BirdNET's threshold, on held-out folds.
+# Taking it off gave the best F1 at BirdNET's threshold, on held-out folds. A slim network keeps it and has a higher
+# threshold, since its scores for rare species would otherwise fall under the lowest that a table shows.
 LABEL_SHIFT = 1.25
 MAX_NEGATIVE_SCORE = 0.01  # BirdNET's, for any listed species, in a stretch that is taught as free of them
 MIN_HEARD_SCORE = 0.5  # under this BirdNET misses the recording's own bird, so its silence there says little
@@ -171,7 +172,7 @@ class BirdNetRecipe:
             slope[:], shift[:] = scan_targets.SLOPE, scan_targets.SHIFT
         # Verdicts lie among a scan's targets, so they share that scale. Complete labels have their own.
         complete = self._is_labelled([track for track in tracks if track.file.spans])
-        slope[complete], shift[complete] = 1, LABEL_SHIFT
+        slope[complete], shift[complete] = 1, 0 if self.config.slim else LABEL_SHIFT
         taught = [at for at in match(self.soundscapes.species, self.start.species) if at is not None]
         return BirdNetLoss(self.config, self.original, Anchor(self.start.network.head, taught), slope, shift)
 
