@@ -2,8 +2,8 @@
 
 python benchmarks/speech_guard.py --choose DATA/ireland/labelled --report DATA/ireland/test
 
-The speech is synthetic, from espeak-ng, which must be installed, and from Piper's voices on Hugging Face. The two
-folders get different voices and words. 0 dB means that the speech, while it lasts, has the power of the clip.
+The speech is synthetic, from espeak-ng, which must be installed, and from Piper's voices on Hugging Face.
+0 dB means that the speech, while it lasts, has the power of the clip.
 """
 
 import argparse
@@ -21,30 +21,20 @@ import soxr
 from huggingface_hub import hf_hub_download
 
 from fieldmark.media.audio import Decoder, find_audio
-from fieldmark.models import speech
 from fieldmark.models.onnx_session import open_session
+from fieldmark.models.speech import Pyannote, Silero
 from fieldmark.review.speech_guard import MARGIN_S
 
 RATE_HZ = 32_000
 CLIP_S = 3
-MAX_FLAGGED = 0.03  # when choosing, to leave room under the 5% that is allowed
-VOICES = {
-    "choose": ("en-us", "en-gb+f3", "en-gb-scotland+m3", "en_US/ljspeech/medium"),
-    "report": ("en-gb", "en-us+f2", "en-029+m7", "en_US/john/medium", "en_GB/cori/high"),
-}
-SENTENCES = {
-    "choose": (
-        "I left the keys of the gate under the blue bucket.",
-        "She told me that the doctor rang again on Friday.",
-        "Bring the dog back here before he finds the sheep.",
-    ),
-    "report": (
-        "We should change the batteries before it gets dark.",
-        "My brother is selling the lower field next spring.",
-        "Nobody knows that we walked up here last night.",
-    ),
-}
-WORDS = {"choose": ("Hello.", "Over here.", "Careful."), "report": ("Morning.", "Come on.", "Michael.")}
+MAX_FLAGGED = 0.012  # when choosing, to leave room under the 2% that is allowed
+VOICES = ("en-gb", "en-us+f2", "en-029+m7", "en_US/john/medium", "en_GB/cori/high")
+SENTENCES = (
+    "We should change the batteries before it gets dark.",
+    "My brother is selling the lower field next spring.",
+    "Nobody knows that we walked up here last night.",
+)
+WORDS = ("Morning.", "Come on.", "Michael.")
 CASES = {
     "a sentence at 0 dB": ("sentence", 0),
     "a word or two at 0 dB": ("word", 0),
@@ -55,44 +45,27 @@ CASES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--choose", type=Path, help="try every setting on these recordings")
+    parser.add_argument("--choose", type=Path, help="find each detector's threshold on these recordings")
     parser.add_argument("--report", type=Path, help="measure the guard as it is on these")
     options = parser.parse_args()
+    detectors = [Pyannote(), Silero()]
     if options.choose:
-        choose(options.choose)
+        clean = [samples for path in find_audio(options.choose) for samples, _ in clips_of(path)]
+        for detector in detectors:
+            threshold = np.quantile([detector.score(clip, RATE_HZ) for clip in clean], 1 - MAX_FLAGGED)
+            print(f"{detector.name} flags {MAX_FLAGGED:.1%} of {len(clean)} clean clips from {threshold:.2f}")
     if options.report:
-        report(options.report)
+        print("The share that is flagged by", " and by ".join(f"{each.name} at {each.threshold}" for each in detectors))
+        for case, clips in cases(options.report):
+            flags = np.array([[detector.holds_speech(clip, RATE_HZ) for detector in detectors] for clip in clips])
+            print(*(f"{share:7.1%}" for share in flags.mean(axis=0)), f" of {len(flags)}: {case}", flush=True)
 
 
-def choose(folder: Path) -> None:
-    curves = {
-        case: [speech.speech_probabilities(clip, RATE_HZ) for clip in clips] for case, clips in cases(folder, "choose")
-    }
-    rows = []
-    for probability in (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9):
-        runs = [np.array([speech.longest_run(curve >= probability) for curve in each]) for each in curves.values()]
-        for frames in (1, 2, 3, 4, 5, 6, 8, 10, 12):
-            flagged, *caught = (float(np.mean(each >= frames)) for each in runs)
-            rows.append((probability, frames, flagged, caught))
-    print(f"{folder.name}: the settings that catch most, of those that flag at most {MAX_FLAGGED:.0%} of clean clips")
-    print("probability, frames,", "; ".join(curves))
-    allowed = [row for row in rows if row[2] <= MAX_FLAGGED]
-    for probability, frames, flagged, caught in sorted(allowed, key=lambda row: -sum(row[3]))[:5]:
-        print(f"  {probability:.1f} {frames:3d}", *(f"{share:7.1%}" for share in (flagged, *caught)))
-
-
-def report(folder: Path) -> None:
-    print(f"{folder.name}: flagged with a probability of {speech.MIN_PROBABILITY} for {speech.MIN_FRAMES} frames")
-    for case, clips in cases(folder, "report"):
-        flags = [speech.holds_speech(clip, RATE_HZ) for clip in clips]
-        print(f"  {np.mean(flags):6.1%}  {sum(flags):4d} of {len(flags)}  {case}")
-
-
-def cases(folder: Path, part: str) -> Iterator[tuple[str, Iterator[np.ndarray]]]:
+def cases(folder: Path) -> Iterator[tuple[str, Iterator[np.ndarray]]]:
     clips = [clip for path in find_audio(folder) for clip in clips_of(path)]
     yield "clean", (samples for samples, _ in clips)
-    sentences = [spoken(*each) for each in product(SENTENCES[part], VOICES[part])]
-    words = [spoken(*each) for each in product(WORDS[part], VOICES[part])]
+    sentences = [spoken(*each) for each in product(SENTENCES, VOICES)]
+    words = [spoken(*each) for each in product(WORDS, VOICES)]
     rng = np.random.default_rng(0)
     for case, (kind, snr_db) in CASES.items():
         said = sentences if kind == "sentence" else words

@@ -116,6 +116,10 @@ def window_labels(
     """(windows, species). Of a loose label's windows, those that the model finds unlikely stay unknown."""
     labels = np.full(probabilities.shape, 0 if file.complete else np.nan, np.float32)
     labels[:, [columns[species] for species in file.absent if species in columns]] = 0
+    known = list(columns)
+    for doubt, at in zip(file.doubts, match([doubt.species for doubt in file.doubts], known), strict=True):
+        if at is not None:
+            labels[(start_s < doubt.end_s) & (doubt.start_s < start_s + window_s), columns[known[at]]] = np.nan
     present = np.zeros(labels.shape, bool)
     for label in file.labels:
         column = columns[label.species]

@@ -90,7 +90,7 @@ def adapt_model(
         examples = _examples(files, judged, predictor, classes)
     correction, gains = fit_and_measure(examples, classes)
     sources = [folder.resolve().name for folder in folders]
-    sources += [f"{scan.store.folder.resolve().name} (verdicts: {len(scan.decided):,})" for scan in judged]
+    sources += [f"{scan.store.folder.resolve().name} (verdicts: {scan.n_verdicts:,})" for scan in judged]
     _write(out, stored, predictor, classes, correction, gains, some(sources))
     for line in gains.lines():
         log.info(line)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.file_search import find_files
+from ..common.file_search import find_files, site_folder, site_name
 from ..common.logging import log
 from ..common.species import Species, from_label
 from ..errors import UserError, some
@@ -13,8 +13,6 @@ from ..formats.class_folders import Clip, is_review, read_class_folders, read_re
 from ..formats.competition import is_test_audio
 from ..formats.soundscape_labels import read_labelled
 from ..media.audio import stated_seconds
-
-UNNAMED = ("", "?", "unknown", "????")
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,8 @@ class LabelledFile:
     channel: int | None = None
     spans: Sequence[tuple[float, float]]
     labels: Sequence[Label]
-    absent: Sequence[Species] = ()
+    absent: Sequence[Species] = ()  # wherever they have no label
+    doubts: Sequence[Label] = ()
     complete: bool = True
     exact: bool = False  # whether labels were drawn around the sound, or only hold it somewhere
 
@@ -66,7 +65,7 @@ def read_data(
 
 
 def _has_tables(data: Path) -> bool:
-    if any((data / name).is_file() for name in (cornell.SOLUTION, birdclef.LABELS)):
+    if any((data / name).is_file() for name in (cornell.SOLUTION, birdclef.LABELS, birdclef.LABELS_OF_2021)):
         return True
     return any(path.stat().st_size and raven.is_label_file(path) for path in find_files(data, (".txt",)))
 
@@ -81,18 +80,20 @@ def _soundscapes(
         LabelledFile(
             path=each.path,
             recording=str(each.path.resolve()),
-            site=each.path.parent.relative_to(data).as_posix() if each.path.parent != data else data.resolve().name,
+            site=site_folder(each.path.parent.relative_to(data)) or site_name(data.resolve()),
             spans=labelled.spans(each),
-            labels=[
-                Label(from_label(mark.label), mark.start_s, mark.end_s)
-                for mark in labelled.marks[each.name]
-                if mark.label.casefold() not in UNNAMED
-            ],
+            labels=_labels(labelled.marks[each.name]),
+            absent=[label.species for label in _labels(labelled.with_verdict(each.name, present=False))],
+            doubts=_labels(labelled.with_verdict(each.name, present=None)),
             exact=labelled.exact,
         )
         for each in labelled.soundscapes
         if each.path
     ]
+
+
+def _labels(marks: Sequence[raven.Mark]) -> list[Label]:
+    return [Label(from_label(mark.label), mark.start_s, mark.end_s) for mark in marks]
 
 
 def _of_clip(clip: Clip) -> LabelledFile:

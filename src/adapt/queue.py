@@ -19,7 +19,7 @@ from ..scan.store import DamagedScores, ScanStore
 from .archive import Windows, embedded_files, once_each, read_windows, sample, spread
 from .examples import Classes, Examples
 from .fitting import USUAL_PENALTY, Regression, centre_of
-from .from_verdicts import JudgedScan
+from .from_verdicts import JudgedScan, windows_of
 
 DETECTION = "a detection to check"
 LIKELY_MISS = "a likely miss"
@@ -60,14 +60,15 @@ def listening_queue(store: ScanStore, count: int = 20, *, species: Species | Non
         raise UserError(f"The queue gives 1 to {MAX_COUNT:,} windows at a time, not {count:,}.")
     files = once_each(embedded_files(store))
     scan = JudgedScan(store)
-    findings = Findings(store, scan.settings)
+    findings = scan.findings
     askable = _Askable(findings, scan.present, species)
-    rng = np.random.default_rng(len(scan.verdicts))  # another sample each time that verdicts have come in
-    heard = scan.windows_of(scan.verdicts)
+    rng = np.random.default_rng(len(scan.heard))  # another sample each time that verdicts have come in
+    heard = windows_of(scan.heard)
     chosen = defaultdict(set, sample(files, N_SAMPLED_WINDOWS, rng))
     for file, number in _best_of_each_species(findings, spread(files, N_SURVEYED_FILES, rng.random()), askable, heard):
         chosen[file].add(number)
-    for file, numbers in scan.windows_of(scan.verdicts[-MAX_VERDICTS:]).items():
+    newest_last = sorted(scan.heard, key=lambda judged: judged.outcome.opinions[-1].verdict.when)
+    for file, numbers in windows_of(newest_last[-MAX_VERDICTS:]).items():
         chosen[file] |= numbers
     windows = read_windows(store, chosen, scan.settings.layer)
     places = zip(windows.files, windows.numbers.tolist(), strict=True)
@@ -118,7 +119,7 @@ class _Askable:
         askable = self._wanted.copy()
         if site.position and findings.range_filter:
             askable &= findings.range_filter.likely(site.position, ALL_YEAR) | self._anywhere
-        askable[findings.judge.never_at(site.name)] = False
+        askable[findings.never_at(site.name)] = False
         return askable
 
 

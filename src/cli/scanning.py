@@ -3,9 +3,10 @@
 import gc
 import os
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -39,6 +40,13 @@ Formats = Annotated[
         help="raven, audacity, birdnet, kaleidoscope, occupancy, plots, darwin-core, ebird or all. Repeatable.",
     ),
 ]
+ConfirmedOnly = Annotated[
+    bool | None, Option("--confirmed-only/--no-confirmed-only", help="Give Darwin Core only confirmed detections.")
+]
+ExactCoordinates = Annotated[bool | None, Option(help="For Darwin Core and eBird. Default: rounded to 0.1 degrees.")]
+Withhold = Annotated[
+    list[str] | None, Option(metavar="SPECIES", help="Leave this species out of Darwin Core and eBird. Repeatable.")
+]
 Forget = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="Drop a remembered option, such as min-score or lat, or all. Repeatable."),
@@ -63,13 +71,16 @@ def scan(
     language: Language = None,
     formats: Formats = None,
     forget: Forget = None,
+    confirmed_only: ConfirmedOnly = None,
+    exact_coordinates: ExactCoordinates = None,
+    withhold: Withhold = None,
     overlap: Annotated[float | None, Option(help="The seconds that a window shares with the next. Default: 0.")] = None,
     channel: Annotated[int | None, Option(min=1, help="Scan only this channel, counted from 1.")] = None,
     embeddings: Annotated[
         bool | None, Option(help="Kept by default, for adapt and search. Given, it adds them to files without.")
     ] = None,
     only_these: Annotated[
-        bool, Option("--only-these", help="Leave earlier folders and cards out of the tables. Their scores are kept.")
+        bool, Option("--only-these", help="Leave earlier folders, cards and deleted files out of the tables.")
     ] = False,
     shard: Annotated[str | None, Option(metavar="I/N", help="Scan only the I-th of N parts of the files.")] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, help="Default: one for each core.")] = None,
@@ -79,9 +90,7 @@ def scan(
     import_quickly("scan")
     from ..scan.job import scan_audio
 
-    options = _options(
-        min_score, thresholds, species, merge, sites, latitude, longitude, allow, language, formats, forget
-    )
+    options = _options(locals())
     scan_audio(
         sources,
         shared.only(model) if model else None,
@@ -110,13 +119,16 @@ def tables(
     language: Language = None,
     formats: Formats = None,
     forget: Forget = None,
+    confirmed_only: ConfirmedOnly = None,
+    exact_coordinates: ExactCoordinates = None,
+    withhold: Withhold = None,
 ) -> None:
     """Write a scan's tables again, without its audio."""
     from ..scan.tables import rebuild_tables
 
     rebuild_tables(
         scan,
-        _options(min_score, thresholds, species, merge, sites, latitude, longitude, allow, language, formats, forget),
+        _options(locals()),
     )
 
 
@@ -134,6 +146,9 @@ def merge(
     language: Language = None,
     formats: Formats = None,
     forget: Forget = None,
+    confirmed_only: ConfirmedOnly = None,
+    exact_coordinates: ExactCoordinates = None,
+    withhold: Withhold = None,
 ) -> None:
     """Join the shards of a scan."""
     from ..scan.shards import merge_shards
@@ -141,7 +156,7 @@ def merge(
     merge_shards(
         shards,
         out,
-        _options(min_score, thresholds, species, merge, sites, latitude, longitude, allow, language, formats, forget),
+        _options(locals()),
     )
 
 
@@ -165,33 +180,20 @@ def degrees(text: str | None, sides: str) -> float | None:
     return parse_degrees(text, sides)
 
 
-def _options(
-    min_score: float | None,
-    thresholds: Path | None,
-    species: Path | None,
-    merge: bool | None,
-    sites: Path | None,
-    latitude: str | None,
-    longitude: str | None,
-    allow: list[str] | None,
-    language: str | None,
-    formats: list[str] | None,
-    forget: list[str] | None,
-) -> "TableOptions":
+def _options(given: Mapping[str, Any]) -> "TableOptions":
+    """Gather the flags of the tables from a command's arguments."""
     from ..scan.options import TableOptions
 
+    same = ("min_score", "thresholds", "merge", "sites", "language", "confirmed_only", "exact_coordinates")
     return TableOptions(
-        min_score=min_score,
-        thresholds=thresholds,
-        species_list=species,
-        merge=merge,
-        sites=sites,
-        latitude=degrees(latitude, "NS"),
-        longitude=degrees(longitude, "EW"),
-        allow=allow or None,
-        language=language,
-        formats=formats or (),
-        forget=forget or (),
+        **{name: given[name] for name in same},
+        species_list=given["species"],
+        latitude=degrees(given["latitude"], "NS"),
+        longitude=degrees(given["longitude"], "EW"),
+        allow=given["allow"] or None,
+        withhold=given["withhold"] or None,
+        formats=given["formats"] or (),
+        forget=given["forget"] or (),
     )
 
 

@@ -1,5 +1,6 @@
 """What every detector's output becomes. Corners are left, top, right, bottom, in pixels of the upright image."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,11 @@ MAX_BOXES = 100  # as many as COCO's measures take
 SPELLINGS = {
     "birds": BIRD, "motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv",
 }  # fmt: skip
+NO_BIRDS = re.compile(
+    r"(person|people|human|vehicle|deer|elk|moose|boar|fox|coyote|wolf|dog|bobcat|lynx|bear|badger|marten|otter|skunk"
+    r"|raccoon|opossum|possum|squirrel|chipmunk|rabbit|hare|hedgehog|rodent|mouse|cow|cattle|sheep|goat|horse|mammal)$"
+    r"(?<!titmouse)(?<!killdeer)|^(car|cat|domesticcat|rat|pig|bat|insect|reptile)$"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +73,9 @@ def category_key(name: str) -> str:
 
 
 def are_birds(categories: Sequence[str]) -> np.ndarray:
-    """Where no category is called bird, all are taken for kinds of bird."""
-    named = np.array([category_key(name) == BIRD for name in categories], bool)
-    return named if named.any() else ~named
+    """Where no category is called bird, all are taken for kinds of bird, except what else camera traps see."""
+    keys = list(map(category_key, categories))
+    return np.array([key == BIRD if BIRD in keys else not NO_BIRDS.search(key) for key in keys], bool)
 
 
 def areas(corners: np.ndarray) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Find users' files in folders, and name them as the result tables do."""
 
 import os
+import re
 import stat
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import lru_cache
+from pathlib import Path, PurePath
 
 from ..errors import UserError, plural, some
 from .logging import log
@@ -13,6 +15,11 @@ from .logging import log
 HIDDEN_FOLDERS = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information")
 RESULT_MARK = ".fieldmark-result"  # the clips and images in such a folder are ours, and no input
 MAX_FILES = 5_000_000
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+DAY_IN_PATH = re.compile(
+    rf"(?<![^\W_])(?:{_YEAR}([-_./]?){_MONTH}\1{_DAY}|{_DAY}([-_.]){_DAY}\2{_YEAR})(?:[-_T ]\d{{6}})?(?![^\W_])"
+)
+RECORDER_FOLDER = re.compile(r"data2?", re.IGNORECASE)  # where a Song Meter writes
 
 
 @dataclass
@@ -77,6 +84,19 @@ def name_from(folder: Path, file: Path) -> str:
     return printable("/".join(file.parts[len(folder.parts) :]))
 
 
+@lru_cache(maxsize=4096)
+def site_folder(folder: PurePath) -> str:
+    """Return a folder's path without what says nothing of a site: days, and a recorder's own folder. May be empty."""
+    marked = DAY_IN_PATH.sub("\0", folder.as_posix()).split("/")
+    parts = (re.sub(r"[-_. ]*\0[-_. ]*", "\0", part).strip("\0").replace("\0", "_") for part in marked)
+    return "/".join(part for part in parts if part not in ("", ".") and not RECORDER_FOLDER.fullmatch(part))
+
+
+def site_name(folder: PurePath) -> str:
+    """Return the name of the nearest folder, from `folder` up, that can be a site."""
+    return site_folder(folder).rpartition("/")[2] or folder.name
+
+
 def mark_as_result(folder: Path) -> None:
     """Only a folder of our own: marking one of the user's would hide its files from later commands."""
     if not (folder / RESULT_MARK).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
@@ -113,7 +133,8 @@ def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
                 if not entry.name.startswith(HIDDEN_FOLDERS):
                     (folders if entry.is_symlink() else inner).append(path)
             elif entry.name.startswith("."):
-                continue
+                if kind == "file" and entry.name.lower().endswith(suffixes) and not entry.name.startswith("._"):
+                    listing.others.append(path)
             elif not entry.name.lower().endswith(suffixes):
                 if kind == "file":
                     listing.others.append(path)

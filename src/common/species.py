@@ -1,5 +1,6 @@
 """A species, and the one way to tell whether two lists mean the same bird."""
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from .bird_names import Meaning, epithet_stem, plain
 
 MIN_LIKENESS = 0.75
 MAX_SUGGESTIONS = 10
+UNNAMED = re.compile(r"((unknown|unidentified|unid|unkn|unk|unsure)(bird|species|sp|call|song|sound)?\d*)?")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ def from_label(label: str) -> Species:
     """A species from a folder name or a line of a list: any one name, or BirdNET's `Scientific_Common`."""
     scientific, underscore, common = label.partition("_")
     return Species(label, scientific, common) if underscore and " " in scientific else Species(label)
+
+
+def is_unnamed(label: str) -> bool:
+    """Say whether a label only admits that the labeller did not know the species."""
+    return bool(UNNAMED.fullmatch(plain(label)))
 
 
 def match(wanted: Sequence[Species], available: Sequence[Species], *, synonyms: bool = True) -> list[int | None]:
@@ -53,6 +60,34 @@ def match(wanted: Sequence[Species], available: Sequence[Species], *, synonyms: 
     return _with_synonyms(found, wanted, available) if synonyms and available and None in found else found
 
 
+def match_typed(wanted: Sequence[Species], available: Sequence[Species]) -> list[int | None]:
+    """Match names from a user's list, where a subspecies stands for its species and a line may hold several names."""
+    found = match(wanted, available)
+    parts = {species: _parts_of(species) for species, at in zip(wanted, found, strict=True) if at is None}
+    names = list({part for own in parts.values() for part in own})
+    places = dict(zip(names, match([Species(name) for name in names], available), strict=True)) if names else {}
+    meant = {species: {places[part] for part in own} - {None} for species, own in parts.items()}
+    return [
+        next(iter(meant[species])) if at is None and len(meant[species]) == 1 else at
+        for species, at in zip(wanted, found, strict=True)
+    ]
+
+
+def _parts_of(species: Species) -> set[str]:
+    """Split `Turdus merula merula`, `Blackbird (Turdus merula)`, `Blackbird, Eurasian` and the like into names."""
+    parts = set()
+    for name in filter(None, (species.code, species.scientific_name, species.common_name)):
+        if re.search(r" [x\N{MULTIPLICATION SIGN}] |\bsp\.|hybrid", name):
+            return set()
+        name = re.sub(r"^\s*(\d+[.)]|[-*\N{BULLET}])\s+", "", name)
+        if found := re.fullmatch(r"([^,]+), ([^,]+)", name):
+            parts.add(f"{found[2]} {found[1]}")
+        for part in re.split(r'[,;\t()\[\]"]| - ', name):
+            binomial = re.match(r"\s*([A-Z][a-z]+[ _][a-z]+)[ _](?!/)", part)
+            parts |= {part.strip(), binomial[1] if binomial else ""}
+    return {part for part in parts if re.search(r"[^\W\d]", part)}
+
+
 def suggestion(wanted: Species, available: Sequence[Species]) -> str:
     """A sentence with the nearest of `available`, led by a space; empty when nothing is near."""
     meant = _meaning(wanted)
@@ -60,6 +95,10 @@ def suggestion(wanted: Species, available: Sequence[Species]) -> str:
     if not near and (stem := epithet_stem(wanted.scientific_name or wanted.code)) and not meant.entries:
         same_epithet = [each for each in available if epithet_stem(each.scientific_name) == stem]
         near = same_epithet if len(same_epithet) <= 3 else []
+    if not near:  # a split often puts a word before the old English name
+        longer = [entry.english_name for entry in meant.entries] or [wanted.common_name or wanted.code]
+        shorter = {plain(name.partition(" ")[2]) for name in longer} - {""}
+        near = [each for each in available if plain(each.common_name) in shorter]
     if not near:
         spellings = {plain(name): each for each in available for name in _all_names(each)}
         typed = meant.entries[-1].english_name if meant.entries else wanted.scientific_name or wanted.code

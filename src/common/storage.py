@@ -7,7 +7,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,7 +85,10 @@ def replacing_folder(
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     undo_unfinished_swap(path)
-    with TemporaryDirectory(prefix=DRAFT, dir=path.parent, ignore_cleanup_errors=True) as scratch:
+    with (
+        TemporaryDirectory(prefix=DRAFT, dir=path.parent, ignore_cleanup_errors=True) as scratch,
+        _in_use(Path(scratch)),
+    ):
         (draft := Path(scratch, "result")).mkdir()
         yield draft
         written = {name: fingerprint([draft / name]) for name in files_in(draft)}
@@ -117,17 +120,30 @@ def _written_by_us(folder: Path, unlisted: Iterable[str | re.Pattern[str]]) -> l
 
 
 def clear_drafts(folder: Path) -> None:
-    """Remove what a killed command left half written, in a folder that the caller has to itself."""
+    """Remove what a killed command left half written. A folder that a running command is writing stays."""
     for draft in list(folder.glob(f"{DRAFT}*")):
         if not draft.is_dir():
-            draft.unlink()
-        elif (draft / "new").is_dir() or (
-            draft / "old"
-        ).is_dir():  # the first release moved the user's files through these
+            draft.unlink(missing_ok=True)
+        elif any((draft / name).is_dir() for name in ("new", "old")):  # the first release moved users' files there
             kept = draft.rename(free_name(folder / "interrupted"))
             log.warning(f"an interrupted command may have left files of yours in {kept}. Look, then delete it.")
-        else:
+        elif not _is_in_use(draft):
             shutil.rmtree(draft)
+
+
+def _in_use(draft: Path) -> AbstractContextManager[object]:
+    """Hold a lock on a draft folder, which ends with the process."""
+    from filelock import FileLock  # slow to import, and a plain scan writes no folder
+
+    return FileLock(draft / "lock", timeout=0).acquire()
+
+
+def _is_in_use(draft: Path) -> bool:
+    try:
+        with _in_use(draft):
+            return False
+    except TimeoutError:
+        return True
 
 
 def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:

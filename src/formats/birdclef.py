@@ -18,6 +18,7 @@ CODE_COLUMN = "primary_label"
 SAMPLE = "sample_submission.csv"
 TEST_AUDIO = "test_soundscapes"
 LABELS = "train_soundscapes_labels.csv"
+LABELS_OF_2021 = "train_soundscape_labels.csv"
 LABELLED_AUDIO = "train_soundscapes"
 LABEL_COLUMNS = ("filename", "start", "end", CODE_COLUMN)
 FIRST_CLASS_OF_2023 = "abethr1"

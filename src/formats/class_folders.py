@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.file_search import HIDDEN_FOLDERS
-from ..common.species import Species, folded, from_label
+from ..common.species import Species, folded, from_label, is_unnamed
 from ..common.storage import read_json
 from ..media.audio import find_audio
 from .clip_folders import NAMES, REVIEW_FORMAT, REVIEW_MANIFEST, REVIEW_TABLE
@@ -37,11 +37,11 @@ def classes_of_folder(name: str) -> Classes:
     """`x` holds x, `x,y` both, `Noise` and its like no bird. `-x` lacks x, and says nothing of other classes."""
     labels = [label.strip() for label in name.split(SEPARATOR)]
     absent = [label.removeprefix(NEGATIVE).strip() for label in labels if label.startswith(NEGATIVE)]
-    named = [label for label in labels if label and not label.startswith(NEGATIVE)]
+    named = [label for label in labels if not is_unnamed(label) and not label.startswith(NEGATIVE)]
     return Classes(
         present=tuple(from_label(label) for label in named if folded(label) not in NO_BIRD),
         absent=tuple(from_label(label) for label in absent if label and folded(label) not in NO_BIRD),
-        complete=bool(named),
+        complete=bool(named) and not any(label and is_unnamed(label) for label in labels),
     )
 
 

@@ -24,6 +24,7 @@ MODEL_LABELLED = "coco.json"  # as `detect` writes it
 ID_LISTS = {"hid_id.npy": "occluded", "nc_id.npy": "unclear", "dir_id.npy": "not_side", "lit_id.npy": "backlit"}
 SPLIT_WORDS = {"train": ("train",), "validation": ("val",), "test": ("val", "test"), "final": ("test",)}
 HELD_OUT_FOLDER = re.compile(r"(val|valid|validation|test|testing)[-_]?\d*")
+NOTHING = ("empty", "blank", "nothing", "noanimal", "falsetrigger")
 SLACK_PX = 2  # labelling tools round outwards
 MAX_PROBLEMS_SHOWN = 10
 
@@ -39,7 +40,7 @@ class _Image(BaseModel):
 class _Annotation:
     image_id: int | str
     category_id: int | str
-    bbox: list[float]
+    bbox: list[float] | None = None  # camera traps label many photos without one
     id: int | str = ""
     area: float | None = None
     iscrowd: bool = False
@@ -49,6 +50,7 @@ class _Annotation:
 class _Category(BaseModel):
     id: int | str
     name: str
+    supercategory: str | None = None
 
 
 class _Document(BaseModel):
@@ -129,15 +131,18 @@ def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
     merged = PhotoSet()
     for file in files:
         document = _read_document(file)
-        keys = {str(each.id): category_key(each.name) for each in document.categories}
-        merged.categories = {category_key(each.name): each.name for each in document.categories} | merged.categories
+        categories = _real_categories(document)
+        keys = {str(each.id): category_key(each.name) for each in categories}
+        merged.categories = {category_key(each.name): each.name for each in categories} | merged.categories
+        empty = {str(each.id) for each in document.categories if category_key(each.name) in NOTHING}
         info = document.info if isinstance(document.info, dict) else {}
         before = len(merged.photos)
         folder = _photo_folder(file, document, info)
         flagged = _listed_flags(file, document)
         by_image = defaultdict(list)
         for annotation in document.annotations:
-            by_image[str(annotation.image_id)].append(annotation)
+            if str(annotation.category_id) not in empty:
+                by_image[str(annotation.image_id)].append(annotation)
         if len(ids := {str(image.id) for image in document.images}) < len(document.images):
             raise UserError(f"{file} gives two photos one id, so their boxes cannot be told apart.")
         if orphans := by_image.keys() - ids:
@@ -155,6 +160,8 @@ def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
             for image, size in zip(images, sizes, strict=True):
                 if isinstance(size, str):
                     merged.problems.append((image.file_name, "skipped", size))
+                elif not all(annotation.bbox for annotation in by_image[str(image.id)]):
+                    merged.problems.append((image.file_name, "skipped", "it has an animal's label without a box"))
                 else:
                     merged.photos.append(
                         _photo(image, folder, size, by_image[str(image.id)], keys, flagged, merged.problems)
@@ -170,6 +177,17 @@ def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
     if files and not merged.photos:
         raise UserError(f"No photo of {some(files)} could be used.")
     return merged
+
+
+def _real_categories(document: _Document) -> list[_Category]:
+    """Leave out a camera trap's `empty`, and the unused parent that Roboflow puts above all categories."""
+    used = {str(annotation.category_id) for annotation in document.annotations}
+    parents = {each.supercategory for each in document.categories if each.supercategory != each.name}
+    return [
+        category
+        for category in document.categories
+        if category_key(category.name) not in NOTHING and (str(category.id) in used or category.name not in parents)
+    ]
 
 
 def _names(path: Path, word: str) -> bool:
@@ -239,7 +257,9 @@ def _photo(
 ) -> Photo:
     kept = []
     for each in annotations:
-        if problem := _fault(each.bbox, size) or ("" if str(each.category_id) in keys else "has an unknown category"):
+        if problem := _fault(each.bbox or (), size) or (
+            "" if str(each.category_id) in keys else "has an unknown category"
+        ):
             problems.append((image.file_name, "partial", f"box {each.id} {each.bbox} {problem}, and is left out"))
         else:
             kept.append(each)
@@ -261,7 +281,7 @@ def _photo(
         corners,
         tuple(keys[str(each.category_id)] for each in kept),
         np.array([each.iscrowd for each in kept], bool),
-        np.array([each.area or each.bbox[2] * each.bbox[3] for each in kept], float),
+        np.array([each.area or box[2] * box[3] for each, box in zip(kept, boxes, strict=True)], float),
         tuple(flags),
     )
 

@@ -1,5 +1,6 @@
 """What a competition's folder asks for, and the submission that answers it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -70,9 +71,13 @@ def files_by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
 def with_audio(rows: Mapping[str, Sequence[Row]], files: Iterable[Path]) -> tuple[Soundscape, ...]:
     """Pair each name's rows with the file of that name, whatever its extension."""
     by_stem = files_by_stem(files)
+    # BirdCLEF 2021 leaves the date of 7001_SSW_20170304.ogg out of its rows.
+    short = {stem: re.sub(r"_\d{8}$", "", stem) for stem in by_stem}
+    uses = Counter(short.values())
+    undated = {name: by_stem[stem] for stem, name in short.items() if uses[name] == 1}
     soundscapes = []
     for name, asked in rows.items():
-        found = by_stem.get(folded(stem_of(name)), [])
+        found = by_stem.get(folded(stem_of(name))) or undated.get(folded(name), [])
         if twins := [file for file in found if file.parent != found[0].parent]:
             raise UserError(f"'{name}' may mean {found[0]} or {twins[0]}. Rename or move one of them.")
         soundscapes.append(Soundscape(name, found[0] if found else None, tuple(asked)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import isfinite, isnan
 from pathlib import Path
 
-from ..common.species import Species, from_label, match
+from ..common.species import Species, folded, from_label, is_unnamed, match
 from ..errors import UserError, some
 from .tables import Table, has_columns, parse_number, read_lines, read_table
 
@@ -15,6 +15,12 @@ END = "End Time (s)"
 SPECIES_COLUMNS = (
     "Species Code", "eBird Code", "Species", "Scientific Name", "Common Name", "Annotation", "Label", "Class",
 )  # fmt: skip
+# Columns in which people check detections. In the second kind, a 0 may as well mean that nobody has listened yet.
+VERDICT_COLUMNS = ("Valid", "Validation", "Validity", "Is Valid", "Correct", "Verdict", "True Positive", "TP", "Eval")
+CHECK_COLUMNS = ("Validated", "Verified", "Confirmed")
+VALID = ("1", "1.0", "y", "yes", "t", "true", "tp", "right", "correct", "valid", "ok", "positive", "present")
+INVALID = ("0", "0.0", "-1", "n", "no", "f", "false", "fp", "wrong", "incorrect", "invalid", "negative", "absent")
+UNSURE = ("?", "u", "unsure", "uncertain", "unknown", "maybe")
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Mark:
 
     Raven can open many files as one sound. `file_start_s` is where `file` begins in that sequence. It is None where
     the table does not say, and the times may then count from the start of an earlier file.
+    `present` is False for a detection that someone has rejected, and None for one that is unchecked or in doubt.
     """
 
     start_s: float
@@ -32,6 +39,7 @@ class Mark:
     end_file: str = field(default="", compare=False)
     file_start_s: float | None = field(default=None, compare=False)
     cells: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # each column that may name the species
+    present: bool | None = True
 
 
 def is_label_file(path: Path) -> bool:
@@ -50,7 +58,7 @@ def read_marks(path: Path, label_column: str | None = None) -> list[Mark]:
     marks = (
         _read_raven(read_table(path, BEGIN, END), label_column) if has_columns(path, BEGIN) else _read_audacity(path)
     )
-    return list({(mark, mark.cells): mark for mark in marks}.values())
+    return [_named(mark) for mark in {(mark, mark.cells): mark for mark in marks}.values()]
 
 
 def labelled_for(marks: Mapping[str, Sequence[Mark]], species: Sequence[Species]) -> dict[str, tuple[Mark, ...]]:
@@ -72,7 +80,7 @@ def labelled_for(marks: Mapping[str, Sequence[Mark]], species: Sequence[Species]
 
     def relabelled(mark: Mark) -> Mark:
         cells = dict(mark.cells)
-        return replace(mark, label=cells[chosen[tuple(cells)]]) if len(cells) > 1 else mark
+        return _named(replace(mark, label=cells[chosen[tuple(cells)]])) if len(cells) > 1 else mark
 
     return {name: tuple(map(relabelled, marked)) for name, marked in marks.items()}
 
@@ -90,6 +98,7 @@ def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
     files = _files(table, "Begin")
     end_files = _files(table, "End")
     offsets = table.optional("File Offset (s)")
+    verdicts = _verdicts(table)
     marks = []
     for at, (begin, end) in enumerate(zip(table.filled(BEGIN), table.filled(END), strict=True)):
         start_s = table.number(at, begin)
@@ -107,8 +116,37 @@ def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
         start_s = max(start_s, 0.0)  # a box may be drawn past the edge
         end_s = max(end_s, 0.0)
         cells = tuple((title, column[at]) for title, column in columns.items())
-        marks.append(Mark(start_s, end_s, cells[0][1] if cells else "", files[at], end_files[at], file_start_s, cells))
+        label = cells[0][1] if cells else ""
+        marks.append(Mark(start_s, end_s, label, files[at], end_files[at], file_start_s, cells, verdicts[at]))
     return marks
+
+
+def _verdicts(table: Table) -> list[bool | None]:
+    """Say of each row whether its species is there. A person's mark needs no check, and a model's detection does."""
+    titles = [title for title in VERDICT_COLUMNS + CHECK_COLUMNS if table.title(title)]
+    if not titles:
+        return [True] * len(table.rows)
+    title = next((title for title in titles if any(table.optional(title))), titles[0])
+    unchecked = None if table.title("Confidence", "Score") else True
+    rejected = False if title in VERDICT_COLUMNS else unchecked
+    meanings = {**dict.fromkeys(VALID, True), **dict.fromkeys(INVALID, rejected), **dict.fromkeys(UNSURE)}
+    meanings |= dict.fromkeys(("", "na", "n/a"), unchecked)
+    cells = [folded(cell).replace(",", ".") for cell in table.optional(title)]
+    for row, cell in enumerate(cells):
+        if cell not in meanings and (title in VERDICT_COLUMNS or not unchecked):
+            raise table.error(row, f"'{cell}' in the column {title} is neither 1 for right, nor 0 for wrong, nor empty")
+    return [meanings.get(cell, True) for cell in cells]
+
+
+def _named(mark: Mark) -> Mark:
+    """Read `unknown` as a sound without a name, and `Robin?` as a doubt."""
+    if is_unnamed(mark.label):
+        return replace(mark, label="")
+    return (
+        replace(mark, label=mark.label.rstrip("? "), present=mark.present and None)
+        if mark.label.endswith("?")
+        else mark
+    )
 
 
 def _files(table: Table, edge: str) -> list[str]:

@@ -11,8 +11,8 @@ import numpy as np
 from ..common.logging import log
 from ..common.metrics import as_matrix
 from ..common.recordings import ROW_S, Row, Soundscape
-from ..common.species import Species, described_misses, from_label, match
-from ..errors import UserError, some
+from ..common.species import Species, described_misses, from_label, is_unnamed, match_typed
+from ..errors import UserError, plural, some
 from ..media.audio import find_audio
 from . import birdclef, cornell, raven
 from .competition import with_audio
@@ -39,9 +39,9 @@ class LabelledAudio:
 
     @cached_property
     def marks(self) -> Mapping[str, tuple[raven.Mark, ...]]:
-        """By a soundscape's name, in seconds of its file."""
+        """The species that are there, by a soundscape's name, in seconds of its file."""
         if self.exact:
-            return self.drawn
+            return {name: tuple(self.with_verdict(name, present=True)) for name in self.drawn}
         return {
             soundscape.name: tuple(
                 raven.Mark(start_s, end_s, label)
@@ -49,9 +49,14 @@ class LabelledAudio:
                 if self.labels[row.row_id]
                 for start_s, end_s in [_span(soundscape, row)]
                 for label in sorted(self.labels[row.row_id])
+                if not is_unnamed(label)
             )
             for soundscape in self.soundscapes
         }
+
+    def with_verdict(self, name: str, *, present: bool | None) -> list[raven.Mark]:
+        """List a soundscape's drawn marks of species that are there, were rejected, or are in doubt (None)."""
+        return [mark for mark in self.drawn.get(name, ()) if mark.label and mark.present is present]
 
     def spans(self, soundscape: Soundscape) -> list[tuple[float, float]]:
         """The stretches that someone labelled, in seconds. Of the rest of the file nothing is known."""
@@ -76,7 +81,7 @@ class LabelledAudio:
         """(rows, species). Labels of other species are named in a warning, and count as no bird."""
         labels = self.for_species(species).labels
         names = sorted(frozenset().union(*labels.values()))
-        columns = match([from_label(name) for name in names], species)
+        columns = match_typed([from_label(name) for name in names], species)
         codes = {name: species[at].code for name, at in zip(names, columns, strict=True) if at is not None}
         if names and not codes:
             raise UserError(
@@ -86,6 +91,8 @@ class LabelledAudio:
         if unknown := [name for name in names if name not in codes]:
             misses = described_misses([from_label(name) for name in unknown], species)
             log.warning(f"labels that are not among the species, and count as no bird: {misses}")
+        if doubts := sum(len(self.with_verdict(name, present=None)) for name in self.drawn):
+            log.warning(f"{plural(doubts, 'mark is', 'marks are')} unchecked or in doubt, and counted as no bird")
         rows = [{codes[name] for name in labels[row_id] if name in codes} for row_id in row_ids]
         return as_matrix(rows, [each.code for each in species])
 
@@ -111,7 +118,9 @@ def read_labelled(
     for place in (data, labels):
         if place and not place.exists():
             raise UserError(f"There is no {place}.")
-    tables = [data / name for name in (cornell.SOLUTION, birdclef.LABELS) if (data / name).is_file()]
+    tables = [
+        data / name for name in (cornell.SOLUTION, birdclef.LABELS, birdclef.LABELS_OF_2021) if (data / name).is_file()
+    ]
     labels = labels or next(iter(tables), data)
     if labels.is_dir():
         files = [path for path in sorted(labels.rglob("*")) if path.suffix.lower() == ".txt"]
@@ -138,7 +147,9 @@ def _from_solution(path: Path, data: Path) -> LabelledAudio:
                 raise UserError(f"{path} has rows that {cornell.TEST_TABLE} lacks: {some(sorted(unlisted), 3)}.")
             asked = {name: kept for name in rows if (kept := [row for row in rows[name] if row.row_id in labels])}
             return LabelledAudio(with_audio(asked, find_audio(data / cornell.TEST_AUDIO)), labels)
-    own_audio = find_audio(data / birdclef.LABELLED_AUDIO) if path.name == birdclef.LABELS else []
+    own_audio = (
+        find_audio(data / birdclef.LABELLED_AUDIO) if path.name in (birdclef.LABELS, birdclef.LABELS_OF_2021) else []
+    )
     return LabelledAudio(with_audio(birdclef.rows_by_file(labels, path), own_audio or find_audio(data)), labels)
 
 
@@ -176,6 +187,6 @@ def window_labels(marks: Iterable[raven.Mark], windows: int) -> list[frozenset[s
         first = floor(mark.start_s / ROW_S)
         for window in range(first, min(max(ceil(mark.end_s / ROW_S), first + 1), windows)):
             overlap_s = min(mark.end_s, (window + 1) * ROW_S) - max(mark.start_s, window * ROW_S)
-            if mark.label and overlap_s >= enough_s:
+            if mark.label and mark.present and overlap_s >= enough_s:
                 labels[window].add(mark.label)
     return list(map(frozenset, labels))

@@ -4,23 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, described_misses, from_label, match
+from ..common.species import Species, described_misses, from_label, match_typed
 from ..errors import UserError
-from .tables import has_columns, read_lines, read_table
+from .tables import Table, has_columns, read_lines, read_table
 
 CODE_COLUMNS = ("ebird_code", "primary_label", "species_code")
-SCIENTIFIC_COLUMNS = ("sci_name", "scientific_name")
-COMMON_COLUMNS = ("common_name", "primary_com_name", "english_name", "species")
+SCIENTIFIC_COLUMNS = ("sci_name", "scientific_name", "latin_name")
+COMMON_COLUMNS = ("common_name", "primary_com_name", "com_name", "english_name", "vernacular_name", "species")
+NAME_COLUMNS = (*CODE_COLUMNS, *SCIENTIFIC_COLUMNS, *COMMON_COLUMNS, "species_name", "label", "name")
 
 
 def read_species_list(path: Path) -> tuple[Species, ...]:
     """A table with a column of codes or names, such as train.csv or a run's species.csv, works too."""
-    if key := next(
-        (name for name in CODE_COLUMNS + SCIENTIFIC_COLUMNS + COMMON_COLUMNS if has_columns(path, name)), None
-    ):
-        table = read_table(path, key)
-        columns = (table.filled(key), table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS))
-        listed = [Species(*names) for names in zip(*columns, strict=True)]
+    if key := name_column(path):
+        listed = list(filter(None, species_in_table(read_table(path, key), key)))
     else:
         lines = (line.strip().strip(",;").strip('"').strip() for line in read_lines(path))
         listed = [from_label(line) for line in lines if line and not line.startswith("#")]
@@ -29,10 +26,28 @@ def read_species_list(path: Path) -> tuple[Species, ...]:
     return tuple({species.code: species for species in listed}.values())
 
 
+def name_column(path: Path) -> str | None:
+    """Find the column of a table that names its species."""
+    return next((name for name in NAME_COLUMNS if has_columns(path, name)), None)
+
+
+def species_in_table(table: Table, key: str) -> list[Species | None]:
+    """Return each row's species, or None where it names none."""
+    rows = zip(table.optional(key), table.optional(*SCIENTIFIC_COLUMNS), table.optional(*COMMON_COLUMNS), strict=True)
+    return [
+        Species(name, scientific or from_label(name).scientific_name, common)
+        if (name := code or scientific or common)
+        else None
+        for code, scientific, common in rows
+    ]
+
+
 def species_on_list(asked: Sequence[Species], offered: Sequence[Species], known: Sequence[Species]) -> list[Species]:
     """Those `offered` that a user's list asks for. It may give a bare name, and the `known` entry has the others."""
-    named = [species if at is None else known[at] for species, at in zip(asked, match(asked, known), strict=True)]
-    found = [a if a is not None else b for a, b in zip(match(asked, offered), match(named, offered), strict=True)]
+    named = [species if at is None else known[at] for species, at in zip(asked, match_typed(asked, known), strict=True)]
+    found = [
+        a if a is not None else b for a, b in zip(match_typed(asked, offered), match_typed(named, offered), strict=True)
+    ]
     if absent := [species for species, at in zip(asked, found, strict=True) if at is None]:
         where = "models" if offered is known else "data"
         log.warning(f"on the species list, but not in the {where}: {described_misses(absent, offered)}")

@@ -164,6 +164,8 @@ def _read_class_folders(paths: Paths, warnings: list[str]) -> Collection:
             recordings += [Recording(code, _stem(file, folder, code), file, also=tuple(others)) for file in files]
         elif classes.complete:
             noise += files
+        elif not classes.absent:
+            warnings.append(f"{folder} names no species, and is not trained on")
         else:
             pairs = product((each.code for each in classes.absent), files)
             negatives += [Recording(code, _stem(file, folder, code), file) for code, file in pairs]

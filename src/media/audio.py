@@ -21,6 +21,7 @@ from .audio_file import (
     ogg_is_cut,
     open_container,
     open_file,
+    refuse_proprietary,
     stated_seconds,
 )
 from .channels import as_floats, one_channel, silence_wild_samples, to_mono
@@ -34,7 +35,12 @@ __all__ = [
 
 AUDIO_SUFFIXES = (
     ".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".mpga", ".m4a", ".mp4", ".aac", ".aif", ".aiff", ".w64",
-    ".wma", ".webm", ".caf", ".amr",
+    ".wma", ".webm", ".caf", ".amr", ".wave", ".bwf", ".rf64", ".aifc", ".au", ".snd", ".wv", ".ape", ".tta", ".mp2",
+    ".ac3", ".spx", ".weba", ".mka", ".m4b", ".3gp", ".3gpp", ".3ga", ".asf",
+    # The sound of videos:
+    ".mov", ".m4v", ".mkv", ".avi", ".wmv", ".mpg", ".mpeg", ".mts", ".m2ts", ".flv",
+    # Wildlife Acoustics' own, which are listed only to say how to convert them:
+    ".w4v", ".wac",
 )  # fmt: skip
 MAX_RATE_HZ = 768_000
 BLOCK_S = 5
@@ -86,6 +92,7 @@ class Decoder:
     def __iter__(self) -> Iterator[np.ndarray]:
         with open_file(self.path) as file:
             layout = read_layout(file)
+            refuse_proprietary(file, layout)
             blocks = self._read_pcm(file, layout, layout.pcm) if layout and layout.pcm else self._read_coded(file)
             try:
                 for block in self._resampled(blocks):

@@ -11,17 +11,20 @@ from typing import Any, BinaryIO
 
 import av
 
-from .chunks import dialect_of, read_layout
+from .chunks import Layout, dialect_of, read_layout
 
 WAV_PACKET_BYTES = 1 << 16
 OGG_PAGE_BYTES = 1 << 16  # at most
 # Only real audio containers: a playlist renamed to .mp3 would make FFmpeg open other files.
-CONTAINERS = "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr,avi,mpegts,mpeg,flv"
+CONTAINERS = "wav,w64,flac,ogg,mp3,mov,aac,aiff,asf,matroska,caf,amr,avi,mpegts,mpeg,flv,au,wv,ape,tta,ac3"
 AUDIO_SIGNATURE = re.compile(
     rb"fLaC[\0\x80]|OggS\0.{22,40}(?:\x01vorbis|OpusHead|\x7fFLAC)|ID3[\2-\4]\0|\xff[\xf2\xf3\xfa\xfb][\x10-\xef]"
-    rb"|caff\0\x01|#!AMR|....ftypM4A ",
+    rb"|caff\0\x01|#!AMR|....ftyp(?:M4[ABV] |mp4|iso|qt  |3gp)|\.snd|wvpk|MAC |TTA1|WAac|RIFF....AVI "
+    rb"|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|\xff[\xf1\xf9\xfc\xfd]|NIST_1A|Creative Voice|DSD |\.SoX|tBaK|MPCK",
     re.DOTALL,
 )
+W4V_FORMAT = b"AW"
+HEADERLESS_SUFFIXES = (".sud", ".raw", ".pcm", ".gsm", ".dss", ".ds2")
 # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 refuses the argument.
 OPEN_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 # Some options are for WAV alone, and av 19 remarks on that for every other file.
@@ -74,6 +77,13 @@ def open_container(file: BinaryIO) -> Iterator[av.container.InputContainer]:
         yield container
 
 
+def refuse_proprietary(file: BinaryIO, layout: Layout | None) -> None:
+    """Say how to convert the compressed formats of Song Meters, which only their maker's programs read."""
+    file.seek(0)
+    if file.read(4) == b"WAac" or (layout and layout.metadata.get(b"fmt ", b"").startswith(W4V_FORMAT)):
+        raise UnreadableAudio("it is in Wildlife Acoustics' W4V or WAC format; convert it to WAV with Kaleidoscope")
+
+
 def looks_like_audio(path: Path) -> bool:
     """By its first bytes, for a file whose name does not tell."""
     try:
@@ -81,7 +91,7 @@ def looks_like_audio(path: Path) -> bool:
             head = file.read(128)
     except UnreadableAudio:
         return False
-    return bool(dialect_of(head) or AUDIO_SIGNATURE.match(head))
+    return bool(dialect_of(head) or AUDIO_SIGNATURE.match(head)) or path.suffix.lower() in HEADERLESS_SUFFIXES
 
 
 def stated_seconds(path: Path) -> float:

@@ -6,7 +6,7 @@ Audio libraries believe the sizes in a header. A recorder whose battery ran out 
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import BinaryIO, Literal
 
@@ -18,6 +18,7 @@ METADATA = re.compile(rb"LIST|guan|wamd|bext|iXML|id3 |ID3 |cue ")
 APPENDED_TAG = re.compile(rb"ID3[\2-\4]\0|APETAGEX")
 WAV_ENCODINGS = {1: "i", 3: "f"}
 WAV_EXTENSIBLE = 0xFFFE
+WAMD_TIME_EXPANSION = 15
 AIFF_ENCODINGS = {b"NONE": ">i", b"twos": ">i", b"sowt": "<i", b"fl32": ">f", b"FL32": ">f", b"fl64": ">f"}
 
 
@@ -103,7 +104,35 @@ def read_layout(file: BinaryIO) -> Layout | None:
     if abs(uncounted) <= SLACK_BYTES or (uncounted < 0 and stated == SIZE_UNKNOWN):
         uncounted = 0
     pcm = _aiff_pcm(metadata.get(b"COMM", b"")) if dialect is AIFF else _wav_pcm(metadata.get(b"fmt ", b""))
+    if pcm:
+        pcm = replace(pcm, rate_hz=_true_rate_hz(pcm.rate_hz, metadata))
     return Layout(start, end - start, uncounted, pcm, metadata)
+
+
+def guano_fields(chunk: bytes) -> dict[str, str]:
+    lines = (line.partition(":") for line in chunk.decode("utf-8", "replace").replace("\0", " ").splitlines())
+    return {name.strip().lower(): value.strip() for name, _, value in lines}
+
+
+def wamd_fields(chunk: bytes) -> dict[int, bytes]:
+    fields = {}
+    at = 0
+    while at + 6 <= len(chunk):
+        field, size = struct.unpack_from("<HI", chunk, at)
+        fields[field] = chunk[at + 6 : at + 6 + size]
+        at += 6 + size
+    return fields
+
+
+def _true_rate_hz(rate_hz: int, metadata: dict[bytes, bytes]) -> int:
+    """Undo a bat detector's time expansion, which states a rate some times lower than the one it recorded at."""
+    guano = guano_fields(metadata.get(b"guan", b""))
+    if guano.get("samplerate") == str(rate_hz):  # it was undone before
+        return rate_hz
+    factor = int.from_bytes(wamd_fields(metadata.get(b"wamd", b"")).get(WAMD_TIME_EXPANSION, b"")[:2], "little")
+    if found := re.fullmatch(r"([0-9]{1,2})(\.0*)?", guano.get("te", "")):
+        factor = int(found[1])
+    return rate_hz * max(factor, 1)
 
 
 def _chunks(file: BinaryIO, dialect: Dialect, at: int) -> Iterator[tuple[bytes, int, int]]:

@@ -1,4 +1,4 @@
-"""Windows that hold only the recorder's own hiss. Models turn up a faint window, and then find birds in that."""
+"""Windows that hold only the recorder's own hiss or hum. Models turn up a faint window, and then find birds in it."""
 
 import numpy as np
 
@@ -12,15 +12,23 @@ MAX_DEVIATIONS = 5.5
 MAX_UNEVENNESS = 1.05
 SLOPE_BAND_BINS = 10
 ON_A_SLOPE = (0.1, 0.75)  # of the level
+ONE_STEP = 2**-15  # of 16 bits
+HUM_HZ = (50, 60, 100, 120, 150, 180)
+HUM_PERIOD_S = 0.1  # whole cycles of both 50 and 60 Hz
+MAINS_DRIFT = 0.005
+MIN_HUM_SHARE = 0.3  # of a window's power
 MIN_DEAD_WINDOWS = 20  # worth a message, in a file that is mostly alive
 
 
 def dead_windows(waveforms: np.ndarray, rate_hz: int) -> np.ndarray:
-    """Which of (windows, samples) are digital silence, or faint white noise in which nothing happens."""
+    """Which of (windows, samples) are digital silence, or nothing but faint white noise and mains hum."""
     ranges = np.ptp(waveforms, axis=1)
     dead = ranges < SILENCE
     for at in np.flatnonzero(~dead & (ranges < 12 * MAX_HISS_RMS)):
         dead[at] = _is_hiss(waveforms[at], rate_hz)
+    for at in np.flatnonzero(~dead & _may_hum(waveforms, rate_hz)):
+        if (rest := _without_hum(waveforms[at], rate_hz)) is not None:
+            dead[at] = rest.std() < ONE_STEP or _is_hiss(rest, rate_hz)
     return dead
 
 
@@ -29,7 +37,37 @@ def dead_message(dead: int, windows: int) -> str:
     if not dead or (dead < MIN_DEAD_WINDOWS and 2 * dead < windows):
         return ""
     subject = "it holds" if dead == windows else f"{dead / windows:.0%} of it holds"
-    return f"{subject} only digital silence or the recorder's own hiss; was the microphone dead?"
+    return f"{subject} only digital silence or the recorder's own hiss or hum; was the microphone dead?"
+
+
+def _may_hum(waveforms: np.ndarray, rate_hz: int) -> np.ndarray:
+    """Flag the windows that repeat after `HUM_PERIOD_S`, from a few of their samples."""
+    lag = round(HUM_PERIOD_S * rate_hz)
+    stride = max(waveforms.shape[1] // 500, 1) | 1
+    early, late = (
+        part - part.mean(axis=1, keepdims=True) for part in (waveforms[:, :-lag:stride], waveforms[:, lag::stride])
+    )
+    return (early * late).sum(axis=1) > MIN_HUM_SHARE * np.square(early).sum(axis=1)
+
+
+def _without_hum(samples: np.ndarray, rate_hz: int) -> np.ndarray | None:
+    """Cancel mains hum with its own delayed copy. Return None if the strongest tone is no such hum."""
+    samples = np.trim_zeros(samples, "b").astype(np.float64)
+    lag = round(HUM_PERIOD_S * rate_hz)
+    if len(samples) < 6 * lag:
+        return None
+    spectrum = np.fft.rfft(samples - samples.mean())
+    hz = np.fft.rfftfreq(len(samples), 1 / rate_hz)
+    if np.abs(hz[np.abs(spectrum).argmax()] / np.array(HUM_HZ) - 1).min() > MAINS_DRIFT + hz[1] / 100:
+        return None
+    reach = round(MAINS_DRIFT * lag) + 1
+    lags = np.arange(lag - reach, lag + reach + 1)
+    errors = [np.square(samples[: -2 * lag : 3] - samples[each : each - 2 * lag : 3]).sum() for each in lags]
+    best = int(np.argmin(errors[1:-1])) + 1
+    before, least, after = errors[best - 1 : best + 2]
+    delay = lags[best] + (before - after) / (2 * (before - 2 * least + after) + 1e-30)
+    delayed = np.fft.irfft(spectrum * np.exp(-2j * np.pi * hz * delay / rate_hz), len(samples))
+    return ((samples - samples.mean() - delayed)[2 * lag : -lag] / np.sqrt(2)).astype(np.float32)
 
 
 def _is_hiss(samples: np.ndarray, rate_hz: int) -> bool:

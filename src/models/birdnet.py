@@ -213,5 +213,6 @@ def _repeated_labels(species: Sequence[Species]) -> list[tuple[int, int]]:
     The first gets the higher score and the later none. Both stay, as stored scans count on the positions.
     """
     first: dict[str, int] = {}
-    pairs = ((first.setdefault(folded(each.code), at), at) for at, each in enumerate(species))
+    names = (each.scientific_name if " " in each.scientific_name else each.code for each in species)
+    pairs = ((first.setdefault(folded(name), at), at) for at, name in enumerate(names))
     return [(earlier, at) for earlier, at in pairs if earlier != at]

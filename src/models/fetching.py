@@ -80,7 +80,8 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
         )
     host = urlsplit(_base(first)).hostname
     if _may_ask(first):
-        log.info(f"Fetching {what} ({megabytes(missing)}, {PUBLISHED[first.model].licence}) from {host} into {folder}")
+        licence = first.licence or PUBLISHED[first.model].licence
+        log.info(f"Fetching {what} ({megabytes(missing)}, {licence}) from {host} into {folder}")
     for at, download in enumerate(missing):
         try:
             _download(download)

@@ -1,4 +1,4 @@
-"""Common names in other languages, from the label files of either BirdNET."""
+"""Common names in other languages, and the groups of species, from the label files of either BirdNET."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -53,6 +53,18 @@ def common_names(species: Sequence[Species], language: str, source: str = "") ->
     near = [*offered, *(name for name, short in CODES.items() if not offered or _nearest(short, offered))]
     listing = f"There are: {', '.join(sorted(offered))}." if offered else "Give a code such as de, fr or pt_BR."
     raise UserError(f"There are no common names in the language '{language}'.{did_you_mean(typed, near)} {listing}")
+
+
+def taxon_groups(source: str) -> dict[str, str]:
+    """Return the group of each species, such as Aves, by its code. It is empty unless the model's labels have them."""
+    own = companions_of(source)
+    path = own.labels
+    if not path and own.published == BIRDNET_3:
+        (path,) = fetch([BIRDNET_3_LABELS], f"{PUBLISHED[BIRDNET_3].title}'s table of names")
+    if not path or not has_columns(path, "scientific_name", "taxon_group"):
+        return {}
+    table = read_label_table(path)
+    return {each.code: group for each, group in zip(species_in(table), table.optional("taxon_group"), strict=True)}
 
 
 def _plain(language: str) -> str:

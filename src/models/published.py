@@ -20,6 +20,7 @@ class Download:
     size_bytes: int
     checksum: str = ""
     members: tuple[str, ...] = ()
+    licence: str = ""  # of a file that belongs to none of the named models
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,15 @@ BIRDNET_3_LABELS = Download(
     name="BirdNET+_V3.0_Global_12K_Labels.csv",
     size_bytes=8_007_144,
     checksum="sha256:88d976477fac81127ac8ac4c215c37749d0a6537944112ea606d321317cb7640",
+)
+SPEECH_NETWORK = Download(
+    model="speech",
+    publisher=HUGGING_FACE,
+    folder="onnx-community/pyannote-segmentation-3.0/resolve/main/onnx",
+    name="model.onnx",
+    size_bytes=5_986_908,
+    checksum="sha256:057ee564753071c0b09b5b611648b50ac188d50846bff5f01e9f7bbf1591ea25",
+    licence="MIT",
 )
 BIRDNET_2_ZIP = Download(
     model=BIRDNET_2,

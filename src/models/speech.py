@@ -1,47 +1,96 @@
-"""Whether audio holds human speech, by Silero VAD.
+"""Whether audio holds human speech, by pyannote's segmentation model or, where that cannot be had, by Silero VAD.
 
 `silero_vad/` holds the model of its makers' release 6.3, unchanged, and its MIT licence. Their package needs torch.
 """
 
-from functools import cache
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soxr
+from scipy.ndimage import uniform_filter, uniform_filter1d
+from scipy.signal import istft, stft
 
+from ..common.logging import log
+from ..errors import UserError
+from .fetching import fetch
 from .onnx_session import open_session
+from .published import SPEECH_NETWORK
 
-MODEL = Path(__file__).with_name("silero_vad") / "silero_vad_16k_sequence.onnx"
 RATE_HZ = 16_000
-FRAME = 512  # samples, so 32 ms
-CONTEXT = 64  # samples of the frame before, which the model takes with each
-# Chosen by benchmarks/speech_guard.py.
-MIN_PROBABILITY = 0.5
-MIN_FRAMES = 4  # in a row
+HEARD_S = 0.33  # over which the probability of speech is averaged
+# How a clip is levelled. The detectors' thresholds depend on it, and benchmarks/speech_guard.py finds them.
+FFT_SAMPLES = 512
+SPEECH_HZ = (60, 500)  # the ambience is made flat between these, and falls off outside as a voice does
+SONG_FROM_HZ = 2500
+MAX_SONG_POWER = 4  # over the ambience's
 
 
-def holds_speech(samples: np.ndarray, rate_hz: int) -> bool:
-    return longest_run(speech_probabilities(samples, rate_hz) >= MIN_PROBABILITY) >= MIN_FRAMES
+class SpeechDetector(ABC):
+    name: str
+    frame_s: float
+    threshold: float
+
+    def holds_speech(self, samples: np.ndarray, rate_hz: int) -> bool:
+        return self.score(samples, rate_hz) >= self.threshold
+
+    def score(self, samples: np.ndarray, rate_hz: int) -> float:
+        """Return the highest probability of speech that lasts for `HEARD_S`, in a mono clip."""
+        if len(samples) < HEARD_S * rate_hz or not np.any(samples):
+            return 0.0
+        probabilities = self._probabilities(_levelled(soxr.resample(samples.astype(np.float32), rate_hz, RATE_HZ)))
+        return float(uniform_filter1d(probabilities, round(HEARD_S / self.frame_s), mode="constant").max())
+
+    @abstractmethod
+    def _probabilities(self, samples: np.ndarray) -> np.ndarray:
+        """Return the probability of speech in each frame."""
 
 
-def speech_probabilities(samples: np.ndarray, rate_hz: int) -> np.ndarray:
-    """One for each frame of a mono clip. The clip is heard at full volume, as a listener would hear it."""
-    if not np.any(samples):
-        return np.zeros(0, np.float32)
-    samples = soxr.resample(samples.astype(np.float32), rate_hz, RATE_HZ)
-    samples = samples / max(np.abs(samples).max(initial=0), 1e-9)
-    samples = np.pad(samples, (CONTEXT, FRAME - len(samples) % FRAME))
-    frames = np.lib.stride_tricks.sliding_window_view(samples, CONTEXT + FRAME)[::FRAME]
-    state = np.zeros((1, 1, 128), np.float32)
-    return _session().run(["speech_probs"], {"input": frames.copy(), "h": state, "c": state})[0].ravel()
+class Pyannote(SpeechDetector):
+    name = "pyannote's segmentation 3.0"
+    frame_s = 270 / RATE_HZ
+    threshold = 0.84
+
+    def __init__(self) -> None:
+        self._session = open_session(fetch([SPEECH_NETWORK], self.name)[0], threads=1)
+
+    def _probabilities(self, samples: np.ndarray) -> np.ndarray:
+        (log_probabilities,) = self._session.run(None, {self._session.get_inputs()[0].name: samples[None, None]})
+        return 1 - np.exp(log_probabilities[0, :, 0])  # the first class is that nobody speaks
 
 
-def longest_run(flags: np.ndarray) -> int:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-    return int((edges[1::2] - edges[::2]).max(initial=0))
+class Silero(SpeechDetector):
+    name = "Silero VAD"
+    frame_s = 512 / RATE_HZ
+    threshold = 0.28
+
+    def __init__(self) -> None:
+        self._session = open_session(Path(__file__).with_name("silero_vad") / "silero_vad_16k_sequence.onnx", threads=1)
+
+    def _probabilities(self, samples: np.ndarray) -> np.ndarray:
+        frame, context = 512, 64  # it takes each frame with the end of the one before
+        samples = np.pad(samples, (context, frame - len(samples) % frame))
+        frames = np.lib.stride_tricks.sliding_window_view(samples, context + frame)[::frame]
+        state = np.zeros((1, 1, 128), np.float32)
+        return self._session.run(["speech_probs"], {"input": frames.copy(), "h": state, "c": state})[0].ravel()
 
 
-@cache
-def _session() -> Any:
-    return open_session(MODEL, threads=1)
+def open_detector() -> SpeechDetector:
+    """Open the better detector, which is fetched once, or else warn and open the one that comes with fieldmark."""
+    try:
+        return Pyannote()
+    except UserError as error:
+        log.warning(f"{Silero.name} guards the clips, and misses more faint speech. {error}")
+        return Silero()
+
+
+def _levelled(samples: np.ndarray) -> np.ndarray:
+    """Even out wind and rumble, and turn loud song down, so that a faint voice stands out. It is at full volume."""
+    hz, _, spectra = stft(samples, RATE_HZ, "cosine", FFT_SAMPLES)
+    power = np.abs(spectra).astype(np.float64) ** 2
+    ambience = uniform_filter1d(np.median(power, axis=1), 5).clip(min=1e-10 * power.mean())[:, None]
+    over_ambience = uniform_filter(power, 3) / ambience
+    song_gain = np.where(hz[:, None] > SONG_FROM_HZ, MAX_SONG_POWER / over_ambience.clip(min=MAX_SONG_POWER), 1)
+    voice_gain = 1 / (1 + (SPEECH_HZ[0] / (hz + 1)) ** 8) / (1 + (hz / SPEECH_HZ[1]) ** 2)
+    _, levelled = istft(spectra * np.sqrt(song_gain * voice_gain[:, None] / ambience), RATE_HZ, "cosine", FFT_SAMPLES)
+    return (levelled / np.abs(levelled).max()).astype(np.float32)

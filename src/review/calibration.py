@@ -1,29 +1,191 @@
-"""The threshold at which a species' detections reach a wanted precision, from a checked sample. Pure functions."""
+"""The threshold from which a species' detections can be trusted to reach a precision, from its judged clips."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil
 
 import numpy as np
-from scipy.optimize import isotonic_regression
+from scipy.special import betaincinv
 
-STEPS = 1000
+from ..common.logging import log, progress
+from ..common.window_scores import FLOOR
+from ..errors import plural, some
+from ..scan.findings import Findings, JudgedWindow
+from ..scan.store import DamagedScores
+from ..scan.thresholds import NEVER
+
+STEPS = 1000  # of scores
+BAND_STEPS = 100
+DOUBT = 0.05  # the chance that the precision lies under its lower bound, and likewise above its upper one
+MIN_TO_SWITCH_OFF = 5  # judged clips
+MAX_NEEDED = 2000  # clips; a precision that would take more to prove is too close to the wanted one
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A species' fairly judged clips, and the scan's windows.
+
+    Attributes:
+        steps: Each clip's score, in thousandths.
+        right: Whether each clip was right.
+        recordings: A number for each clip's recording.
+        counts: How many of the scan's windows have each of the `STEPS` scores.
+    """
+
+    steps: np.ndarray
+    right: np.ndarray
+    recordings: np.ndarray
+    counts: np.ndarray
+
+    def weights(self, lowest: int) -> np.ndarray:
+        """Return how many of the scan's windows from the score `lowest` up each clip stands for.
+
+        Listeners hear each band of scores about equally often, and the scan has far more low scores. A band without a
+        judged clip counts as the nearest one below it.
+        """
+        above = self.steps >= lowest
+        bands, of_clip, sizes = np.unique(self.steps[above] // BAND_STEPS, return_inverse=True, return_counts=True)
+        windows = np.add.reduceat(self.counts, np.maximum(bands * BAND_STEPS, lowest))
+        weights = np.zeros(len(self.steps))
+        weights[above] = (np.maximum(windows, sizes) / sizes)[of_clip]
+        return weights
+
+    def estimate(self, lowest: int) -> "Estimate":
+        weights = self.weights(lowest)
+        weights /= weights.sum()
+        precision = float(np.clip(weights @ self.right, 0, 1))
+        size = 1 / np.square(weights).sum()
+        # Clips of one recording tend to be right or wrong together, and then count for less than separate ones.
+        variance = np.square(np.bincount(self.recordings, weights * (self.right - precision))).sum()
+        if variance > 1e-12:
+            size = min(size, precision * (1 - precision) / variance)
+        return Estimate(lowest, precision, float(size), int((self.steps >= lowest).sum()))
+
+    def share_lost(self, lowest: int) -> float:
+        """Estimate the share of the true detections, from the lowest judged score up, that lie under `lowest`."""
+        true = self.weights(self.steps.min()) * self.right
+        return float(true[self.steps < lowest].sum() / true.sum())
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The precision from the score `lowest` up. Its `clips` weigh unequally, and are worth `size` equal ones."""
+
+    lowest: int
+    precision: float
+    size: float
+    clips: int
+
+    @property
+    def low(self) -> float:
+        return _lower_bound(self.precision, self.size)
+
+    @property
+    def high(self) -> float:
+        return 1 - _lower_bound(1 - self.precision, self.size)
+
+    def clips_needed(self, wanted: float) -> int | None:
+        """Count the further clips that would prove `wanted`, if they turned out like these."""
+        sizes = np.arange(1, MAX_NEEDED)
+        proven = betaincinv(self.precision * sizes, (1 - self.precision) * sizes + 1, DOUBT) >= wanted
+        return max(ceil(self.clips * (sizes[proven][0] / self.size - 1) - 1e-6), 1) if proven.any() else None
 
 
 def step_of(scores: np.ndarray) -> np.ndarray:
     return (scores * STEPS + 1e-6).astype(int).clip(0, STEPS - 1)
 
 
-def threshold_for(
-    wanted: float, scores: np.ndarray, right: np.ndarray, counts: np.ndarray
-) -> tuple[float, float] | None:
-    """The lowest checked score above which the precision is `wanted`, and that precision. None if there is none.
+def best_estimate(sample: Sample, wanted: float) -> Estimate:
+    """Find the lowest threshold whose lower bound reaches `wanted`, or else the one that is nearest to that."""
+    lowest_steps = np.unique(sample.steps[sample.right]) if sample.right.any() else [sample.steps.min()]
+    estimates = [sample.estimate(int(lowest)) for lowest in lowest_steps]
+    if proven := [estimate for estimate in estimates if estimate.low >= wanted]:
+        return proven[0]
+    needed = {estimate: estimate.clips_needed(wanted) for estimate in estimates if estimate.precision > wanted}
+    if provable := {estimate: clips for estimate, clips in needed.items() if clips}:
+        return min(provable, key=provable.__getitem__)
+    return max(estimates, key=lambda estimate: estimate.low)
 
-    The sample is spread evenly over scores and a scan is not, so the chance of being right is fitted as a rising
-    function of the score, and weighed by `counts`: how many of the scan's windows lie in each step.
-    """
-    steps, group, sizes = np.unique(step_of(scores), return_inverse=True, return_counts=True)
-    hits = np.bincount(group, right)
-    chance = np.interp(np.arange(STEPS), steps, isotonic_regression(hits / sizes, weights=sizes).x)
-    counts = np.maximum(counts, np.bincount(steps, sizes, STEPS))
-    for step in steps[hits > 0]:
-        precision = float(np.average(chance[step:], weights=counts[step:]))
-        if precision >= wanted - 1e-9:
-            return int(step) / STEPS, precision
-    return None
+
+def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: float) -> Iterator[Sequence[object]]:
+    """Log and yield a row of `thresholds.csv` for each of the model's species that has fairly judged clips."""
+    by_column = defaultdict[int, list[JudgedWindow]](list)
+    for judged in decided:
+        if judged.column < len(findings.model.species) and not judged.outcome.is_sought:
+            by_column[judged.column].append(judged)
+    counts, sites = _count_windows(findings) if by_column else (np.zeros(0), {})
+    files = {judged.file: number for number, judged in enumerate(decided)}
+    scores = _scores(decided, findings)
+    log.info(f"Thresholds for a precision of {wanted:g}, with {1 - DOUBT:.0%} confidence:")
+    for column, clips in sorted(by_column.items()):
+        steps = step_of(np.array([scores[judged.file.content, judged.window, column] for judged in clips]))
+        right = np.array([judged.outcome.word == "right" for judged in clips])
+        sample = Sample(steps, right, np.array([files[judged.file] for judged in clips]), counts[column])
+        unheard = sites.get(column, set()) - {findings.site_of(judged.file).name for judged in clips}
+        estimate = best_estimate(sample, wanted)
+        threshold, lost, needed, note = _decision(sample, estimate, wanted, sorted(unheard))
+        species = findings.species[column]
+        hits = int(right.sum())
+        log.info(f"  {species.common_name or species.code:<28} {threshold!s:<6} {hits} of {len(clips)} right; {note}")
+        precision, low, high = (round(value, 3) for value in (estimate.precision, estimate.low, estimate.high))
+        yield (
+            species.code, threshold, precision if isinstance(threshold, float) else "", hits, len(clips) - hits,
+            species.common_name, note, species.scientific_name, low, high, lost, needed,
+        )  # fmt: skip
+    if sought := sum(judged.outcome.is_sought for judged in decided):
+        log.info(f"  Left out, as a search, the queue or a correction is no fair sample: {plural(sought, 'verdict')}")
+
+
+def _decision(
+    sample: Sample, estimate: Estimate, wanted: float, unheard_sites: Sequence[str]
+) -> tuple[float | str, float | str, int | str, str]:
+    """Return the threshold, the share of true detections that it loses, the clips that are needed, and a note."""
+    lowest = max(estimate.lowest / STEPS, FLOOR)
+    interval = f"{estimate.low:.2f} to {estimate.high:.2f}"
+    unheard = f"; nothing was judged at {some(unheard_sites, 3)}" if unheard_sites else ""
+    if estimate.low >= wanted:
+        lost = sample.share_lost(estimate.lowest)
+        cost = f"loses {lost:.0%} of the true ones" if estimate.lowest > sample.steps.min() else "a lower one may do"
+        return lowest, round(lost, 3), 0, f"precision {interval}; {cost}{unheard}"
+    if needed := estimate.clips_needed(wanted):
+        advice = f"about {plural(needed, 'more clip')} from {lowest:g} up would settle it"
+        if sample.counts[estimate.lowest :].sum() < estimate.clips + needed:
+            advice += ", which this scan does not have"
+        return "", "", needed, f"cannot say yet, with a precision of {interval}; {advice}"
+    has_best = sample.steps.max() + BAND_STEPS > np.flatnonzero(sample.counts).max(initial=0)
+    if estimate.high < wanted and len(sample.steps) >= MIN_TO_SWITCH_OFF and has_best and not unheard:
+        return NEVER, 1.0, 0, f"no score reaches the precision, which is {interval} at best"
+    advice = unheard or ("; judge more of its best clips" if wanted < 1 else "; no sample can prove a precision of 1")
+    return "", "", "", f"cannot say yet, with a precision of {interval} at best{advice}"
+
+
+def _scores(decided: Sequence[JudgedWindow], findings: Findings) -> dict[tuple[str, int, int], float]:
+    """Take the scores from the scan, so that verdicts that were given on another model serve as well."""
+    score_of = lru_cache(maxsize=1)(findings.score_of)
+    return {
+        (judged.file.content, judged.window, judged.column): score_of(judged.file)((judged.window, judged.column))
+        for judged in decided
+    }
+
+
+def _count_windows(findings: Findings) -> tuple[np.ndarray, dict[int, set[str]]]:
+    """Count each species' windows at each score, and find the sites where it is detected and not ruled out."""
+    counts = np.zeros((len(findings.species), STEPS), np.int32)
+    sites = defaultdict[int, set[str]](set)
+    for file in progress(findings.files, what="Counting scores", unit="file"):
+        with suppress(DamagedScores):  # the tables report it
+            site = findings.site_of(file).name
+            windows = findings.windows(file)
+            windows = windows[~np.isin(windows["species"], findings.never_at(site))]
+            np.add.at(counts, (windows["species"], step_of(windows["score"])), 1)
+            for column in set(windows["species"][windows["score"] >= findings.thresholds[windows["species"]]].tolist()):
+                sites[column].add(site)
+    return counts, sites
+
+
+def _lower_bound(precision: float, size: float) -> float:
+    """Return Clopper and Pearson's bound."""
+    return float(betaincinv(precision * size, (1 - precision) * size + 1, DOUBT)) if precision > 1e-9 else 0.0

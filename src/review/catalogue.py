@@ -2,8 +2,8 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -12,25 +12,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..common.logging import progress
-from ..common.species import Species, match
+from ..common.species import Species
+from ..models.ranges import ALL_YEAR
+from ..scan import rules
 from ..scan.findings import Findings, Found
-from ..scan.judging import confirmed, windows_of
+from ..scan.judging import Judge, Outcome, Outcomes, ScoreOf, Spot, span_of
 from ..scan.records import ScannedFile
 from ..scan.settings import ScanSettings
-from ..scan.store import DamagedScores, ScanStore
-from ..scan.verdicts import NeverHere, Verdict
+from ..scan.store import ScanStore
+from ..scan.verdicts import NeverHere
 
 SCORE_STEPS = 10_000
 # Where a row stands before its verdict. BELOW is under the threshold, and is a row only because it was judged.
 DETECTED, UNLIKELY, BELOW = range(3)
-UNHEARD, RIGHT, WRONG, UNSURE = range(4)
-STATES = {"right": RIGHT, "wrong": WRONG, "unsure": UNSURE}
+UNHEARD, RIGHT, WRONG, UNSURE, DISPUTED = range(5)
+STATES = {"right": RIGHT, "wrong": WRONG, "unsure": UNSURE, "disputed": DISPUTED}
 COLUMN_TYPES = {
     "file": "u4", "window": "u4", "species": "u2", "score": "u2", "cell": "u4", "luck": "u2", "standing": "u1",
 }  # fmt: skip
 JOIN_EVERY_FILES = 1000
 Columns = dict[str, np.ndarray]
-Spot = tuple[int, int]  # a window of a recording, and a species' column
 
 
 class Cell(NamedTuple):
@@ -39,18 +40,6 @@ class Cell(NamedTuple):
     site: int
     day: int  # an ordinal
     hour: int
-
-
-@dataclass(frozen=True, slots=True)
-class Mark:
-    """A verdict as it reaches one window. With `is_correction`, this is the true species that it names."""
-
-    verdict: Verdict
-    is_correction: bool = False
-
-    @property
-    def word(self) -> str:
-        return "right" if self.is_correction else self.verdict.verdict
 
 
 class Catalogue:
@@ -63,7 +52,7 @@ class Catalogue:
         self.stored_settings = store.read_settings()
         self._findings = Findings(store, _by_window(self.stored_settings, min_score), judged=False, ranged=True)
         self.model = self._findings.model
-        self.species = list(self._findings.species)
+        self.judge = Judge(self.model)
         self.thresholds = self._findings.thresholds
         self.common_threshold = self._findings.common_threshold
         self.wanted = self._findings.wanted
@@ -72,17 +61,17 @@ class Catalogue:
         self.cells: dict[Cell, int] = {}
         self._seconds = defaultdict[int, float](float)
         self._cell_table = np.zeros((4, 0))
-        self.rules: list[NeverHere] = []
+        self.rules: dict[str, list[int]] = {}  # the columns of the species that are ruled out at each site
         self.revision = -1
         self.copies = defaultdict[str, list[int]](list)  # the files that hold each recording
         self._firsts = [0]
         self.columns = self._read()
         self.columns["verdict"] = np.zeros(len(self), "u1")
         self.ruled_out = np.zeros(len(self), bool)
-        self._verdicts: dict[str, list[Verdict]] = {}
-        self._marks: dict[str, dict[Spot, Mark]] = {}
-        self._added: dict[tuple[int, Spot], int] = {}
-        self._species_columns: dict[Species, int] = {}
+        self.outcomes: dict[str, Outcomes] = {}  # by recording
+        self._verdicts_read = 0
+        self._rules_read: list[NeverHere] = []
+        self._added = defaultdict[int, dict[Spot, int]](dict)  # by file
         self.follow(store)
 
     def __len__(self) -> int:
@@ -90,7 +79,12 @@ class Catalogue:
 
     @property
     def n_verdicts(self) -> int:
-        return sum(map(len, self._verdicts.values()))
+        return sum(len(self.judge.latest(content)) for content in self.outcomes)
+
+    @property
+    def species(self) -> list[Species]:
+        """The species of every column, with their common names in the scan's language."""
+        return [*self._findings.species, *self.judge.species[len(self.model.species) :]]
 
     @cached_property
     def time_ranks(self) -> np.ndarray:
@@ -105,45 +99,43 @@ class Catalogue:
             self._cell_table = np.array(rows, float).T
         return self._cell_table
 
-    def mark(self, file: ScannedFile, spot: Spot) -> Mark | None:
-        return self._marks.get(file.content, {}).get(spot)
+    def outcome(self, file: ScannedFile, spot: Spot) -> Outcome | None:
+        return self.outcomes.get(file.content, {}).get(spot)
 
     def column_of(self, species: Species) -> int:
-        """A species that the model lacks gets a column of its own."""
-        self._name([species])
-        return self._species_columns[species]
+        return self.judge.columns([species])[0]
 
-    def own_names(self, column: int) -> Species:
-        """As the model or a listener gave them, where `species` has the common name in the scan's language."""
-        return (self.model.species if column < len(self.model.species) else self.species)[column]
+    def names(self, column: int) -> tuple[str, str, str]:
+        """Return a column's code, scientific name and common name, as the page shows them."""
+        species = (self._findings.species if column < len(self.model.species) else self.judge.species)[column]
+        return species.code, species.scientific_name, species.common_name
 
-    def scores_at(self, store: ScanStore, file: ScannedFile, spots: Iterable[Spot]) -> dict[Spot, float]:
-        """As stored, or 0."""
+    def score_of(self, store: ScanStore, file: ScannedFile) -> ScoreOf:
         self._findings.store = store
-        try:
-            rows = self._findings.windows(file, 0)
-        except DamagedScores:
-            return dict.fromkeys(spots, 0.0)
-        keys = self._windows(rows["start_s"]) << 16 | rows["species"]
-        return {spot: float(rows["score"][keys == spot[0] << 16 | spot[1]].max(initial=0)) for spot in spots}
+        return self._findings.score_of(file)
+
+    def likely_species(self) -> np.ndarray:
+        """Flag the model's species that the range model expects at any of the sites, or all if it has no say."""
+        findings = self._findings
+        positions = {found.site: found.place.position for found in self.found if found.place.position}
+        if not (positions and (ranges := findings.range_filter)):
+            return np.ones(len(findings.species), bool)
+        return np.any([ranges.likely(position, ALL_YEAR) for position in positions.values()], axis=0)
+
+    def anchored(self, rule: NeverHere) -> NeverHere:
+        return rules.anchored(rule, self._findings.files, self._findings.site_of)
 
     def follow(self, store: ScanStore) -> None:
         """Take in the verdicts and rules that were stored since the last call."""
         revision = store.verdicts.revision()
         if revision == self.revision:
             return
-        verdicts = store.verdicts.current()
-        self.rules = store.verdicts.rules()
-        self._name([species for each in verdicts for species in (each.species, each.corrected)])
-        self._name([rule.species for rule in self.rules])
-        by_content = defaultdict[str, list[Verdict]](list)
-        for each in verdicts:
-            if each.content in self.copies:
-                by_content[each.content].append(each)
-        before = self._verdicts
-        changed = [content for content in {*before, *by_content} if before.get(content) != by_content.get(content)]
-        self._mark(store, {content: by_content.get(content, []) for content in changed})
-        self._verdicts = dict(by_content)
+        verdicts = store.verdicts.history(skip=self._verdicts_read)
+        self._verdicts_read += len(verdicts)
+        self._mark(store, self.judge.add(verdicts) & self.copies.keys())
+        if (history := store.verdicts.rule_history()) != self._rules_read:
+            self.rules = rules.in_force(history, self.judge, self._findings.files, self._findings.site_of)
+            self._rules_read = history
         self._apply_rules()
         self.revision = revision
 
@@ -206,73 +198,35 @@ class Catalogue:
             cells.append(np.full(len(species), cell))
         return np.concatenate(cells)
 
-    def _name(self, named: Sequence[Species | None]) -> None:
-        if not (new := [each for each in dict.fromkeys(named) if each and each not in self._species_columns]):
-            return
-        own = len(self.model.species)
-        for species, column in zip(new, match(new, self.model.species), strict=True):
-            if column is None:
-                (added,) = match([species], self.species[own:])
-                column = len(self.species) if added is None else own + added
-            if column == len(self.species):
-                self.species.append(species)
-            self._species_columns[species] = column
-
-    def _mark(self, store: ScanStore, changed: dict[str, list[Verdict]]) -> None:
+    def _mark(self, store: ScanStore, contents: Collection[str]) -> None:
         states: dict[int, int] = {}
         added: list[Columns] = []
-        for content, verdicts in changed.items():
-            earlier = self._marks.get(content, {})
-            marks, scores = self._marks_of(store, self.copies[content][0], verdicts)
-            self._marks[content] = marks
+        for content in sorted(contents):
+            file = self.found[self.copies[content][0]].file
+            score_of = self.score_of(store, file)
+            earlier = self.outcomes.get(content, {})
+            outcomes = self.outcomes[content] = self.judge.outcomes(file, score_of)
             for number in self.copies[content]:
-                for spot in earlier.keys() | marks.keys():
-                    row = self._row(number, spot)
-                    if row is None:
-                        row = self._added[number, spot] = len(self) + len(added)
-                        added.append(self._row_below(number, spot, scores[spot]))
-                    states[row] = STATES[marks[spot].word] if spot in marks else UNHEARD
+                rows = self._rows_of(number)
+                states |= {rows[spot]: UNHEARD for spot in earlier if spot in rows}
+                for spot, outcome in outcomes.items():
+                    if spot not in rows and outcome.is_main:
+                        rows[spot] = self._added[number][spot] = len(self) + len(added)
+                        added.append(self._row_below(number, spot, score_of(spot)))
+                    if spot in rows:
+                        states[rows[spot]] = STATES[outcome.word]
         if added:
             self.columns = _joined([self.columns, *added])
         self.columns["verdict"][list(states)] = list(states.values())
 
-    def _marks_of(
-        self, store: ScanStore, number: int, verdicts: Sequence[Verdict]
-    ) -> tuple[dict[Spot, Mark], dict[Spot, float]]:
-        """As in the tables: a right verdict is on the best of its windows, and others on all whose middle they hold."""
-        file = self.found[number].file
-        columns = self._species_columns
-        reach = [(each, windows_of(each, file, self.model)) for each in verdicts]
-        spots = {
-            (window, columns[species])
-            for each, windows in reach
-            for window in windows
-            for species in (each.species, each.corrected)
-            if species
-        }
-        scores = self.scores_at(store, file, spots)
-        marks = {}
-        for each, windows in reach:
-            held = [] if each.verdict == "right" else [at for at in windows if self._holds(each, file, at)]
-            for spot in ((window, columns[each.species]) for window in held):
-                if len(held) == 1 or spot in marks or self._row(number, spot) is not None:
-                    marks[spot] = Mark(each)
-            if (species := confirmed(each)) and windows:
-                _, best = max((scores[window, columns[species]], window) for window in windows)
-                marks[best, columns[species]] = Mark(each, is_correction=each.verdict == "wrong")
-        return marks, scores
-
     def span(self, file: ScannedFile, window: int) -> tuple[float, float]:
-        start_s = window * self.model.step_s
-        return round(start_s, 3), round(min(start_s + self.model.window_s, file.seconds), 3)
+        return span_of(file, self.model, window)
 
-    def _holds(self, verdict: Verdict, file: ScannedFile, window: int) -> bool:
-        return verdict.start_s < sum(self.span(file, window)) / 2 < verdict.end_s
-
-    def _row(self, number: int, spot: Spot) -> int | None:
-        own = slice(self._firsts[number], self._firsts[number + 1])
-        (at,) = np.nonzero((self.columns["window"][own] == spot[0]) & (self.columns["species"][own] == spot[1]))
-        return own.start + int(at[0]) if len(at) else self._added.get((number, spot))
+    def _rows_of(self, number: int) -> dict[Spot, int]:
+        """Return the row of each spot of a file that has one."""
+        first, stop = self._firsts[number : number + 2]
+        spots = zip(*(self.columns[name][first:stop].tolist() for name in ("window", "species")), strict=True)
+        return dict(zip(spots, range(first, stop), strict=True)) | self._added[number]
 
     def _row_below(self, number: int, spot: Spot, score: float) -> Columns:
         found = self.found[number]
@@ -282,10 +236,10 @@ class Catalogue:
     def _apply_rules(self) -> None:
         self.ruled_out = np.zeros(len(self), bool)
         if self.rules:
-            never = np.zeros((len(self.species), len(self.sites)), bool)
-            for rule in self.rules:
-                if not rule.site or rule.site in self.sites:
-                    never[self.column_of(rule.species), self.sites[rule.site] if rule.site else slice(None)] = True
+            never = np.zeros((len(self.judge.species), len(self.sites)), bool)
+            for site, columns in self.rules.items():
+                if not site or site in self.sites:
+                    never[columns, self.sites[site] if site else slice(None)] = True
             rows = np.flatnonzero(np.asarray(never.any(axis=1))[self.columns["species"]])
             site_of_cell = self.cell_table()[0].astype(int)
             self.ruled_out[rows] = never[self.columns["species"][rows], site_of_cell[self.columns["cell"][rows]]]

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from ..media.audio import Decoder, UnreadableAudio
-from ..models.speech import holds_speech
 from .excerpts import RATE_HZ
+from .speech_guard import SpeechGuard
 
 
-def read_earlier_clip(path: Path, *, refuse_speech: bool) -> np.ndarray | None:
-    """None if it is gone or damaged. `refuse_speech` is for clips that were not checked when they were cut."""
+def read_earlier_clip(path: Path, guard: SpeechGuard, *, was_guarded: bool) -> np.ndarray | None:
+    """Return None if the clip is gone or damaged, or was cut without a guard and holds speech."""
     if path.is_symlink() or not path.is_file():
         return None
     try:
@@ -20,4 +20,4 @@ def read_earlier_clip(path: Path, *, refuse_speech: bool) -> np.ndarray | None:
     if not blocks:
         return None
     samples = np.concatenate(blocks)
-    return None if refuse_speech and holds_speech(samples, RATE_HZ) else samples
+    return None if not was_guarded and guard.refuses(samples) else samples

@@ -11,7 +11,7 @@ from .catalogue import BELOW, DETECTED, RIGHT, SCORE_STEPS, STATES, UNHEARD, UNL
 
 BANDS = 10  # of scores
 ROW_BITS = 30
-Heard = Literal["", "unheard", "right", "wrong", "unsure", "unlikely", "never"]
+Heard = Literal["", "unheard", "right", "wrong", "unsure", "disputed", "unlikely", "never"]
 Order = Literal["best", "worst", "time", "spread"]
 
 
@@ -75,7 +75,7 @@ class Filtered:
         catalogue = self._catalogue
         if self._wanted.species is None:
             return np.ones(len(catalogue), bool)
-        codes = [each.code for each in catalogue.species]
+        codes = [species.code for species in catalogue.judge.species]
         column = codes.index(self._wanted.species) if self._wanted.species in codes else len(codes)
         return catalogue.columns["species"] == column
 

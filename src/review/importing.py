@@ -1,202 +1,259 @@
 """Bring verdicts into a scan, from tables or from another scan of the same audio."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import isnan, remainder
 from pathlib import Path
+from typing import TypeVar
 
+from ..common.file_search import printable
 from ..common.logging import log
-from ..common.species import Species, described_misses, match, union
-from ..errors import UserError, some
-from ..scan.findings import Sites
+from ..common.species import Species, described_misses, folded, match
+from ..errors import UserError, plural, some
+from ..scan.findings import Findings
+from ..scan.judging import SAME_S, Judge, overlap_step_s
 from ..scan.records import UNHASHED, ScannedFile
+from ..scan.rules import anchored
 from ..scan.store import ScanStore, open_store
-from ..scan.verdicts import NeverHere, Verdict
-from .verdict_table import Given, read_verdicts
+from ..scan.verdicts import NeverHere, Verdict, listener
+from .verdict_table import TableRow, read_verdicts
 
-Claim = tuple[str, float, float, Species]
+SAME_SCORE = 1e-4
+DAY_S = 86_400
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
 class Imported:
-    """`verdicts` and `rules` are what the scan lacked. `current` are all verdicts in force once it has them."""
+    """The `verdicts` and `rules` that a scan lacked, of which `changes` say something new. It then has `total`."""
 
     verdicts: list[Verdict]
     rules: list[NeverHere]
-    current: list[Verdict]
+    changes: int
+    total: int
 
 
 def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
-    """Nothing is stored yet. A source is a table of verdicts, or a scan."""
-    read = [each for source in sources for each in (_of_scan(source) if source.is_dir() else read_verdicts(source))]
-    given = [each for each in read if isinstance(each, Given)]
-    history = store.verdicts.history()
-    names = _Names(store.read_settings().shown.species, history, read)
-    verdicts = [each for each in map(names.respelt, _placed(given, store)) if each]
-    rules = [
-        replace(each, species=species)
-        for each in read
-        if isinstance(each, NeverHere) and (species := names.of(each.species))
-    ]
-    names.warn_of_unknown()
-    if sources and not verdicts and not rules:
-        raise UserError(f"{some(sources)} holds no verdict on a file and species of the scan in {store.folder}.")
-
-    latest = {_claim(each): each for each in map(names.respelt, history) if each}
-    fresh = _news(_agreed(verdicts, store), latest)
-    latest |= {_claim(each): each for each in fresh}
-    current = [each for each in latest.values() if each.verdict != "cleared"]
-    return Imported(fresh, list(_new_rules(rules, store, names)), current)
-
-
-def _of_scan(folder: Path) -> Iterator[Given | NeverHere]:
-    with open_store(folder) as other:
-        names = {file.content: file.name for file in other.files()}
-        yield from (Given(names[each.content], each) for each in other.verdicts.current() if each.content in names)
-        yield from other.verdicts.rules()
-
-
-class _Names:
-    """One spelling for each species, the model's if it has one.
-
-    A species that the model lacks is taken on trust if it comes with a name. A bare code may be a slip.
-    """
-
-    def __init__(self, known: Sequence[Species], history: Sequence[Verdict], read: Sequence[Given | NeverHere]) -> None:
-        stored = _species_of(history)
-        given = _species_of(each.verdict for each in read if isinstance(each, Given))
-        given += [each.species for each in read if isinstance(each, NeverHere)]
-        named = list(dict.fromkeys(stored + given))
-        trusted = {*stored, *(each for each in given if each.scientific_name or each.common_name)}
-        others = [each for each, at in zip(named, match(named, known), strict=True) if at is None and each in trusted]
-        self._known = (*known, *union([each] for each in others))
-        self._columns = dict(zip(named, match(named, self._known), strict=True))
-
-    def of(self, species: Species) -> Species | None:
-        column = self._columns[species] if species in self._columns else match([species], self._known)[0]
-        return None if column is None else self._known[column]
-
-    def respelt(self, verdict: Verdict) -> Verdict | None:
-        species = self.of(verdict.species)
-        corrected = self.of(verdict.corrected) if verdict.corrected else None
-        return replace(verdict, species=species, corrected=corrected) if species else None
-
-    def warn_of_unknown(self) -> None:
-        if unknown := [species for species, column in self._columns.items() if column is None]:
-            log.warning(
-                f"not in this scan's model, so left out of the verdicts: {described_misses(unknown, self._known)}. "
-                "To add such a species, give its scientific or common name too."
-            )
-
-
-def _species_of(verdicts: Iterable[Verdict]) -> list[Species]:
-    return list(dict.fromkeys(species for each in verdicts for species in (each.species, each.corrected) if species))
-
-
-def _placed(given: Sequence[Given], store: ScanStore) -> Iterator[Verdict]:
-    """With the identity of their recording in this scan."""
-    files = _Files(store)
-    unknown = set()
-    for each in given:
-        file = files.find(each.file, each.verdict.content)
-        if file is None:
-            unknown.add(each.file)
-        elif not 0 <= each.verdict.start_s < file.seconds:
-            unknown.add(f"{each.verdict.start_s:g} s of {each.file}")
+    """Read tables of verdicts and other scans. Nothing is stored yet."""
+    findings = Findings(store, store.read_settings(), ranged=False)
+    files = _Files(findings)
+    verdicts: list[Verdict] = []
+    rules: list[NeverHere] = []
+    copied = 0
+    for source in sources:
+        if source.is_dir():
+            with open_store(source) as other:
+                verdicts += files.verdicts_of(other)
+                rules += other.verdicts.rule_history()
         else:
-            yield replace(each.verdict, content=file.content)
-    if unknown:
-        log.warning(f"not in this scan, so their verdicts are left out: {some(sorted(unknown))}")
+            rows = list(read_verdicts(source))
+            rules += [row for row in rows if isinstance(row, NeverHere)]
+            placed = files.placed([row for row in rows if isinstance(row, TableRow)])
+            typed = _without_our_own(placed, store, findings.judge)
+            copied += len(placed) - len(typed)
+            verdicts += typed
+    files.warn_of_unknown()
+    verdicts, rules = _respelt(verdicts, rules, findings.own_species)
+    if sources and not (verdicts or rules or copied):
+        raise UserError(f"{some(sources)} holds no verdict on a file and species of the scan in {store.folder}.")
+    stored = set(store.verdicts.history())
+    fresh = [verdict for verdict in dict.fromkeys(verdicts) if verdict not in stored]
+    changes = _count_changes(fresh, findings.judge)
+    return Imported(fresh, _new_rules(rules, findings), changes, len(findings.judge.latest()))
 
 
 class _Files:
-    def __init__(self, store: ScanStore) -> None:
-        self._store = store
-        files = [file for file in store.files() if file.content]
+    """Finds the recording of the scan that a verdict from elsewhere is on."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._unknown: set[str] = set()
+        # Verdicts on audio that has left the tables are kept for its return.
+        files = [file for file in (*findings.store.files(listed=False), *findings.files) if file.windows]
         self._by_content = {file.content: file for file in files}
         self._by_name = {file.name: file for file in files}
-        self._by_last_part = defaultdict[str, list[ScannedFile]](list)
-        for file in files:
-            self._by_last_part[file.name.rpartition("/")[2]].append(file)
+        self._by_probe = _grouped(self._by_content.values(), lambda file: (file.size, file.probe))
+        self._namesakes = _grouped(self._by_name.values(), lambda file: _parts(file.name)[-1])
 
-    def find(self, name: str, content: str) -> ScannedFile | None:
-        """By its audio if that is known, since another recording may have taken its name."""
-        if content in self._by_content:
-            return self._by_content[content]
-        file = self._by_name.get(name) or self._store.find(name) or self._under_another_root(name.replace("\\", "/"))
-        if file and content and file.is_hashed and not content.startswith(UNHASHED) and content != file.content:
+    def verdicts_of(self, other: ScanStore) -> Iterator[Verdict]:
+        """Yield all that another scan holds, withdrawn verdicts too, so that carrying them again changes nothing."""
+        theirs = {file.content: file for file in (*other.files(listed=False), *other.files())}
+        for verdict in other.verdicts.history():
+            file = theirs.get(verdict.content)
+            if own := self._by_content.get(verdict.content) or (file and self._by_its_probe(file)):
+                yield replace(verdict, content=own.content)
+            elif file:
+                self._unknown.add(file.name)
+
+    def placed(self, rows: Sequence[TableRow]) -> list[TableRow]:
+        """Return a table's rows with this scan's identity of their recordings, and with their `step_s`."""
+        model = self._findings.settings.model
+        # A table without step_s is from this scan, unless all its rows fit one without overlap.
+        on_grid = all(abs(remainder(row.verdict.start_s, model.window_s)) < SAME_S for row in rows)
+        step_s = 0.0 if on_grid else overlap_step_s(model)
+        placed = []
+        for (name, content), own in _grouped(rows, lambda row: (row.file, row.verdict.content)).items():
+            file = self._by_content.get(content) or self._by_its_name(name, content, own)
+            for row in own:
+                if file is None:
+                    self._unknown.add(name)
+                elif not 0 <= row.verdict.start_s < file.seconds:
+                    self._unknown.add(f"{row.verdict.start_s:g} s of {name}")
+                else:
+                    step = step_s if isnan(row.step_s) else row.step_s
+                    placed.append(replace(row, verdict=replace(row.verdict, content=file.content, step_s=step)))
+        return placed
+
+    def warn_of_unknown(self) -> None:
+        if self._unknown:
+            log.warning(f"not in this scan, so their verdicts are left out: {some(sorted(self._unknown))}")
+
+    def _by_its_probe(self, theirs: ScannedFile) -> ScannedFile | None:
+        """The first format knew a recording by its size and probe alone."""
+        alike = self._by_probe.get((theirs.size, theirs.probe), [])
+        alike = [file for file in alike if not (file.is_hashed and theirs.is_hashed)]
+        alike = [file for file in alike if file.name == theirs.name] or alike
+        return alike[0] if len(alike) == 1 else None
+
+    def _by_its_name(self, name: str, content: str, rows: Sequence[TableRow]) -> ScannedFile | None:
+        """A name grows or shrinks when a folder above or below is scanned. Only a single match is trusted."""
+        parts = _parts(name)
+        namesakes = self._namesakes.get(parts[-1], [])
+        matches = [self._by_name[name]] if name in self._by_name else []
+        matches = matches or [file for file in namesakes if _parts(file.name) == parts]
+        matches = matches or [file for file in namesakes if _parts(printable(file.path))[-len(parts) :] == parts]
+        file = matches[0] if len(matches) == 1 else None
+        if content and not content.startswith(UNHASHED):
+            return file if file and not file.is_hashed else None
+        if not rows[0].is_detection or (file and self._has_scores(file, rows)):
+            return file
+        # Detections that do not name their recording are known by their scores, as folders may have been swapped.
+        scored = {each.content: each for each in namesakes if self._has_scores(each, rows)}
+        if len(scored) == 1:
+            return scored.popitem()[1]
+        if file and len(parts) == 1 and _parts(rows[0].site) not in ([""], _parts(self._findings.site_of(file).name)):
             return None
         return file
 
-    def _under_another_root(self, name: str) -> ScannedFile | None:
-        """A file's name grows or shrinks when a folder above or below is scanned. Only a single match is trusted."""
-        others = self._by_last_part.get(name.rpartition("/")[2], [])
-        matches = [file for file in others if f"/{file.name}".endswith(f"/{name}") or name.endswith(f"/{file.name}")]
-        return matches[0] if len(matches) == 1 else None
+    def _has_scores(self, file: ScannedFile, rows: Sequence[TableRow]) -> bool:
+        step_s = self._findings.model.step_s
+        score_of = self._findings.score_of(file)
+        columns = self._findings.judge.columns([row.verdict.species for row in rows])
+
+        def has_score(row: TableRow, column: int) -> bool:
+            first, last = (
+                max(min(round(s / step_s), file.windows), 0) for s in (row.verdict.start_s, row.verdict.end_s)
+            )
+            return any(abs(score_of((window, column)) - row.score) < SAME_SCORE for window in range(first, last + 1))
+
+        return any(row.score > 0 for row in rows) and all(map(has_score, rows, columns))
 
 
-def _claim(verdict: Verdict) -> Claim:
-    return verdict.content, verdict.start_s, verdict.end_s, verdict.species
+def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
 
 
-def _agreed(verdicts: Iterable[Verdict], store: ScanStore) -> list[Verdict]:
-    """One on each claim. A listener may change their mind, but where two contradict each other, neither counts."""
-    by_claim = defaultdict[Claim, list[Verdict]](list)
-    for each in verdicts:
-        by_claim[_claim(each)].append(each)
-    agreed = []
-    disputed = []
-    for own in by_claim.values():
-        last_words = {each.who or number: each for number, each in enumerate(sorted(own, key=lambda each: each.when))}
-        decided = [each for each in last_words.values() if each.verdict in ("right", "wrong")]
-        if len({each.verdict for each in decided}) > 1:
-            disputed.append(own[0])
-        else:
-            agreed.append(max(decided or last_words.values(), key=lambda each: (bool(each.corrected), each.when)))
-    if disputed:
-        names = {file.content: file.name for file in store.files()}
-        named = (f"{each.species} at {each.start_s:g} s of {names.get(each.content, '?')}" for each in disputed)
-        log.warning(f"marked both right and wrong, and left out: {some(sorted(named), 4)}")
-    return agreed
+def _parts(name: str) -> list[str]:
+    """Split a path, without the differences that another system or a spreadsheet makes to it."""
+    return [" ".join(part.split()) for part in folded(name).replace("\\", "/").removeprefix("./").split("/")]
 
 
-def _news(verdicts: Iterable[Verdict], latest: dict[Claim, Verdict]) -> list[Verdict]:
-    """So a table can be given again, and never undoes what was said after it."""
-    fresh = []
-    outdated = 0
-    for each in verdicts:
-        stored = latest.get(_claim(each))
-        if stored is None:
-            fresh.append(each)
-        elif not _adds_to(each, stored):
-            continue
-        elif each.when >= stored.when:
-            fresh.append(each)
-        else:
-            outdated += 1
-    if outdated:
-        log.warning(f"the scan holds a later verdict on {outdated:,} of these clips, and keeps that.")
-    return fresh
+def _without_our_own(rows: Sequence[TableRow], store: ScanStore, judge: Judge) -> list[Verdict]:
+    """Leave out each `right` in a copy of `detections.csv` that was in the table before the user copied it."""
+    doubtful = [row.verdict for row in rows if row.is_detection and row.verdict.verdict == "right"]
+    earlier = [each for each in store.verdicts.stored_before(doubtful[0].saved) if each.confirmed] if doubtful else []
+
+    def minutes(verdicts: Sequence[Verdict]) -> Iterator[tuple[tuple[str, int, int], Verdict]]:
+        columns = judge.columns([verdict.confirmed or verdict.species for verdict in verdicts])
+        for verdict, column in zip(verdicts, columns, strict=True):
+            for minute in range(int(verdict.start_s // 60), int(min(verdict.end_s, verdict.start_s + DAY_S) // 60) + 1):
+                yield (verdict.content, column, minute), verdict
+
+    nearby = _grouped(minutes(earlier), lambda pair: pair[0])
+    overlapping = defaultdict[Verdict, set[str]](set)
+    for key, verdict in minutes(doubtful):
+        for _, other in nearby.get(key, ()):
+            if other.start_s < verdict.end_s and verdict.start_s < other.end_s:
+                overlapping[verdict].add(listener(other.who))
+    # A listener may return to their own earlier word, and a note is theirs in any case.
+    ours = {
+        verdict for verdict, names in overlapping.items() if listener(verdict.who) not in names and not verdict.note
+    }
+    return [row.verdict for row in rows if row.verdict not in ours]
 
 
-def _adds_to(verdict: Verdict, stored: Verdict) -> bool:
+def _respelt(
+    verdicts: Sequence[Verdict], rules: Sequence[NeverHere], known: Sequence[Species]
+) -> tuple[list[Verdict], list[NeverHere]]:
+    """Give each species the scan's own spelling. One that it lacks needs a name, as a bare code may be a slip."""
+    named = {species for verdict in verdicts for species in (verdict.species, verdict.corrected) if species}
+    given = sorted(named | {rule.species for rule in rules}, key=repr)
+    known = [*known, *(species for species in given if species.scientific_name or species.common_name)]
+    spellings = {species: known[at] for species, at in zip(given, match(given, known), strict=True) if at is not None}
+    if unknown := [species for species in given if species not in spellings]:
+        log.warning(
+            f"not in this scan's model, so left out of the verdicts: {described_misses(unknown, known)}. "
+            "To add such a species, give its scientific or common name too."
+        )
     return (
-        verdict.verdict != stored.verdict
-        or verdict.corrected not in (None, stored.corrected)
-        or verdict.note not in ("", stored.note)
+        [
+            replace(
+                verdict,
+                species=spellings[verdict.species],
+                corrected=verdict.corrected and spellings.get(verdict.corrected),
+            )
+            for verdict in verdicts
+            if verdict.species in spellings
+        ],
+        [replace(rule, species=spellings[rule.species]) for rule in rules if rule.species in spellings],
     )
 
 
-def _new_rules(rules: Sequence[NeverHere], store: ScanStore, names: _Names) -> Iterator[NeverHere]:
-    if not rules:
-        return
-    site_of = Sites(store.read_settings().sites)
-    sites = {"", *(site_of(file).name for file in store.files())}
-    if unknown := {rule.site for rule in rules} - sites:
+def _count_changes(fresh: Sequence[Verdict], judge: Judge) -> int:
+    """Add the verdicts to `judge`, and count the clips on which a listener now says something else."""
+
+    def words(verdicts: Sequence[Verdict]) -> dict[tuple[object, ...], tuple[object, ...]]:
+        columns = judge.columns([verdict.species for verdict in verdicts])
+        return {
+            (each.content, each.start_s, each.end_s, column, listener(each.who)): (
+                each.verdict,
+                each.corrected,
+                each.note,
+            )
+            for each, column in zip(verdicts, columns, strict=True)
+        }
+
+    before = words(judge.latest())
+    judge.add(fresh)
+    after = words(judge.latest())
+    typed = words(sorted((verdict for verdict in fresh if verdict.saved), key=lambda verdict: verdict.when))
+    if outdated := sum(word[0] != after.get(clip, ("cleared",))[0] for clip, word in typed.items()):
+        log.warning(
+            f"the scan holds a later verdict by the same listener on {plural(outdated, 'clip')}, and keeps that. "
+            "To make a row count as new, empty its `when` cell."
+        )
+    return sum(before.get(clip) != after.get(clip) for clip in before.keys() | after.keys())
+
+
+def _new_rules(rules: Sequence[NeverHere], findings: Findings) -> list[NeverHere]:
+    """Tie each rule to this scan's site: the one that holds its anchors, or else the one of its name."""
+    stored = set(findings.store.verdicts.rule_history())
+    files = {file.content: file for file in findings.files}
+    fresh = []
+    unknown = set()
+    for rule in dict.fromkeys(rules):
+        held = [files[content] for folder in rule.anchors for content in folder if content in files]
+        site = findings.site_of(held[0]).name if held else rule.site
+        own = rule if len(held) > 1 else anchored(replace(rule, site=site), findings.files, findings.site_of)
+        if own.site and not own.anchors:
+            unknown.add(rule.site)
+        elif own not in stored:
+            fresh.append(own)
+    if unknown:
         log.warning(f"no site of this scan, so what is never there is left out: {some(sorted(unknown))}")
-    latest = {(names.of(rule.species), rule.site): rule for rule in store.verdicts.rule_history()}
-    for key, rule in {(rule.species, rule.site): rule for rule in sorted(rules, key=lambda rule: rule.when)}.items():
-        stored = latest.get(key)
-        is_news = rule.active != stored.active and rule.when >= stored.when if stored else rule.active
-        if is_news and rule.site in sites:
-            yield rule
+    return fresh

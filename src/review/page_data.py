@@ -1,7 +1,6 @@
 """What the page is told of a scan, as plain values, and the page itself. `open` and `report` share both."""
 
 from collections import Counter
-from dataclasses import astuple
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from jinja2 import Environment
 
 from ..common.sound_types import is_species
 from ..media.sonogram import TOP_HZ
-from .catalogue import BELOW, RIGHT, SCORE_STEPS, UNHEARD, UNLIKELY, UNSURE, WRONG, Catalogue, Spot
+from ..scan.judging import Opinion, Outcome, Spot, overlap_step_s
+from .catalogue import BELOW, SCORE_STEPS, STATES, UNHEARD, UNLIKELY, Catalogue
 from .filters import Axes, in_tables
 
 MAX_PROBLEMS = 500
@@ -20,7 +20,7 @@ SCRIPTS = (
     "elements", "state", "species", "charts", "player", "cards", "judging", "dialogs", "overview", "listening", "keys",
     "main",
 )  # fmt: skip
-SOURCES = {"served": ("served",), "sample": ("verdict_table", "sample")}
+SOURCES = {"served": ("served",), "sample": ("verdict_table", "outcomes", "sample")}
 Json = dict[str, Any]
 
 
@@ -48,9 +48,15 @@ def facts(catalogue: Catalogue) -> Json:
         for found in catalogue.found
         if found.file.seconds
     )
+    likely = catalogue.likely_species()
     return {
         "title": Path(settings.root).name or settings.root,
-        "model": {"name": model.name, "licence": model.terms, "window_s": model.window_s},
+        "model": {
+            "name": model.name,
+            "licence": model.terms,
+            "window_s": model.window_s,
+            "step_s": overlap_step_s(model),
+        },
         "adapted_from": settings.model.name if settings.adapted else "",
         "threshold": catalogue.common_threshold,
         "finished": settings.finished,
@@ -60,7 +66,8 @@ def facts(catalogue: Catalogue) -> Json:
         "problems": problems[:MAX_PROBLEMS],
         "n_problems": len(problems),
         "top_khz": TOP_HZ // 1000,
-        "names": [astuple(each) for each, wanted in zip(catalogue.species, catalogue.wanted, strict=False) if wanted],
+        "names": [catalogue.names(column) for column in np.flatnonzero(catalogue.wanted & likely).tolist()],
+        "unlikely_names": [catalogue.names(column) for column in np.flatnonzero(catalogue.wanted & ~likely).tolist()],
     }
 
 
@@ -75,14 +82,12 @@ def tally(catalogue: Catalogue) -> Json:
     verdicts = columns["verdict"]
 
     def count(rows: np.ndarray) -> np.ndarray:
-        return np.bincount(columns["species"][rows], minlength=len(catalogue.species))
+        return np.bincount(columns["species"][rows], minlength=len(catalogue.judge.species))
 
     listed = in_tables(catalogue)
     counts = {
         "detections": count(listed),
-        "right": count(verdicts == RIGHT),
-        "wrong": count(verdicts == WRONG),
-        "unsure": count(verdicts == UNSURE),
+        **{word: count(verdicts == state) for word, state in STATES.items()},
         "unlikely": count((columns["standing"] == UNLIKELY) & ~catalogue.ruled_out & (verdicts == UNHEARD)),
         "never": count(catalogue.ruled_out & (columns["standing"] != BELOW)),
     }
@@ -91,16 +96,17 @@ def tally(catalogue: Catalogue) -> Json:
     present.sort(key=lambda column: (-counts["detections"][column], -counts["unlikely"][column], column))
     species = [
         {
-            "names": astuple(catalogue.species[column]),
-            "is_species": is_species(catalogue.own_names(column)),
+            "names": catalogue.names(column),
+            "is_species": is_species(catalogue.judge.species[column]),
             "threshold": float(catalogue.thresholds[column]) if column < len(catalogue.thresholds) else None,
             **{name: int(each[column]) for name, each in counts.items()},
         }
         for column in present
     ]
     rules = [
-        {"species": astuple(catalogue.species[catalogue.column_of(rule.species)]), "site": rule.site}
-        for rule in catalogue.rules
+        {"species": catalogue.names(column), "site": site}
+        for site, columns in catalogue.rules.items()
+        for column in columns
     ]
     return {"species": species, "rules": rules, "verdicts": catalogue.n_verdicts}
 
@@ -118,27 +124,40 @@ def card_of(catalogue: Catalogue, number: int, spot: Spot, score: float) -> Json
     window, column = spot
     start_s, end_s = catalogue.span(found.file, window)
     time = found.time_at(start_s)
-    card: Json = {
+    return {
         "file": found.file.name,
         "recording": found.file.content,
         "window": window,
         "start_s": start_s,
         "end_s": end_s,
-        "species": astuple(catalogue.species[column]),
+        "species": catalogue.names(column),
         "score": score,
         "site": found.site,
         "time": time.isoformat(timespec="seconds") if time else "",
-        "said": None,
+        "said": said_of(catalogue, catalogue.outcome(found.file, spot)),
     }
-    if mark := catalogue.mark(found.file, spot):
-        verdict = mark.verdict
-        corrected = None if mark.is_correction else verdict.corrected
-        card["said"] = {
-            "verdict": mark.word,
-            "corrected": astuple(catalogue.species[catalogue.column_of(corrected)]) if corrected else None,
-            "instead_of": astuple(verdict.species) if mark.is_correction else None,
-            "note": verdict.note,
-            "who": verdict.who,
-            "when": verdict.when,
-        }
-    return card
+
+
+def said_of(catalogue: Catalogue, outcome: Outcome | None) -> Json | None:
+    """Describe an outcome for a card, with each listener's opinion."""
+    if outcome is None:
+        return None
+    return {
+        "verdict": outcome.word,
+        "corrected": catalogue.names(outcome.corrected[1]) if outcome.corrected else None,
+        "opinions": [opinion_of(catalogue, opinion) for opinion in outcome.opinions],
+    }
+
+
+def opinion_of(catalogue: Catalogue, opinion: Opinion) -> Json:
+    verdict = opinion.verdict
+    return {
+        "verdict": opinion.word,
+        "corrected": catalogue.names(opinion.corrected[1]) if opinion.corrected else None,
+        "instead_of": catalogue.names(opinion.instead_of[1]) if opinion.instead_of else None,
+        "span": (verdict.start_s, verdict.end_s),
+        "note": verdict.note,
+        "who": verdict.who,
+        "when": verdict.when,
+        "overrules": verdict.overrules,
+    }

@@ -16,15 +16,16 @@ from ..common.storage import digest, replacing_folder, write_text
 from ..errors import UserError, plural, some
 from ..media.audio import UnreadableAudio
 from ..media.clips import write_clip
+from ..scan.judging import Spot
 from ..scan.options import check_min_score
 from ..scan.records import UNHASHED, ScannedFile
 from ..scan.store import ScanStore, open_store
 from ..scan.tables import warn_if_unfinished
-from .catalogue import BELOW, DETECTED, SCORE_STEPS, UNHEARD, Catalogue, Spot
+from .catalogue import BELOW, DETECTED, SCORE_STEPS, UNHEARD, Catalogue
 from .earlier_clips import read_earlier_clip
 from .excerpts import RATE_HZ
 from .filters import BANDS, Axes, Filter, band_of, in_tables
-from .page_data import Json, card_of, card_of_row, facts, places, render_page, tally
+from .page_data import Json, card_of, card_of_row, facts, opinion_of, places, render_page, tally
 from .spectrogram_image import spectrogram_jpeg
 from .speech_guard import SpeechGuard
 from .verdict_table import COLUMNS, VERDICTS_FORMAT
@@ -75,8 +76,8 @@ def write_report(
         with replacing_folder(folder, RELEASED_FILES, manifest=PAGE) as draft:
             (draft / RESULT_MARK).touch()
             paths = {_window(card): folder / CLIPS / f"{card['clip']}.mp3" for card in carried}
-            refuse_speech = earlier.get("keep_speech", True) and not keep_speech
-            clips = _Clips(catalogue, guard, draft / CLIPS, paths, refuse_speech=refuse_speech)
+            was_guarded = not earlier.get("keep_speech", True)
+            clips = _Clips(catalogue, guard, draft / CLIPS, paths, was_guarded=was_guarded)
             cards = clips.write(cards, [] if fresh else carried)
             data = {
                 "id": earlier.get("id") or digest(settings.root, str(store.folder.resolve())),
@@ -87,7 +88,8 @@ def write_report(
                 "places": places(catalogue),
                 "tally": tally(catalogue),
                 "charts": _charts(catalogue, by_species),
-                "cards": cards,
+                "cards": [card | {"said": None} for card in cards],
+                "verdicts": list(_verdicts_on(cards, catalogue)),
             }
             write_text(draft / PAGE, render_page("sample", data))
     guard.report()
@@ -140,9 +142,23 @@ def _charts(catalogue: Catalogue, by_species: dict[int, np.ndarray]) -> Json:
         numbers = {axis: chart["counts"] for axis, chart in axes.charts(in_cells, everywhere).items()}
         numbers["score"] = np.bincount(band_of(catalogue.columns["score"][rows])).tolist()
         pairs = {axis: [pair for pair in enumerate(each) if pair[1]] for axis, each in numbers.items()}
-        counts[catalogue.species[column].code] = pairs
+        counts[catalogue.names(column)[0]] = pairs
     recorded = axes.charts(np.zeros(len(catalogue.cells)), everywhere)
     return {"hours": {axis: chart["hours"] for axis, chart in recorded.items()}, "counts": counts}
+
+
+def _verdicts_on(cards: Sequence[Json], catalogue: Catalogue) -> Iterator[Json]:
+    """Yield each listener's verdict on any species in the cards' windows, for the page to weigh with its own."""
+    windows = defaultdict[str, set[int]](set)
+    for card in cards:
+        windows[card["recording"]].add(card["window"])
+    for content, own in windows.items():
+        for (window, column), outcome in catalogue.outcomes.get(content, {}).items():
+            for opinion in outcome.opinions if window in own else ():
+                if not opinion.instead_of or opinion.instead_of[0] != window:
+                    place = {"recording": content, "window": window, "species": catalogue.names(column)}
+                    word = "unsure" if opinion.is_partial else opinion.word
+                    yield opinion_of(catalogue, opinion) | place | {"verdict": word, "instead_of": None}
 
 
 def _read_earlier(page: Path) -> Json:
@@ -179,8 +195,9 @@ def _carried_over(store: ScanStore, catalogue: Catalogue, earlier: Json) -> Iter
         if number is not None and is_wanted and re.fullmatch(r"[0-9a-f]+", str(card["clip"])):
             by_number[number][round(card["start_s"] / catalogue.model.step_s), column] = card
     for number, own in by_number.items():
-        for spot, score in catalogue.scores_at(store, catalogue.found[number].file, own).items():
-            card = card_of(catalogue, number, spot, score)
+        score_of = catalogue.score_of(store, catalogue.found[number].file)
+        for spot in own:
+            card = card_of(catalogue, number, spot, score_of(spot))
             yield card | {"clip": str(own[spot]["clip"]), "earlier": bool(own[spot].get("earlier"))}
 
 
@@ -194,13 +211,13 @@ class _Clips:
         folder: Path,
         earlier: dict[Window, Path],
         *,
-        refuse_speech: bool,
+        was_guarded: bool,
     ) -> None:
         self._catalogue = catalogue
         self._guard = guard
         self._folder = folder
         self._earlier = earlier
-        self._refuse_speech = refuse_speech
+        self._was_guarded = was_guarded
         self._names: dict[Window, str] = {}
         self._lost: set[str] = set()
 
@@ -247,7 +264,8 @@ class _Clips:
         for window, start_s in starts_s.items():
             path = self._folder / f"{digest(content, start_s, seconds, self._guard.channel)}.mp3"
             earlier = self._earlier.get((content, window)) if file.name in self._lost else None
-            if earlier and (samples := read_earlier_clip(earlier, refuse_speech=self._refuse_speech)) is not None:
+            samples = read_earlier_clip(earlier, self._guard, was_guarded=self._was_guarded) if earlier else None
+            if earlier and samples is not None:
                 shutil.copyfile(earlier, path)
                 _copy_or_draw(earlier.with_suffix(".jpg"), path.with_suffix(".jpg"), samples)
             elif start_s in cut:

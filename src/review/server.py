@@ -142,6 +142,10 @@ def _routes(session: Session) -> Blueprint:
     def similar() -> Json:
         return session.similar(_field("recording", str), _field("window", int), _field("species", Names))
 
+    @routes.post("/card")
+    def card() -> Json:
+        return session.card(_field("recording", str), _field("window", int), _field("species", Names))
+
     @routes.post("/queue")
     def queue() -> Json:
         return session.queue(_field("species", Names | None))

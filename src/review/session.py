@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,16 @@ from ..common.storage import digest
 from ..errors import UserError, first_line
 from ..media.audio import UnreadableAudio
 from ..scan.database import DATABASE
+from ..scan.judging import overlap_step_s
 from ..scan.records import ScannedFile
 from ..scan.store import ScanStore, open_store
 from ..scan.tables import LAST_TABLES
-from ..scan.verdicts import NeverHere, Verdict, Word
-from .catalogue import Catalogue, Mark
+from ..scan.verdicts import NeverHere, Verdict, Word, listener, login_name, time_after
+from .catalogue import Catalogue
 from .excerpts import excerpts
 from .filters import Filter, Filtered
 from .following import REST_FACTOR, Follower
-from .page_data import Json, card_of, card_of_row, facts, places, tally
+from .page_data import Json, card_of, card_of_row, facts, places, said_of, tally
 
 PAGE_CARDS = 24
 QUEUE_CARDS = 12
@@ -40,7 +41,7 @@ Names = tuple[str, str, str]  # a species' code, scientific name and common name
 
 @dataclass(frozen=True)
 class Said:
-    """A verdict as the page sends it."""
+    """A verdict as the page sends it. With a `span` it is on those seconds, and not on the window's."""
 
     recording: str
     window: int
@@ -49,6 +50,8 @@ class Said:
     corrected: Names | None = None
     note: str = ""
     sought: bool = False
+    overrules: tuple[str, ...] = ()
+    span: tuple[float, float] | None = None
 
 
 class Session:
@@ -73,7 +76,12 @@ class Session:
 
     def overview(self) -> Json:
         with self._current() as (_, catalogue):
-            return {"facts": facts(catalogue), "places": places(catalogue), "version": self.version}
+            return {
+                "facts": facts(catalogue),
+                "places": places(catalogue),
+                "version": self.version,
+                "who": login_name(),
+            }
 
     def tally(self) -> Json:
         with self._current() as (_, catalogue):
@@ -108,6 +116,10 @@ class Session:
         remarks = [(each.file, each.start_s, Species(*species), f"likeness {each.similarity:.2f}") for each in matches]
         return self._cards(remarks)
 
+    def card(self, recording: str, window: int, species: Names) -> Json:
+        file = self._file(recording, window)
+        return self._cards([(file, self._catalogue.span(file, window)[0], Species(*species), "")])["cards"][0]
+
     def queue(self, species: Names | None) -> Json:
         from ..adapt.queue import listening_queue
 
@@ -138,28 +150,48 @@ class Session:
             store.write_document(PLACE, place)
 
     def judge(self, said: Said) -> Json:
-        """The verdict is on the disk when this returns."""
+        """Store the owner's verdict, and return the outcomes that it has changed."""
         file = self._file(said.recording, said.window)
         if said.corrected and said.verdict != "wrong":
             raise UserError("Only a wrong detection can be corrected.")
         with self._current() as (store, catalogue):
-            column = catalogue.column_of(Species(*said.species))
-            species = self._as_in_model(catalogue, said.species)
-            corrected = self._as_in_model(catalogue, said.corrected) if said.corrected else None
             span = catalogue.span(file, said.window)
-            verdict = Verdict(file.content, *span, species, said.verdict, corrected, said.note, sought=said.sought)
-            mark = catalogue.mark(file, (said.window, column))
-            if mark:  # second thoughts do not change how the clip was found
-                verdict = replace(verdict, sought=mark.is_correction or bool(mark.verdict.sought))
-            store.verdicts.add([*_withdrawn(mark, verdict), verdict])
-            self.follower.notice(store.verdicts.revision())
-        return {"who": verdict.who, "when": verdict.when}
+            history = catalogue.judge.history(file.content)
+            verdict = Verdict(
+                file.content,
+                *(said.span or span),
+                self._as_in_model(catalogue, said.species),
+                said.verdict,
+                self._as_in_model(catalogue, said.corrected) if said.corrected else None,
+                said.note,
+                when=time_after(each.when for each in history if listener(each.who) == listener(login_name())),
+                sought=said.sought,
+                overrules=said.overrules,
+                step_s=overlap_step_s(catalogue.model) if said.span in (None, span) else 0.0,
+            )
+            before = catalogue.outcomes.get(file.content, {})
+            store.verdicts.add([verdict])
+            catalogue.follow(store)
+            self.follower.notice(catalogue.revision)
+            after = catalogue.outcomes[file.content]
+            spots = [spot for spot in before.keys() | after.keys() if before.get(spot) != after.get(spot)]
+            changed = [
+                {
+                    "window": window,
+                    "code": catalogue.names(column)[0],
+                    "said": said_of(catalogue, after.get((window, column))),
+                }
+                for window, column in spots
+            ]
+        return {"changed": changed}
 
     def rule(self, species: Names, site: str, *, active: bool) -> None:
         with self._current() as (store, catalogue):
             if active and site and site not in catalogue.sites:
                 raise UserError(f"The scan has no site '{site}'.")
-            store.verdicts.add_rule(NeverHere(self._as_in_model(catalogue, species), site, active))
+            when = time_after(rule.when for rule in store.verdicts.rule_history())
+            rule = NeverHere(self._as_in_model(catalogue, species), site, active, when=when)
+            store.verdicts.add_rule(catalogue.anchored(rule))
             self.follower.notice(store.verdicts.revision())
 
     def start_adapting(self, *, undo: bool) -> None:
@@ -219,7 +251,7 @@ class Session:
     def _as_in_model(self, catalogue: Catalogue, names: Names) -> Species:
         if not names[0].strip():
             raise UserError("A species needs a name.")
-        return catalogue.own_names(catalogue.column_of(Species(*names)))
+        return catalogue.judge.species[catalogue.column_of(Species(*names))]
 
     def _cards(self, offers: Sequence[tuple[ScannedFile, float, Species, str]]) -> Json:
         cards = []
@@ -228,7 +260,7 @@ class Session:
                 spot = (round(start_s / catalogue.model.step_s), catalogue.column_of(species))
                 for number in catalogue.copies.get(file.content, ()):
                     if catalogue.found[number].file.name == file.name:
-                        card = card_of(catalogue, number, spot, catalogue.scores_at(store, file, [spot])[spot])
+                        card = card_of(catalogue, number, spot, catalogue.score_of(store, file)(spot))
                         cards.append(card | {"remark": remark, "sought": True})
         return {"cards": cards, "total": len(cards), "before": 0, "next": None}
 
@@ -251,23 +283,12 @@ def _cut(file: ScannedFile, start_s: float, seconds: float, channel: int | None)
     return samples
 
 
-def _withdrawn(mark: Mark | None, verdict: Verdict) -> list[Verdict]:
-    """A card may show a verdict on other seconds or another species, which would outlast a `cleared` or `unsure`."""
-    if mark is None or verdict.verdict in ("right", "wrong"):
-        return []
-    earlier = replace(mark.verdict, who=verdict.who, when=verdict.when, corrected=None)
-    if mark.is_correction:
-        return [earlier]
-    if (earlier.start_s, earlier.end_s) != (verdict.start_s, verdict.end_s):
-        return [replace(earlier, verdict="cleared")]
-    return []
-
-
 def _adapted(scan: Path) -> Json:
     from ..adapt.job import adapt_to_verdicts
 
     changes = adapt_to_verdicts(scan)
     gains = changes.gains
+    pairs = zip(gains.species, changes.detections, strict=True)
     species = [
         {
             "names": astuple(gain.species),
@@ -275,7 +296,7 @@ def _adapted(scan: Path) -> Json:
             "detections": [before, after],
             "precision": [gain.before, gain.after],
         }
-        for gain, (_, before, after) in zip(gains.species, changes.detections, strict=True)
+        for gain, (_, before, after) in sorted(pairs, key=lambda pair: -abs(pair[1][2] - pair[1][1]))
     ]
     return {"state": "adapted", "species": species, "precision": [gains.before, gains.after]}
 

@@ -1,14 +1,18 @@
 """Keep people's speech out of the clips that leave a scan."""
 
 from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..common.logging import log
 from ..errors import plural
-from ..models.speech import holds_speech
 from ..scan.records import ScannedFile
 from .excerpts import RATE_HZ, excerpts
+
+if TYPE_CHECKING:
+    from ..models.speech import SpeechDetector
 
 MARGIN_S = 0.5  # heard beyond each edge, where the rest of a word may lie
 PEAK = 0.9
@@ -32,12 +36,21 @@ class SpeechGuard:
                 continue
             first = round((start_s - early_s) * RATE_HZ)
             stop = first + round(seconds * RATE_HZ)
-            if not self.keep_speech and holds_speech(wide[early_s][: stop + round(MARGIN_S * RATE_HZ)], RATE_HZ):
+            if self.refuses(wide[early_s][: stop + round(MARGIN_S * RATE_HZ)]):
                 self.withheld.add((file.name, start_s))
             else:
                 clip = wide[early_s][first:stop]
                 clips[start_s] = clip * (PEAK / max(np.abs(clip).max(), 1e-9))
         return clips
+
+    def refuses(self, samples: np.ndarray) -> bool:
+        return not self.keep_speech and self._detector.holds_speech(samples, RATE_HZ)
+
+    @cached_property
+    def _detector(self) -> "SpeechDetector":
+        from ..models.speech import open_detector  # scipy.signal is slow to import
+
+        return open_detector()
 
     def report(self) -> None:
         if self.withheld:

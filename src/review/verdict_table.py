@@ -1,15 +1,19 @@
 """The table in which verdicts travel: saved from a report, or typed into a copy of `detections.csv`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
+from warnings import catch_warnings
+
+from dateutil.parser import parse as parse_time
 
 from ..common.species import Species, folded, from_label
-from ..common.storage import Format
+from ..common.storage import Format, digest
 from ..errors import UserError
-from ..formats.tables import Table, read_chunks
+from ..formats.tables import Table, parse_number, read_chunks
 from ..scan.verdicts import NeverHere, Verdict, Word
 
 YES = ("yes", "y", "true", "1")
@@ -19,14 +23,16 @@ WORDS: dict[str, Word] = {
     **dict.fromkeys(("unsure", "?"), "unsure"),
     "cleared": "cleared",
 }
-RULE_WORDS = {"never here": True, "allowed here": False}
+RULE_WORDS = {"never here": True, "allowed here": False, "rule withdrawn": None}
 MISSING = "NA"  # R writes it into every cell that has no verdict
 REQUIRED = ("file", "start_s", "end_s", "species_code", "verdict")
 COLUMNS = (
     "format_version", "file", "start_s", "end_s", "species_code", "score", "verdict", "common_name", "scientific_name",
     "corrected_code", "corrected_common_name", "corrected_scientific_name", "note", "who", "when", "site", "sought",
-    "recording",
+    "recording", "step_s",
 )  # fmt: skip
+OF_DETECTIONS = "sound_type"  # a column by which a copy of detections.csv is known
+LONG_AGO = datetime(1971, 1, 1)
 
 
 def _with_optional_columns(table: Table) -> Table:
@@ -38,50 +44,67 @@ VERDICTS_FORMAT = Format("verdicts", (_with_optional_columns,))
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
-    """A verdict from outside a scan. Its `content` is empty where only the name of its `file` is known."""
+class TableRow:
+    """A verdict in a table. Its `content` is empty where only the name of its `file` is known.
+
+    `score` and `step_s` are NaN where the table lacks them. `is_detection` marks a row of a copy of `detections.csv`.
+    """
 
     file: str
     verdict: Verdict
+    site: str
+    score: float
+    step_s: float
+    is_detection: bool
 
 
-def read_verdicts(path: Path) -> Iterator[Given | NeverHere]:
-    """Rows without a verdict are passed over. One that gives no time counts as made when the file was saved."""
+def read_verdicts(path: Path) -> Iterator[TableRow | NeverHere]:
+    """Read the rows that have a verdict. Those that name no listener count as the words of one: the file itself."""
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
-    saved = _in_utc(datetime.fromtimestamp(path.stat().st_mtime, UTC))
-    for table in read_chunks(path, *REQUIRED, keep=COLUMNS, only_filled="verdict"):
-        versions = (int(table.number(row, cell or "1")) for row, cell in enumerate(table.optional("format_version")))
+    saved = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
+    nameless = f"{path.name} ({digest(path.resolve().parent.as_posix())[:4]})"
+    for table in read_chunks(path, *REQUIRED, keep=(*COLUMNS, OF_DETECTIONS), only_filled="verdict"):
+        versions = (
+            int(table.number(row, cell))
+            for row, cell in enumerate(table.optional("format_version"))
+            if cell not in ("", MISSING)
+        )
         table = VERDICTS_FORMAT.migrated(path, max(versions, default=1), table)
-        for row, cells in enumerate(zip(*map(table.optional, COLUMNS), strict=True)):
-            named = dict(zip(COLUMNS, cells, strict=True))
-            if named["verdict"] != MISSING:
-                yield _parsed(table, row, named, saved)
+        is_copy = table.title(OF_DETECTIONS) is not None
+        for row, values in enumerate(zip(*map(table.optional, COLUMNS), strict=True)):
+            cells = dict(zip(COLUMNS, values, strict=True))
+            if cells["verdict"] != MISSING:
+                cells |= {name: "" for name, cell in cells.items() if cell == MISSING and name not in REQUIRED}
+                cells |= {"who": cells["who"] or nameless, "when": _time(cells["when"], saved)}
+                yield _parsed(table, row, cells, saved, is_copy=is_copy)
 
 
-def _parsed(table: Table, row: int, cells: dict[str, str], saved: str) -> Given | NeverHere:
-    cells |= {name: "" for name, cell in cells.items() if cell == MISSING and name not in REQUIRED}
-    word = folded(cells["verdict"])
+def _parsed(table: Table, row: int, cells: dict[str, str], saved: str, *, is_copy: bool) -> TableRow | NeverHere:
+    word = " ".join(folded(cells["verdict"]).split())
     for name in ("species_code",) if word in RULE_WORDS else REQUIRED:
         if not cells[name]:
             raise table.error(row, f"'{name}' is empty")
     species = _species(cells["species_code"], cells["scientific_name"], cells["common_name"])
-    when = _time(cells["when"]) or saved
     if word in RULE_WORDS:
-        return NeverHere(species, cells["site"], RULE_WORDS[word], cells["who"], when)
+        anchors = ((cells["recording"],),) if cells["recording"] and cells["site"] else ()
+        return NeverHere(species, cells["site"], RULE_WORDS[word], cells["who"], cells["when"], anchors)
     if word not in WORDS:
         raise table.error(row, f"the verdict '{cells['verdict']}' is neither right nor wrong nor unsure")
     start_s = round(table.number(row, cells["start_s"]), 3)
     end_s = round(table.number(row, cells["end_s"]), 3)
     if end_s <= start_s:
         raise table.error(row, f"it ends at {end_s:g} s, which is not after its start")
-    verdict = Verdict(cells["recording"], start_s, end_s, species, WORDS[word], None, cells["note"], cells["who"], when)
+    corrected = None
     true_names = (cells["corrected_scientific_name"], cells["corrected_common_name"])
     if code := cells["corrected_code"] or true_names[0] or true_names[1]:
-        if verdict.verdict != "wrong":
+        if WORDS[word] != "wrong":
             raise table.error(row, f"it is corrected to '{code}', so its verdict must be wrong")
-        verdict = replace(verdict, corrected=_species(code, *true_names))
-    return Given(cells["file"], replace(verdict, sought=folded(cells["sought"]) in YES))
+        corrected = _species(code, *true_names)
+    said = (WORDS[word], corrected, cells["note"], cells["who"], cells["when"], folded(cells["sought"]) in YES)
+    verdict = Verdict(cells["recording"], start_s, end_s, species, *said, saved=saved)
+    score, step_s = parse_number(cells["score"]), parse_number(cells["step_s"])
+    return TableRow(cells["file"], verdict, cells["site"], score, step_s, is_copy)
 
 
 @lru_cache(maxsize=2**14)
@@ -89,13 +112,22 @@ def _species(code: str, scientific_name: str, common_name: str) -> Species:
     return Species(code, scientific_name, common_name) if scientific_name or common_name else from_label(code)
 
 
-def _time(cell: str) -> str:
-    """Empty for what is no ISO time, as when a spreadsheet has rewritten it in its own style."""
+@lru_cache(maxsize=2**10)
+def _time(cell: str, saved: str) -> str:
+    """Return a row's time in UTC. Without one, it is the time at which the table was saved.
+
+    A spreadsheet may have dropped the zone, or swapped day and month. Such a cell counts as the earliest time that it
+    can mean, so that it never beats a verdict that really came later.
+    """
+    if not cell:
+        return saved
     try:
-        return _in_utc(datetime.fromisoformat(cell))
-    except (ValueError, OverflowError, OSError):
-        return ""
-
-
-def _in_utc(time: datetime) -> str:
-    return time.astimezone(UTC).isoformat(timespec="seconds")
+        readings = [datetime.fromisoformat(cell)]
+    except ValueError:
+        readings = [LONG_AGO]
+        with suppress(ValueError, OverflowError), catch_warnings(action="ignore"):
+            readings = [parse_time(cell, default=LONG_AGO, dayfirst=first) for first in (False, True)]
+    with suppress(ValueError, OverflowError, OSError):
+        zoned = [time.astimezone(UTC) for time in readings]
+        return min(zoned + [time.replace(tzinfo=UTC) for time in readings if not time.tzinfo]).isoformat()
+    return LONG_AGO.replace(tzinfo=UTC).isoformat()

@@ -1,8 +1,6 @@
 """When and where a recording began, by its header and its name."""
 
 import re
-import struct
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -12,7 +10,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from ..errors import UserError, did_you_mean
 from ..media.audio import stem_of
 from ..media.audio_file import UnreadableAudio, open_container, open_file
-from ..media.chunks import read_layout
+from ..media.chunks import guano_fields, read_layout, wamd_fields
 from .positions import Position, position_in_header, position_in_name
 
 OFFSET = r"([+-])\s*(\d{1,2})(?::?([ \d]\d))?"
@@ -21,11 +19,12 @@ HEADER_TIME = re.compile(r"\s*(\d{4})\D(\d\d)\D([ \d]\d)[T ]?(\d\d)\D(\d\d)\D(\d
 BEXT_TIME = slice(320, 338)
 WAMD_TIME = 5
 WAMD_POSITION = 6
+PLACE_TAGS = ("sensorlocation", "com.apple.quicktime.location.iso6709", "location")
 
 DATE = r"(?P<year>(?:19|20)\d\d)[-_.]?(?P<month>\d\d)[-_.]?(?P<day>[ \d]\d)"  # Frontier Labs once wrote a space for 0
 SHORT_DATE = r"(?P<year>0[5-9]|[1-3]\d)(?P<month>\d\d)(?P<day>\d\d)"
 TIME = r"(?P<hour>\d\d)[-_.:h]?(?P<minute>\d\d)[-_.:m]?(?P<second>\d\d)"
-FRACTION = r"(?:[.](?P<fraction>\d{1,9})(?![\dA-Y])|_(?P<milliseconds>\d{3})$)?"
+FRACTION = r"(?:[.](?P<fraction>\d{1,9})(?![\dA-Y])|(?:_(?=\d{3}$)|(?=\d{3}(?:[+-]\d{4}|Z)))(?P<milliseconds>\d{3}))?"
 SHORT_TIME = r"(?!00(?!00|15|30|45))(?P<hour>\d\d)(?P<minute>\d\d)"  # 0001 is a handheld's first take
 NAMES = [
     re.compile(rf"(?<!\d)(?={form}(?!\d)(?P<rest>.*))")
@@ -42,7 +41,7 @@ NAMES = [
 OFFSET_IN_NAME = re.compile(
     r"(?P<marked>[ _]?\(?(?:UTC|GMT)|\()?(?P<offset>[+-](?P<hours>\d\d?)(?::?(?P<minutes>00|30|45))?)(?!\.?\d)"
 )
-UTC_IN_NAME = re.compile(r"(?:Z|[ _]?\(?(?:UTC|GMT))(?![a-zA-Z])")
+UTC_IN_NAME = re.compile(r"Z(?![a-zA-Z])|[ _-]Z$|[ _-]?\(?(?:UTC|GMT|utc)(?![a-zA-Z])")
 BIRDNET_GO_NAME = re.compile(r"_\d{1,3}p_\d{8}T\d{6}Z")  # local time, whatever the Z says
 HEXADECIMAL_NAME = re.compile(r"[56][0-9A-F]{7}")  # the first AudioMoths counted seconds since 1970, in UTC
 MAX_RECORDING = timedelta(hours=10)  # up to which -0600 in a name may be the time at which it ended
@@ -59,12 +58,13 @@ class Origin:
 def read_origin(path: Path) -> Origin:
     """A time that states its zone wins, and then the header over the name."""
     chunks, tags = _read_header(path)
-    guano = _guano_fields(chunks.get(b"guan", b""))
-    wamd = dict(_wamd_fields(chunks.get(b"wamd", b"")))
+    guano = guano_fields(chunks.get(b"guan", b""))
+    wamd = {field: _text(value) for field, value in wamd_fields(chunks.get(b"wamd", b"")).items()}
     stem = stem_of(path.name)
     candidates = (
         _from_header(guano.get("timestamp", "")),
         _from_header(wamd.get(WAMD_TIME, "")),
+        _from_header(tags.get("com.apple.quicktime.creationdate", "")),
         _from_comment(" ".join([_text(chunks.get(b"LIST", b"")), *tags.values()])),
         _from_name(stem, NAMES[:1]),
         _from_header(tags.get("recordingstart", "")),
@@ -72,7 +72,9 @@ def read_origin(path: Path) -> Origin:
         clock_in_name(path.name),
     )
     times = [time for time in candidates if time and _was_set(time)]
-    places = (guano.get("loc position", ""), wamd.get(WAMD_POSITION, ""), tags.get("sensorlocation", ""))
+    # This tag comes last of all, as a program that converts a file may write when it did so.
+    times = times or [time for time in [_from_header(tags.get("creation_time", ""))] if time and _was_set(time)]
+    places = (guano.get("loc position", ""), wamd.get(WAMD_POSITION, ""), *(tags.get(tag, "") for tag in PLACE_TAGS))
     return Origin(
         next((time for time in times if time.tzinfo), times[0] if times else None),
         next(filter(None, map(position_in_header, places)), position_in_name(stem)),
@@ -204,19 +206,6 @@ def _read_header(path: Path) -> tuple[dict[bytes, bytes], dict[str, str]]:
                 tags = [*(track.metadata for track in container.streams.audio[:1]), container.metadata]
                 return chunks, {name.lower(): text for each in tags for name, text in each.items()}
     return chunks, {}
-
-
-def _guano_fields(chunk: bytes) -> dict[str, str]:
-    lines = (line.partition(":") for line in _text(chunk).splitlines())
-    return {name.strip().lower(): value.strip() for name, _, value in lines}
-
-
-def _wamd_fields(chunk: bytes) -> Iterator[tuple[int, str]]:
-    at = 0
-    while at + 6 <= len(chunk):
-        field, size = struct.unpack_from("<HI", chunk, at)
-        yield field, _text(chunk[at + 6 : at + 6 + size])
-        at += 6 + size
 
 
 def _text(raw: bytes) -> str:

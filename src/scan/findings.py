@@ -1,14 +1,12 @@
 """A scan's stored scores and verdicts, seen as detections with a site and a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import cached_property
-from pathlib import Path
+from functools import cache, cached_property
 
 import numpy as np
 
-from ..common.file_search import printable
 from ..common.logging import log
 from ..common.sound_types import is_species
 from ..common.species import Species, match
@@ -16,15 +14,15 @@ from ..common.window_scores import FLOOR
 from ..errors import UserError
 from ..media.triggered import elapsed_s, file_s, gaps_from_bytes
 from ..models.ranges import ALL_YEAR, week_of
-from . import detections
+from . import detections, rules
 from .clock import later
-from .judging import Judge
-from .positions import Position
+from .judging import Judge, Outcome, ScoreOf, Spot, span_of
 from .range_filter import RangeFilter, needs_range_model
 from .records import ScannedFile
 from .settings import ScanSettings
-from .sites import Site, SiteFinder
+from .sites import Site, Sites
 from .store import DamagedScores, ScanStore
+from .verdicts import Verdict
 
 MAX_KEPT_BYTES = 100_000_000
 ROUNDING = 10.0**-detections.DECIMALS
@@ -90,36 +88,17 @@ class Found:
             start_s = end_s
 
 
+@dataclass(frozen=True, slots=True)
+class JudgedWindow:
+    file: ScannedFile
+    window: int
+    column: int
+    species: Species
+    outcome: Outcome
+
+
 def _rest_of_hour(time: datetime) -> timedelta:
     return timedelta(minutes=60 - time.minute, seconds=-time.second, microseconds=-time.microsecond)
-
-
-class Sites:
-    """The site of each file. A row may give a folder as the tables do, or from the one that was scanned."""
-
-    def __init__(self, sites: Sequence[Site], default: tuple[float, float] | None = None) -> None:
-        self._default = Position(*default) if default else None
-        self._rows = {site.folder: site for site in sites}
-        self._finders: dict[Path, SiteFinder] = {}
-
-    @property
-    def unused(self) -> set[str]:
-        return set(self._rows).intersection(*(finder.unused for finder in self._finders.values()))
-
-    def __call__(self, file: ScannedFile) -> Site:
-        root = file.root
-        position = Position(*file.position) if file.position else None
-        site = self._finder(root.path.parent if root.label else root.path)(file.name, position)
-        if root.label and (site.folder not in self._rows or not Path(site.folder).parts):
-            inner = self._finder(root.path)(file.name.removeprefix(root.label), position)
-            if row := self._rows.get(inner.folder):
-                return replace(inner, name=row.name or site.name)
-        return site
-
-    def _finder(self, folder: Path) -> SiteFinder:
-        if folder not in self._finders:
-            self._finders[folder] = SiteFinder(self._rows.values(), printable(folder.as_posix()), self._default)
-        return self._finders[folder]
 
 
 class Findings:
@@ -127,24 +106,32 @@ class Findings:
 
     Unless it is `judged`, it takes no notice of verdicts and rules, nor of the range model unless it is `ranged`.
     `species` have their common names in the scan's language, and `own_species` as the model has them.
+    `unstored` verdicts count beside the scan's own.
     """
 
     def __init__(
-        self, store: ScanStore, settings: ScanSettings, *, judged: bool = True, ranged: bool | None = None
+        self,
+        store: ScanStore,
+        settings: ScanSettings,
+        *,
+        judged: bool = True,
+        ranged: bool | None = None,
+        unstored: Sequence[Verdict] = (),
     ) -> None:
         self.store = store
         self.settings = settings
         self.model = settings.shown
         self.files = store.files()
-        verdicts = store.verdicts.current() if judged else []
-        self.judge = Judge(verdicts, store.verdicts.rules() if judged else [], self.model)
         selection = settings.selection
+        self.site_of = Sites(settings.sites, selection.position)
+        self.judge = Judge(self.model, [*store.verdicts.history(), *unstored] if judged else ())
+        history = store.verdicts.rule_history() if judged else []
+        self._never = rules.in_force(history, self.judge, self.files, self.site_of)
         names = selection.common_names
-        self.own_species = self.judge.species
+        self.own_species = tuple(self.judge.species)
         self.species = tuple(
             replace(each, common_name=names[each.code]) if each.code in names else each for each in self.own_species
         )
-        self.site_of = Sites(settings.sites, selection.position)
         self.needs_range_model = (judged if ranged is None else ranged) and needs_range_model(settings, self.files)
         self.common_threshold = selection.min_score or self.model.threshold
         own = ({} if selection.min_score else self.model.thresholds) | selection.thresholds
@@ -178,13 +165,19 @@ class Findings:
         """The detections of a file that count as species."""
         return found.detections[self.is_species[found.detections["species"]]]
 
+    @property
+    def expected(self) -> set[str]:
+        """The codes of the species that are never unlikely: those that the user has allowed or listed."""
+        selection = self.settings.selection
+        listed = np.flatnonzero(self.wanted) if selection.species is not None else ()
+        return {*selection.allowed, *(self.own_species[column].code for column in listed)}
+
     @cached_property
     def range_filter(self) -> RangeFilter | None:
         """None if there is no use for one, or with a warning if none can be had."""
         try:
             source = self.settings.model.source
-            allowed = self.settings.selection.allowed
-            return RangeFilter(self.own_species, source, allowed) if self.needs_range_model else None
+            return RangeFilter(self.own_species, source, self.expected) if self.needs_range_model else None
         except UserError as error:
             log.warning(f"without a range model, no species is set aside as unlikely. {error}")
             return None
@@ -198,13 +191,63 @@ class Findings:
             message = str(error).removeprefix(f"{file.name}: ")
             file = replace(file, status="skipped", message=message, seconds=0.0, windows=0)
             return Found(file, site, began, NO_DETECTIONS, NO_DETECTIONS)
-        if never := self.judge.never_at(site.name):
+        if never := self.never_at(site.name):
             rows = rows[~np.isin(rows["species"], never)]
         if self.judge.has_verdicts(file):
-            rows = self.judge.judged(file, rows, self.windows(file, 0))
+            rows = self._judged(file, rows)
             rows = rows[self.wanted[rows["species"]]]
         rows = detections.merged(rows) if self.settings.selection.merge else rows
         return self._in_range(Found(file, site, began, rows, NO_DETECTIONS))
+
+    def never_at(self, site: str) -> list[int]:
+        """List the columns of the species that a rule excludes from a site."""
+        return self._never.get(rules.EVERYWHERE, []) + self._never.get(site, [])
+
+    def judged_windows(self, files: Iterable[ScannedFile] | None = None) -> Iterator[JudgedWindow]:
+        """Yield the outcome of every verdict on `files`, or else on all files."""
+        for file in filter(self.judge.has_verdicts, self.files if files is None else files):
+            for (window, column), outcome in self.judge.outcomes(file, self.score_of(file)).items():
+                yield JudgedWindow(file, window, column, self.own_species[column], outcome)
+
+    @cached_property
+    def disputes(self) -> list[JudgedWindow]:
+        return [judged for judged in self.judged_windows() if judged.outcome.word == "disputed"]
+
+    def score_of(self, file: ScannedFile) -> ScoreOf:
+        """Return a function that looks up a stored score of `file`, or 0. The scores are read when first needed."""
+
+        @cache
+        def stored() -> tuple[np.ndarray, np.ndarray]:
+            try:
+                rows = self._windows(file, np.zeros(len(self.species)))
+            except DamagedScores:  # the tables report it
+                rows = NO_DETECTIONS
+            keys = self._keys(rows)
+            order = np.argsort(keys, kind="stable")
+            return keys[order], rows["score"][order]
+
+        def score(spot: Spot) -> float:
+            keys, scores = stored()
+            at = np.searchsorted(keys, key := spot[0] << 16 | spot[1])
+            return float(scores[at]) if at < len(keys) and keys[at] == key else 0.0
+
+        return score
+
+    def _keys(self, rows: np.ndarray) -> np.ndarray:
+        return np.rint(rows["start_s"] / self.model.step_s).astype(np.int64) << 16 | rows["species"]
+
+    def _judged(self, file: ScannedFile, rows: np.ndarray) -> np.ndarray:
+        """Return a file's detections without the wrong ones, and with the right ones."""
+        score_of = self.score_of(file)
+        decided = {spot: each.word for spot, each in self.judge.outcomes(file, score_of).items() if each.is_decided}
+        right = [
+            (*span_of(file, self.model, spot[0]), spot[1], score_of(spot), True)
+            for spot, word in decided.items()
+            if word == "right"
+        ]
+        unjudged = rows[~np.isin(self._keys(rows), [window << 16 | column for window, column in decided])]
+        rows = np.concatenate([unjudged, np.array(right, detections.DETECTION)])
+        return rows[np.argsort(self._keys(rows))]
 
     def _in_range(self, found: Found) -> Found:
         rows = found.detections

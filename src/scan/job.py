@@ -4,7 +4,8 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,18 +23,23 @@ from ..schema import Device
 from .adaptation import add_adapted_scores, open_adapted, with_adaptation
 from .database import DATABASE
 from .estimate import say_duration
+from .identity import probe_of
 from .options import TableOptions
-from .planning import plan
+from .placing import is_there
+from .planning import check_same_card, plan
 from .range_filter import check_range_model
 from .records import Placement
 from .result import ScanResult
 from .scoring import Scorer
 from .settings import ScanSettings, describe
+from .sites import Site, for_later_card
 from .store import ScanStore, open_store
 from .tables import write_tables
 from .writers import FORMATS, TABLES
 
 SHORTEST_STEP_S = 0.1
+PROBED_FILES = 32
+MAX_NAMED = 100
 
 
 def scan_audio(
@@ -60,7 +66,7 @@ def scan_audio(
         overlap_s: The seconds that a window shares with the next. None is as before, or else 0.
         channel: The only channel to scan, from 1. None is as before, or else chosen for each file.
         embeddings: False leaves them out, and True also reads again the files that lack them. None is as before.
-        only_these: Whether files that were scanned earlier, and are not in `sources` now, leave the tables.
+        only_these: Whether files that were scanned earlier, and are gone or not in `sources` now, leave the tables.
         shard: `I/N`, to scan only the I-th of N parts of the files.
         threads: None is one for each core.
         device: Where networks run.
@@ -93,8 +99,11 @@ def scan_audio(
     source = (stored_model.base if isinstance(stored_model, AdaptedModel) else stored_model).source
     described = describe(base, source, _step_s(base, overlap_s, earlier))
     settings = ScanSettings(model=described, root=printable(root.as_posix()), shard=part, channel=channel)
+    of_other_shards = None
     if part:
-        settings = replace(settings, archive=_keep_shard(listing, root, part))
+        names = {name_from(root, file): file for file in listing.files}
+        settings = replace(settings, archive=digest(*sorted(names)), probes=_probes(names))
+        listing.files, of_other_shards = _split(names, part)
     if earlier:
         settings = _continued(earlier, settings, out)
     if embeddings is False and (adapted or settings.adapted):
@@ -108,10 +117,25 @@ def scan_audio(
     with open_store(out, create=True) as store:
         if store.has_scores:  # another command may have come between
             check_same_scoring(store.read_settings(), settings, out)
-        store.write_settings(replace(settings, embeddings=earlier.embeddings if earlier else True))
-        left = plan(store, paths, listing, only_these=only_these or bool(part), add_embeddings=embeddings is True)
+        if earlier and part and not only_these and set(earlier.probes).isdisjoint(settings.probes):
+            check_same_card(store, [*listing.files, *(of_other_shards or ())])
+        stored = replace(settings, embeddings=earlier.embeddings if earlier else True)
+        store.write_settings(stored)
+        left = plan(
+            store,
+            paths,
+            listing,
+            only_these=only_these,
+            add_embeddings=embeddings is True,
+            of_other_shards=of_other_shards,
+        )
+        if options.sites and earlier:
+            wished = replace(wished, sites=_with_earlier_cards(wished.sites, earlier.sites, store, listing))
         if left:
             check_range_model(wished, left)
+        if adapted:  # before any audio is read, so that a killed scan resumes with this model
+            settings = with_adaptation(store, settings, adapted)
+            store.write_settings(replace(settings, embeddings=stored.embeddings))
         if left and settings.adapted and not adapted:
             adapted = open_adapted(settings, out)
         known = len(listing.files) - len(left)
@@ -178,7 +202,9 @@ def _continued(earlier: ScanSettings, asked: ScanSettings, out: Path) -> ScanSet
     if earlier.channel and not asked.channel:
         log.info(f"Using --channel {earlier.channel} as before")
     channel = asked.channel or earlier.channel
-    settings = replace(earlier, model=asked.model, root=asked.root, archive=asked.archive, channel=channel)
+    settings = replace(
+        earlier, model=asked.model, root=asked.root, archive=asked.archive, probes=asked.probes, channel=channel
+    )
     check_same_scoring(earlier, settings, out)
     return replace(settings, finished=False)
 
@@ -200,12 +226,33 @@ def _parse_shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _keep_shard(listing: Listing, root: Path, part: tuple[int, int]) -> str:
-    """By name alone, so that a file stays in its shard when others are added. Returns a digest of all names."""
+def _split(names: Mapping[str, Path], part: tuple[int, int]) -> tuple[list[Path], list[Path]]:
+    """Return a shard's files and the others. It goes by name alone, so that a file stays when others are added."""
     number, total = part
-    names = {name_from(root, file): file for file in listing.files}
-    listing.files = [file for name, file in names.items() if zlib.crc32(name.encode()) % total == number - 1]
-    return digest(*sorted(names))
+    is_own = {file: zlib.crc32(name.encode()) % total == number - 1 for name, file in names.items()}
+    return [file for file in is_own if is_own[file]], [file for file in is_own if not is_own[file]]
+
+
+def _probes(names: Mapping[str, Path]) -> tuple[str, ...]:
+    """Probe a few files, as two recorders on one schedule give theirs the same names."""
+    probes = []
+    for name in sorted(names, key=lambda name: zlib.crc32(name.encode()))[:PROBED_FILES]:
+        with suppress(OSError):
+            if names[name].is_file() and (probe := probe_of(names[name])).telling:
+                probes.append(probe.digest)
+    return tuple(probes)
+
+
+def _with_earlier_cards(
+    given: Sequence[Site], earlier: Sequence[Site], store: ScanStore, listing: Listing
+) -> tuple[Site, ...]:
+    """Keep a table that comes with a later card from renaming the earlier ones."""
+    files = [file for file in store.placements() if file.listed]
+    present = set(listing.files)
+    labels = {file.root.label for file in files if file.path in present and is_there(file)}
+    if len(labels) != 1 or not (label := labels.pop()):
+        return tuple(given)
+    return for_later_card(given, earlier, label, {file.root.label for file in files})
 
 
 def _warn_of_other_endings(listing: Listing, root: Path) -> None:
@@ -213,8 +260,8 @@ def _warn_of_other_endings(listing: Listing, root: Path) -> None:
     named = set(listing.files) if listing.others else set()
     if names := [name_from(root, file) for file in listing.others if file not in named and looks_like_audio(file)]:
         log.warning(
-            f"{plural(len(names), 'file holds', 'files hold')} audio under no known extension, and will be left out: "
-            f"{some(names)}. To scan one, rename it or name it by itself."
+            f"{plural(len(names), 'file holds', 'files hold')} audio under a hidden name or an unknown extension, "
+            f"and will be left out: {some(names, MAX_NAMED)}. To scan one, rename it or name it by itself."
         )
 
 

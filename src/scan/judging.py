@@ -1,87 +1,264 @@
-"""What verdicts do to a file's detections."""
+"""What the verdicts on a window amount to. Every table, page and trainer asks `Judge.outcomes`.
+
+The answer depends on the set of verdicts alone, and never on the order in which they arrived. A report, which runs
+without Python, repeats the rules for a single window in `review/page/outcomes.js`.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import ceil, floor
+from typing import Literal
 
-import numpy as np
-
-from ..common.species import Species, lacking, match, union
-from .detections import DETECTION
+from ..common.species import Species, match
 from .records import ScannedFile
 from .settings import ScanModel
-from .verdicts import NeverHere, Verdict
+from .verdicts import DECIDED, Verdict, listener
 
 SAME_S = 2e-3
+Spot = tuple[int, int]  # a window of a recording, and a species' column
+ScoreOf = Callable[[Spot], float]
+
+
+@dataclass(frozen=True, slots=True)
+class Opinion:
+    """What one listener's `verdict` says of one species in one window.
+
+    Attributes:
+        corrected: Where the true species is, if the verdict names one.
+        instead_of: Where the rejected species is, if this is the true one.
+        is_main: Whether this is the one window that stands for the verdict, of all that it reaches.
+        is_partial: Whether a `wrong` holds too little of the window to remove it.
+    """
+
+    verdict: Verdict
+    corrected: Spot | None = None
+    instead_of: Spot | None = None
+    is_main: bool = True
+    is_partial: bool = False
+
+    @property
+    def word(self) -> str:
+        return "right" if self.instead_of else self.verdict.verdict
+
+    @property
+    def listener(self) -> str:
+        return listener(self.verdict.who)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What the listeners' `opinions`, which are oldest first, amount to. `deciding` are those that give `word`."""
+
+    word: Literal["right", "wrong", "unsure", "disputed"]
+    opinions: tuple[Opinion, ...]
+    deciding: tuple[Opinion, ...]
+    corrected: Spot | None = None
+
+    @property
+    def is_decided(self) -> bool:
+        return self.word in DECIDED
+
+    @property
+    def is_main(self) -> bool:
+        return any(opinion.is_main for opinion in self.opinions)
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The seconds that were judged, which need not be a window's."""
+        verdict = (self.deciding or self.opinions)[0].verdict
+        return verdict.start_s, verdict.end_s
+
+    @property
+    def is_sought(self) -> bool:
+        """Whether the clip was first heard for another reason than its score."""
+        first = self.opinions[0]
+        return first.verdict.sought or first.instead_of is not None
+
+
+Outcomes = dict[Spot, Outcome]
 
 
 class Judge:
-    """`species` are the model's, and after them those that only a listener has named."""
+    """Holds a scan's verdicts. `species` are the model's, and after them those that only a listener has named."""
 
-    def __init__(self, verdicts: Sequence[Verdict], rules: Sequence[NeverHere], model: ScanModel) -> None:
-        self._model = model
-        self._verdicts = defaultdict[str, list[Verdict]](list)
-        for each in verdicts:
-            if each.verdict in ("right", "wrong"):
-                self._verdicts[each.content].append(each)
-        present = dict.fromkeys(filter(None, map(confirmed, verdicts)))
-        self.species = model.species
-        if present:
-            self.species += union([each] for each in lacking(list(present), model.species))
-        named = list({*present, *(each.species for each in verdicts), *(rule.species for rule in rules)})
-        self._columns = dict(zip(named, match(named, self.species), strict=True)) if named else {}
-        self._rules = defaultdict[str, list[int]](list)
-        for rule in rules:
-            if (column := self._columns[rule.species]) is not None:
-                self._rules[rule.site].append(column)
+    def __init__(self, model: ScanModel, verdicts: Iterable[Verdict] = ()) -> None:
+        self.model = model
+        self.species = list(model.species)
+        self._columns: dict[Species, int] = {}
+        self._history = defaultdict[str, list[Verdict]](list)
+        self._latest: dict[str, list[Verdict]] = {}
+        self.add(verdicts)
 
-    def never_at(self, site: str) -> list[int]:
-        return self._rules.get("", []) + self._rules.get(site, [])
+    def add(self, verdicts: Iterable[Verdict]) -> set[str]:
+        """Take in more verdicts, and return the recordings that they are on."""
+        verdicts = list(verdicts)
+        self.columns([species for verdict in verdicts for species in (verdict.species, verdict.corrected) if species])
+        for verdict in verdicts:
+            self._history[verdict.content].append(verdict)
+        changed = {verdict.content for verdict in verdicts}
+        self._latest |= {content: self._latest_of(self._history[content]) for content in changed}
+        return changed
+
+    def columns(self, named: Sequence[Species]) -> list[int]:
+        """Return each species' column. One that the model lacks is given a new column."""
+        if new := sorted(set(named) - self._columns.keys(), key=repr):
+            known = len(self.model.species)
+            for species, column in zip(new, match(new, self.model.species), strict=True):
+                if column is None:
+                    (added,) = match([species], self.species[known:])
+                    column = len(self.species) if added is None else known + added
+                if column == len(self.species):
+                    self.species.append(species)
+                self._columns[species] = column
+        return [self._columns[species] for species in named]
+
+    def latest(self, content: str | None = None) -> list[Verdict]:
+        """List each listener's latest verdict on each clip of one recording or of all, unless it was withdrawn."""
+        if content is None:
+            return [verdict for verdicts in self._latest.values() for verdict in verdicts]
+        return self._latest.get(content, [])
+
+    def history(self, content: str) -> list[Verdict]:
+        return self._history.get(content, [])
 
     def has_verdicts(self, file: ScannedFile) -> bool:
-        return file.content in self._verdicts
+        return bool(self._latest.get(file.content))
 
-    def judged(self, file: ScannedFile, detections: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        """`detections` without the wrong ones and with the right ones, whose scores are looked up in `windows`."""
-        start_s, end_s = _spans(file, self._model)
-        rows = {(row[0], row[2]): row for row in detections.tolist()}
-        for each in self._verdicts[file.content]:
-            reached = _reached(each, start_s, end_s)
-            if each.verdict == "wrong":
-                for window in reached:
-                    rows.pop((start_s[window], self._columns[each.species]), None)
-            if (species := confirmed(each)) and (around := reached or _around(each, start_s, end_s)):
-                column = self._columns[species]
-                scores = dict(windows[windows["species"] == column][["start_s", "score"]].tolist())
-                score, best = max((scores.get(start_s[window], 0.0), window) for window in around)
-                rows[start_s[best], column] = (start_s[best], end_s[best], column, score, True)
-        return np.array([rows[key] for key in sorted(rows)], DETECTION)
+    def outcomes(self, file: ScannedFile, score_of: ScoreOf) -> Outcomes:
+        """Return the outcome of each species in each window of `file` that a verdict reaches."""
+        by_listener = defaultdict[str, list[Verdict]](list)
+        for verdict in self.latest(file.content):
+            by_listener[listener(verdict.who)].append(verdict)
+        by_spot = defaultdict[Spot, list[Opinion]](list)
+        for verdicts in by_listener.values():
+            for spot, opinion in self._opinions(verdicts, file, score_of).items():
+                by_spot[spot].append(opinion)
+
+        # A correction confirms its species only if the listeners agree on it, and holds only if that is confirmed.
+        claimed = {spot: _outcome(opinions).corrected for spot, opinions in by_spot.items()}
+        outcomes = {}
+        for spot, opinions in sorted(by_spot.items()):
+            if standing := [each for each in opinions if _is_agreed(each, spot, claimed)]:
+                outcomes[spot] = _outcome(standing)
+        for spot, outcome in outcomes.items():
+            if outcome.corrected and (outcome.corrected not in outcomes or outcomes[outcome.corrected].word != "right"):
+                outcomes[spot] = replace(outcome, corrected=None)
+        return outcomes
+
+    def _latest_of(self, history: Sequence[Verdict]) -> list[Verdict]:
+        latest: dict[object, Verdict] = {}
+        last_undated: dict[object, object] = {}
+        for verdict in sorted(history, key=_order):
+            clip = (verdict.start_s, verdict.end_s, self._columns[verdict.species], listener(verdict.who))
+            if verdict.when == verdict.saved:  # saving a table again does not make its undated rows new
+                said = (verdict.verdict, verdict.corrected, verdict.note)
+                if last_undated.get(clip) == said:
+                    continue
+                last_undated[clip] = said
+            earlier = latest.pop(clip, None)
+            if verdict.verdict == "cleared":
+                continue
+            if earlier:  # second thoughts do not change how the clip was found, and a table need not repeat a note
+                note = verdict.note or (earlier.note if verdict.saved else "")
+                verdict = replace(verdict, sought=earlier.sought, note=note)
+            latest[clip] = verdict
+        return list(latest.values())
+
+    def _opinions(self, verdicts: Sequence[Verdict], file: ScannedFile, score_of: ScoreOf) -> dict[Spot, Opinion]:
+        """Lay one listener's verdicts, which are oldest first, over the windows."""
+        ranked: dict[Spot, tuple[tuple[bool, ...], Opinion]] = {}
+        for verdict in verdicts:
+            for spot, opinion, is_exact in self._reach(verdict, file, score_of):
+                # A bird that is in one part of a window is in the window.
+                rank = (is_exact, verdict.verdict == "right", not opinion.is_partial)
+                if spot not in ranked or rank >= ranked[spot][0]:
+                    ranked[spot] = (rank, opinion)
+        opinions = {spot: opinion for spot, (_, opinion) in ranked.items()}
+
+        corrections = [(spot, opinion) for spot, opinion in opinions.items() if opinion.corrected]
+        for spot, opinion in sorted(corrections, key=lambda pair: _order(pair[1].verdict), reverse=True):
+            if opinions[spot] is not opinion or not opinion.corrected:
+                continue  # a later correction names this species as the true one
+            own = opinions.get(opinion.corrected)
+            is_later = own is not None and _order(own.verdict) > _order(opinion.verdict)
+            if own is None or (own.word != "right" and not is_later):
+                opinions[opinion.corrected] = Opinion(replace(opinion.verdict, overrules=()), instead_of=spot)
+            elif own.word != "right":
+                opinions[spot] = replace(opinion, corrected=None)
+            elif is_later:
+                opinions[opinion.corrected] = replace(own, verdict=replace(own.verdict, sought=True))
+        return opinions
+
+    def _reach(self, verdict: Verdict, file: ScannedFile, score_of: ScoreOf) -> list[tuple[Spot, Opinion, bool]]:
+        """List the spots that a verdict speaks of, each with whether it has exactly the verdict's seconds."""
+        model = self.model
+        first = max(floor((verdict.start_s - model.window_s) / model.step_s), 0)
+        stop = min(ceil(verdict.end_s / model.step_s) + 1, file.windows)
+        spans = {window: span_of(file, model, window) for window in range(first, stop)}
+        exact = [
+            window
+            for window, (start_s, end_s) in spans.items()
+            if abs(start_s - verdict.start_s) < SAME_S and abs(end_s - verdict.end_s) < SAME_S
+        ]
+        inside = [window for window, span in spans.items() if verdict.start_s < sum(span) / 2 < verdict.end_s]
+        middle_s = (verdict.start_s + verdict.end_s) / 2
+        around = [window for window, (start_s, end_s) in spans.items() if start_s <= middle_s < end_s]
+        if not (choices := exact or inside or around):
+            return []
+
+        def best_spot(species: Species) -> Spot:
+            spots = [(window, self._columns[species]) for window in choices]
+            return spots[0] if len(spots) == 1 else max(spots, key=lambda spot: (score_of(spot), spot))
+
+        main = best_spot(verdict.species)
+        corrected = best_spot(verdict.corrected) if verdict.corrected else None
+        if corrected and corrected[1] == main[1]:
+            corrected = None
+        # In the scan where it was given, each overlapping window is judged by itself.
+        spreads = verdict.verdict == "wrong" and inside and not (exact and verdict.step_s == model.step_s)
+        is_partial = verdict.verdict == "wrong" and not inside
+        return [
+            (spot, Opinion(verdict, corrected, None, spot == main, is_partial), spot[0] in exact)
+            for spot in ([(window, main[1]) for window in inside] if spreads else [main])
+        ]
 
 
-def windows_of(verdict: Verdict, file: ScannedFile, model: ScanModel) -> list[int]:
-    """The numbers of the windows that a verdict speaks of."""
-    spans = _spans(file, model)
-    return _reached(verdict, *spans) or _around(verdict, *spans)
+def span_of(file: ScannedFile, model: ScanModel, window: int) -> tuple[float, float]:
+    """Return the seconds at which a window starts and ends."""
+    start_s = round(window * model.step_s, 3)
+    return start_s, round(min(start_s + model.window_s, file.seconds), 3)
 
 
-def confirmed(verdict: Verdict) -> Species | None:
-    """The species that the listener says is there, if any."""
-    return {"right": verdict.species, "wrong": verdict.corrected}.get(verdict.verdict)
+def overlap_step_s(model: ScanModel) -> float:
+    """Return the `step_s` of a verdict that is given in a scan with these windows."""
+    return model.step_s if model.step_s < model.window_s - SAME_S else 0.0
 
 
-def _spans(file: ScannedFile, model: ScanModel) -> tuple[np.ndarray, np.ndarray]:
-    start_s = (np.arange(file.windows) * model.step_s).round(3)
-    return start_s, np.minimum(start_s + model.window_s, file.seconds).round(3)
+def _order(verdict: Verdict) -> tuple[object, ...]:
+    """Order verdicts by time, and those of one time by what they say. An edited table is saved after its original."""
+    return verdict.when, verdict.saved, verdict.verdict, verdict.who, verdict.note, str(verdict.corrected)
 
 
-def _reached(verdict: Verdict, start_s: np.ndarray, end_s: np.ndarray) -> list[int]:
-    """The window with just the verdict's seconds, or else those whose middle it holds."""
-    exact = (abs(start_s - verdict.start_s) < SAME_S) & (abs(end_s - verdict.end_s) < SAME_S)
-    middle_s = (start_s + end_s) / 2
-    inside = (middle_s > verdict.start_s) & (middle_s < verdict.end_s)
-    return np.flatnonzero(exact if exact.any() else inside).tolist()
+def _is_agreed(opinion: Opinion, spot: Spot, claimed: Mapping[Spot, Spot | None]) -> bool:
+    if opinion.instead_of is None:
+        return True
+    corrected = claimed[opinion.instead_of]
+    return corrected is not None and corrected[1] == spot[1]
 
 
-def _around(verdict: Verdict, start_s: np.ndarray, end_s: np.ndarray) -> list[int]:
-    """The windows that hold the verdict's middle."""
-    middle_s = (verdict.start_s + verdict.end_s) / 2
-    return np.flatnonzero((start_s <= middle_s) & (middle_s < end_s)).tolist()
+def _outcome(opinions: Iterable[Opinion]) -> Outcome:
+    opinions = tuple(sorted(opinions, key=lambda opinion: _order(opinion.verdict)))
+    overruled: set[str] = set()
+    for opinion in reversed(opinions):
+        if opinion.listener not in overruled and opinion.word in DECIDED:
+            overruled |= set(map(listener, opinion.verdict.overrules)) - {opinion.listener}
+    deciding = tuple(each for each in opinions if each.word in DECIDED and each.listener not in overruled)
+    words = {opinion.word for opinion in deciding}
+    corrections = [opinion.corrected for opinion in deciding if opinion.corrected]
+    if len(words) > 1 or len({column for _, column in corrections}) > 1:
+        return Outcome("disputed", opinions, deciding)
+    if words == {"right"}:
+        return Outcome("right", opinions, deciding)
+    is_wrong = any(not opinion.is_partial for opinion in deciding)
+    return Outcome("wrong" if is_wrong else "unsure", opinions, deciding, min(corrections, default=None))

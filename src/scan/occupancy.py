@@ -35,9 +35,10 @@ def write_occupancy(findings: Findings, path: Path) -> None:
     if undated:
         log.warning(f"the occupancy table leaves out {plural(undated, 'file')} with no clock time")
     columns = np.flatnonzero(findings.wanted & findings.is_species)
-    if findings.settings.selection.species is None and len(columns) > MAX_SPECIES_UNDETECTED:
+    if findings.settings.selection.species is None:
         heard = np.concatenate([columns[:0], *(each for hours in detected.values() for _, each in hours)])
-        columns = np.intersect1d(columns, heard)
+        always = (columns < len(findings.model.species)) & (len(columns) <= MAX_SPECIES_UNDETECTED)
+        columns = columns[always | np.isin(columns, heard)]
     detectable = (findings.thresholds[columns] <= 1) & (columns < len(findings.model.species))
     days = without_gaps(day for of_site in seconds.values() for day in of_site)
 

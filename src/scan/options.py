@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, from_label, lacking, match, suggestion
+from ..common.species import Species, from_label, match, match_typed, suggestion
 from ..common.window_scores import FAINT_FLOOR
 from ..errors import UserError, did_you_mean, some
 from ..formats.species_list import read_species_list, species_on_list
@@ -26,6 +27,9 @@ REMEMBERED = {
     "lon": ("position", "longitude"),
     "allow": ("allowed", "allow"),
     "language": ("language", "language"),
+    "confirmed-only": ("confirmed_only", "confirmed_only"),
+    "exact-coordinates": ("exact_coordinates", "exact_coordinates"),
+    "withhold": ("withheld", "withhold"),
 }
 
 
@@ -46,6 +50,9 @@ class TableOptions:
         formats: More results: `raven`, `audacity`, `birdnet`, `kaleidoscope`, `occupancy`, `plots`, `darwin-core`,
             `ebird` or `all`.
         forget: Remembered options to drop, by the names of their flags, such as `min-score`; or `all`.
+        confirmed_only: Whether Darwin Core leaves out the detections that nobody has confirmed, as eBird always does.
+        exact_coordinates: Whether Darwin Core and eBird get exact coordinates, in place of ones rounded to 0.1 degrees.
+        withhold: Species to leave out of Darwin Core and eBird, beside those withheld before.
     """
 
     min_score: float | None = None
@@ -59,9 +66,12 @@ class TableOptions:
     language: str | None = None
     formats: Sequence[str] = ()
     forget: Sequence[str] = ()
+    confirmed_only: bool | None = None
+    exact_coordinates: bool | None = None
+    withhold: Sequence[str] | None = None
 
-    def applied_to(self, settings: ScanSettings) -> ScanSettings:
-        """Reads and checks the files that the options name."""
+    def applied_to(self, settings: ScanSettings, added: Sequence[Species] = ()) -> ScanSettings:
+        """Read and check the files that the options name. `added` are species that only listeners have named."""
         self.format_names()
         check_min_score(self.min_score)
         forgotten = _chosen(self.forget, [*REMEMBERED, "sites"], "remembered option")
@@ -78,17 +88,26 @@ class TableOptions:
         if self.min_score is not None:
             selection = replace(selection, min_score=self.min_score)
         if self.thresholds:
-            selection = replace(selection, thresholds=read_thresholds(Path(self.thresholds), known))
+            thresholds = read_thresholds(Path(self.thresholds), known, partial(_untranslated, selection=selection))
+            selection = replace(selection, thresholds=thresholds)
         if self.species_list:
             asked = _untranslated(read_species_list(Path(self.species_list)), selection)
             listed = species_on_list(asked, known, known)
             if not listed:
                 raise UserError(f"{settings.shown.name} knows no species of {self.species_list}: only {some(known)}.")
             # A listener may name one that the model lacks, and an adapted model may learn it.
-            others = (each.scientific_name or each.code for each in lacking(asked, known))
+            others = (
+                each.scientific_name or each.code
+                for each, at in zip(asked, match_typed(asked, known), strict=True)
+                if at is None
+            )
             selection = replace(selection, species=(*(each.code for each in listed), *others))
-        if self.merge is not None:
-            selection = replace(selection, merge=self.merge)
+        for name in ("merge", "confirmed_only", "exact_coordinates"):
+            if (value := getattr(self, name)) is not None:
+                selection = replace(selection, **{name: value})
+        if self.withhold:
+            withheld = _codes(self.withhold, (*known, *added), selection, "--withhold")
+            selection = replace(selection, withheld=tuple(sorted({*selection.withheld, *withheld})))
         if position := checked_position(self.latitude, self.longitude):
             selection = _moved(selection, position)
         if self.allow:
@@ -141,19 +160,22 @@ def _allowing(selection: Selection, typed: Sequence[str], known: Sequence[Specie
 
 def allowed_codes(typed: Sequence[str], known: Sequence[Species], selection: Selection | None = None) -> set[str]:
     """What `--allow` names. A scan's `selection` has the names in its language."""
-    selection = selection or Selection()
+    return _codes(typed, known, selection or Selection(), "--allow")
+
+
+def _codes(typed: Sequence[str], known: Sequence[Species], selection: Selection, flag: str) -> set[str]:
     names = [name.strip() for part in ([typed] if isinstance(typed, str) else typed) for name in part.split(",")]
     asked = _untranslated(list(map(from_label, names)), selection)
-    allowed = set()
-    for name, at in zip(names, match(asked, known), strict=True):
-        if name.lower() == EVERY_SPECIES:
-            allowed.add(EVERY_SPECIES)
+    codes = set()
+    for name, at in zip(names, match_typed(asked, known), strict=True):
+        if name.lower() == EVERY_SPECIES and flag == "--allow":
+            codes.add(EVERY_SPECIES)
         elif at is None:
             hint = suggestion(from_label(name), [*known, *_translated(selection)])
-            raise UserError(f"--allow: the model has no species '{name}'.{hint}")
+            raise UserError(f"{flag}: the model has no species '{name}'.{hint}")
         else:
-            allowed.add(known[at].code)
-    return allowed
+            codes.add(known[at].code)
+    return codes
 
 
 def _chosen(typed: Iterable[str], choices: Collection[str], what: str) -> list[str]:

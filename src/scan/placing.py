@@ -1,7 +1,7 @@
 """Which files a scan lists after a command, and under what names.
 
-Inside the folders that a command names, the tables follow what is there now. What was scanned elsewhere stays, under
-its names. So does a card: a folder in which none of the earlier recordings is left.
+Inside the folders that a command names, the tables follow the files as they lie now, and keep those that are gone.
+What was scanned elsewhere stays, under its names. So does a card: a folder with none of its earlier recordings left.
 """
 
 import os
@@ -12,15 +12,18 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
-from ..common.file_search import common_folder, name_from, printable
+from ..common.file_search import common_folder, name_from, printable, site_folder, site_name
 from ..common.logging import log
 from ..errors import plural, some
-from ..media.audio import stated_seconds
+from ..media.audio import stated_seconds, stem_of
+from .clock import read_origin
 from .identity import stamp_of
 from .records import Placement, Recording, Root
+from .sites import default_site
 
 WAY_OUT = "To list only what is in the folders that you name, add --only-these."
 SAME_LENGTH_S = 0.2  # a compressed file states its length with its padding
+Folder = tuple[Root, Path]
 
 
 class Placing:
@@ -39,8 +42,7 @@ class Placing:
         self._recordings = recordings
         self._folders = {path for path in sources if path.is_dir()}
         self._named_files = set(sources) - self._folders
-        # Empty and silent files are the same on every card, so they are no sign of which one this is.
-        self._distinct = {key for key, each in recordings.items() if each.dead_windows < each.windows}
+        self._distinct = {key for key, recording in recordings.items() if _is_distinct(recording)}
         self._seen = {each.recording for each in present}
         self._found = self._seen & self._distinct
         self._ancestors = cache(lambda folder: (folder, *folder.parents))
@@ -82,9 +84,9 @@ class Placing:
             elif now[drive]:
                 unplaced.append(drive)
         for drive in unplaced:
-            sited = [*groups, *_by_root(kept).items()]
-            taken = set[str]().union(*(_site_folders(root, files) for root, files in sited))
-            root = self._new_root(drive, now[drive], roots, elsewhere, taken)
+            here = {each.recording for each in now[drive]} & self._distinct
+            labels = [each.root.label for each in elsewhere if each.recording in here and each.root not in roots][:1]
+            root = _new_root(drive, now[drive], roots, [*groups, *_by_root(kept).items()], labels)
             roots.append(root)
             groups.append((root, now[drive]))
             if root.card > 1:
@@ -117,9 +119,9 @@ class Placing:
             distinct = [each for each in files if each.recording in self._distinct]
             if distinct and all((each.path.name, each.recording) in names for each in distinct):
                 continue
-            moved = {each.name for each in distinct if each.recording in recordings and not _is_there(each)}
+            moved = {each.name for each in distinct if each.recording in recordings and not is_there(each)}
             folder_moved = moved and 2 * len(moved) >= len(distinct)
-            staying += [each for each in files if each.name not in moved and (not folder_moved or _is_there(each))]
+            staying += [each for each in files if each.name not in moved and (not folder_moved or is_there(each))]
         return staying
 
     def _drives(self, roots: Sequence[Root], present: Sequence[Placement]) -> Callable[[Path], Path]:
@@ -127,7 +129,8 @@ class Placing:
         drives = self._folders | {path.parent for path in self._named_files} | {root.path for root in roots}
         folders = {each.path.parent for each in present}
         above = {above for folder in folders for above in self._ancestors(folder)}
-        drives |= {each for each in above if not self._folders.isdisjoint(each.parents) and os.path.ismount(each)}
+        inner = (folder for folder in above if not self._folders.isdisjoint(folder.parents))
+        drives |= {folder for folder in inner if os.path.ismount(folder) or folder.is_symlink()}
         return cache(lambda folder: next(each for each in self._ancestors(folder) if each in drives))
 
     def _root_and_cards(
@@ -181,29 +184,112 @@ class Placing:
             return False
         return abs(stated_seconds(now.path) - self._recording(before).seconds) > SAME_LENGTH_S
 
-    def _new_root(
-        self,
-        drive: Path,
-        files: Sequence[Placement],
-        roots: Sequence[Root],
-        elsewhere: Sequence[Placement],
-        taken: set[str],
-    ) -> Root:
-        """With a label under which no folder of its files has the name of one that is `taken`."""
-        own = printable(drive.name) or "drive"
-        here = {each.recording for each in files} & self._distinct
-        labels = [each.root.label for each in elsewhere if each.recording in here and each.root not in roots][:1]
-        if any(drive in self._ancestors(root.path) for root in roots):
-            labels.append("")
-        card = 1 + max((root.card for root in roots if root.path in self._ancestors(drive)), default=0)
-        if card == 1:
-            labels.append(f"{own}/")
-        labels += [f"{own}-{number}/" for number in range(max(card, 2), card + len(taken) + 2)]
-        choices = (Root(drive, label, card) for label in labels)
-        return next(root for root in choices if taken.isdisjoint(_site_folders(root, files)))
+
+def with_gone_files(
+    listed: Sequence[Placement], earlier: Sequence[Placement], recordings: Mapping[int, Recording]
+) -> list[Placement]:
+    """Add the `earlier` files whose audio is gone. They follow their folder, if that has moved.
+
+    A file is not gone but changed if another has its name, in any format, and does not state another time.
+    """
+    held = {file.recording for file in listed}
+    lost = [
+        file for file in earlier if file.recording and file.recording not in held and recordings[file.recording].windows
+    ]
+    if not lost:
+        return list(listed)
+    moves = _moved_folders(earlier, listed, recordings)
+    namesakes = {(file.root, file.path.parent, stem_of(file.path.name)): file for file in listed}
+    groups = []
+    for file in lost:
+        folder = next((folder for folder in file.path.parents if (file.root, folder) in moves), file.path.parent)
+        root, target = moves.get((file.root, folder), (file.root, folder))
+        path = target / file.path.relative_to(folder)
+        namesake = None if file.gone else namesakes.get((root, path.parent, stem_of(path.name)))
+        if namesake is None or _is_of_another_time(namesake, file):
+            groups.append((root, [replace(file, path=path, gone=True)]))
+    return _named(groups, listed)
 
 
-def _is_there(file: Placement) -> bool:
+def beside_earlier(
+    merged: Sequence[Placement], earlier: Sequence[Placement], recordings: Mapping[int, Recording]
+) -> list[Placement]:
+    """List the files of `merged` shards together with the `earlier` ones of the scan that they are merged into."""
+    held = {file.recording for file in merged}
+    others = [file for file in earlier if file.recording and file.recording not in held]
+    if not merged or not others:
+        return [*merged, *others]
+    known = Counter(
+        file.root for file in earlier if file.recording in held and _is_distinct(recordings.get(file.recording or 0))
+    )
+    path = merged[0].root.path
+    if known:
+        root = known.most_common(1)[0][0]
+    else:
+        root = _new_root(path, merged, [file.root for file in others], list(_by_root(others).items()), [""])
+    listed = _named([(root._replace(path=path), merged)], [file for file in others if file.root != root])
+    return with_gone_files(listed, earlier, recordings)
+
+
+def _is_distinct(recording: Recording | None) -> bool:
+    """Empty and silent files are the same on every card, so they are no sign of which one this is."""
+    return recording is not None and recording.dead_windows < recording.windows
+
+
+def _moved_folders(
+    earlier: Sequence[Placement], listed: Sequence[Placement], recordings: Mapping[int, Recording]
+) -> dict[Folder, Folder]:
+    """Find where each earlier folder is now, by where most of its remaining recordings are."""
+    now = {file.recording: file for file in listed}
+    unmoved = {(file.path, file.recording): file for file in listed}
+    votes = defaultdict[Folder, Counter[Folder]](Counter)
+    for old in earlier:
+        if (new := unmoved.get((old.path, old.recording)) or now.get(old.recording)) and _is_distinct(
+            recordings.get(old.recording or 0)
+        ):
+            for before, after in zip(old.path.parents, new.path.parents, strict=False):
+                votes[old.root, before][new.root, after] += 1
+                if before.name != after.name or before == old.root.path or after == new.root.path:
+                    break
+    moves = {folder: targets.most_common(1)[0][0] for folder, targets in votes.items()}
+    taken_over = {target for folder, target in moves.items() if target != folder}
+    roots = {file.root for file in listed}
+    # Where the folder is still there, its files were only put away.
+    return {
+        folder: target if folder in taken_over or folder[0] not in roots or not folder[1].is_dir() else folder
+        for folder, target in moves.items()
+    }
+
+
+def _is_of_another_time(file: Placement, earlier: Placement) -> bool:
+    clock = read_origin(file.path).clock if earlier.clock else None
+    return clock is not None and clock.isoformat()[:19] != earlier.clock[:19]
+
+
+def _new_root(
+    drive: Path,
+    files: Sequence[Placement],
+    roots: Sequence[Root],
+    others: Sequence[tuple[Root, Sequence[Placement]]],
+    preferred: Sequence[str],
+) -> Root:
+    """Choose a label under which the files share no folder with the `others`, and a site only if it is the same."""
+    taken = set[tuple[str, object]]().union(*(_places(root, own) for root, own in others))
+    names = {name for name, _ in taken}
+    own = printable(drive.name) or "drive"
+    site = printable(site_name(drive)) or own
+    labels = list(preferred)
+    if any(root.path.is_relative_to(drive) for root in roots):
+        labels.append("")
+    card = 1 + max((root.card for root in roots if drive.is_relative_to(root.path)), default=0)
+    if card == 1:
+        labels += [f"{own}/"] if own == site else [f"{site}/{own}/"]
+    labels += [f"{site}-{number}/" for number in range(max(card, 2), card + len(taken) + 2)]
+    choices = (Root(drive, label, card) for label in labels)
+    return next(root for root in choices if all(each in taken or each[0] not in names for each in _places(root, files)))
+
+
+def is_there(file: Placement) -> bool:
     try:
         stamp = stamp_of(file.path)
     except OSError:
@@ -229,11 +315,14 @@ def _name(root: Root, path: Path) -> str:
     return root.label + name_from(root.path, path)
 
 
-def _site_folders(root: Root, files: Iterable[Placement]) -> set[str]:
-    """Files at the very top have no folder in their names, and the scanned folder's name is their site."""
-    one_of_each = {each.path.parent: each.path for each in files}
-    folders = {_name(root, path).rpartition("/")[0] for path in one_of_each.values()}
-    return folders | {printable(root.path.name)} if "" in folders else folders
+def _places(root: Root, files: Iterable[Placement]) -> set[tuple[str, object]]:
+    """Pair the name of each folder and site that the files have in the tables with what it stands for."""
+    places = set[tuple[str, object]]()
+    for folder, path in {file.path.parent: file.path for file in files}.items():
+        name = _name(root, path)
+        places.add((name.rpartition("/")[0] + "/", (folder, root.card)))
+        places.add((default_site(root, name), (site_folder(folder), root.card)))
+    return places
 
 
 def _named(groups: Iterable[tuple[Root, Iterable[Placement]]], kept: Sequence[Placement]) -> list[Placement]:

@@ -72,6 +72,13 @@ def position_in_name(name: str) -> Position | None:
     return next(filter(None, (_recorded(pattern.search(name)) for pattern in IN_NAME)), None)
 
 
+def without_position(name: str) -> str:
+    """Remove the coordinates that a recorder has written into a name."""
+    for pattern in IN_NAME[:-1]:  # the last has whole degrees
+        name = pattern.sub("", name)
+    return name
+
+
 def zone_at(position: Position) -> str:
     """At sea it is a fixed offset, named `Etc/...`."""
     return _zone_at(round(position.latitude, 3), round(position.longitude, 3))

@@ -62,6 +62,7 @@ class Placement:
     position: tuple[float, float] | None = None
     gaps: bytes = b""
     listed: bool = True  # in the tables
+    gone: bool = False  # deleted or overwritten since it was scanned
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,7 @@ class ScannedFile:
     dead_windows: int
     floor: float
     embedded: bool
+    gone: bool = False
 
     @property
     def dead(self) -> bool:

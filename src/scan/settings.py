@@ -49,11 +49,15 @@ class Selection:
     allowed: tuple[str, ...] = ()  # whatever the range model says
     language: str = ""
     common_names: dict[str, str] = field(default_factory=dict)
+    # For Darwin Core and eBird:
+    confirmed_only: bool = False
+    exact_coordinates: bool = False
+    withheld: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScanSettings:
-    """`archive` stands for the names of all files before they were split into shards.
+    """`archive` stands for the names of all files before they were split into shards, and `probes` for their audio.
 
     The scores of an `adapted` model lie in `layer`, beside those of `model`, its base.
     """
@@ -63,6 +67,7 @@ class ScanSettings:
     finished: bool = False
     shard: tuple[int, int] | None = None
     archive: str = ""
+    probes: tuple[str, ...] = ()
     channel: int | None = None
     embeddings: bool = True
     adapted: ScanModel | None = None

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..common.logging import log, progress
-from ..errors import UserError, plural, some
+from ..common.logging import progress
+from ..errors import UserError, some
 from .adaptation import add_adapted_scores, open_adapted, with_adaptation
 from .database import DATABASE
 from .job import check_same_scoring, check_scan_folder
 from .options import TableOptions
+from .placing import beside_earlier
 from .records import Placement, Recording
 from .settings import BASE, ScanSettings
 from .store import ScanStore, open_store
@@ -40,7 +41,14 @@ def merge_shards(sources: Sequence[Path | str], out: Path | str, options: TableO
         for folder in progress(shards, what="Merging", unit="shard"):
             with open_store(folder) as shard:
                 files += _copy(shard, store, held)
-        store.replace_placements(sorted(files, key=lambda file: file.name) + _left_out(store, files))
+        stored = store.placements()
+        recordings = {recording.id: recording for recording in held.values()}
+        listed = beside_earlier(files, [file for file in stored if file.listed], recordings)
+        in_tables = {file.recording for file in listed}
+        unlisted = [
+            replace(file, listed=False) for file in stored if file.recording and file.recording not in in_tables
+        ]
+        store.replace_placements(sorted(listed, key=lambda file: file.name) + unlisted)
         if adapted:
             add_adapted_scores(store, settings, adapted)
         write_tables(store, settings, options.format_names())
@@ -60,26 +68,10 @@ def _copy(shard: ScanStore, store: ScanStore, held: dict[str, Recording]) -> lis
             store.put_recording(ours)
             store.save_if_due()
         ids[theirs.id] = ours.id
-    known = set(store.verdicts.history())
-    store.verdicts.add(each for each in shard.verdicts.history() if each not in known)
-    known_rules = set(store.verdicts.rule_history())
-    for rule in shard.verdicts.rules():
-        if rule not in known_rules:  # or merging again would bring back one that was lifted since
-            store.verdicts.add_rule(rule)
+    known = {*store.verdicts.history(), *store.verdicts.rule_history()}
+    verdicts = [verdict for verdict in shard.verdicts.history() if verdict not in known]
+    store.verdicts.add(verdicts, [rule for rule in shard.verdicts.rule_history() if rule not in known])
     return [replace(each, recording=ids.get(each.recording or 0)) for each in shard.placements() if each.listed]
-
-
-def _left_out(store: ScanStore, files: Sequence[Placement]) -> list[Placement]:
-    """The scan's earlier files whose audio is in no shard, now unlisted."""
-    merged = {each.recording for each in files}
-    others = [each for each in store.placements() if each.recording and each.recording not in merged]
-    if names := [each.name for each in others if each.listed]:
-        log.warning(
-            f"{plural(len(names), 'recording is', 'recordings are')} in none of these shards, and now left out of the "
-            f"tables: {some(names, 3)}. Scores and verdicts are kept. To list them again, scan their folder with "
-            f"--out {store.folder}."
-        )
-    return [replace(each, listed=False) for each in others]
 
 
 def _scans_in(source: Path, out: Path) -> list[Path]:
@@ -99,7 +91,8 @@ def _complete_set(folders: Sequence[Path]) -> dict[Path, ScanSettings]:
             raise UserError(f"{numbers[settings.shard]} and {folder} hold the same shard. Name one of them.")
         first_folder, first = next(iter(shards.items()))
         check_same_scoring(first, settings, first_folder)
-        if first.archive != settings.archive:
+        is_other_audio = first.probes and settings.probes and set(first.probes).isdisjoint(settings.probes)
+        if first.archive != settings.archive or is_other_audio:
             raise UserError(f"{first_folder} and {folder} are shards of different files. Run every shard again.")
     totals = sorted({total for _, total in numbers})
     if len(totals) != 1:

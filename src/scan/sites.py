@@ -1,22 +1,27 @@
 """The table that gives each folder of recordings its site, time zone and coordinates."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+from ..common.file_search import printable, site_folder, site_name
 from ..common.logging import log
 from ..common.species import folded
 from ..errors import UserError, plural, some
 from ..formats.tables import read_table
 from .clock import clock_in_name, parse_zone
 from .positions import Position, checked_position, parse_degrees, zone_at
+from .records import Placement, Root, ScannedFile
 
 COLUMNS = (
     ("site",), ("time_zone", "tz", "zone"), ("clock_zone",), ("latitude", "lat"), ("longitude", "lon", "long", "lng"),
 )  # fmt: skip
 NO_VALUE = ("", "na", "n/a")  # R writes NA for an empty cell
+EVERY_FOLDER = "*"
+MAX_ANCHORED_FOLDERS = 50
 MAX_HOURS_FROM_SUN = 4  # western China's clocks are 3 hours ahead of it
 
 _zone = cache(parse_zone)
@@ -42,6 +47,11 @@ class Site:
         if (clock.tzinfo is None or self.overrules(clock, name)) and (zone := self.clock_zone or self.time_zone):
             clock = clock.replace(tzinfo=_zone(zone))
         return clock.astimezone(_zone(self.time_zone)) if self.time_zone else clock
+
+    def is_ambiguous(self, clock: datetime) -> bool:
+        """Say whether a time without a zone is one that the change to or from summer time skips or repeats."""
+        zone = None if clock.tzinfo else self.clock_zone or self.time_zone
+        return bool(zone and _zone(zone).utcoffset(clock) != _zone(zone).utcoffset(clock.replace(fold=1)))
 
     def overrules(self, clock: datetime, name: str = "") -> bool:
         """Whether the file states another zone than `clock_zone`."""
@@ -83,32 +93,82 @@ def read_sites(path: Path) -> tuple[Site, ...]:
     return tuple(sites.values())
 
 
-class SiteFinder:
-    """A row covers its folder and those inside. It gives the folder from the scanned one, with that, or in full."""
+class Sites:
+    """The site of each file. A row may give a folder as the tables do, or from the one that was scanned."""
 
-    def __init__(self, sites: Iterable[Site], root: str, default: Position | None = None) -> None:
-        self._sites = {_key(site.folder): site for site in sites}
-        self._root = PurePosixPath(root)
-        self._default = default
-        self.unused = {site.folder for site in self._sites.values()}
+    def __init__(self, sites: Sequence[Site], default: tuple[float, float] | None = None) -> None:
+        self._default = Position(*default) if default else None
+        self._rows = {_key(site.folder): site for site in sites}
+        self.unused = {site.folder for site in sites}
 
-    def __call__(self, name: str, position: Position | None = None) -> Site:
-        """Coordinates are the row's, or else the file's own `position`, or else the default."""
-        site = self._listed(name)
-        if place := site.position or position or self._default:
+    def __call__(self, file: ScannedFile | Placement) -> Site:
+        """Coordinates are the row's, or else the file's own, or else the default."""
+        own = default_site(file.root, file.name)
+        site = Site(own, own)
+        if row := self._row(file.root, file.name):
+            self.unused.discard(row.folder)
+            site = replace(row, name=row.name or own)
+        if place := site.position or (file.position and Position(*file.position)) or self._default:
             time_zone = site.time_zone or zone_at(place)
             return replace(site, time_zone=time_zone, latitude=place.latitude, longitude=place.longitude)
         return site
 
-    def _listed(self, name: str) -> Site:
-        folders = PurePosixPath(name).parents
-        own = str(folders[0]) if folders[0].parts else self._root.name
-        for folder in folders if self._sites else ():
-            for spelling in (folder, self._root.name / folder, self._root / folder):
-                if site := self._sites.get(_key(str(spelling))):
-                    self.unused.discard(site.folder)
-                    return replace(site, name=site.name or own)
-        return Site(own, own)
+    def _row(self, root: Root, name: str) -> Site | None:
+        if not self._rows:
+            return None
+        top = PurePosixPath(printable(root.path.as_posix()))
+        for folder in PurePosixPath(name).parents[:-1] if root.label else ():
+            if row := self._rows.get(_key(str(folder))):
+                return row
+        for folder in PurePosixPath(name.removeprefix(root.label)).parents:
+            for spelling in (folder, top.name / folder, top / folder):
+                if row := self._rows.get(_key(str(spelling))):
+                    is_later = root.card > 1 or (root.label and spelling is folder)
+                    if row.name and is_later and not site_folder(folder):
+                        # It names the first card as a whole. Another may come from anywhere in that time zone.
+                        return Site(row.folder, "", row.time_zone, row.clock_zone)
+                    return row
+        above = self._rows.get(_key(top.parent.name)) or self._rows.get(_key(str(top.parent))) if root.label else None
+        return above or self._rows.get(EVERY_FOLDER)
+
+
+def default_site(root: Root, name: str) -> str:
+    """Name the site of a file that has no row: after its folder, or else after the one that was scanned."""
+    return site_folder(PurePosixPath(name).parent) or site_name(PurePosixPath(printable(root.path.as_posix())))
+
+
+def for_later_card(
+    given: Sequence[Site], earlier: Sequence[Site], label: str, labels: Collection[str]
+) -> tuple[Site, ...]:
+    """Return the sites of a scan whose command brings a table together with the later card `label`.
+
+    If that table gives `.` a new name, it means this card, and the earlier ones keep theirs.
+    """
+    row = next((site for site in given if _key(site.folder) == "."), None)
+    cards = {".", *map(_key, labels)} - {_key(label)}
+    kept = [site for site in earlier if _key(site.folder) in cards]
+    if row is None or not row.name or any(site.name == row.name and _key(site.folder) == "." for site in kept):
+        return tuple(given)
+    rows = [*kept, replace(row, folder=label.rstrip("/")), *(site for site in given if site is not row)]
+    return tuple({_key(site.folder): site for site in rows}.values())
+
+
+def anchors_of(site: str, places: Sequence[tuple[str, str, str]]) -> tuple[tuple[str, ...], ...]:
+    """Choose a few recordings from each folder of a site. `places` has each file's site, name and content.
+
+    If no site has that name, it is taken for a folder, as which a site is known until it is given a name.
+    """
+    own = [place for place in places if _key(place[0]) == _key(site)]
+    own = own or [place for place in places if _key(site) in _spellings(PurePosixPath(place[1]).parent)]
+    folders = defaultdict[str, list[str]](list)
+    for _, name, content in own:
+        folders[name.rpartition("/")[0]].append(content)
+    chosen = list(folders.values())[:: len(folders) // MAX_ANCHORED_FOLDERS + 1]
+    return tuple((contents[0], contents[len(contents) // 2], contents[-1]) for contents in chosen)
+
+
+def _spellings(folder: PurePosixPath) -> tuple[str, str]:
+    return _key(str(folder)), _key(site_folder(folder))
 
 
 def _site(folder: str, name: str, time_zone: str, clock_zone: str, latitude: str, longitude: str) -> Site:

@@ -17,7 +17,8 @@ import numpy as np
 from ..common.settings import build
 from ..common.window_scores import FLOOR, SPARSE
 from ..errors import UserError, first_line
-from .database import DATABASE, damaged, insert, open_database, transaction
+from .database import DATABASE, damaged, open_database, transaction
+from .migrations import insert
 from .packing import BLOCK_WINDOWS, FAINT, STRONG, Block, Embedded, packed_scores, unpacked_scores
 from .records import Placement, Recording, Root, ScannedFile, Stamp
 from .settings import BASE, ScanSettings
@@ -26,8 +27,8 @@ from .verdicts import Verdicts
 COMMIT_EVERY_S = 2.0
 MEAN_BLOCKS = 400
 FILES_QUERY = """
-SELECT name, path, root, label, card, clock, latitude, longitude, gaps, p.message, id, content, r.size, probe,
-    status, r.message, seconds, windows, dead_windows, floor, embedded
+SELECT name, path, root, label, card, clock, latitude, longitude, gaps, gone, p.message, id, content, r.size,
+    probe, status, r.message, seconds, windows, dead_windows, floor, embedded
 FROM placements p LEFT JOIN recordings r ON id = recording WHERE (status != '' OR p.message != '')
 """
 UNREAD = (0, "", 0, "", "skipped")
@@ -94,10 +95,10 @@ class ScanStore:
 
     # --- Files
 
-    def files(self) -> list[ScannedFile]:
-        """Those in the tables, in the order of their names."""
+    def files(self, *, listed: bool = True) -> list[ScannedFile]:
+        """List the files that are in the tables, or else those that have left them, in the order of their names."""
         with self._checking_rows():
-            return list(map(_file, self._rows(f"{FILES_QUERY} AND listed ORDER BY name")))
+            return list(map(_file, self._rows(f"{FILES_QUERY} AND listed = ? ORDER BY name", listed)))
 
     def find(self, name: str) -> ScannedFile | None:
         rows = self._rows(f"{FILES_QUERY} AND name = ? ORDER BY listed DESC", name)
@@ -283,7 +284,7 @@ def _position(latitude: float | None, longitude: float | None) -> tuple[float, f
 
 
 def _file(row: Sequence[Any]) -> ScannedFile:
-    name, path, root, label, card, clock, latitude, longitude, gaps, unread, *recorded = row
+    name, path, root, label, card, clock, latitude, longitude, gaps, gone, unread, *recorded = row
     if unread:
         recorded = [*UNREAD, unread, 0.0, 0, 0, 0.0, False]
     recording, content, size, probe, status, message, seconds, windows, dead_windows, floor, embedded = recorded
@@ -307,16 +308,17 @@ def _file(row: Sequence[Any]) -> ScannedFile:
         dead_windows=int(dead_windows),
         floor=float(floor),
         embedded=bool(embedded),
+        gone=bool(gone),
     )
 
 
 def _placement(row: Sequence[Any]) -> Placement:
-    listed, name, path, root, label, card, *stamp, recording, message, clock, latitude, longitude, gaps = row
+    listed, name, path, root, label, card, *stamp, recording, message, clock, latitude, longitude, gaps, gone = row
     place = (name, Path(os.fsdecode(path)), _root(root, label, card), Stamp(*stamp))
-    return Placement(*place, recording, message, clock, _position(latitude, longitude), gaps, bool(listed))
+    return Placement(*place, recording, message, clock, _position(latitude, longitude), gaps, bool(listed), bool(gone))
 
 
 def _placement_row(file: Placement) -> tuple[object, ...]:
     place = (file.name, os.fsencode(file.path), os.fsencode(file.root.path), file.root.label, file.root.card)
     origin = (file.clock, *(file.position or (None, None)), file.gaps)
-    return file.listed, *place, *file.stamp, file.recording, file.message, *origin
+    return file.listed, *place, *file.stamp, file.recording, file.message, *origin, file.gone

@@ -13,7 +13,7 @@ from .findings import Findings
 from .range_summary import RangeSummary
 from .settings import BASE
 from .sites import overruled_warning
-from .writers import FILES
+from .writers import DISAGREEMENTS, FILES
 
 MAX_SHOWN = 10
 Line = tuple[int, str]  # a level of logging, and the text
@@ -31,6 +31,8 @@ def _warnings(findings: Findings) -> Iterator[str]:
     copies = defaultdict[str, list[str]](list)
     zoneless = 0
     overruled = []
+    assumed = Counter[str]()
+    changed_clocks = []
     for found in findings:
         file = found.file
         if file.message:
@@ -39,8 +41,14 @@ def _warnings(findings: Findings) -> Iterator[str]:
             copies[file.content].append(file.name)
         if found.began and not found.began.tzinfo:
             zoneless += 1
-        if file.clock and found.place.overrules(datetime.fromisoformat(file.clock), file.name):
-            overruled.append(file.name)
+        if found.began and found.began.tzinfo:
+            clock = datetime.fromisoformat(file.clock)
+            if found.place.overrules(clock, file.name):
+                overruled.append(file.name)
+            if not clock.tzinfo and not found.place.clock_zone:
+                assumed[found.place.time_zone] += 1
+            if found.place.is_ambiguous(clock):
+                changed_clocks.append(f"{clock:%Y-%m-%d %H:%M} ({file.name})")
     for (status, message), names in sorted(problems.items(), reverse=True)[:MAX_SHOWN]:
         yield f"{status}: {some(names, 2)}: {message}".removeprefix("ok: ")
     if len(problems) > MAX_SHOWN:
@@ -50,8 +58,23 @@ def _warnings(findings: Findings) -> Iterator[str]:
         yield f"{count} there more than once, and each copy is counted, such as {some(repeated[0], 3)}"
     if zoneless:
         yield f"the time zone of {plural(zoneless, 'file')} is unknown. Give --lat and --lon, or --sites."
+    if assumed:
+        yield (
+            f"{plural(assumed.total(), 'file states', 'files state')} no time zone, so the recorder's clock is taken "
+            f"to show local time ({some(assumed, 3)}). If it was set otherwise, give clock_zone in --sites."
+        )
+    if changed_clocks:
+        yield (
+            f"a change of the clocks skips or repeats these local times: {some(changed_clocks)}. Recorders seldom "
+            "follow summer time, so give clock_zone in --sites as a fixed offset, such as UTC-5."
+        )
     if overruled:
         yield overruled_warning(overruled)
+    if findings.disputes:
+        yield (
+            f"listeners differ on {plural(len(findings.disputes), 'clip')}, which count as unjudged. "
+            f"{DISAGREEMENTS} lists them, and `open` lets you settle them."
+        )
     if unused := findings.site_of.unused:
         yield f"in the table of sites, but the folder of no file: {some(sorted(unused))}"
     scored = [file for file in findings.files if file.windows]
@@ -80,6 +103,8 @@ def _totals(findings: Findings) -> Iterator[str]:
         np.add.at(counts, found.detections["species"], 1)
     outcomes = ", ".join(f"{statuses[status]:,} {status}" for status in ("ok", "partial", "skipped"))
     yield f"{plural(statuses.total(), 'file')}, {seconds / 3600:,.2f} hours: {outcomes}"
+    if gone := sum(file.gone for file in findings.files):
+        yield f"{plural(gone, 'file is', 'files are')} gone. Results are kept until a scan with --only-these."
     own = int((findings.thresholds != findings.common_threshold)[findings.wanted].sum())
     threshold = f"a threshold of {findings.common_threshold:g}" + (f" (species with their own: {own})" if own else "")
     commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]

@@ -14,7 +14,7 @@ from .records import ScannedFile
 from .settings import ScanSettings
 from .store import ScanStore, open_store
 from .summary import summarise
-from .writers import FORMATS, TABLES, TABLES_VERSION, UNLIKELY, write_unlikely
+from .writers import DISAGREEMENTS, FORMATS, TABLES, TABLES_VERSION, UNLIKELY, write_disagreements, write_unlikely
 
 LAST_TABLES = "tables"  # the store's document of what they were made from, and of their summary
 
@@ -28,7 +28,8 @@ def rebuild_tables(scan: Path | str, options: TableOptions | None = None) -> Non
     """Write the tables of the folder `scan` again."""
     options = options or TableOptions()
     with open_store(Path(scan), exclusive=True) as store:
-        settings = options.applied_to(store.read_settings())
+        added = {verdict.confirmed for verdict in store.verdicts.history()} if options.withhold else ()
+        settings = options.applied_to(store.read_settings(), list(filter(None, added)))
         warn_if_unfinished(store, settings)
         write_tables(store, settings, options.format_names())
 
@@ -50,6 +51,8 @@ def write_tables(
     findings = Findings(store, settings)
     if findings.needs_range_model or (folder / UNLIKELY).exists():
         writers[UNLIKELY] = write_unlikely
+    if revision:
+        writers[DISAGREEMENTS] = write_disagreements
     adapted = sorted(store.recordings_in(settings.layer)) if settings.adapted else []
 
     def state(files: Iterable[ScannedFile]) -> str:

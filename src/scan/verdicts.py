@@ -1,4 +1,4 @@
-"""What listeners said of a scan. Nothing is ever changed or removed: a later word takes an earlier one's place."""
+"""What listeners said of a scan, as it is stored. Rows are only ever added, and their order means nothing."""
 
 import getpass
 import json
@@ -6,34 +6,48 @@ import sqlite3
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
 from math import isfinite
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from ..common.species import Species, match
+from ..common.species import Species, folded
 from ..errors import UserError, some
-from .database import insert, transaction
+from .database import transaction
+from .migrations import insert
 
 Word = Literal["right", "wrong", "unsure", "cleared"]
+DECIDED = ("right", "wrong")
+TICK = timedelta(microseconds=1)
 
 
 @cache
-def _login_name() -> str:
+def login_name() -> str:
     with suppress(OSError, KeyError, ImportError):  # an account need not have one
         return getpass.getuser()
-    return ""
+    return "owner"
 
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+def listener(who: str) -> str:
+    """Return one spelling for all the ways in which a listener may type their name."""
+    return " ".join(folded(who).split())
+
+
+def time_after(earlier: Iterable[str] = ()) -> str:
+    """Return the time now or, if a clock was ahead, a moment after the latest of `earlier`."""
+    return max([datetime.now(UTC), *(datetime.fromisoformat(time) + TICK for time in earlier)]).isoformat()
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """On a species in some seconds of a recording. With `wrong`, `corrected` may say which species it really is.
+    """One listener's word on a species in some seconds of a recording. Times are ISO 8601, in UTC.
 
-    One that was `sought`, as by a search for like sounds, is no fair sample of its score.
+    Attributes:
+        corrected: With `wrong`, the species that it really is.
+        sought: Whether a search or the queue offered the clip, which is then no fair sample of its score.
+        overrules: The listeners whose verdicts on this clip the owner has heard and set aside.
+        step_s: The step between windows of the scan in which it was given, if they overlap.
+        saved: When the table that it came in was saved, if it came in one.
     """
 
     content: str
@@ -43,105 +57,110 @@ class Verdict:
     verdict: Word
     corrected: Species | None = None
     note: str = ""
-    who: str = field(default_factory=_login_name)
-    when: str = field(default_factory=_now)
+    who: str = field(default_factory=login_name)
+    when: str = field(default_factory=time_after)
     sought: bool = False
+    overrules: tuple[str, ...] = ()
+    step_s: float = 0.0
+    saved: str = ""
+
+    @property
+    def confirmed(self) -> Species | None:
+        """The species that the listener says is there, if any."""
+        return {"right": self.species, "wrong": self.corrected}.get(self.verdict)
 
 
 @dataclass(frozen=True)
 class NeverHere:
-    """That a species is never at a site, or at any if `site` is empty. One that is not `active` lifts the rule."""
+    """A rule that a species is never at a site, or at any site if `site` is empty.
+
+    With `active` False it lifts that rule, whoever made it. With None it withdraws only the listener's own word.
+    `anchors` has a few recordings from each of the site's folders, by which the site is found under a new name.
+    """
 
     species: Species
     site: str = ""
-    active: bool = True
-    who: str = field(default_factory=_login_name)
-    when: str = field(default_factory=_now)
+    active: bool | None = True
+    who: str = field(default_factory=login_name)
+    when: str = field(default_factory=time_after)
+    anchors: tuple[tuple[str, ...], ...] = ()
 
 
 class Verdicts:
-    """Each addition is on the disk when its call returns."""
+    """The verdicts and rules of a scan. Each addition is on the disk when its call returns."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def add(self, verdicts: Iterable[Verdict]) -> None:
-        rows = list(map(_row, verdicts))
-        if rows:
+    def add(self, verdicts: Iterable[Verdict], rules: Iterable[NeverHere] = ()) -> None:
+        """Store all of them or none."""
+        now = time_after()
+        rows = {"verdicts": [(*_row(verdict), now) for verdict in verdicts], "rules": list(map(_rule_row, rules))}
+        if any(rows.values()):
             with transaction(self._database):
-                self._database.executemany(insert("verdicts", 10), rows)
-
-    def history(self, content: str | None = None) -> list[Verdict]:
-        """Of one recording or of all, oldest first."""
-        where = "" if content is None else "WHERE content = :content"
-        rows = self._database.execute(f"SELECT * FROM verdicts {where} ORDER BY rowid", {"content": content}).fetchall()
-        return [
-            Verdict(recording, start_s, end_s, _species(names), word, _species(true) if true else None, *rest)
-            for recording, start_s, end_s, names, word, true, *rest in rows
-        ]
-
-    def current(self, content: str | None = None) -> list[Verdict]:
-        """The last on each species and stretch, oldest first, without those that were cleared."""
-        history = self.history(content)
-        same = _same_species(each.species for each in history)
-        latest: dict[object, Verdict] = {}
-        for each in history:
-            claim = (each.content, each.start_s, each.end_s, same[each.species])
-            latest.pop(claim, None)
-            latest[claim] = each
-        return [each for each in latest.values() if each.verdict != "cleared"]
+                for table in filter(rows.get, rows):
+                    self._database.executemany(insert(table, len(rows[table][0])), rows[table])
 
     def add_rule(self, rule: NeverHere) -> None:
-        self._database.execute(insert("rules", 5), (_names(rule.species), rule.site, rule.active, rule.who, rule.when))
+        self.add((), [rule])
+
+    def history(self, content: str | None = None, *, skip: int = 0) -> list[Verdict]:
+        """List the verdicts on one recording or on all, as they arrived, without the first `skip`."""
+        where = "" if content is None else "WHERE content = :content"
+        query = f"SELECT * FROM verdicts {where} ORDER BY rowid LIMIT -1 OFFSET :skip"
+        return list(map(_verdict, self._database.execute(query, {"content": content, "skip": skip}).fetchall()))
+
+    def stored_before(self, time: str) -> list[Verdict]:
+        """List the verdicts that the scan already held at that time."""
+        return list(map(_verdict, self._database.execute("SELECT * FROM verdicts WHERE stored <= ?", [time])))
 
     def rule_history(self) -> list[NeverHere]:
-        """Oldest first."""
-        rows = self._database.execute("SELECT * FROM rules ORDER BY rowid").fetchall()
-        return [NeverHere(_species(names), site, bool(active), *rest) for names, site, active, *rest in rows]
-
-    def rules(self) -> list[NeverHere]:
-        """Those in force."""
-        history = self.rule_history()
-        same = _same_species(rule.species for rule in history)
-        latest = {(same[rule.species], rule.site): rule for rule in history}
-        return [rule for rule in latest.values() if rule.active]
+        rules = []
+        for names, site, active, who, when, anchors in self._database.execute("SELECT * FROM rules").fetchall():
+            state = None if active is None else bool(active)
+            rules.append(NeverHere(_species(names), site, state, who, when, tuple(map(tuple, _parsed(anchors)))))
+        return rules
 
     def revision(self) -> int:
-        """Rises with every addition."""
+        """Return a number that rises with every addition."""
         query = "SELECT (SELECT count(*) FROM verdicts) + (SELECT count(*) FROM rules)"
         return self._database.execute(query).fetchall()[0][0]
 
 
-def _row(each: Verdict) -> tuple[object, ...]:
-    if each.verdict not in get_args(Word):
-        raise UserError(f"A verdict is one of {some(get_args(Word))}, not '{each.verdict}'.")
-    if not (0 <= each.start_s < each.end_s and isfinite(each.end_s)):
-        raise UserError(f"A verdict cannot be on the seconds from {each.start_s:g} to {each.end_s:g}.")
-    claim = (each.content, round(float(each.start_s), 3), round(float(each.end_s), 3), _names(each.species))
-    corrected = _names(each.corrected) if each.corrected else ""
-    return *claim, each.verdict, corrected, each.note, each.who, each.when, each.sought
+def _row(verdict: Verdict) -> tuple[object, ...]:
+    if verdict.verdict not in get_args(Word):
+        raise UserError(f"A verdict is one of {some(get_args(Word))}, not '{verdict.verdict}'.")
+    if not (0 <= verdict.start_s < verdict.end_s and isfinite(verdict.end_s)):
+        raise UserError(f"A verdict cannot be on the seconds from {verdict.start_s:g} to {verdict.end_s:g}.")
+    return (
+        verdict.content, round(float(verdict.start_s), 3), round(float(verdict.end_s), 3), _names(verdict.species),
+        verdict.verdict, _names(verdict.corrected) if verdict.corrected else "", verdict.note, verdict.who,
+        verdict.when, verdict.sought, json.dumps(verdict.overrules), verdict.step_s, verdict.saved,
+    )  # fmt: skip
+
+
+def _verdict(row: tuple[Any, ...]) -> Verdict:
+    content, start_s, end_s, names, word, true_names, note, who, when, sought, overrules, step_s, saved, _ = row
+    said = (_species(names), word, _species(true_names) if true_names else None, note, who, when)
+    return Verdict(content, start_s, end_s, *said, bool(sought), _parsed(overrules), step_s, saved)
+
+
+def _rule_row(rule: NeverHere) -> tuple[object, ...]:
+    return _names(rule.species), rule.site, rule.active, rule.who, rule.when, json.dumps(rule.anchors)
 
 
 def _names(species: Species) -> str:
     return json.dumps(astuple(species))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**14)
 def _species(names: str) -> Species:
+    return Species(*_parsed(names)[:3])
+
+
+@lru_cache(maxsize=64)
+def _parsed(cell: str) -> tuple[Any, ...]:
     try:
-        return Species(*json.loads(names))
+        return tuple(json.loads(cell))
     except (ValueError, TypeError):
-        raise sqlite3.DatabaseError("the species of a verdict cannot be read") from None
-
-
-def _same_species(named: Iterable[Species]) -> dict[Species, Species]:
-    """One of its spellings for each species, as verdicts may have been given on several models."""
-    spellings = list(dict.fromkeys(named))
-    same: dict[Species, Species] = {}
-    firsts: list[Species] = []
-    for species in spellings:
-        (at,) = match([species], firsts) if firsts else (None,)
-        if at is None:
-            firsts.append(species)
-        same[species] = species if at is None else firsts[at]
-    return same
+        raise sqlite3.DatabaseError("a verdict cannot be read") from None

@@ -10,19 +10,22 @@ from ..common.sound_types import sound_type
 from ..common.species import Species, folded
 from ..formats.tables import write_table
 from .clock import zone_name
-from .findings import Findings, Found
+from .findings import Findings, Found, JudgedWindow
+from .judging import span_of
 from .occupancy import write_occupancy
 from .species_table import write_species
 
 DETECTIONS = "detections.csv"
 FILES = "files.csv"
 UNLIKELY = "unlikely.csv"
+DISAGREEMENTS = "disagreements.csv"
+GONE = "the file is gone, and its results are kept"
 RAVEN_COLUMNS = (
     "Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)", "Common Name",
     "Species Code", "Confidence", "Begin Path", "Begin File", "File Offset (s)",
 )  # fmt: skip
 BIRDNET_COLUMNS = ("Start (s)", "End (s)", "Scientific name", "Common name", "Confidence", "File")
-TABLES_VERSION = 2  # raise it when a table changes, so that a scan with nothing new writes its tables again
+TABLES_VERSION = 3  # raise it when a table changes, so that a scan with nothing new writes its tables again
 Row = Sequence[object]
 
 
@@ -36,21 +39,39 @@ def write_detections(findings: Findings, path: Path, *, unlikely: bool = False) 
             names = (species.common_name, species.scientific_name)
             place = (found.site, found.iso_time_at(start_s), zone)
             verdict = "right" if right else ""
-            yield found.file.name, start_s, end_s, species.code, score, *names, *place, type_of(column), verdict
+            cells = (start_s, end_s, species.code, score, *names, *place, type_of(column), verdict)
+            yield found.file.name, *cells, found.file.content
 
     header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,sound_type,verdict"
-    write_table(path, header.split(","), (row for found in findings for row in rows(found)))
+    write_table(path, [*header.split(","), "recording"], (row for found in findings for row in rows(found)))
 
 
 def write_unlikely(findings: Findings, path: Path) -> None:
     write_detections(findings, path, unlikely=True)
 
 
+def write_disagreements(findings: Findings, path: Path) -> None:
+    """Write a row for each listener's verdict on each disputed clip."""
+
+    def rows(judged: JudgedWindow) -> Iterator[Row]:
+        file = judged.file
+        species = findings.species[judged.column]
+        clip = (file.name, *span_of(file, findings.model, judged.window), species.code, species.common_name)
+        for opinion in sorted(judged.outcome.opinions, key=lambda opinion: opinion.listener):
+            true = findings.species[opinion.corrected[1]] if opinion.corrected else Species("")
+            said = opinion.verdict
+            yield *clip, said.who, opinion.word, true.code, true.common_name, said.note, said.when, file.content
+
+    header = "file,start_s,end_s,species_code,common_name,who,verdict,corrected_code,corrected_common_name,note,when"
+    write_table(path, [*header.split(","), "recording"], (row for each in findings.disputes for row in rows(each)))
+
+
 def write_files(findings: Findings, path: Path) -> None:
     def row(found: Found) -> Row:
         file = found.file
         time = found.began.isoformat(timespec="seconds") if found.began else ""
-        return file.name, file.status, round(file.seconds, 3), file.message, found.site, time, zone_name(found.began)
+        message = "; ".join(filter(None, (GONE if file.gone else "", file.message)))
+        return file.name, file.status, round(file.seconds, 3), message, found.site, time, zone_name(found.began)
 
     write_table(path, ("file", "status", "seconds", "message", "site", "time", "time_zone"), map(row, findings))
 

@@ -69,7 +69,7 @@ def read_targets(scan: Path, wanted: Collection[Path], listed: Sequence[Species]
         findings = Findings(store, settings)
         ranges = None
         if findings.needs_range_model:
-            ranges = RangeFilter(findings.own_species, settings.model.source, settings.selection.allowed)
+            ranges = RangeFilter(findings.own_species, settings.model.source, findings.expected)
         everywhere = [at for at in match(listed, findings.own_species) if at is not None]
         expected = defaultdict[str, set[int]](lambda: set(everywhere))
         for found in map(findings.found, filter(findings.judge.has_verdicts, findings.files)):
@@ -114,7 +114,7 @@ def _targets(findings: Findings, found: Found, ranges: RangeFilter | None, expec
         in_range = ranges.probabilities(position, week_of(found.began) if found.began else ALL_YEAR)[columns]
         is_placed = True
     in_range[np.isin(columns, list(expected))] = 1
-    in_range[np.isin(columns, findings.judge.never_at(found.site))] = 0
+    in_range[np.isin(columns, findings.never_at(found.site))] = 0
     kept = in_range >= MIN_PROBABILITY
     values = targets_of(logits_of(scores[:, kept]), in_range[kept], round(CONTEXT_S / model.step_s))
     species = tuple(findings.own_species[column] for column in columns[kept])

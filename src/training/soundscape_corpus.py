@@ -87,6 +87,11 @@ def prepare_soundscapes(
         outputs = teacher.prepare(teacher_model, list(sounds.values()), asked, rate_hz, cache)
     if not species:
         unlabelled = [outputs[sounds[file.audio]] for file in files if outputs and not file.spans]
+        if config.all_classes:  # its own output for a rejected species is then taught to be lower
+            rejected = list({claim.species for file in files for claim in file.claims if not claim.present})
+            found = union(
+                [found, [known[at] for at in sorted({at for at in match(rejected, known) if at is not None})]]
+            )
         species = _choose_species(files, listed, asked, unlabelled, found, known)
 
     columns = _label_columns(files, species)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..common.file_search import site_name
 from ..common.logging import log
 from ..common.species import Species, folded, from_label
 from ..common.storage import digest
@@ -16,6 +17,7 @@ from ..formats.competition import is_test_audio
 from ..formats.soundscape_labels import read_labelled
 from ..media.audio import find_audio, stated_seconds
 from ..scan.database import DATABASE
+from ..scan.findings import Findings
 from ..scan.identity import is_at
 from ..scan.store import open_store
 from ..schema import AudioConfig
@@ -58,7 +60,7 @@ class SoundscapeFile:
 
     @property
     def site(self) -> str:
-        return folded(self.path.absolute().parent.name)
+        return folded(site_name(self.path.absolute().parent))
 
     @property
     def name(self) -> str:
@@ -178,20 +180,18 @@ def _is_scan(place: Path) -> bool:
 
 
 def _judged_in(scan: Path) -> list[SoundscapeFile]:
-    claims: dict[str, list[Claim]] = {}
+    claims: dict[str, dict[Claim, None]] = {}
     with open_store(scan) as store:
-        files = store.files()
-        verdicts = [each for each in store.verdicts.current() if each.verdict in ("right", "wrong")]
-    for each in verdicts:
-        claim = Claim(each.start_s, each.end_s, each.species, present=each.verdict == "right", exact=False)
-        claims.setdefault(each.content, []).append(claim)
-        if each.corrected:
-            claims[each.content].append(replace(claim, species=each.corrected, present=True))
-    paths = {file.content: file.path for file in files if file.content in claims and is_at(file, file.path)}
+        findings = Findings(store, store.read_settings(), ranged=False)
+        for judged in findings.judged_windows():
+            if (outcome := judged.outcome).is_decided:
+                claim = Claim(*outcome.span, judged.species, present=outcome.word == "right", exact=False)
+                claims.setdefault(judged.file.content, {})[claim] = None
+    paths = {file.content: file.path for file in findings.files if file.content in claims and is_at(file, file.path)}
     if lost := len(claims) - len(paths):
         log.warning(f"{plural(lost, 'recording')} with verdicts cannot be found where {scan} last saw them")
-    if not verdicts:
-        log.warning(f"{scan} has no verdicts yet")
+    if not claims:
+        log.info(f"{scan} has no verdicts")
     return [SoundscapeFile(path, tuple(claims[content])) for content, path in paths.items()]
 
 
@@ -208,19 +208,28 @@ def _labelled_in(place: Path, species: Sequence[Species]) -> list[SoundscapeFile
     labelled = read_labelled(place, table if table.is_file() else place, species=species)
     if absent := [each.name for each in labelled.soundscapes if each.path is None]:
         log.warning(f"labelled, but there is no such audio: {some(absent)}")
-    return [
-        SoundscapeFile(
-            each.path,
-            tuple(
-                Claim(mark.start_s, mark.end_s, from_label(mark.label), exact=labelled.exact)
-                for mark in labelled.marks[each.name]
-                if mark.label and folded(mark.label) not in NO_BIRD
-            ),
-            tuple(labelled.spans(each)),
-        )
-        for each in labelled.soundscapes
-        if each.path and not _is_held_out(each.path, place)
-    ]
+    files = []
+    for each in labelled.soundscapes:
+        if each.path and not _is_held_out(each.path, place):
+            claims = tuple(
+                Claim(mark.start_s, mark.end_s, from_label(mark.label), bool(mark.present), labelled.exact)
+                for mark in (*labelled.marks[each.name], *labelled.with_verdict(each.name, present=False))
+                if folded(mark.label) not in NO_BIRD
+            )
+            spans = _without(labelled.spans(each), labelled.with_verdict(each.name, present=None))
+            files.append(SoundscapeFile(each.path, claims, spans))
+    return files
+
+
+def _without(spans: Sequence[tuple[float, float]], doubts: Sequence[raven.Mark]) -> tuple[tuple[float, float], ...]:
+    """Cut the marks that are in doubt out of the stretches in which every bird was labelled."""
+    kept = []
+    for start_s, end_s in spans:
+        for doubt in sorted(doubts, key=lambda mark: mark.start_s):
+            kept.append((start_s, min(doubt.start_s, end_s)))
+            start_s = max(start_s, doubt.end_s)
+        kept.append((start_s, end_s))
+    return tuple((start_s, end_s) for start_s, end_s in kept if start_s < end_s)
 
 
 def _merged(files: Iterable[SoundscapeFile]) -> list[SoundscapeFile]:

@@ -253,3 +253,18 @@ def test_none_of_it_imports_torch():
     modules = ", ".join(f"fieldmark.adapt.{name}" for name in ("job", "applying", "search", "queue"))
     script = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("column", "no", "yes"), [("Valid", "0", "1"), ("correct", "FALSE", "TRUE"), ("Verdict", "n", "y")]
+)
+def test_rejected_detections_are_learnt_as_absent(run, base, column, no, yes):
+    for number in range(6):
+        record(f"checked/{number}.wav", "bp-b", number)
+        rows = [f"{at}\t{at + 1}\tEurasian Blackbird\t0.9\t{cell}" for at, cell in ((0, yes), (1, no), (3, ""))]
+        header = f"Begin Time (s)\tEnd Time (s)\tCommon Name\tConfidence\t{column}"
+        write(f"checked/{number}.selections.txt", "\n".join([header, *rows]))
+    run("adapt", "--model", base, "--data", "checked", "--out", "adapted")
+    record("audio/x.wav", "bp", 99)
+    run("scan", "audio", "--model", "adapted", "--out", "scan")
+    assert detected() == {"x.wav": {0: {"eurbla"}}}

@@ -5,7 +5,7 @@ from zipfile import ZipFile
 
 import numpy as np
 import pytest
-from band_model import BLACKBIRD, ROBIN, TIT, detected, judge, record
+from band_model import BLACKBIRD, ROBIN, TIT, BandModel, detected, judge, record
 from helpers import rows_of, write
 
 from fieldmark.adapt.archive import sample
@@ -13,6 +13,7 @@ from fieldmark.adapt.job import adapt_to_verdicts
 from fieldmark.adapt.queue import DETECTION, LIKELY_MISS, listening_queue
 from fieldmark.common.species import Species
 from fieldmark.models.adapted import read_adapted
+from fieldmark.scan import scan_audio
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere
 
@@ -239,3 +240,19 @@ def test_a_sample_has_about_its_size_whatever_the_files(lengths):
     chosen = sample(files, 1000, np.random.default_rng(0))
     assert 900 <= sum(map(len, chosen.values())) <= 2000
     assert all(max(numbers) < file.windows for file, numbers in chosen.items())
+
+
+def test_a_killed_first_scan_resumes_with_the_adapted_model(run, adapted, monkeypatch):
+    def kill_in_the_second_file(self, waveforms, predict=BandModel.predict):
+        if len(waveforms) == 3:
+            raise KeyboardInterrupt
+        return predict(self, waveforms)
+
+    record("audio/a.wav", "bpraf" * 120)
+    record("audio/b.wav", "f" * 3)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(BandModel, "predict", kill_in_the_second_file)
+        patch.setattr("fieldmark.scan.job.say_duration", lambda *_: None)
+        scan_audio(["audio"], adapted, "scan", threads=1)
+    run("scan", "audio", "--out", "scan")
+    assert detected()["b.wav"][0] == {"frog"}

@@ -14,7 +14,7 @@ from fieldmark.common.boxes import Boxes, Decoding, boxes_from_queries
 from fieldmark.data import Seed
 from fieldmark.detect import field_effects
 from fieldmark.detect.datasets import NO_BOX, BoxDataset, with_field_effects
-from fieldmark.detect.evaluation import coco_metrics
+from fieldmark.detect.evaluation import bird_rows, coco_metrics
 from fieldmark.detect.tiles import find_in_tiles
 from fieldmark.errors import UserError
 from fieldmark.formats import coco
@@ -151,3 +151,23 @@ def test_the_mirror_image_cancels_a_lean_to_one_side(max_iou, expected):
     assert boxes_from_queries(leaning, pixels[None], [(200, 100)], ("bird",), Decoding(max_iou))[
         0
     ].corners.tolist() == [pytest.approx(expected)]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("birds", "finch", "titmouse", "unused"), ("empty", "finch", "titmouse", "white-tailed deer")],
+    ids=["roboflow", "camera trap"],
+)
+def test_sets_from_roboflow_and_camera_traps_have_their_birds(names):
+    file = write_coco(Path("a"), "val", 5)
+    document = json.loads(file.read_text())
+    document["categories"] = [
+        {"id": at, "name": name, "supercategory": "birds" if at else "none"} for at, name in enumerate(names)
+    ]
+    for category, box in zip((1, 2, 2, 3 if "empty" in names else 1), document["annotations"], strict=True):
+        box["category_id"] = category
+    if "empty" in names:
+        document["annotations"] += [{"image_id": 100, "category_id": 0}, {"image_id": 103, "category_id": 1}]
+    labelled = coco.read_sets([write(file, json.dumps(document))])
+    birds = [len(bird_rows(photo, list(labelled.categories))) for photo in labelled.photos]
+    assert birds == ([0, 1, 1, 0] if "empty" in names else [0, 1, 1, 1, 1])

@@ -6,6 +6,8 @@ from helpers import tone, write, write_sound
 from fieldmark.common.species import Species
 from fieldmark.errors import UserError
 from fieldmark.formats.soundscape_labels import read_labelled
+from fieldmark.project import load_config
+from fieldmark.training.soundscape_files import find_soundscapes
 
 DATA = Path("data")
 
@@ -100,3 +102,25 @@ def test_a_competitions_rows_are_marks_too():
     assert marks() == {"a": [(0, 5, "x"), (0, 5, "y"), (15, 20, "y")]}
     labelled = read_labelled(DATA)
     assert (labelled.exact, labelled.spans(labelled.soundscapes[0])) == (False, [(0, 10), (15, 20)])
+
+
+def test_rejected_unchecked_and_unnamed_marks_are_no_labels_and_no_species():
+    write_sound("data/a.wav", tone(25))
+    cells = [("robin", 1), ("pipit", 0), ("wren", ""), ("unknown", 1), ("?", 1)]
+    rows = [f"{5 * at + 1}\t{5 * at + 4}\t{label}\t0.5\t{valid}" for at, (label, valid) in enumerate(cells)]
+    write("data/a.txt", "\n".join(["Begin Time (s)\tEnd Time (s)\tSpecies\tConfidence\tValid", *rows]))
+    assert list(read_labelled(Path("data")).labels.values()) == [{"robin"}, set(), set(), set(), set()]
+    (file,) = find_soundscapes(load_config("laptop_field"), Path("data"))
+    assert [(claim.species.code, claim.present) for claim in file.claims] == [("robin", True), ("pipit", False)]
+    assert file.spans == ((0, 11), (14, 25))
+
+    write("data/a.txt", "Begin Time (s)\tEnd Time (s)\tSpecies\tValid\n1\t2\trobin\tperhaps")
+    with pytest.raises(UserError, match="'perhaps' in the column Valid"):
+        read_labelled(Path("data"))
+
+
+def test_the_labels_of_birdclef_2021_find_their_dated_files():
+    write_sound("data/train_soundscapes/7001_SSW_20170304.ogg", tone(10))
+    write("data/train_soundscape_labels.csv", "row_id,site,audio_id,seconds,birds\n7001_SSW_5,SSW,7001,5,bkcchi\n")
+    for labels in (Path("data/train_soundscape_labels.csv"), None):
+        assert read_labelled(Path("data"), labels).soundscapes[0].path.name == "7001_SSW_20170304.ogg"

@@ -243,10 +243,19 @@ def test_hiss_is_dead_and_a_faint_call_in_it_is_not(level, rate_hz):
     waveforms = soxr.resample(np.pad(hiss, rate_hz, "edge"), rate_hz, RATE_HZ)[RATE_HZ:-RATE_HZ]
     waveforms = waveforms.astype(np.float32).reshape(10, -1) - 0.01
     waveforms[1] += call(level / 2 * (RATE_HZ / rate_hz) ** 0.5)
-    waveforms[2] += HUM * level * 10
+    waveforms[2] += call(level * 4) + HUM * level * 10
     waveforms[3] = 0.3
     waveforms[9, RATE_HZ:] = 0
     assert np.flatnonzero(~dead_windows(waveforms, RATE_HZ)).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("mains_hz", [50, 49.93, 60.04])
+@pytest.mark.parametrize("level", [0.003, 0.1])
+def test_hum_alone_is_dead_and_a_bird_or_wind_under_it_is_not(mains_hz, level):
+    hum = sum(level / k**2 * np.sin(2 * np.pi * k * mains_hz * TIMES_S + k) for k in (1, 2, 3, 5, 7)) + noise(2e-4)
+    drone = level * np.sin(2 * np.pi * 440 * TIMES_S) + noise(2e-4)
+    waveforms = np.stack([hum, hum * (TIMES_S < 2), hum + call(5e-4), hum + WIND / 100, drone]).astype(np.float32)
+    assert dead_windows(waveforms, RATE_HZ).tolist() == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize("ambience", [WIND / 10 + noise(0.001), np.convolve(noise(0.001), [0.7, 0.3], "same")])

@@ -75,12 +75,11 @@ def test_a_graph_that_is_not_recognised_runs_on_litert_with_a_note(folder, capsy
 def test_a_retrained_species_is_scored_once_by_its_better_output(folder):
     append_head(edit := tiny_birdnet(144_000))
     labels = (folder / "labels/en_us.txt").read_text().splitlines()
-    write("trained/My_Model_2_Labels.txt", "\n".join([*labels, labels[0], "Pica pica_begging call", labels[2]]))
+    write("trained/My_Model_2_Labels.txt", "\n".join([*labels, labels[0], "Pica pica_Common Magpie", labels[2]]))
     expected = sigmoid(litert_results(edit.save(Path("trained/My_Model_2.tflite")), NOISE)[0])
     found = open_model("trained").predict(NOISE).probabilities
-    np.testing.assert_allclose(found[:, [0, 2]], np.maximum(expected[:, [0, 2]], expected[:, [7, 9]]), atol=1e-4)
-    np.testing.assert_allclose(found[:, 8], expected[:, 8], atol=1e-4)
-    assert not found[:, [7, 9]].any()
+    np.testing.assert_allclose(found[:, :3], np.maximum(expected[:, :3], expected[:, 7:]), atol=1e-4)
+    assert not found[:, 7:].any()
 
 
 def test_low_scores_keep_their_logit():

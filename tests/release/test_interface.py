@@ -1,4 +1,4 @@
-"""Every command line and call that release 25d4980 accepted is still accepted, and means the same.
+"""Every command line and call that a release accepted is still accepted, and means the same.
 
 Optional flags, arguments and parameters may be added, and required ones may become optional.
 """
@@ -12,10 +12,21 @@ from pathlib import Path
 import pytest
 from release_interface import cut_to, describe_commands, describe_parameters, result_class
 
-PINNED = json.loads(Path(__file__).with_name("interface_25d4980.json").read_text("utf-8"))
+RELEASES = {
+    path.stem[-7:]: json.loads(path.read_text("utf-8"))
+    for path in sorted(Path(__file__).parent.glob("interface_*.json"))
+}
+TRAIN_FLAGS = RELEASES["88ccbb6"]["commands"]["train"]["flags"]
 # A scan remembers these, so their default is None: as before, which for a new scan is the released default.
 REMEMBERED = ("--overlap", "overlap_s", "--merge", "merge")
 BY_NAME = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
+
+
+def each_pinned(part):
+    cases = {
+        f"{release}-{name}": (name, each) for release in RELEASES for name, each in RELEASES[release][part].items()
+    }
+    return pytest.mark.parametrize(("name", "released"), cases.values(), ids=cases.keys())
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +66,9 @@ def check_parameters(now, released):
     assert [name for name, each in by_name.items() if "default" not in each and "VAR" not in each["kind"]] == []
 
 
-@pytest.mark.parametrize("name", PINNED["commands"])
-def test_a_released_command_takes_its_arguments_and_flags(name, commands):
+@each_pinned("commands")
+def test_a_released_command_takes_its_arguments_and_flags(name, released, commands):
     now = commands[name]
-    released = PINNED["commands"][name]
     assert len(now["arguments"]) >= len(released["arguments"])
     for place, argument in enumerate(released["arguments"]):
         check_input(f"argument {place + 1}", now["arguments"][place], argument)
@@ -69,22 +79,22 @@ def test_a_released_command_takes_its_arguments_and_flags(name, commands):
     assert [flag for flag, each in now["flags"].items() if each["required"] and flag not in released["flags"]] == []
 
 
-@pytest.mark.parametrize("flag", PINNED["commands"]["train"]["flags"])
+@pytest.mark.parametrize("flag", TRAIN_FLAGS)
 def test_train_may_be_left_out_before_any_of_its_flags(flag, run):
-    given = [flag] if PINNED["commands"]["train"]["flags"][flag]["is_flag"] else [flag, "value"]
+    given = [flag] if TRAIN_FLAGS[flag]["is_flag"] else [flag, "value"]
     assert run(*given, "-h") == run("train", "--help")
 
 
-@pytest.mark.parametrize("name", PINNED["signatures"])
-def test_a_released_name_takes_its_parameters(name):
-    check_parameters(describe_parameters(pkgutil.resolve_name(name)), PINNED["signatures"][name])
+@each_pinned("signatures")
+def test_a_released_name_takes_its_parameters(name, released):
+    check_parameters(describe_parameters(pkgutil.resolve_name(name)), released)
 
 
-@pytest.mark.parametrize("name", PINNED["results"])
-def test_a_result_has_its_released_attributes(name):
+@each_pinned("results")
+def test_a_result_has_its_released_attributes(name, released):
     result = result_class(name)
     fields = {field for base in result.__mro__ for field in inspect.get_annotations(base)}
-    for attribute, parameters in PINNED["results"][name].items():
+    for attribute, parameters in released.items():
         assert attribute in fields or hasattr(result, attribute)
         if parameters:
             check_parameters(describe_parameters(getattr(result, attribute)), parameters)

@@ -1,20 +1,29 @@
 """The page in a browser, as `open` serves it and as `report` writes it."""
 
 import json
+import os
+import random
 import shutil
+import tarfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import rows_of, write
+import survey_scans
+from helpers import ROOT, rows_of, write
+from listeners import HEADER, write_files
 from playwright.sync_api import expect, sync_playwright
-from tiny_scans import detected, record
+from stand_ins import publisher
+from survey_scans import Singers
+from tiny_scans import detected, record, use_model
 
 from adapt import band_model
 from fieldmark.common.species import Species
 from fieldmark.models import registry
+from fieldmark.review.filters import Filter
 from fieldmark.review.server import serving
 from fieldmark.review.session import Session
+from fieldmark.review.speech_guard import SpeechGuard
 from fieldmark.scan.store import open_store
 
 QUIET = (
@@ -25,12 +34,16 @@ LAPTOP = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 360, "height": 680}, "has_touch": True, "is_mobile": True}
 POND = "pond/20240501_053000.wav"
 STARTED = "#overview figure, #cards[aria-busy=false]"
-PATIENCE_MS = 60_000
+PATIENCE_MS = 8_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
 def browser():
+    if os.environ.get("FIELDMARK_TEST_BROWSER") == "firefox":  # after `playwright install firefox`
+        with sync_playwright() as playwright:
+            yield playwright.firefox.launch()
+        return
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome", "msedge"))), None)
     if program is None:
         pytest.skip("the page's tests need Chromium or Chrome on the PATH")
@@ -123,7 +136,7 @@ def test_a_round_by_keyboard_on_a_laptop(served, scanned, visit):
     page.wait_for_function("() => window.heard === 4")
     press(page, "y", "n", "c")
     page.keyboard.type("great-tit")
-    press(page, "Enter", "ArrowRight", "t")
+    press(page, "Enter", "t")
     page.keyboard.type("<b>faint</b>")
     press(page, "Enter", "h")
     page.keyboard.type("robin")
@@ -257,12 +270,12 @@ def test_a_reports_verdicts_are_saved_loaded_back_and_reviewed(reported, scanned
     another.set_input_files("#load-file", "verdicts.csv")
     expect(another.locator("#alert")).to_contain_text("Loaded 1 verdict.")
     another.locator("#progress").get_by_text("Great Tit").tap()
-    expect(another.locator(".said")).to_have_text('Really European Robin · “=1, "two"”')
+    expect(another.locator(".said")).to_have_text('Really European Robin · Ann: wrong “=1, "two"”')
 
     run("review", "out", "verdicts.csv")
     assert (f"'{scanned}", "eurrob1", "right") in detected("out", "file", "species_code", "verdict")
     with open_store(Path("out")) as store:
-        assert [(each.who, each.note) for each in store.verdicts.current()] == [("Ann", '=1, "two"')]
+        assert [(each.who, each.note) for each in store.verdicts.history()] == [("Ann", '=1, "two"')]
 
 
 def test_a_new_report_keeps_judged_clips_and_an_open_tab_keeps_its_own(reported, run, visit):
@@ -295,6 +308,7 @@ def test_more_like_this_the_queue_and_adapting(run, visit, monkeypatch):
     for number in range(4):
         for second, word in enumerate(("right", "wrong")):
             band_model.judge(f"site{number % 2}/{number}.wav", second, blackbird, word, scan="out")
+    waits = []
     pump = ("site1/5.wav", "1.0", blackbird.code)
     assert pump in detected()
     with serving(Session(Path("out"))) as server:
@@ -302,6 +316,15 @@ def test_more_like_this_the_queue_and_adapting(run, visit, monkeypatch):
         page.locator("#to-queue").click()
         shows(page, "Queue")
         expect(page.locator(".card")).to_have_count(12)
+        page.route("**/queue", lambda route: waits.append(route), times=1)
+        press(page, *"d" * 12)
+        expect(page.locator("#ending")).to_have_text("Looking for more clips…")
+        press(page, "n")
+        assert verdicts(page) == ["unsure"] * 12
+        while not waits:
+            page.wait_for_timeout(10)
+        waits[0].continue_()
+        expect(page.locator(".card").nth(12)).to_contain_class("current")
         choose(page, "blackbird", f"Queue: {blackbird.common_name}")
         page.locator("#to-listen").click()
         page.select_option("#filter-verdict", "wrong")
@@ -311,11 +334,232 @@ def test_more_like_this_the_queue_and_adapting(run, visit, monkeypatch):
         assert all(text.endswith("0:00:01") for text in page.locator(".where").all_text_contents()[:5])
         press(page, "Escape")
         shows(page, blackbird.common_name)
+        correct(page, "c", "great tit")
+        press(page, "ArrowLeft")
+        verdicts(page)
+        press(page, "m")
+        shows(page, "Like this Great Tit")
+        press(page, "u", "Escape")
+        shows(page, blackbird.common_name)
 
+        held = []
+        page.route("**/adapt", lambda route: held.append(route))
         page.locator("#adapt").click()
         page.get_by_text("Adapt now").click()
+        press(page, "Escape", "t")
+        page.keyboard.type("still typing")
+        with page.expect_response("**/overview"):
+            held[0].continue_()
+        page.unroute("**/adapt")
+        page.wait_for_function("() => state.facts.adapted_from")
+        expect(page.locator("textarea")).to_have_value("still typing")
+        press(page, "Enter")
         expect(page.locator("dialog")).to_contain_text("8 → 6")
         assert pump not in detected()
         page.get_by_text("Undo this").click()
         expect(page.locator("#dialog-title")).to_have_text("Undone")
         assert pump in detected()
+
+
+@pytest.fixture(params=["served", "reported"])
+def either(request):
+    address = request.getfixturevalue(request.param)
+    return getattr(address, "address", address)
+
+
+def correct(page, key, typed):
+    press(page, key)
+    page.keyboard.type(typed)
+    press(page, "Enter")
+
+
+def blackbirds_by_time(page):
+    choose(page, "blackbird", "Eurasian Blackbird")
+    page.select_option("#filter-order", "time")
+    shows(page, "Eurasian Blackbird")
+    page.locator(".card .where").first.click()
+
+
+def by_colleagues(run, *rows):
+    lines = [
+        f"{POND},{at},{at + 1},{code},{word},,{note},{who},2024-06-01T00:00Z" for at, code, word, note, who in rows
+    ]
+    run("review", "out", write("theirs.csv", "\n".join([HEADER, *lines])), "--overwrite")
+
+
+def test_undoing_in_a_report_leaves_another_s_verdict_and_a_different_one_is_disputed(scanned, run, visit):
+    by_colleagues(run, (0, "eurbla", "wrong", "", "Owner"), (1, "eurbla", "wrong", "", "Owner"))
+    run("report", "out")
+    page = visit(Path("out/report/index.html").absolute().as_uri())
+    blackbirds_by_time(page)
+    press(page, "y", "y", "u")
+    assert verdicts(page)[:2] == ["disputed", "wrong"]
+    saved(page)
+    run("review", "out", "verdicts.csv", "--overwrite")
+    assert in_pond()[:2] == [("0.0", "eurbla", ""), ("2.0", "eurbla", "")]
+
+
+def test_the_owner_settles_a_dispute_for_good_and_can_undo_that(served, run, visit):
+    rows = ((0, "eurbla", "wrong", "wind", "Ann"), (0, "eurbla", "right", "", "Bo"))
+    by_colleagues(run, *rows)
+    page = visit(served.address)
+    page.locator(".notice", has_text="Listeners differ on 1 clip").get_by_text("Listen", exact=True).click()
+    expect(page.locator(".said")).to_contain_text("Bo: right · Ann: wrong “wind”")
+    press(page, "y", "u")
+    assert verdicts(page) == ["disputed"]
+    press(page, "y")
+    assert verdicts(page) == ["right"]
+    by_colleagues(run, *rows)
+    assert (in_pond()[0], rows_of("out/disagreements.csv")) == (("0.0", "eurbla", "right"), [])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_report_agrees_with_the_tables_in_whatever_order_files_are_loaded(scanned, run, visit, seed):
+    rng = random.Random(seed)
+    files, _ = write_files(rng)
+    rng.shuffle(files)
+    run("review", "out", *files[:4])
+    run("report", "out")
+    run("review", "out", *files, "--overwrite")
+    session = Session(Path("out"))
+
+    def outcomes(cards):
+        said = {(card["window"], card["species"][0]): card["said"] for card in cards if card["said"]}
+        return {clip: (each["verdict"], each["corrected"] and each["corrected"][0]) for clip, each in said.items()}
+
+    def counts(tally):
+        return {
+            each["names"][0]: [each[name] for name in ("detections", "right", "wrong", "disputed")]
+            for each in tally["species"]
+        }
+
+    page = visit(Path("out/report/index.html").absolute().as_uri())
+    for file in rng.sample(files, len(files)):
+        page.evaluate("tell('')")
+        page.set_input_files("#load-file", file)
+        expect(page.locator("#alert")).to_contain_text("Loaded")
+    shown = page.evaluate("source.detections({ ...NO_FILTER, species: null }).cards")
+    assert outcomes(shown) == outcomes(session.detections(Filter(), 0)["cards"])
+    assert counts(page.evaluate("source.tally()")) == counts(session.tally())
+
+
+def test_corrections_move_on_repeat_and_keep_step_with_the_true_species(either, visit):
+    page = visit(either)
+    blackbirds_by_time(page)
+    correct(page, "c", "")
+    expect(page.locator("dialog")).to_be_visible()
+    page.keyboard.type("great tit")
+    press(page, "Enter", "r")
+    assert verdicts(page)[:3] == ["wrong", "wrong", ""]
+    choose(page, "great tit", "Great Tit")
+    assert verdicts(page)[:2] == ["right", "right"]
+    page.locator(".card .wrong").first.click()
+    page.locator(".card .where").nth(1).click()
+    press(page, "Backspace")
+    blackbirds_by_time(page)
+    assert verdicts(page)[:2] == ["wrong", "wrong"]
+    expect(page.get_by_text("Really Great Tit")).to_have_count(0)
+    press(page, "u", "u")
+    expect(page.get_by_text("Really Great Tit")).to_have_count(2)
+
+
+def test_hearing_another_species_keeps_its_note_shows_and_can_be_undone(either, visit):
+    page = visit(either)
+    choose(page, "robin", "European Robin")
+    press(page, "t")
+    page.keyboard.type("maybe")
+    press(page, "Enter", "n")
+    correct(page, "h", "tit")
+    page.locator(".card .where").first.click()
+    correct(page, "h", "blackbird")
+    choose(page, "blackbird", "Eurasian Blackbird")
+    page.locator(".card[data-verdict=right] .where").click()
+    correct(page, "h", "robin")
+    choose(page, "robin", "European Robin")
+    assert verdicts(page) == ["right", ""]
+    expect(page.locator(".said").first).to_have_text("“maybe”")
+    page.locator("#to-overview").click()
+    press(page, "u")
+    choose(page, "robin", "European Robin")
+    assert verdicts(page) == ["right", ""]
+    press(page, "u")
+    assert verdicts(page) == ["wrong", ""]
+    expect(page.locator(".said").first).to_have_text("“maybe”")
+
+
+def test_a_key_after_the_last_clip_overwrites_nothing(served, visit):
+    page = visit(served.address)
+    choose(page, "robin", "European Robin")
+    press(page, "y", "y", "n")
+    assert verdicts(page) == ["right", "right"]
+    expect(page.locator("#ending")).to_have_text("That was the last clip.")
+
+
+def test_labels_stand_at_their_bars_a_phone_shows_whole_notes_and_back_stays_in_the_page(served, run, visit):
+    by_colleagues(run, (0, "eurbla", "right", "far off " * 20, "Ann"))
+    page = visit(served.address, PHONE)
+    for label in page.locator("#overview .by-hour .labels span").all():
+        bar = page.locator("#overview .by-hour .bars button").nth(int(label.text_content())).bounding_box()
+        box = label.bounding_box()
+        assert bar["x"] < box["x"] + box["width"] / 2 < bar["x"] + bar["width"]
+    page.locator("#progress").get_by_text("Eurasian Blackbird").tap()
+    shows(page, "Eurasian Blackbird")
+    assert page.evaluate("[...document.querySelectorAll('.said')].every((e) => e.scrollWidth <= e.clientWidth)")
+    page.go_back()
+    expect(page.locator("#overview")).to_be_visible()
+
+
+def test_the_search_prefers_whole_words_and_species_in_range(run, monkeypatch, visit, tmp_path):
+    singers = use_model(monkeypatch, Singers())
+    singers.species = (
+        Species("amerob", "Turdus migratorius", "Black-capped Robin"),
+        Species("eurbla", "Turdus merula", "Gray Robin"),
+        Species("blcspa1", "Arremon abeillei", "Black-capped Sparrow"),
+        Species("blackc1", "Sylvia atricapilla", "Eurasian Blackcap"),
+        Species("gretit1", "Parus major", "Great Tit"),
+    )
+    survey_scans.record("drive/a.wav", "ebb")
+    with publisher(tmp_path / "mirror"):
+        run("scan", "drive", "--out", "out", "--lat", 53, "--lon", -7.5)
+        session = Session(Path("out"))
+    with serving(session) as server:
+        page = visit(server.address)
+        choose(page, "tit", "Great Tit")
+        press(page, "c")
+        for typed, first in (("blackcap", "Eurasian Blackcap"), ("robin", "Gray Robin"), ("grey", "Gray Robin")):
+            page.locator("dialog input").fill(typed)
+            expect(page.locator("dialog [aria-current] span")).to_have_text(first)
+        page.locator("dialog").get_by_text("Close").click()
+
+        # One confirmed clip does not hide the other ones that were set aside.
+        choose(page, "capped", "Black-capped Robin")
+        press(page, "y")
+        expect(page.locator("#species")).to_contain_text("1 · 1 unlikely")
+        choose(page, "tit", "Great Tit")
+        choose(page, "capped", "Black-capped Robin")
+        assert verdicts(page) == ["right", ""]
+
+
+def test_a_withheld_clip_takes_no_verdict_and_a_report_counts_the_whole_scan(scanned, run, visit, monkeypatch):
+    by_colleagues(run, *((at, "eurbla", "right", "", "Ann") for at in range(4)))
+    monkeypatch.setattr(SpeechGuard, "refuses", lambda *_: True)
+    run("report", "out", "--per-species", 1)
+    page = visit(Path("out/report/index.html").absolute().as_uri())
+    expect(page.locator("#totals")).to_contain_text("4judged")
+    choose(page, "robin", "European Robin")
+    expect(page.locator(".card .right")).to_be_disabled()
+    press(page, "y")
+    assert verdicts(page) == [""]
+
+
+def test_what_a_browser_remembers_of_the_second_release_s_report_is_shown_and_saved(run, visit):
+    with tarfile.open(ROOT / "tests/release/stored_88ccbb6.tar.xz") as archive:
+        archive.extractall(filter="data")
+    before = rows_of("verdicts.csv")
+    run("report", "scan", "--keep-speech")
+    page = visit(Path("scan/report/index.html").absolute().as_uri())
+    page.evaluate("(text) => Object.assign(localStorage, JSON.parse(text))", Path("browser.json").read_text("utf-8"))
+    page.reload()
+    shows(page, "Rising Demobird")
+    assert [word for word in verdicts(page) if word] == ["right", "wrong", "unsure"]
+    assert [{name: row[name] for name in before[0]} for row in saved(page)] == before

@@ -78,10 +78,11 @@ def test_a_later_word_wins_and_two_listeners_who_differ_cancel(scanned, run):
 
     table("old.csv", SECOND, row(0, "wrong", "Ann", 1), row(1, "wrong", "Ann", 1))
     table("new.csv", SECOND, row(0, "right", "Ann", 2), row(1, "right", "Bo", 2))
-    assert "both right and wrong" in run("review", "out", "new.csv", "old.csv")
+    assert "listeners differ on 1 clip" in run("review", "out", "new.csv", "old.csv")
     assert in_pond()[:2] == [(0, "eurbla", "right"), (1, "eurbla", "")]
-    assert "holds a later verdict on 1" in run("review", "out", "old.csv", "--overwrite")
-    assert in_pond()[:2] == [(0, "eurbla", "right"), (2, "eurbla", "")]
+    os.utime("old.csv", (2e9, 2e9))
+    assert "later verdict by the same listener on 1 clip" in run("review", "out", "old.csv", "--overwrite")
+    assert in_pond()[:2] == [(0, "eurbla", "right"), (1, "eurbla", "")]
 
 
 def test_a_rule_from_a_table_does_not_return_once_it_is_lifted(scanned, run):
@@ -258,7 +259,7 @@ def test_verdicts_become_thresholds_and_training_clips(demo_export, data, run, r
         for at, row in enumerate(own)
     ]
     write("v.csv", "\n".join(["file;start_s;end_s;species_code;verdict", *lines]))
-    run("review", "out", "v.csv", "--precision", 0.99, "--out", "review", "--keep-speech")
+    run("review", "out", "v.csv", "--precision", 0.3, "--out", "review", "--keep-speech")
     assert "--overwrite" in refused("review", "out", "v.csv", "--out", "review")
     lowest_right = float(own[wrong]["score"])
     assert float(rows_of("review/thresholds.csv")[0]["threshold"]) == pytest.approx(lowest_right, abs=0.001)

@@ -1,6 +1,8 @@
 """What `open` answers, and to whom."""
 
+import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,14 +14,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import requests
+from helpers import rows_of
+from listeners import CODES, POND, write_files
 from stand_ins import publisher
 from tiny_scans import BIRDS, add_file, detected, record
 
 from fieldmark.common.window_scores import sparse
 from fieldmark.review import following
 from fieldmark.review.filters import Filter, Filtered, in_tables
+from fieldmark.review.importing import gather
 from fieldmark.review.server import serving
 from fieldmark.review.session import Said, Session
+from fieldmark.scan import judging, verdicts
 from fieldmark.scan.findings import Findings
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere, Verdict
@@ -218,16 +224,68 @@ def test_an_unlikely_detection_can_be_reached_and_confirmed(scanned, run, tmp_pa
     assert (blackbird["detections"], blackbird["unlikely"]) == (1, 5)
 
 
-def test_clearing_a_card_withdraws_the_longer_verdict_or_the_correction_behind_it(scanned):
-    with open_store(Path("out")) as store:
-        content = store.find("pond/20240501_053000.wav").content
-        store.verdicts.add(
-            [Verdict(content, 0, 2, BIRDS[0], "wrong"), Verdict(content, 3, 4, BIRDS[0], "wrong", BIRDS[2])]
+@pytest.mark.parametrize("seed", range(3))
+def test_any_order_of_files_merges_and_undoing_gives_the_same_tables_and_page(model, run, seed):
+    rng = random.Random(seed)
+    record(f"drive/{POND}", "BbRt")
+    run("scan", "drive", "--shard", "1/1", "--out", "part", "--threads", 1)
+    run("merge", "part", "--out", "empty")
+    files, notes = write_files(rng)
+    for name in ("part", shutil.copytree("empty", "laptop")):  # the owner listens in two places
+        session = Session(Path(name))
+        (content,) = session._catalogue.copies
+        for word in rng.choices(["right", "wrong", "cleared"], k=6):
+            overrules = tuple(rng.sample(["Ann", "Bo", "Cy"], rng.randrange(4)))
+            session.judge(Said(content, rng.randrange(4), (rng.choice(CODES), "", ""), word, overrules=overrules))
+
+    results = []
+    for number in range(3):
+        out = shutil.copytree("empty", f"out{number}")
+        session = Session(Path(out))
+        steps = [*files, *rng.sample(files, 3), Path("laptop"), None, None]
+        for source in rng.sample(steps, len(steps)):
+            if source is None:
+                run("merge", "part", "--out", out)
+            else:
+                with open_store(Path(out)) as store:
+                    store.verdicts.add(gather(store, [source]).verdicts)
+            session.tally()
+        run("tables", out)
+        cards = sorted(every_card(session, Filter()), key=lambda card: (card["window"], card["species"]))
+        words = {
+            (f"{card['window']}.0", card["species"][0]): card["said"] and card["said"]["verdict"] for card in cards
+        }
+        is_detected = {(f"{card['window']}.0", card["species"][0]) for card in cards if not card["remark"]}
+        listed = {
+            (*clip, "right" if word == "right" else "")
+            for clip, word in words.items()
+            if word == "right" or (word != "wrong" and clip in is_detected)
+        }
+        assert set(detected(out, "start_s", "species_code", "verdict")) == listed
+        disagreements = rows_of(f"{out}/disagreements.csv")
+        assert (
+            {(row["start_s"], row["species_code"]) for row in disagreements}
+            == {clip for clip in words if words[clip] == "disputed"}
+            != set()
         )
-    session = Session(Path("out"))
-    session.judge(Said(content, 0, ("eurbla", "", ""), "cleared"))
-    session.judge(Said(content, 3, ("gretit1", "", ""), "cleared"))
+        with open_store(Path(out)) as store:
+            latest = Findings(store, store.read_settings()).judge.latest()
+        assert notes.items() <= {(each.who, each.start_s, each.species.code): each.note for each in latest}.items()
+        results.append(
+            (detected(out), disagreements, [(card["window"], card["said"]) for card in cards if card["said"]])
+        )
+    assert results[0] == results[1] == results[2]
+
+
+def test_work_grows_no_faster_than_the_verdicts(scanned, monkeypatch):
+    """Names are matched once for all, and a click reads only its own verdict."""
     with open_store(Path("out")) as store:
-        assert [(each.start_s, each.verdict, each.corrected) for each in store.verdicts.current()] == [
-            (3, "wrong", None)
-        ]
+        content = store.find(POND).content
+        store.verdicts.add(Verdict(content, at / 100, 6, BIRDS[at % 3], "wrong") for at in range(300))
+    session = Session(Path("out"))
+    session.judge(Said(content, 0, ("eurbla", "", ""), "right"))
+    monkeypatch.setattr(judging, "match", None)
+    read = []
+    monkeypatch.setattr(verdicts, "_verdict", lambda row, parse=verdicts._verdict: read.append(row) or parse(row))
+    session.judge(Said(content, 1, ("eurbla", "", ""), "right"))
+    assert len(read) == 1

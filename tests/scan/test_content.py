@@ -165,7 +165,7 @@ def test_folders_of_one_name_on_two_drives_are_two_sites(scan_tones):
     record(f"second/Data/{NAME}", "r")
     scan_tones("first/Data")
     scan_tones("second/Data")
-    assert birds_by_site() == [("Data", "eurbla"), ("Data-2", "eurrob1")]
+    assert birds_by_site() == [("first", "eurbla"), ("second", "eurrob1")]
 
 
 def test_a_copy_of_the_drive_takes_its_place(scan_tones):
@@ -242,15 +242,14 @@ def test_a_drive_that_vanishes_leaves_the_scan_and_its_shard_unfinished(scan_ton
     assert len(detected()) == 6
 
 
-def test_merging_again_names_what_it_leaves_out(scan_tones, run):
+def test_merging_again_keeps_what_was_scanned_since(scan_tones, run):
     record("may/x.wav", "b")
     record("june/x.wav", "r")
     scan_audio(["may"], None, "part", shard="1/1")
     run("merge", "part", "--out", "out")
     scan_tones("june")
     both = detected()
-    assert "left out of the tables: june/x.wav" in run("merge", "part", "--out", "out")
-    assert "0 to scan" in scan_tones("june")
+    run("merge", "part", "--out", "out")
     assert detected() == both
 
 
@@ -265,6 +264,110 @@ def test_a_shard_s_rules_are_merged_once(model, run):
         store.verdicts.add_rule(NeverHere(BIRDS[0], "bog", active=False))
     run("merge", "part", "--out", "out")
     assert birds_by_site() == [("bog", "eurbla"), ("bog", "eurrob1")]
+
+
+def test_results_outlive_their_audio_and_follow_their_folder(scan_tones, run):
+    for day, notes in enumerate(("b", "r", "t"), 1):
+        record(f"drive/pond/2024050{day}_053000.wav", notes)
+    record("drive/hill/20240501_053000.wav", "b", seed=5)
+    scan_tones("drive")
+    before = detected()
+    Path("drive/pond/20240501_053000.wav").rename("kept.wav")
+    shutil.rmtree("drive/hill")
+    assert "2 files are gone" in scan_tones("drive")
+    assert detected() == before
+    assert ["gone" in row["message"] for row in rows_of("out/files.csv")] == [True, True, False, False]
+
+    Path("drive/pond").rename("drive/lake")
+    Path("drive").rename("moved")
+    scan_tones("moved")
+    assert birds_by_site() == [("hill", "eurbla"), ("lake", "eurbla"), ("lake", "eurrob1"), ("lake", "gretit1")]
+    Path("kept.wav").rename("moved/lake/20240501_053000.wav")
+    assert "1 file is gone" in scan_tones("moved")
+    assert len(detected()) == 4
+    scan_tones("moved", "--only-these")
+    assert {site for site, _ in birds_by_site()} == {"lake"}
+
+
+def test_a_file_that_was_converted_is_not_counted_twice(scan_tones):
+    record("drive/other.wav", "t")
+    record("drive/x.wav", "b")
+    scan_tones("drive")
+    Path("drive/x.wav").unlink()
+    record("drive/x.flac", "b")
+    scan_tones("drive")
+    assert detected("out", "file") == [("other.wav",), ("x.flac",)]
+
+
+@pytest.mark.parametrize("folder", ["", "Data/", "20240501/"])
+@pytest.mark.parametrize(("second_row", "second_site"), [(None, "card-2"), ("Pond", "card-2"), ("Ridge", "Ridge")])
+def test_a_second_card_never_takes_the_first_one_s_site(scan_tones, folder, second_row, second_site):
+    record(f"card/{folder}{NAME}", "b")
+    scan_tones("card", "--sites", write("sites.csv", "folder,site,time_zone\n.,Pond,UTC\n"))
+    Path("card").rename("pocket")
+    record(f"card/{folder.replace('01', '08')}{NAME}", "r")
+    scan_tones(
+        "card", *(["--sites", write("sites.csv", f"folder,site,time_zone\n.,{second_row},UTC\n")] if second_row else [])
+    )
+    assert birds_by_site() == [("Pond", "eurbla"), (second_site, "eurrob1")]
+    scan_tones("card", "--sites", write("sites.csv", "folder,site\n*,Garden\n"))
+    assert birds_by_site() == [("Garden", "eurbla"), ("Garden", "eurrob1")]
+
+
+@needs_links
+def test_a_second_card_behind_a_link_adds_to_the_first(scan_tones):
+    record("drive/own.wav", "t")
+    Path("drive/card").symlink_to(record(f"reader/{NAME}", "b").parent.absolute())
+    scan_tones("drive")
+    Path("reader").rename("pocket")
+    record(f"reader/{NAME}", "r")
+    scan_tones("drive")
+    assert birds_by_site() == [("card", "eurbla"), ("card-2", "eurrob1"), ("drive", "gretit1")]
+
+
+def test_shards_of_two_cards_neither_replace_each_other_nor_merge(model, run, refused):
+    def shard(number, parts):
+        return ("scan", "card", "--shard", f"{number}/2", "--out", f"{parts}/{number}", "--threads", 1)
+
+    for note, parts in (("b", "first"), ("r", "second")):
+        shutil.rmtree("card", ignore_errors=True)
+        for number in range(8):
+            record(f"card/{number}.wav", note, number)
+        if parts == "second":
+            assert "another card" in refused(*shard(1, "first"))
+        for number in (1, 2):
+            run(*shard(number, parts))
+    assert "different files" in refused("merge", "first/1", "second/2", "--out", "out")
+    for parts in ("first", "second", "first", "second"):
+        run("merge", parts, "--out", "out")
+    assert birds_by_site() == [("card", "eurbla"), ("card-2", "eurrob1")]
+    assert len(detected()) == 16
+
+    Path("card/0.wav").unlink()
+    Path("card/1.wav").rename("card/4 again.wav")
+    for number in (1, 2):
+        run(*shard(number, "second"))
+    run("merge", "second", "--out", "out")
+    assert len(detected()) == 16
+
+
+def test_days_and_a_recorder_s_own_folder_are_no_sites(scan_tones):
+    folders = (
+        "pond/20240501",
+        "pond/2024/05/02",
+        "2024-05-03/pond",
+        "pond_2024-05-04",
+        "pond/Data",
+        "plot 2024",
+        "20241301",
+    )
+    for seed, folder in enumerate(folders):
+        record(f"drive/{folder}/{NAME}", "b", seed)
+    scan_tones("drive")
+    assert [site for site, _ in birds_by_site()] == ["20241301", "plot 2024", "pond"]
+    for seed, day in enumerate(("20240601", "20240602"), 10):
+        scan_tones(record(f"hill/{day}/{NAME}", "r", seed).parent, out="daily")
+    assert detected("daily", "site") == [("hill",), ("hill",)]
 
 
 def test_a_folder_named_like_a_label_file_stops_nothing(scan_tones):
@@ -342,6 +445,11 @@ def test_any_history_ends_like_a_fresh_scan_and_loses_nothing(model, any_drive, 
     def compare(fresh):
         rescan()
         scan_audio(["drive"], None, fresh)
+        with open_store(Path("out")) as store, open_store(Path(fresh)) as other:
+            assert {(file.path, file.content) for file in other.files()} <= {
+                (file.path, file.content) for file in store.files()
+            }
+        scan_audio(["drive"], None, "out", only_these=True)
         with open_store(Path("out")) as store:
             file = rng.choice(store.files())
             verdicts.append(Verdict(file.content, 1, 2, rng.choice(BIRDS), rng.choice(["right", "wrong"])))

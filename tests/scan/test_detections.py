@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from fieldmark.common.window_scores import sparse
 from fieldmark.postprocess import in_context
-from fieldmark.review import calibration
 from fieldmark.scan import detections
 from fieldmark.scan.packing import Embedded
 from fieldmark.schema import PostProcess
@@ -51,14 +50,3 @@ def test_embeddings_come_back_within_half_a_step_of_a_byte(seed):
     assert len(data) / 3 * 1200 < 1.5e6  # an hour of BirdNET v2.4
     error = abs(Embedded.from_bytes(data, 3).values() - values).max(axis=1)
     assert (error <= np.ptp(values, axis=1) / 509).all()
-
-
-def test_a_threshold_follows_the_scans_scores_and_not_the_samples():
-    scores, right = np.array([0.5, 0.5, 0.7, 0.7, 0.9, 0.9]), np.array([0, 0, 1, 0, 1, 1], bool)
-    counts = np.zeros(calibration.STEPS)
-    counts[[500, 700, 900]] = 100
-    assert calibration.threshold_for(0.9, scores, right, counts) == (0.9, 1)
-    assert calibration.threshold_for(0.7, scores, right, counts) == (0.7, 0.75)
-    counts[900] = 900
-    assert calibration.threshold_for(0.9, scores, right, counts) == (0.7, 0.95)
-    assert calibration.threshold_for(0.5, scores, right & False, counts) is None

@@ -106,7 +106,7 @@ def test_odd_files_are_scanned_or_named(scan_tones):
     printed = scan_tones("drive")
     assert detected() == [("two\rlines.wav", "0.0", "eurbla")]
     assert "pipe.wav is a pipe" in printed
-    assert "no known extension, and will be left out: data" in printed
+    assert "an unknown extension, and will be left out: data" in printed
     scan_tones("drive", "drive/data", "drive/pipe.wav")
     assert [row["status"] for row in rows_of("out/files.csv")] == ["ok", "skipped", "ok"]
 

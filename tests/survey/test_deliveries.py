@@ -6,6 +6,8 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
+from zipfile import ZipFile
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -14,9 +16,13 @@ from dwca.darwincore.utils import qualname
 from dwca.read import DwCAReader
 from helpers import write
 from hypothesis import given, strategies
-from survey_scans import BLACKBIRD, SWALLOW, judge, record, table
+from stand_ins import CLASSES, label_table
+from survey_scans import BLACKBIRD, SWALLOW, TOAD, judge, record, table
 
 from fieldmark.common.species import Species
+from fieldmark.models import languages
+from fieldmark.models.kind import Companions
+from fieldmark.models.labels import read_label_table, species_in
 from fieldmark.scan import ebird, plots
 from fieldmark.scan.activity import BEFORE_SUNRISE, Activity, since_sunrise
 from fieldmark.scan.findings import Findings
@@ -76,12 +82,46 @@ def test_a_reader_accepts_the_occurrences_and_their_ids_last(survey, run):
     assert occurrences("occurrenceID") == ids
     judge(("lake/A_20240601_060000.wav", 3, SWALLOW, "right"))
     run("tables", "out")
-    assert occurrences("occurrenceID", "identificationVerificationStatus") == [(*ids[1], "verified")]
+    assert occurrences("identificationVerificationStatus") == [("unverified",), ("verified",)]
+    run("tables", "out", "--confirmed-only")
+    assert occurrences("occurrenceID") == ids[1:]
+
+
+def test_coordinates_leave_the_scan_coarse_and_species_can_be_withheld(survey, run):
+    name = "20240601_060000_Dawn [53.2749 -7.5312].wav"
+    record(f"drive/{name}", "bs")
+    survey("drive")
+    judge((name, 0, BLACKBIRD, "right"), (name, 1, SWALLOW, "right"))
+    run("tables", "out", "--format", "darwin-core,ebird")
+    terms = (
+        "decimalLatitude",
+        "decimalLongitude",
+        "coordinateUncertaintyInMeters",
+        "countryCode",
+        "kingdom",
+        "taxonRank",
+    )
+    assert occurrences(*terms) == [("53.3", "-7.5", "7900", "IE", "Animalia", "species")] * 2
+    assert all("rounded" in cell for (cell,) in occurrences("dataGeneralizations"))
+    assert ["rounded" in row[18] for row in ebird_rows()] == [True, True]
+    with ZipFile("out/darwin_core.zip") as archive:
+        assert "53.27" not in str([*map(archive.read, archive.namelist()), ebird_rows()])
+    with DwCAReader("out/darwin_core.zip") as archive:
+        assert archive.metadata.find("dataset/title").text == "Acoustic survey: drive"
+
+    own = write("out/eml.xml", "<eml><dataset><title>Mine</title></dataset></eml>").read_bytes()
+    run("tables", "out", "--exact-coordinates", "--withhold", "Barn Swallow")
+    run("tables", "out")
+    assert occurrences("scientificName", "decimalLatitude", "dataGeneralizations") == [("Turdus merula", "53.2749", "")]
+    assert [(row[0], row[6]) for row in ebird_rows()] == [("Eurasian Blackbird", "53.274900")]
+    assert ZipFile("out/darwin_core.zip").read("eml.xml") == own
 
 
 def test_copies_of_a_recording_get_ids_of_their_own_and_gaps_are_named(survey):
     record("drive/pond/x.wav", "b")
     record("drive/wood/x.wav", "b")
+    survey("drive")
+    judge(("pond/x.wav", 0, BLACKBIRD, "right"))
     printed = survey("drive", "--format", "darwin-core,ebird")
     assert len(set(occurrences("occurrenceID"))) == 2
     assert "2 Darwin Core occurrences lack coordinates" in printed
@@ -94,33 +134,47 @@ def test_ebird_gets_a_checklist_of_birds_for_each_site_and_day(survey, run, monk
     record("drive/pond/A_20240602_070000.wav", "sb")
     sites = write("sites.csv", 'folder,site\npond,"=Mill ""Pond"", west"\n')
     printed = survey("drive", *IRELAND, "--sites", sites, "--language", "de", "--format", "ebird")
-    assert "left out of its export: Common Toad" in printed
+    assert "only confirmed detections, and is empty" in printed
+    assert ebird_rows() == []
+    judge(*(("pond/A_20240601_061500.wav", at, each, "right") for at, each in enumerate((BLACKBIRD, BLACKBIRD, TOAD))))
+    judge(*(("pond/A_20240602_070000.wav", at, each, "right") for at, each in enumerate((SWALLOW, BLACKBIRD))))
+    assert "left out of its export: Common Toad" in run("tables", "out")
     first, *others = ebird_rows()
     assert first[:18] == [
-        "Eurasian Blackbird", "Turdus", "merula", "X", "2 detections; best score 0.80; not checked by ear",
-        "'=Mill Pond west", "53.000000", "-7.500000", "06/01/2024", "06:15", "", "", "Incidental", "1", "", "N", "", "",
+        "Eurasian Blackbird", "Turdus", "merula", "X", "2 detections confirmed by ear; best score 0.80",
+        "'=Mill Pond west", "53.0", "-7.5", "06/01/2024", "06:15", "", "IE", "Incidental", "1", "", "N", "", "",
     ]  # fmt: skip
     assert [(len(row), row[0], row[8]) for row in others] == [
         (19, "Eurasian Blackbird", "06/02/2024"),
         (19, "Barn Swallow", "06/02/2024"),
     ]
 
-    monkeypatch.setattr(ebird, "MAX_BYTES", 500)
+    monkeypatch.setattr(ebird, "MAX_BYTES", 600)
     run("tables", "out")
     assert len(Path("out/ebird_import/ebird-2.csv").read_bytes().splitlines()) == 2
     assert ebird_rows() == [first, *others]
 
-    judge(("pond/A_20240601_061500.wav", 0, BLACKBIRD, "wrong"))
-    run("tables", "out")
-    assert ebird_rows() == []
-    judge(("pond/A_20240602_070000.wav", 0, SWALLOW, "right"))
-    run("tables", "out")
-    assert [row[0] for row in ebird_rows()] == ["Barn Swallow"]
+
+def test_ebird_takes_birdnet_3_s_own_names(survey, singers, mirror, run):
+    newer = [
+        ("BN1", "Turdus novus", "Newly Split Blackbird", "newbla1", ""),
+        ("BN2", "Turdus migratorius", "Renamed Robin", "amerob", ""),
+    ]
+    write("v3/labels.csv", label_table([*newer, *CLASSES[2:]]).decode())
+    singers.species = species_in(read_label_table(Path("v3/labels.csv")))
+    record("drive/A_20240601_060000.wav", "br")
+    survey("drive")
+    judge(*(("A_20240601_060000.wav", at, singers.species[at], "right") for at in range(2)))
+    with patch.object(languages, "companions_of", lambda _: Companions(labels=Path("v3/labels.csv"))):
+        run("tables", "out", "--format", "ebird")
+    assert [row[0] for row in ebird_rows()] == ["Newly Split Blackbird", "Renamed Robin"]
 
 
 def test_a_model_that_knows_only_codes_is_exported_under_names(survey, singers):
     singers.species = tuple(map(Species, ("eurbla", "amerob", "barswa", "mystery", "engine")))
     record("drive/A_20240601_060000.wav", "bte")
+    survey("drive")
+    judge(*(("A_20240601_060000.wav", at, Species(code), "right") for at, code in enumerate(("eurbla", "mystery"))))
     assert "gives the code of: mystery" in survey("drive", "--format", "darwin-core,ebird")
     assert occurrences("scientificName") == [("Turdus merula",), ("mystery",)]
     assert [row[:3] for row in ebird_rows()] == [["Eurasian Blackbird", "Turdus", "merula"], ["mystery", "", ""]]

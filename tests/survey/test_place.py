@@ -169,3 +169,47 @@ def test_an_engine_is_marked_and_is_no_species(survey):
     assert "not counted as species: Motor (2)" in printed
     assert codes("species") == ["eurbla"]
     assert codes("occupancy") == ["eurbla", "amerob", "barswa", "Bufo bufo"]
+
+
+def test_a_species_on_the_list_is_never_set_aside(survey, run):
+    record("drive/A_20240601_060000.wav", "br")
+    survey(
+        "drive",
+        "--lat",
+        53,
+        "--lon",
+        -7.5,
+        "--species",
+        write("targets.txt", "American Robin"),
+        "--format",
+        "occupancy",
+    )
+    assert table("occupancy", "species_code", "detected") == [("amerob", "1")]
+    assert table("unlikely", "species_code") == []
+
+
+def test_times_that_state_no_zone_or_fall_into_a_change_of_the_clocks_are_named(survey):
+    for seed, time in enumerate(("0310_023000", "0310_033000", "1103_003000", "1103_013000")):
+        record(f"drive/2024{time}.wav", "r", seed)
+    printed = survey("drive", "--lat", 42.48, "--lon", -76.45)
+    assert (
+        "4 files state no time zone, so the recorder's clock is taken to show local time (America/New_York)" in printed
+    )
+    assert "times: 2024-03-10 02:30 (20240310_023000.wav), 2024-11-03 01:30 (20241103_013000.wav)." in printed
+    printed = survey("drive", "--sites", write("sites.csv", "folder,clock_zone\n.,UTC-5\n"))
+    assert "local time" not in printed
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "species_code,threshold\neurbla,0.6\n",
+        "Species;Min Confidence\nAmsel;0,6\n",
+        "label,cutoff\nTurdus merula_Eurasian Blackbird,60%\n",
+        "Scientific name\tCommon name\tThreshold\nTurdus merula merula\t\t0.6\n",
+    ],
+)
+def test_thresholds_as_others_write_them(survey, text):
+    record("drive/x.wav", "bBr")
+    survey("drive", "--language", "de", "--thresholds", write("thresholds.csv", text))
+    assert table("detections", "start_s") == [("1.0",), ("2.0",)]

@@ -46,23 +46,39 @@ function drawPlot(card) {
   card.element.querySelector(".around")?.setAttribute("aria-pressed", Boolean(card.isAround));
 }
 
+// The listener's own verdict shows on the buttons, so it needs words only beside a different one.
+function opinionText(opinion, { verdict }) {
+  const note = opinion.note && !opinion.instead_of && `“${opinion.note}”`;
+  if (isMine(opinion) && verdict !== "disputed") return note;
+  const word = opinion.corrected && verdict === "disputed" ? `really ${nameOf(opinion.corrected)}` : opinion.verdict;
+  return `${isMine(opinion) ? "You" : opinion.who || "Someone"}: ${word}${note ? ` ${note}` : ""}`;
+}
+
 function drawVerdict(card) {
   const { element, said } = card;
-  element.dataset.verdict = said?.verdict ?? "";
-  for (const word in LABELS) element.querySelector(`.${word}`).ariaPressed = said?.verdict === word;
+  const pending = card.pending?.at(-1);
+  element.dataset.verdict = pending ?? said?.verdict ?? "";
+  element.classList.toggle("storing", Boolean(card.pending?.length));
+  const pressed = pending ?? ownOpinion(card)?.verdict;
+  for (const word in LABELS) element.querySelector(`.${word}`).ariaPressed = pressed === word;
+  const opinions = said?.opinions ?? [];
+  const rejected = opinions.find((each) => each.instead_of)?.instead_of;
   const text = joined(
+    said?.verdict === "disputed" && (source.isSample ? "Listeners differ" : "Listeners differ: judge it to settle it"),
     said?.corrected && `Really ${nameOf(said.corrected)}`,
-    said?.instead_of && `Corrected from ${nameOf(said.instead_of)}`,
-    said?.note && `“${said.note}”`,
+    rejected && `Corrected from ${nameOf(rejected)}`,
+    ...opinions.map((each) => opinionText(each, said)),
     card.remark,
   );
-  const signed = said && joined(said.who, said.when && new Date(said.when).toLocaleString());
-  having(element.querySelector(".said"), { textContent: text || card.file, title: joined(text, signed, card.file) });
+  const signed = opinions.map((each) => joined(each.who, each.when && new Date(each.when).toLocaleString()));
+  const line = having(element.querySelector(".said"), { textContent: text || card.file });
+  having(line, { title: joined(...signed, card.file) }).classList.toggle("one-line", !text);
 }
 
 function controlsOf(card) {
   // The second click of a double click is no second opinion.
   const judging = (word) => (event) => event.detail < 2 && judgeByPointer(card, word);
+  const disabled = Boolean(source.whyNoClip(card));
   const around = !source.isSample && button(".around", () => toggleAround(card), `±${data.around_s} s`);
   return make(
     "div.controls",
@@ -71,7 +87,7 @@ function controlsOf(card) {
       { ariaLabel: "Play", title: "Play (Space)" },
     ),
     around && having(around, { title: "Play the seconds around it (A)" }),
-    ...Object.entries(LABELS).map(([word, label]) => button(`.${word}`, judging(word), label)),
+    ...Object.entries(LABELS).map(([word, label]) => having(button(`.${word}`, judging(word), label), { disabled })),
     having(
       button(".options", () => offerOptions(card), "…"),
       { ariaLabel: "More options", title: "More options" },
@@ -107,11 +123,18 @@ function select(at) {
   rememberPlace();
 }
 
-async function stepCard(step) {
+// After a verdict on the last card none is current, so that another key cannot overwrite it.
+async function stepCard(step, { pastTheEnd = false } = {}) {
   if (state.view === "overview") return;
-  const wanted = state.current + step;
-  if (wanted >= state.cards.length && state.next !== null) await loadMore();
-  if (!state.cards[wanted]) return byId("next-species").scrollIntoView({ block: "nearest" });
+  const wanted = Math.min(state.current + step, state.cards.length);
+  if (wanted === state.cards.length) {
+    if (pastTheEnd) select(wanted);
+    const [own, from] = [listing, state.current];
+    if (state.next !== null) await loadMore();
+    if (own !== listing || state.current !== from) return;
+    if (pastTheEnd && !state.cards[wanted]) byId("ending").textContent = "That was the last clip.";
+  }
+  if (!state.cards[wanted]) return step > 0 && byId("ending").parentNode.scrollIntoView({ block: "nearest" });
   select(wanted);
   currentCard().element.scrollIntoView({ block: "nearest" });
   if (state.autoplay) play(currentCard());

@@ -17,8 +17,10 @@ function figureOf(axis, title, unit, ...children) {
   return make(`figure.by-${axis}`, make("figcaption", make("b", title), make("span", unit)), ...children);
 }
 
+// A tick is its text, and the share of the axis at which it stands. Those at the ends stay inside the chart.
 function columnsOf(bars, ticks) {
-  const labels = make("div.labels", ...ticks.map((tick) => make("span", tick)));
+  const label = ([text, at]) => styled(make("span", text), { left: percent(at), translate: percent(at % 1 ? -0.5 : -at) });
+  const labels = make("div.labels", ...ticks.map(label));
   return [make(bars.length < 32 ? "div.bars.few" : "div.bars", ...bars.map((bar) => barOf(bar))), labels];
 }
 
@@ -59,14 +61,16 @@ function scoreChart(counts, filter) {
     const title = `${changes.min_score} to ${changes.max_score}: ${plural(count, "detection")}`;
     return { share: highest && count / highest, title, chosen, changes };
   });
-  return figureOf("score", "Score", `up to ${plural(highest, "detection")}`, ...columnsOf(bars, ["0", "0.5", "1"]));
+  const ticks = [0, 0.5, 1].map((score) => [String(score), score]);
+  return figureOf("score", "Score", `up to ${plural(highest, "detection")}`, ...columnsOf(bars, ticks));
 }
 
 function drawCharts(element, { charts, places }, filter) {
   state.places = places;
-  const days = [...new Set([places.day[0], places.day.at(-1)])].filter(Boolean).map(dayName);
+  const days = [...new Set([places.day[0], places.day.at(-1)])].filter(Boolean).map((day, at) => [dayName(day), at]);
+  const hours = [0, 6, 12, 18].map((hour) => [String(hour), (hour + 0.5) / 24]);
   element.replaceChildren(
-    timeChart("hour", "Hour", charts.hour, filter, hourName, ["0", "6", "12", "18", "24 h"]),
+    timeChart("hour", "Hour", charts.hour, filter, hourName, hours),
     timeChart("day", "Day", charts.day, filter, dayName, days),
     siteChart(charts.site, filter),
     scoreChart(charts.score, filter),

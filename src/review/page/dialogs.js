@@ -11,7 +11,8 @@ function showDialog(title, ...children) {
   );
   dialog.replaceChildren(top, ...children.filter(Boolean));
   if (!dialog.open) dialog.showModal();
-  dialog.querySelector("input, textarea, .choices button, .primary")?.focus();
+  (dialog.querySelector("input, textarea, .choices button, .primary") ?? top.lastChild).focus();
+  dialog.scrollTop = 0;
 }
 
 function closing(action) {
@@ -28,6 +29,7 @@ function offerOptions(card) {
   const options = make(
     "div.choices",
     option("It is another species", "C", offerCorrection),
+    lastCorrection && option(`It is ${nameOf(lastCorrection)}`, "R", correctAgain),
     option("Another species is heard too", "H", offerAddition),
     option("Write a note", "T", offerNote),
     !source.isSample && option("More like this", "M", showSimilar),
@@ -36,12 +38,15 @@ function offerOptions(card) {
   showDialog(nameOf(card.species), make("p.faint", `${card.file} at ${offsetName(card.start_s)}`), options);
 }
 
-// The scan's own species come first, as they are the likeliest.
 function pickSpecies(title, card, picked) {
-  const all = [...state.tally.species.map((each) => each.names), ...state.facts.names];
+  const detected = state.tally.species.filter((each) => each.detections).map((each) => each.names);
+  const { names: likely, unlikely_names: unlikely } = state.facts;
+  const all = [...detected, ...likely, ...state.tally.species.map((each) => each.names), ...unlikely];
   const others = [...new Map(all.map((names) => [names[0], names])).values()].filter(
     ([code]) => code !== card.species[0],
   );
+  const outOfRange = new Set(unlikely.map(([code]) => code));
+  for (const [code] of detected) outOfRange.delete(code);
   const list = make("div.choices");
   const input = having(make("input"), {
     type: "search",
@@ -51,10 +56,11 @@ function pickSpecies(title, card, picked) {
   });
   input.oninput = () => {
     const typed = input.value.trim();
-    const found = findSpecies(others, typed).slice(0, MAX_CHOICES);
-    const entries = found.map((names) => choice(nameOf(names), make("i.faint", names[1]), () => picked(names)));
+    const found = findSpecies(others, typed, outOfRange).slice(0, MAX_CHOICES);
+    const hint = (names) => make("i.faint", joined(names[1], outOfRange.has(names[0]) && "unlikely here"));
+    const entries = found.map((names) => choice(nameOf(names), hint(names), () => picked(names)));
     const unlisted = typed && choice(`Add “${typed}”, which is not listed`, "", () => picked([typed, "", typed]));
-    if (entries.length) entries[0].ariaCurrent = true;
+    if (wordsOf(typed).length && entries.length) entries[0].ariaCurrent = true;
     list.replaceChildren(...entries, unlisted);
   };
   input.onkeydown = (event) => {
@@ -67,14 +73,15 @@ function pickSpecies(title, card, picked) {
 }
 
 function offerCorrection(card) {
-  pickSpecies(`Not ${nameOf(card.species)}, but`, card, (corrected) => judge(card, { verdict: "wrong", corrected }));
+  pickSpecies(`Not ${nameOf(card.species)}, but`, card, (corrected) => correct(card, corrected));
 }
 
 const offerAddition = (card) => pickSpecies("Also heard in this clip", card, (species) => addSpecies(card, species));
 
 function offerNote(card) {
-  const text = having(make("textarea"), { value: card.said?.note ?? "", rows: 3, maxLength: 2000, ariaLabel: "Note" });
-  const keep = closing(() => judge(card, { verdict: "unsure", ...card.said, note: text.value.trim() }));
+  const value = asGiven(card).note ?? "";
+  const text = having(make("textarea"), { value, rows: 3, maxLength: 2000, ariaLabel: "Note" });
+  const keep = closing(() => writeNote(card, text.value.trim()));
   text.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
@@ -107,18 +114,23 @@ function offerAdapting() {
 }
 
 async function adapt(isUndoing) {
-  showDialog(
-    "Adapting",
-    make("p", "This takes seconds for a small scan, and minutes for a season. You can listen on meanwhile."),
-  );
+  const waitingText = make("p", "This takes seconds for a small scan, and minutes for a season. You can listen on.");
+  showDialog("Adapting", waitingText);
+  let announce;
   try {
     await storing;
     const outcome = await source.adapt(isUndoing);
-    if (isUndoing) showDialog("Undone", make("p", `The scores are those of ${state.facts.model.name} again.`));
-    else showChanges(outcome);
+    const undone = () => showDialog("Undone", make("p", `The scores are those of ${state.facts.model.name} again.`));
+    announce = isUndoing ? undone : () => showChanges(outcome);
   } catch (error) {
-    showDialog("Not adapted", make("p", error.message));
+    announce = () => showDialog("Not adapted", make("p", error.message));
   }
+  // The listener may be typing a note by now.
+  while (dialog.open && !waitingText.isConnected) {
+    await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  }
+  announce();
+  await go(state.view, {}, placeOf(currentCard()));
 }
 
 function showChanges({ species, precision }) {

@@ -40,6 +40,21 @@ const hourName = (hour) => `${String(hour).padStart(2, "0")}:00`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
+function grouped(items, keyOfItem) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOfItem(item);
+    if (groups.has(key)) groups.get(key).push(item);
+    else groups.set(key, [item]);
+  }
+  return groups;
+}
+
+const listenerOf = (who) => who.normalize("NFKC").toLowerCase().trim().replace(/\s+/g, " ");
+const isDecided = ({ verdict }) => verdict === "right" || verdict === "wrong";
+const differ = (one, other) =>
+  one.verdict !== other.verdict || Boolean(one.corrected && other.corrected && one.corrected[0] !== other.corrected[0]);
+
 function dayName(day) {
   return new Date(`${day}T00:00Z`).toLocaleDateString("en-GB", { dateStyle: "medium", timeZone: "UTC" });
 }

@@ -24,6 +24,10 @@ function drawHeading() {
   ];
   byId("name").textContent = name;
   byId("about").textContent = about || "Choose a species, or listen to all of them.";
+  const isAside = state.filter.verdict === "unlikely";
+  const aside = state.view === "listen" && species && (isAside ? species.detections : species.unlikely);
+  const textContent = isAside ? "Show its detections" : `Show ${number(aside || 0)} set aside as unlikely`;
+  having(byId("to-aside"), { hidden: !aside, textContent });
   byId("back").hidden = state.view !== "similar";
   byId("filtering").hidden = byId("show-filters").hidden = state.view !== "listen";
 }
@@ -64,6 +68,7 @@ function append(page) {
   state.next = state.view === "queue" && fresh.length ? "" : page.next;
   byId("cards").append(...fresh.map(cardElement));
   byId("more").hidden = state.next === null;
+  byId("ending").textContent = "";
   const following = state.tally.species.find((each) => each.names[0] === speciesAfter(1));
   byId("next-species").hidden = state.view !== "listen" || state.next !== null || !following;
   byId("next-species").textContent = following ? `Next: ${nameOf(following.names)}` : "";
@@ -106,7 +111,7 @@ async function showCards(at) {
     returned >= 0
       ? returned
       : Math.max(
-          state.cards.findIndex((card) => !card.said),
+          state.cards.findIndex((card) => !card.said || card.said.verdict === "disputed"),
           0,
         ),
   );
@@ -116,6 +121,8 @@ async function showCards(at) {
 
 function loadMore() {
   const own = listing;
+  byId("ending").textContent = "Looking for more clips…";
+  if (state.view === "queue") byId("ending").scrollIntoView({ block: "nearest" });
   loading ??= storing
     .then(() => askForCards(state.next))
     .then((page) => own === listing && append(page))
@@ -132,8 +139,8 @@ async function refreshCharts() {
 
 function showSimilar(card) {
   if (source.isSample) return;
-  if (state.view !== "similar") returnTo = { view: state.view, at: { key: keyOf(card), from: card.from } };
-  state.like = card;
+  if (state.view !== "similar") returnTo = { view: state.view, at: placeOf(card) };
+  state.like = { ...card, species: card.said?.corrected ?? card.species };
   return go("similar");
 }
 
@@ -153,6 +160,7 @@ byId("show-filters").onclick = ({ target }) => {
 byId("back").onclick = goBack;
 byId("more").onclick = loadMore;
 byId("to-first").onclick = () => go(state.view);
+byId("to-aside").onclick = () => go("listen", { verdict: state.filter.verdict === "unlikely" ? "" : "unlikely" });
 byId("next-species").onclick = () => stepSpecies(1);
 new IntersectionObserver(
   ([end]) => end.isIntersecting && state.view === "listen" && state.next !== null && loadMore(),

@@ -27,6 +27,12 @@ function drawFacts() {
     const text = `Set aside as unlikely for the place and season: ${plural(unlikely, "detection")}. One marked right counts again.`;
     byId("notices").append(make("p.notice", text, hear));
   }
+  const disputed = sum(tally.species.map((each) => each.disputed));
+  if (disputed) {
+    const hear = button(".link", () => go("listen", { ...NO_FILTER, species: null, verdict: "disputed" }), "Listen");
+    const text = `Listeners differ on ${plural(disputed, "clip")}. Those count as unjudged until the scan's owner settles them.`;
+    byId("notices").append(make("p.notice", text, hear));
+  }
   const total = (value, one, many = `${one}s`) => make("div", make("strong", number(value)), value === 1 ? one : many);
   byId("totals").replaceChildren(
     total(facts.files, "file"),

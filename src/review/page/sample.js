@@ -1,20 +1,19 @@
 "use strict";
 // The source of `fieldmark report`: the sample inside the page, with verdicts in the browser until they are saved.
 const source = (() => {
-  const RULE_WORDS = ["never here", "allowed here"];
   const STORED = `fieldmark-${data.id}`; // pairs of a key and a row of the table, as the first release kept them
   const isRule = (row) => RULE_WORDS.includes(row.verdict);
-  const rowKey = (row) =>
-    JSON.stringify(isRule(row) ? [row.site, row.species_code] : [row.file, row.start_s, row.species_code]);
-  const cardKey = (card) => JSON.stringify([card.file, card.start_s, card.species[0]]);
   const namesIn = (row, prefix) => [
     row[`${prefix || "species_"}code`],
     row[`${prefix}scientific_name`] ?? "",
     row[`${prefix}common_name`] ?? "",
   ];
   const fallback = new Map(); // for a browser that stores nothing
-  const cards = new Map(data.cards.map((card) => [cardKey(card), card]));
-  const renamed = new Map(data.cards.map((card) => [keyOf(card), card.file]));
+  const windowKey = ({ recording, window }) => `${recording} ${window}`;
+  const cardsAt = grouped(data.cards, windowKey);
+  const byRecording = new Map(data.cards.map((card) => [`${card.recording} ${card.start_s}`, card]));
+  const byFile = new Map(data.cards.map((card) => [`${card.file} ${card.start_s}`, card]));
+  const ofTheScan = grouped(data.verdicts, windowKey);
 
   function read(name) {
     try {
@@ -33,73 +32,114 @@ const source = (() => {
     }
   }
 
-  // Read anew each time, as another tab may have added some. A row follows its recording to a new name.
+  // A listener who gives no name still needs one, to be told from the others.
+  function listener() {
+    if (!read("fieldmark-nameless")) write("fieldmark-nameless", `listener ${Math.random().toString(36).slice(2, 6)}`);
+    return read("fieldmark-listener") || read("fieldmark-nameless");
+  }
+
+  // Returns a card in the row's window. A row goes by its recording, and by its file's name only if it knows none.
+  function cardFor(row) {
+    const isHashed = row.recording && !row.recording.startsWith("unhashed");
+    return byRecording.get(`${row.recording} ${row.start_s}`) ?? (!isHashed && byFile.get(`${row.file} ${row.start_s}`));
+  }
+
+  // Read anew each time, as another tab may have added some.
   function rows() {
-    const stored = (read(STORED) ?? []).map(([, row]) => followed(row));
-    return new Map(stored.map((row) => [rowKey(row), row]));
+    const me = listener();
+    return (read(STORED) ?? []).map(([, row]) => {
+      const { file, recording } = (!isRule(row) && cardFor(row)) || row;
+      return { ...row, file, recording, who: row.who || me };
+    });
   }
 
-  function followed(row) {
-    const file = cards.has(rowKey(row)) ? row.file : renamed.get(keyOf({ ...row, species: [row.species_code] }));
-    return { ...row, file: file ?? row.file };
+  function latestRows() {
+    const clipOf = (row) => (isRule(row) ? [row.site] : [row.recording || row.file, row.start_s, row.end_s]);
+    return latestOf(rows(), (row) => JSON.stringify([listenerOf(row.who), row.species_code, ...clipOf(row)]));
   }
 
-  const isSaved = () => read(`${STORED}-saved`) ?? rows().size === 0;
+  const isSaved = () => read(`${STORED}-saved`) ?? rows().length === 0;
 
   function add(added) {
-    const all = rows();
-    for (const row of added.map(followed)) {
-      if (!(all.get(rowKey(row))?.when > row.when)) all.set(rowKey(row), row);
-    }
-    write(STORED, [...all]);
+    const texts = [...(read(STORED) ?? []).map(([, row]) => row), ...added].map((row) => JSON.stringify(row));
+    write(
+      STORED,
+      [...new Set(texts)].map((text, at) => [at, JSON.parse(text)]),
+    );
     write(`${STORED}-saved`, false);
   }
 
   function newRow([species_code, scientific_name, common_name], cells) {
-    const signed = { who: read("fieldmark-listener") ?? "", when: new Date().toISOString() };
+    const earlier = [...rows(), ...data.verdicts].filter((row) => listenerOf(row.who) === listenerOf(listener()));
+    const time = earlier.reduce((latest, row) => Math.max(latest, (Date.parse(row.when) || 0) + 1), Date.now());
+    const signed = { who: read("fieldmark-listener") ?? "", when: new Date(time).toISOString() };
     return { format_version: data.format_version, species_code, scientific_name, common_name, ...signed, ...cells };
   }
 
-  function saidOf(card, all) {
-    const row = all.get(cardKey(card));
-    const isOfAnother = row?.recording && row.recording !== card.recording && !row.recording.startsWith("unhashed");
-    if (!row || isOfAnother || Date.parse(row.when) < Date.parse(card.said?.when)) return card.said;
-    const corrected = row.corrected_code ? namesIn(row, "corrected_") : null;
-    return row.verdict === "cleared" ? null : { verdict: row.verdict, corrected, note: row.note ?? "", who: row.who };
+  // Returns the verdicts of this browser on each of the page's windows.
+  function ownVerdicts() {
+    const verdicts = rows().flatMap((row) => {
+      const card = !isRule(row) && cardFor(row);
+      const corrected = row.corrected_code ? namesIn(row, "corrected_") : null;
+      const given = { species: namesIn(row, ""), corrected, span: [row.start_s, row.end_s], overrules: [] };
+      return card ? [{ ...row, ...given, window: card.window }] : [];
+    });
+    return grouped(verdicts, windowKey);
   }
 
-  function rules(all) {
-    const inForce = new Map(data.tally.rules.map((rule) => [JSON.stringify([rule.site, rule.species[0]]), rule]));
-    for (const [key, row] of all) {
+  const outcomesAt = (key, own) => outcomesOf([...(ofTheScan.get(key) ?? []), ...(own.get(key) ?? [])]);
+
+  function rules() {
+    const keyOfRule = (site, code) => JSON.stringify([site, code]);
+    const inForce = new Map(data.tally.rules.map((rule) => [keyOfRule(rule.site, rule.species[0]), rule]));
+    for (const row of latestRows()) {
+      const key = keyOfRule(row.site, row.species_code);
       if (row.verdict === "never here") inForce.set(key, { species: namesIn(row, ""), site: row.site });
       if (row.verdict === "allowed here") inForce.delete(key);
     }
     return [...inForce.values()];
   }
 
+  // A species that a listener has named in a window gets a card with that window's clip.
   function shown() {
-    const all = rows();
-    const never = rules(all);
-    const judged = data.cards.map((card) => {
-      const isRuledOut = never.some(
-        ({ species, site }) => species[0] === card.species[0] && (!site || site === card.site),
-      );
-      return { ...card, said: saidOf(card, all), remark: isRuledOut ? "ruled out here" : card.remark };
+    const own = ownVerdicts();
+    const never = rules();
+    return [...cardsAt].flatMap(([key, cards]) => {
+      const outcomes = outcomesAt(key, own);
+      const named = new Map(own.get(key)?.flatMap((each) => [each.species, each.corrected ?? each.species]).map((names) => [names[0], names]));
+      const lacking = [...named.values()].filter(([code]) => outcomes.has(code) && !cards.some((card) => card.species[0] === code));
+      const added = lacking.map((species) => ({ ...cards[0], species, score: 0, remark: "", sought: true }));
+      return [...cards, ...added]
+        .filter((card) => !card.earlier || named.has(card.species[0]))
+        .map((card) => {
+          const [code] = card.species;
+          const isRuledOut = never.some(({ species, site }) => species[0] === code && (!site || site === card.site));
+          const remark = isRuledOut ? "ruled out here" : card.remark;
+          return { ...card, said: outcomes.get(code) ?? null, aside: card.remark, remark };
+        });
     });
-    return judged.filter((card) => !card.earlier || all.has(cardKey(card)));
   }
 
+  // These are the scan's own counts, changed by the verdicts of this browser. Only `unheard` counts just the cards.
   function tally() {
-    const unheard = { right: 0, wrong: 0, unsure: 0, unheard: 0 };
-    const species = new Map(data.tally.species.map((each) => [each.names[0], { ...each, ...unheard }]));
+    const none = { detections: 0, right: 0, wrong: 0, unsure: 0, disputed: 0, unlikely: 0, never: 0 };
+    const species = new Map(data.tally.species.map((each) => [each.names[0], { ...each, unheard: 0 }]));
     for (const card of shown()) {
-      if (!species.has(card.species[0]))
-        species.set(card.species[0], { names: card.species, detections: 0, ...unheard });
-      species.get(card.species[0])[card.said?.verdict ?? "unheard"] += 1;
+      const [code] = card.species;
+      if (!species.has(code)) species.set(code, { ...none, names: card.species, is_species: true, unheard: 0 });
+      const counts = species.get(code);
+      const isDetected = !card.aside && card.score >= (counts.threshold ?? Infinity);
+      const count = (word, sign) => {
+        if (word) counts[word] += sign;
+        else if (card.aside === "unlikely here and now") counts.unlikely += sign;
+        if (word === "right" || (isDetected && word !== "wrong")) counts.detections += sign;
+      };
+      count(outcomesAt(windowKey(card), new Map()).get(code)?.verdict, -1);
+      count(card.said?.verdict, 1);
+      if (isDetected && card.clip && !card.remark && !card.said) counts.unheard += 1;
     }
-    const all = rows();
-    const verdicts = [...all.values()].filter((row) => row.verdict !== "cleared" && !isRule(row)).length;
-    return { species: [...species.values()], rules: rules(all), verdicts };
+    const verdicts = latestRows().filter((row) => row.verdict !== "cleared" && !isRule(row)).length;
+    return { species: [...species.values()], rules: rules(), verdicts };
   }
 
   function passes(card, filter) {
@@ -130,8 +170,9 @@ const source = (() => {
   }
 
   function detections(filter, from) {
-    const byTime = (a, b) => a.time.localeCompare(b.time) || a.file.localeCompare(b.file) || a.start_s - b.start_s;
-    const order = { worst: (a, b) => a.score - b.score, time: byTime }[filter.order] ?? ((a, b) => b.score - a.score);
+    const byClock = (a, b) =>
+      !a.time - !b.time || a.time.localeCompare(b.time) || a.file.localeCompare(b.file) || a.start_s - b.start_s;
+    const order = { worst: (a, b) => a.score - b.score, time: byClock }[filter.order] ?? ((a, b) => b.score - a.score);
     const passing = shown()
       .sort(order)
       .map((card, at) => ({ ...card, from: at }))
@@ -141,44 +182,40 @@ const source = (() => {
     return { ...page, total: passing.length, charts: charts(filter.species), places: data.places };
   }
 
-  function judge(card, { verdict, corrected, note }) {
-    const { file, start_s, end_s, score, site, recording } = card;
+  function judge(card, { verdict, corrected, note, sought, species = card.species, span }) {
+    const { file, site, recording, window } = card;
+    const [start_s, end_s] = span ?? [card.start_s, card.end_s];
     const [corrected_code, corrected_scientific_name, corrected_common_name] = corrected ?? [];
     const correction = { corrected_code, corrected_scientific_name, corrected_common_name };
-    const sought = card.sought ? "yes" : "";
-    const row = newRow(card.species, {
-      file,
-      start_s,
-      end_s,
-      score,
-      site,
-      recording,
-      verdict,
-      note,
-      sought,
-      ...correction,
-    });
-    add([row]);
-    return { who: row.who, when: row.when };
+    const clip = { file, start_s, end_s, site, recording, step_s: data.facts.model.step_s };
+    const score = species === card.species ? card.score : "";
+    const before = outcomesAt(windowKey(card), ownVerdicts());
+    add([newRow(species, { ...clip, score, verdict, note, sought: sought ? "yes" : "", ...correction })]);
+    const after = outcomesAt(windowKey(card), ownVerdicts());
+    const codes = [...new Set([...before.keys(), ...after.keys()])];
+    return { changed: codes.map((code) => ({ window, code, said: after.get(code) ?? null })) };
+  }
+
+  function rule(species, site, active) {
+    const { recording } = data.cards.find((card) => card.site === site) ?? {};
+    add([newRow(species, { site, recording, verdict: RULE_WORDS[active === null ? 2 : Number(!active)] })]);
   }
 
   function save() {
-    const who = read("fieldmark-listener") ?? "";
-    const text = verdictsToText([...rows().values()].map((row) => ({ ...row, who: row.who || who })));
-    const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
+    const href = URL.createObjectURL(new Blob([verdictsToText(latestRows())], { type: "text/csv" }));
     having(make("a"), { href, download: "verdicts.csv" }).click();
     write(`${STORED}-saved`, true);
     showStatus();
   }
 
   async function load(file) {
-    const loaded = verdictsFromText(await file.text());
-    const wasEmpty = rows().size === 0;
+    const loaded = verdictsFromText(await file.text(), file);
+    const wasEmpty = rows().length === 0;
     add(loaded);
     write(`${STORED}-saved`, wasEmpty);
     await refreshTally();
     await go(state.view);
-    const absent = loaded.filter((row) => !isRule(row) && !cards.has(rowKey(followed(row)))).length;
+    const absent = loaded.filter((row) => !isRule(row) && !cardFor(row)).length;
     tell(
       `Loaded ${plural(loaded.length, "verdict")}.${absent ? ` Those on other clips (${absent}) are saved with the rest.` : ""}`,
     );
@@ -215,15 +252,20 @@ const source = (() => {
     save,
     tally,
     detections,
+    listener,
     judge,
+    rule,
+    card: (card) => {
+      const said = outcomesAt(windowKey(card), ownVerdicts()).get(card.species[0]) ?? null;
+      return { ...card, element: null, score: "", said };
+    },
     readPlace: () => read(`${STORED}-place`),
     writePlace: (place) => write(`${STORED}-place`, place),
-    rule: (species, site, active) => add([newRow(species, { site, verdict: RULE_WORDS[active ? 0 : 1] })]),
     clip: (card, kind) => `clips/${card.clip}.${kind === "image" ? "jpg" : "mp3"}`,
     whyNoClip: (card) => {
       if (card.clip) return "";
       return card.withheld
-        ? "Withheld: someone speaks in this clip."
+        ? "Withheld: someone may speak in this clip. The scan's owner can hear it with fieldmark open."
         : "The recording has moved or changed since the scan.";
     },
   };

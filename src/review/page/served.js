@@ -61,7 +61,6 @@ const source = (() => {
     const outcome = status.adapting;
     if (outcome.state === "failed") throw new Error(outcome.message);
     await readAgain();
-    await go(state.view);
     return outcome;
   }
 
@@ -92,7 +91,9 @@ const source = (() => {
     detections: (filter, from) => ask("detections", { filter, from }),
     similar: (card) => ask("similar", windowOf(card)),
     queue: (species) => ask("queue", { species }),
-    judge: (card, said) => changing("verdict", { said: { ...windowOf(card), ...said, sought: Boolean(card.sought) } }),
+    listener: () => data.who,
+    card: (card) => ask("card", windowOf(card)),
+    judge: (card, said) => changing("verdict", { said: { ...windowOf(card), ...said } }),
     rule: (species, site, active) => changing("rule", { species, site, active }),
     clip: (card, kind, around) => `${clipOf(card)}/${around ? "around" : "window"}.${kind === "image" ? "jpg" : "wav"}`,
     whyNoClip: () => "",

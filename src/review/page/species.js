@@ -1,28 +1,40 @@
 "use strict";
 // The list of species at the side, and finding one by any of its names.
-const plain = (text) =>
+const wordsOf = (text) =>
   text
     .normalize("NFKD")
     .toLowerCase()
-    .replace(/[^\p{L}\p{N}]|\p{Lm}/gu, "");
-const plainNames = new WeakMap();
-
-// Those that hold every word, whatever the hyphens, accents and case. A whole name comes first.
-function findSpecies(list, typed) {
-  const words = typed
-    .split(/[\s-]+/)
-    .map(plain)
+    .replaceAll("grey", "gray")
+    .split(/[\s_-]+/)
+    .map((word) => word.replace(/[^\p{L}\p{N}]|\p{Lm}/gu, ""))
     .filter(Boolean);
-  const spelt = (names) => plainNames.get(names) ?? plainNames.set(names, names.map(plain)).get(names);
-  const found = list.filter((names) => words.every((word) => spelt(names).some((name) => name.includes(word))));
-  const isWhole = (names) => words.length > 0 && spelt(names).includes(words.join(""));
-  return [...found.filter(isWhole), ...found.filter((names) => !isWhole(names))];
+const knownWords = new WeakMap();
+
+// Returns 0 for a whole name, 1 for whole words, 2 for their beginnings, 3 for any part, and -1 for no match.
+function closeness(names, typed) {
+  if (!knownWords.has(names)) knownWords.set(names, names.map(wordsOf));
+  const words = knownWords.get(names).flat();
+  const spelt = knownWords.get(names).map((name) => name.join(""));
+  return [
+    () => typed.length > 0 && spelt.includes(typed.join("")),
+    () => typed.every((part) => words.includes(part)),
+    () => typed.every((part) => words.some((word) => word.startsWith(part))),
+    () => typed.every((part) => spelt.some((name) => name.includes(part))),
+  ].findIndex((holds) => holds());
+}
+
+// Finds species whatever the hyphens, accents and case. A whole name comes first, and then those in range.
+function findSpecies(list, text, outOfRange = new Set()) {
+  const typed = wordsOf(text);
+  const found = list.map((names) => [names, closeness(names, typed)]).filter(([, rank]) => rank >= 0);
+  const place = ([names, rank]) => (rank && outOfRange.has(names[0]) ? rank + 3 : rank);
+  return found.sort((a, b) => place(a) - place(b)).map(([names]) => names);
 }
 
 const judgedOf = (species) => species.right + species.wrong + species.unsure;
 
 function meterOf(species) {
-  const total = judgedOf(species) + species.unheard;
+  const total = judgedOf(species) + species.unheard + species.disputed;
   const part = (word) => styled(make(`span.${word}`), { width: percent(species[word] / (total || 1)) });
   const title = `${number(judgedOf(species))} of ${number(total)} judged`;
   return having(make("span.meter", ...["right", "wrong", "unsure"].map(part)), { title });
@@ -42,9 +54,10 @@ function listedSpecies() {
 }
 
 function chooseSpecies(code) {
-  const onlyAside = state.tally.species.find((each) => each.names[0] === code && !each.unheard && !judgedOf(each));
+  const onlyAside = state.tally.species.find((each) => each.names[0] === code && !each.unheard);
+  const isRuledOut = onlyAside?.never > (onlyAside && judgedOf(onlyAside));
   const wasAside = ["unlikely", "never"].includes(state.filter.verdict);
-  const verdict = onlyAside?.unlikely ? "unlikely" : onlyAside?.never ? "never" : wasAside ? "" : state.filter.verdict;
+  const verdict = onlyAside?.unlikely ? "unlikely" : isRuledOut ? "never" : wasAside ? "" : state.filter.verdict;
   return go(state.view === "queue" ? "queue" : "listen", { species: code, verdict });
 }
 
@@ -56,8 +69,10 @@ function drawSpecies() {
       { code },
     );
   };
-  const countOf = (each) =>
-    each.unlikely && !each.detections ? `${number(each.unlikely)} unlikely` : number(each.detections);
+  const countOf = ({ detections, unlikely, unheard }) => {
+    const aside = unlikely && !unheard && `${number(unlikely)} unlikely`;
+    return joined((detections || !aside) && number(detections), aside);
+  };
   const entries = listedSpecies().map((each) => entry(each.names[0], nameOf(each.names), countOf(each), meterOf(each)));
   const total = sum(state.tally.species.map((each) => each.detections));
   if (!byId("search").value) entries.unshift(entry(null, "All species", number(total)));
@@ -89,7 +104,7 @@ function openSearch() {
 
 byId("search").oninput = drawSpecies;
 byId("search").onkeydown = ({ key, target }) => {
-  const [first] = key === "Enter" ? listedSpecies() : [];
+  const [first] = key === "Enter" && target.value.trim() ? listedSpecies() : [];
   if (!first && key !== "Escape") return;
   target.value = "";
   target.blur();

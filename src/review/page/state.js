@@ -17,16 +17,37 @@ const state = {
 const currentCard = () => (state.view === "overview" ? undefined : state.cards[state.current]);
 const chosenSpecies = () => state.tally.species.find((each) => each.names[0] === state.filter.species);
 
+const placeOf = (card) => (card ? { key: keyOf(card), from: card.from } : null);
+
 const rememberPlace = debounced(() => {
-  const card = state.view === "listen" && currentCard();
   const view = state.view === "similar" ? "listen" : state.view;
-  const at = card ? { key: keyOf(card), from: card.from } : null;
+  const at = state.view === "listen" ? placeOf(currentCard() ?? state.cards.at(-1)) : null;
   source.writePlace({ view, filter: state.filter, autoplay: state.autoplay, at });
 }, 250);
 
-async function go(view, changes = {}, at = null) {
-  state.view = view;
+// Each view and filter is a step in the browser's history, so that Back stays in the page.
+function recordStep(view, filter) {
+  const step = JSON.stringify({ view, filter });
+  if (history.state?.step === step) return;
+  if (history.state) history.replaceState({ ...history.state, at: placeOf(currentCard()) }, "");
+  history.pushState({ step }, "");
+}
+
+addEventListener("popstate", ({ state: entry }) => {
+  const { view, filter } = JSON.parse(entry?.step ?? '{"view": "overview"}');
+  dialog.close();
+  Object.assign(state.filter, filter);
+  show(view === "similar" && !state.like ? "listen" : view, entry?.at);
+});
+
+function go(view, changes = {}, at = null) {
   Object.assign(state.filter, changes);
+  if (history.state || view !== "overview") recordStep(view, state.filter);
+  return show(view, at);
+}
+
+async function show(view, at) {
+  state.view = view;
   stopPlaying();
   byId("side").classList.remove("open");
   byId("overview").hidden = view !== "overview";

@@ -3,8 +3,6 @@
 These tests use only commands and public names, and compare only released columns.
 """
 
-import csv
-import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -15,6 +13,7 @@ import soundfile
 import torch
 from release_interface import cut_to, plain
 from release_stand_in import inaturalist
+from release_tables import assert_same_rows, assert_same_table, read_json, read_rows
 from safetensors.numpy import load_file
 
 from fieldmark.confidence import compute_confidence
@@ -30,7 +29,6 @@ SELECTION = ("--species", "species.txt", "--thresholds", "thresholds.csv", "--mi
 EVERY_SCORE = ("--species", "every_species.txt", "--thresholds", "lowest_thresholds.csv")
 SCAN = ("scan", "drive", "--model", "audio_export", "--overlap", 1)
 TABLES = ("detections.csv", "files.csv", "occupancy.csv", "birdnet.csv", "kaleidoscope.csv")
-PROSE = ("message", "note")  # columns whose wording may change
 BRIEFLY = ("epochs=1", "scenes.per_epoch=16", "folds=0")
 
 
@@ -49,34 +47,6 @@ def in_a_copy_on_a_plain_cpu(released, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-
-
-def read_json(path):
-    return json.loads(Path(path).read_text("utf-8"))
-
-
-def read_rows(path):
-    with Path(path).open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file, delimiter="\t" if Path(path).suffix == ".txt" else ","))
-
-
-def as_number(cell):
-    try:
-        return float(cell)
-    except ValueError:
-        return cell
-
-
-def assert_same_rows(found, expected, tolerance=0):
-    assert len(found) == len(expected) > 0
-    for row, released_row in zip(found, expected, strict=True):
-        columns = [name for name in released_row if name not in PROSE]
-        cells = {name: as_number(released_row[name]) for name in columns}
-        assert {name: as_number(row[name]) for name in columns} == pytest.approx(cells, abs=tolerance)
-
-
-def assert_same_table(found, expected, tolerance=0):
-    assert_same_rows(read_rows(found), read_rows(expected), tolerance)
 
 
 def scores_of(rows):
@@ -242,10 +212,13 @@ def test_a_scan_is_reported_with_its_stored_species(run):
     assert "Whistling Demobird" not in page
 
 
-def test_verdicts_give_the_same_thresholds_and_clips(run):
+def test_verdicts_give_the_same_counts_and_clips(run):
     run(*SCAN, "--out", "scan")  # tells the scan where its audio is now
     run("review", "scan", "verdicts.csv", "--out", "again", "--keep-speech")  # a demobird booms like a voice
-    assert_same_table("again/thresholds.csv", "review/thresholds.csv")
+    counts = [
+        {name: row[name] for name in ("species_code", "right", "wrong")} for row in read_rows("review/thresholds.csv")
+    ]
+    assert_same_rows(read_rows("again/thresholds.csv"), counts)
     assert_same_table("again/clips.csv", "review/clips.csv")
     for row in read_rows("review/clips.csv"):
         found, expected = (soundfile.read(Path(folder, row["clip"]))[0] for folder in ("again", "review"))

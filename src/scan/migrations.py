@@ -1,0 +1,162 @@
+"""The tables of a scan's SQLite file, and the migrations from its earlier formats."""
+
+import getpass
+import json
+import os
+import sqlite3
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import astuple
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+
+from ..common.settings import build
+from ..common.storage import Format, digest
+from ..common.window_scores import FLOOR, SPARSE
+from .clock import corrected_clock
+from .packing import in_blocks, packed_scores
+from .records import UNHASHED, Placement, Recording, Root, Stamp
+from .settings import BASE, ScanSettings
+from .sites import Sites, anchors_of
+
+VERSION_2 = (
+    "CREATE TABLE documents (name TEXT PRIMARY KEY, json TEXT)",
+    """CREATE TABLE recordings (
+        id INTEGER PRIMARY KEY, content TEXT UNIQUE, size INT, probe TEXT, status TEXT, message TEXT, seconds REAL,
+        windows INT, dead_windows INT, floor REAL, embedded INT, retry INT
+    )""",
+    """CREATE TABLE placements (
+        listed INT, name TEXT, path BLOB, root BLOB, label TEXT, card INT, size INT, modified_ns INT, changed_ns INT,
+        inode TEXT, recording INT, message TEXT, clock TEXT, latitude REAL, longitude REAL, gaps BLOB
+    )""",
+    "CREATE INDEX placements_by_name ON placements (name)",
+    """CREATE TABLE scores (
+        recording INT, layer INT, first INT, windows INT, dead_windows INT, data BLOB, UNIQUE (recording, layer, first)
+    )""",
+    "CREATE TABLE faint_scores (recording INT, layer INT, first INT, data BLOB, UNIQUE (recording, layer, first))",
+    "CREATE TABLE embeddings (recording INT, first INT, windows INT, data BLOB, UNIQUE (recording, first))",
+    """CREATE TABLE verdicts (
+        content TEXT, start_s REAL, end_s REAL, species TEXT, verdict TEXT, corrected TEXT, note TEXT, who TEXT,
+        time TEXT, sought INT
+    )""",
+    "CREATE INDEX verdicts_by_content ON verdicts (content)",
+    "CREATE TABLE rules (species TEXT, site TEXT, active INT, who TEXT, time TEXT)",
+)
+ADDED_IN_VERSION_3 = (
+    "ALTER TABLE placements ADD gone INT DEFAULT 0",
+    "ALTER TABLE verdicts ADD overrules TEXT DEFAULT '[]'",
+    "ALTER TABLE verdicts ADD step_s REAL DEFAULT 0",
+    "ALTER TABLE verdicts ADD saved TEXT DEFAULT ''",
+    "ALTER TABLE verdicts ADD stored TEXT DEFAULT ''",
+    "ALTER TABLE rules ADD anchors TEXT DEFAULT '[]'",
+)
+SCHEMA = VERSION_2 + ADDED_IN_VERSION_3
+
+
+def insert(table: str, values: int) -> str:
+    return f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * values)})"
+
+
+def _split_files_into_recordings_and_placements(database: sqlite3.Connection) -> sqlite3.Connection:
+    for statement in VERSION_2:
+        database.execute(statement)
+    root = Path()
+    species = 0
+    for (text,) in database.execute("SELECT settings FROM scan").fetchall():
+        database.execute(insert("documents", 2), ("settings", text))
+        settings = json.loads(text)
+        root = Path(settings["root"])
+        species = len(settings["model"]["species"])
+    for number, row in enumerate(database.execute("SELECT * FROM files"), 1):
+        listed, name, path, size, modified_ns, probe, status, seconds, message, clock, windows, blob = row
+        content = UNHASHED + digest(path, size, modified_ns, probe)
+        scores = _first_scores(blob, windows, species)
+        if scores is None:
+            recording = Recording(number, content, size, probe, "skipped", "its stored scores were damaged")
+        else:
+            if message.startswith("its rate of") and "holds nothing above" in message and ";" not in message:
+                status = "ok"
+            retry = status == "skipped" or "could not be read" in message or "read up to the damage" in message
+            dead = windows if "only digital silence" in message else 0
+            recording = Recording(
+                number, content, size, probe, status, message, seconds, windows, dead, FLOOR, retry=retry
+            )
+            for block in in_blocks(scores, windows):
+                strong, _ = packed_scores(block)
+                database.execute(insert("scores", 6), (number, BASE, block.first, block.windows, 0, strong))
+        database.execute(insert("recordings", 12), astuple(recording))
+        place = (listed, name, path, os.fsencode(root), "", 1, size, modified_ns, 0, "")
+        origin = (corrected_clock(clock, name), None, None, b"")
+        database.execute(insert("placements", 16), (*place, number, "", *origin))
+    database.execute("DROP TABLE files")
+    database.execute("DROP TABLE scan")
+    return database
+
+
+def _first_scores(blob: object, windows: object, species: int) -> np.ndarray | None:
+    """None if the row is damaged."""
+    if not isinstance(blob, bytes) or not isinstance(windows, int) or len(blob) % SPARSE.itemsize:
+        return None
+    scores = np.frombuffer(blob, SPARSE)
+    sound = (scores["window"] < windows) & (scores["species"] < species) & (scores["score"] <= 1)
+    return scores if sound.all() else None
+
+
+def _tell_listeners_apart(database: sqlite3.Connection) -> sqlite3.Connection:
+    """Version 2 let the last row win, and knew the site of a rule by its name alone."""
+    for statement in ADDED_IN_VERSION_3:
+        database.execute(statement)
+    for (text,) in database.execute("SELECT json FROM documents WHERE name = 'settings'").fetchall():
+        settings = build(ScanSettings, json.loads(text))
+        if settings.model.step_s < settings.model.window_s:
+            database.execute("UPDATE verdicts SET step_s = ?", [settings.model.step_s])
+        _anchor_rules(database, Sites(settings.sites))
+    for row, name, clock in database.execute("SELECT rowid, name, clock FROM placements").fetchall():
+        if (corrected := corrected_clock(clock, name)) != clock:
+            database.execute("UPDATE placements SET clock = ? WHERE rowid = ?", [corrected, row])
+    _keep_the_owners_last_word(database)
+    for table in ("verdicts", "rules"):
+        _keep_order_within_seconds(database, table)
+    return database
+
+
+def _anchor_rules(database: sqlite3.Connection, site_of: Sites) -> None:
+    sites = [site for (site,) in database.execute("SELECT DISTINCT site FROM rules WHERE site != ''").fetchall()]
+    query = """
+        SELECT name, root, label, card, content FROM placements JOIN recordings ON id = recording
+        WHERE listed AND windows ORDER BY name
+    """
+    places = []
+    for name, root, label, card, content in database.execute(query).fetchall() if sites else ():
+        file = Placement(name, Path(), Root(Path(os.fsdecode(root)), label, card), Stamp())
+        places.append((site_of(file).name, name if "/" in name else f"{file.root.path.name}/{name}", content))
+    for site in sites:
+        database.execute("UPDATE rules SET anchors = ? WHERE site = ?", [json.dumps(anchors_of(site, places)), site])
+
+
+def _keep_the_owners_last_word(database: sqlite3.Connection) -> None:
+    """The page signs with the login name, and showed the earlier verdict, so such a row was meant to overrule it."""
+    owner = None
+    with suppress(OSError, KeyError, ImportError):
+        owner = getpass.getuser()
+    said = defaultdict[tuple[object, ...], dict[str, object]](dict)
+    query = "SELECT rowid, who, verdict, corrected, content, start_s, end_s, species FROM verdicts ORDER BY rowid"
+    for row, who, word, corrected, *clip in database.execute(query).fetchall():
+        earlier = said[tuple(clip)]
+        earlier[who] = (word, corrected)
+        if who == owner and (others := [other for other in earlier if earlier[other] != earlier[who]]):
+            database.execute("UPDATE verdicts SET overrules = ? WHERE rowid = ?", [json.dumps(others), row])
+
+
+def _keep_order_within_seconds(database: sqlite3.Connection, table: str) -> None:
+    seen = Counter[str]()
+    for row, time in database.execute(f"SELECT rowid, time FROM {table} ORDER BY rowid").fetchall():
+        if seen[time]:
+            later = datetime.fromisoformat(time) + timedelta(microseconds=seen[time])
+            database.execute(f"UPDATE {table} SET time = ? WHERE rowid = ?", [later.isoformat(), row])
+        seen[time] += 1
+
+
+SCAN_FORMAT = Format("scan", (_split_files_into_recordings_and_placements, _tell_listeners_apart))
