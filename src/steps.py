@@ -43,6 +43,8 @@ class Steps:
             for each species code. A file that is hidden, unreadable or past the deadline has zeros.
     """
 
+    scores: pd.DataFrame
+
     def __init__(self, competition: Competition, ensemble: Ensemble, files: Iterable[Blended]) -> None:
         self._competition = competition
         self._ensemble = ensemble

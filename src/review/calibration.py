@@ -64,6 +64,10 @@ class Sample:
             size = min(size, precision * (1 - precision) / variance)
         return Estimate(lowest, precision, float(size), int((self.steps >= lowest).sum()))
 
+    def has_windows(self, estimate: "Estimate", more: int) -> bool:
+        """Say whether the scan has so many more windows to judge, from the estimate's lowest score up."""
+        return bool(self.counts[estimate.lowest :].sum() >= estimate.clips + more)
+
     def share_lost(self, lowest: int) -> float:
         """Estimate the share of the true detections, from the lowest judged score up, that lie under `lowest`."""
         true = self.weights(self.steps.min()) * self.right
@@ -106,7 +110,7 @@ def best_estimate(sample: Sample, wanted: float) -> Estimate:
         return proven[0]
     needed = {estimate: estimate.clips_needed(wanted) for estimate in estimates if estimate.precision > wanted}
     if provable := {estimate: clips for estimate, clips in needed.items() if clips}:
-        return min(provable, key=provable.__getitem__)
+        return min(provable, key=lambda each: (not sample.has_windows(each, provable[each]), provable[each]))
     return max(estimates, key=lambda estimate: estimate.low)
 
 
@@ -152,7 +156,7 @@ def _decision(
         return lowest, round(lost, 3), 0, f"precision {interval}; {cost}{unheard}"
     if needed := estimate.clips_needed(wanted):
         advice = f"about {plural(needed, 'more clip')} from {lowest:g} up would settle it"
-        if sample.counts[estimate.lowest :].sum() < estimate.clips + needed:
+        if not sample.has_windows(estimate, needed):
             advice += ", which this scan does not have"
         return "", "", needed, f"cannot say yet, with a precision of {interval}; {advice}"
     has_best = sample.steps.max() + BAND_STEPS > np.flatnonzero(sample.counts).max(initial=0)

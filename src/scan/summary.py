@@ -72,8 +72,8 @@ def _warnings(findings: Findings) -> Iterator[str]:
         yield overruled_warning(overruled)
     if findings.disputes:
         yield (
-            f"listeners differ on {plural(len(findings.disputes), 'clip')}, which count as unjudged. "
-            f"{DISAGREEMENTS} lists them, and `open` lets you settle them."
+            f"listeners differ on {plural(len(findings.disputes), 'clip')}. Such a clip counts as unjudged: "
+            f"{DISAGREEMENTS} lists each, and `open` lets you settle it."
         )
     if unused := findings.site_of.unused:
         yield f"in the table of sites, but the folder of no file: {some(sorted(unused))}"

@@ -69,7 +69,7 @@ def write_disagreements(findings: Findings, path: Path) -> None:
 def write_files(findings: Findings, path: Path) -> None:
     def row(found: Found) -> Row:
         file = found.file
-        time = found.began.isoformat(timespec="seconds") if found.began else ""
+        time = found.began.isoformat(timespec="milliseconds").replace(".000", "") if found.began else ""
         message = "; ".join(filter(None, (GONE if file.gone else "", file.message)))
         return file.name, file.status, round(file.seconds, 3), message, found.site, time, zone_name(found.began)
 

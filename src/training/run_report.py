@@ -143,8 +143,10 @@ def with_gain(run: Run, before: Sequence[Validation], after: Sequence[Validation
         f"On {plural(files, 'held-out recording')}, cmAP over the species that BirdNET knows went from "
         f"{old[0]:.3f} to {new[0]:.3f} by window, and from {old[1]:.3f} to {new[1]:.3f} by file"
     )
+    if run.config.refit_epochs:
+        note += f". That was before the last {plural(run.config.refit_epochs, 'epoch')}, on all recordings"
     log.info(note)
     if (new < old).all():
-        log.warning("this model is less accurate than BirdNET on your labels")
+        log.warning("when it was measured, this model was less accurate than BirdNET on your labels")
     gains = dict(zip(("cmap_gain", "file_cmap_gain"), (new - old).tolist(), strict=True))
     return replace(run, notes=(*run.notes, note), metrics=(run.metrics or {}) | gains)

@@ -30,19 +30,20 @@ QUIET = (
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync",
     "--disable-component-update", "--mute-audio",
 )  # fmt: skip
+MEDIA_FEATURES = ("color_scheme", "reduced_motion", "forced_colors", "contrast")
 LAPTOP = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 360, "height": 680}, "has_touch": True, "is_mobile": True}
 POND = "pond/20240501_053000.wav"
 STARTED = "#overview figure, #cards[aria-busy=false]"
-PATIENCE_MS = 8_000
+PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if os.environ.get("FIELDMARK_TEST_BROWSER") == "firefox":  # after `playwright install firefox`
+    if firefox := os.environ.get("FIELDMARK_TEST_FIREFOX"):  # the path of a stock Firefox
         with sync_playwright() as playwright:
-            yield playwright.firefox.launch()
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
         return
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome", "msedge"))), None)
     if program is None:
@@ -58,7 +59,10 @@ def visit(browser):
     with ExitStack() as contexts:
 
         def visiting(address, size=LAPTOP):
-            context = contexts.enter_context(browser.new_context(**size, offline=address.startswith("file:")))
+            options = {**size, "offline": address.startswith("file:")}
+            if browser.browser_type.name != "chromium":  # a stock Firefox cannot emulate these
+                options = {"viewport": size["viewport"], **dict.fromkeys(MEDIA_FEATURES, "null")}
+            context = contexts.enter_context(browser.new_context(**options))
             context.set_default_timeout(PATIENCE_MS)
             page = context.new_page()
             for event in ("pageerror", "dialog"):

@@ -49,13 +49,13 @@ def test_a_time_expanded_file_is_heard_at_its_true_speed(scan_tones, name, conte
     [
         ("Marsh_20240501_093000_Z.wav", "2024-05-01T05:30:00-04:00"),
         ("Marsh_20240501_053000_Zone2.wav", "2024-05-01T05:30:00-04:00"),
-        ("S20240501T193000250+1000_E20240501T193001250+1000.wav", "2024-05-01T05:30:00-04:00"),
+        ("S20240501T193000250+1000_E20240501T193001250+1000.wav", "2024-05-01T05:30:00.250-04:00"),
     ],
 )
 def test_a_zone_or_a_fraction_in_the_name(scan_tones, name, time):
     record(f"drive/{name}", "b")
     scan_tones("drive", "--sites", write("sites.csv", "folder,time_zone\n.,America/New_York\n"))
-    assert detected("out", "time") == [(time,)]
+    assert rows_of("out/files.csv")[0]["time"] == time
 
 
 def test_a_phone_s_own_place_and_date_are_used(scan_tones):
