@@ -13,7 +13,7 @@ from .bird_names import Meaning, epithet_stem, plain
 
 MIN_LIKENESS = 0.75
 MAX_SUGGESTIONS = 10
-UNNAMED = re.compile(r"((unknown|unidentified|unid|unkn|unk|unsure)(bird|species|sp|call|song|sound)?\d*)?")
+UNNAMED = re.compile(r"(unknown|unidentified).*|((unid|unkn|unk|unsure)(bird|species|sp|call|song|sound)?\d*)?")
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,12 @@ def match(wanted: Sequence[Species], available: Sequence[Species], *, synonyms: 
 def match_typed(wanted: Sequence[Species], available: Sequence[Species]) -> list[int | None]:
     """Match names from a user's list, where a subspecies stands for its species and a line may hold several names."""
     found = match(wanted, available)
+    # A subspecies may have become a species: Corvus corone cornix is Corvus cornix.
+    raised = [
+        Species(re.sub(r"^(\w+) [a-z]+ ([a-z]+)$", r"\1 \2", each.scientific_name or each.code)) for each in wanted
+    ]
+    if None in found:
+        found = [other if at is None else at for at, other in zip(found, match(raised, available), strict=True)]
     parts = {species: _parts_of(species) for species, at in zip(wanted, found, strict=True) if at is None}
     names = list({part for own in parts.values() for part in own})
     places = dict(zip(names, match([Species(name) for name in names], available), strict=True)) if names else {}

@@ -1,5 +1,6 @@
 """Sounds that people marked in Raven or Audacity."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,11 +16,13 @@ END = "End Time (s)"
 SPECIES_COLUMNS = (
     "Species Code", "eBird Code", "Species", "Scientific Name", "Common Name", "Annotation", "Label", "Class",
 )  # fmt: skip
-# Columns in which people check detections. In the second kind, a 0 may as well mean that nobody has listened yet.
-VERDICT_COLUMNS = ("Valid", "Validation", "Validity", "Is Valid", "Correct", "Verdict", "True Positive", "TP", "Eval")
-CHECK_COLUMNS = ("Validated", "Verified", "Confirmed")
+# The titles of columns in which people check detections. Under the second, a no may mean that nobody has listened.
+VERDICT_TITLE = re.compile(r"\b(valid(ation|ity)?|correct|verdict|true positive|tp|eval)\b", re.IGNORECASE)
+CHECK_TITLE = re.compile(r"\b(validated|verified|confirmed)\b", re.IGNORECASE)
 VALID = ("1", "1.0", "y", "yes", "t", "true", "tp", "right", "correct", "valid", "ok", "positive", "present")
-INVALID = ("0", "0.0", "-1", "n", "no", "f", "false", "fp", "wrong", "incorrect", "invalid", "negative", "absent")
+NO = ("0", "0.0", "n", "no", "f", "false")
+INVALID = ("-1", "fp", "wrong", "incorrect", "invalid", "negative", "absent", "rejected")
+EMPTY = ("", "na", "n/a")
 UNSURE = ("?", "u", "unsure", "uncertain", "unknown", "maybe")
 
 
@@ -123,19 +126,25 @@ def _read_raven(table: Table, label_column: str | None) -> list[Mark]:
 
 def _verdicts(table: Table) -> list[bool | None]:
     """Say of each row whether its species is there. A person's mark needs no check, and a model's detection does."""
-    titles = [title for title in VERDICT_COLUMNS + CHECK_COLUMNS if table.title(title)]
-    if not titles:
-        return [True] * len(table.rows)
-    title = next((title for title in titles if any(table.optional(title))), titles[0])
-    unchecked = None if table.title("Confidence", "Score") else True
-    rejected = False if title in VERDICT_COLUMNS else unchecked
-    meanings = {**dict.fromkeys(VALID, True), **dict.fromkeys(INVALID, rejected), **dict.fromkeys(UNSURE)}
-    meanings |= dict.fromkeys(("", "na", "n/a"), unchecked)
-    cells = [folded(cell).replace(",", ".") for cell in table.optional(title)]
-    for row, cell in enumerate(cells):
-        if cell not in meanings and (title in VERDICT_COLUMNS or not unchecked):
-            raise table.error(row, f"'{cell}' in the column {title} is neither 1 for right, nor 0 for wrong, nor empty")
-    return [meanings.get(cell, True) for cell in cells]
+    unchecked = None if table.title("Confidence", "Score", "Probability") else True
+    verdicts: list[bool | None] = [True] * len(table.rows)
+    for title in filter(None, table.header):
+        is_verdict = VERDICT_TITLE.search(words := title.replace("_", " "))
+        if not (is_verdict or CHECK_TITLE.search(words)):
+            continue
+        meanings = {**dict.fromkeys(VALID, True), **dict.fromkeys(INVALID, False), **dict.fromkeys(UNSURE)}
+        meanings |= dict.fromkeys(NO, False if is_verdict else None) | dict.fromkeys(EMPTY, unchecked)
+        cells = [folded(cell).replace(",", ".") for cell in table.optional(title)]
+        others = [row for row, cell in enumerate(cells) if cell not in meanings]
+        has_verdicts = any(cell in VALID + NO + INVALID for cell in cells)
+        if others and (has_verdicts or VERDICT_TITLE.fullmatch(words)):
+            problem = f"'{cells[others[0]]}' in the column {title} is neither 1 for right, nor 0 for wrong, nor empty"
+            raise table.error(others[0], problem)
+        if has_verdicts:
+            return [meanings[cell] for cell in cells]
+        if not others:  # otherwise it holds names or dates, as `Verified By` does
+            verdicts = [meanings[cell] for cell in cells]
+    return verdicts
 
 
 def _named(mark: Mark) -> Mark:

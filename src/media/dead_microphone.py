@@ -28,7 +28,7 @@ def dead_windows(waveforms: np.ndarray, rate_hz: int) -> np.ndarray:
         dead[at] = _is_hiss(waveforms[at], rate_hz)
     for at in np.flatnonzero(~dead & _may_hum(waveforms, rate_hz)):
         if (rest := _without_hum(waveforms[at], rate_hz)) is not None:
-            dead[at] = rest.std() < ONE_STEP or _is_hiss(rest, rate_hz)
+            dead[at] = rest.std() < min(ONE_STEP, waveforms[at].std() / 100) or _is_hiss(rest, rate_hz)
     return dead
 
 

@@ -36,9 +36,10 @@ class SpeechDetector(ABC):
 
     def score(self, samples: np.ndarray, rate_hz: int) -> float:
         """Return the highest probability of speech that lasts for `HEARD_S`, in a mono clip."""
-        if len(samples) < HEARD_S * rate_hz or not np.any(samples):
+        if len(samples) < HEARD_S * rate_hz or not np.ptp(samples):
             return 0.0
-        probabilities = self._probabilities(_levelled(soxr.resample(samples.astype(np.float32), rate_hz, RATE_HZ)))
+        samples = soxr.resample((samples - samples.mean()).astype(np.float32), rate_hz, RATE_HZ)
+        probabilities = self._probabilities(_levelled(samples))
         return float(uniform_filter1d(probabilities, round(HEARD_S / self.frame_s), mode="constant").max())
 
     @abstractmethod
@@ -62,7 +63,7 @@ class Pyannote(SpeechDetector):
 class Silero(SpeechDetector):
     name = "Silero VAD"
     frame_s = 512 / RATE_HZ
-    threshold = 0.28
+    threshold = 0.3
 
     def __init__(self) -> None:
         self._session = open_session(Path(__file__).with_name("silero_vad") / "silero_vad_16k_sequence.onnx", threads=1)

@@ -1,7 +1,7 @@
 """The threshold from which a species' detections can be trusted to reach a precision, from its judged clips."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,6 +21,7 @@ STEPS = 1000  # of scores
 BAND_STEPS = 100
 DOUBT = 0.05  # the chance that the precision lies under its lower bound, and likewise above its upper one
 MIN_TO_SWITCH_OFF = 5  # judged clips
+MOSTLY_RIGHT = 0.5
 MAX_NEEDED = 2000  # clips; a precision that would take more to prove is too close to the wanted one
 
 
@@ -118,7 +119,8 @@ def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: 
     """Log and yield a row of `thresholds.csv` for each of the model's species that has fairly judged clips."""
     by_column = defaultdict[int, list[JudgedWindow]](list)
     for judged in decided:
-        if judged.column < len(findings.model.species) and not judged.outcome.is_sought:
+        is_ruled_out = judged.column in findings.never_at(findings.site_of(judged.file).name)
+        if judged.column < len(findings.model.species) and not judged.outcome.is_sought and not is_ruled_out:
             by_column[judged.column].append(judged)
     counts, sites = _count_windows(findings) if by_column else (np.zeros(0), {})
     files = {judged.file: number for number, judged in enumerate(decided)}
@@ -128,9 +130,11 @@ def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: 
         steps = step_of(np.array([scores[judged.file.content, judged.window, column] for judged in clips]))
         right = np.array([judged.outcome.word == "right" for judged in clips])
         sample = Sample(steps, right, np.array([files[judged.file] for judged in clips]), counts[column])
-        unheard = sites.get(column, set()) - {findings.site_of(judged.file).name for judged in clips}
+        heard = np.array([findings.site_of(judged.file).name for judged in clips])
+        unheard = sorted(sites.get(column, set()) - set(heard))
+        shares = {site: right[heard == site].mean() for site in sorted(set(heard.tolist()))}
         estimate = best_estimate(sample, wanted)
-        threshold, lost, needed, note = _decision(sample, estimate, wanted, sorted(unheard))
+        threshold, lost, needed, note = _decision(sample, estimate, wanted, unheard, shares)
         species = findings.species[column]
         hits = int(right.sum())
         log.info(f"  {species.common_name or species.code:<28} {threshold!s:<6} {hits} of {len(clips)} right; {note}")
@@ -144,9 +148,12 @@ def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: 
 
 
 def _decision(
-    sample: Sample, estimate: Estimate, wanted: float, unheard_sites: Sequence[str]
+    sample: Sample, estimate: Estimate, wanted: float, unheard_sites: Sequence[str], shares: Mapping[str, float]
 ) -> tuple[float | str, float | str, int | str, str]:
-    """Return the threshold, the share of true detections that it loses, the clips that are needed, and a note."""
+    """Return the threshold, the share of true detections that it loses, the clips that are needed, and a note.
+
+    `shares` has the share of right clips at each site that was heard.
+    """
     lowest = max(estimate.lowest / STEPS, FLOOR)
     interval = f"{estimate.low:.2f} to {estimate.high:.2f}"
     unheard = f"; nothing was judged at {some(unheard_sites, 3)}" if unheard_sites else ""
@@ -159,6 +166,13 @@ def _decision(
         if not sample.has_windows(estimate, needed):
             advice += ", which this scan does not have"
         return "", "", needed, f"cannot say yet, with a precision of {interval}; {advice}"
+    if max(shares.values()) >= MOSTLY_RIGHT and (bad := [site for site in shares if shares[site] < MOSTLY_RIGHT]):
+        return (
+            "",
+            "",
+            "",
+            f"mostly wrong at {some(bad, 3)} and right elsewhere; say 'never here' there, and review again",
+        )
     has_best = sample.steps.max() + BAND_STEPS > np.flatnonzero(sample.counts).max(initial=0)
     if estimate.high < wanted and len(sample.steps) >= MIN_TO_SWITCH_OFF and has_best and not unheard:
         return NEVER, 1.0, 0, f"no score reaches the precision, which is {interval} at best"

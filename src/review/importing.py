@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from math import isnan, remainder
 from pathlib import Path
 from typing import TypeVar
 
 from ..common.file_search import printable
 from ..common.logging import log
-from ..common.species import Species, described_misses, folded, match
+from ..common.species import Species, described_misses, folded, lacking, match, union
 from ..errors import UserError, plural, some
 from ..scan.findings import Findings
 from ..scan.judging import SAME_S, Judge, overlap_step_s
@@ -17,10 +18,9 @@ from ..scan.records import UNHASHED, ScannedFile
 from ..scan.rules import anchored
 from ..scan.store import ScanStore, open_store
 from ..scan.verdicts import NeverHere, Verdict, listener
-from .verdict_table import TableRow, read_verdicts
+from .verdict_table import TableRow, nameless_listener, read_verdicts
 
 SAME_SCORE = 1e-4
-DAY_S = 86_400
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 
@@ -51,9 +51,9 @@ def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
             rows = list(read_verdicts(source))
             rules += [row for row in rows if isinstance(row, NeverHere)]
             placed = files.placed([row for row in rows if isinstance(row, TableRow)])
-            typed = _without_our_own(placed, store, findings.judge)
+            typed = _without_our_own(placed, findings.judge)
             copied += len(placed) - len(typed)
-            verdicts += typed
+            verdicts += _signed(typed, source, findings.judge)
     files.warn_of_unknown()
     verdicts, rules = _respelt(verdicts, rules, findings.own_species)
     if sources and not (verdicts or rules or copied):
@@ -127,28 +127,31 @@ class _Files:
         file = matches[0] if len(matches) == 1 else None
         if content and not content.startswith(UNHASHED):
             return file if file and not file.is_hashed else None
-        if not rows[0].is_detection or (file and self._has_scores(file, rows)):
+        if not (rows[0].is_detection and any(row.score > 0 for row in rows)) or (file and self._has_scores(file, rows)):
             return file
         # Detections that do not name their recording are known by their scores, as folders may have been swapped.
         scored = {each.content: each for each in namesakes if self._has_scores(each, rows)}
         if len(scored) == 1:
             return scored.popitem()[1]
-        if file and len(parts) == 1 and _parts(rows[0].site) not in ([""], _parts(self._findings.site_of(file).name)):
+        # Scores differ after adapting, but a detection does not become a score of nothing.
+        if file is None or not any(score > 0 for scores in self._scores(file, rows) for score in scores):
             return None
-        return file
+        is_elsewhere = _parts(rows[0].site) not in ([""], _parts(self._findings.site_of(file).name))
+        return None if is_elsewhere and len(parts) == 1 else file
 
     def _has_scores(self, file: ScannedFile, rows: Sequence[TableRow]) -> bool:
-        step_s = self._findings.model.step_s
-        score_of = self._findings.score_of(file)
-        columns = self._findings.judge.columns([row.verdict.species for row in rows])
+        pairs = zip(rows, self._scores(file, rows), strict=True)
+        return all(isnan(row.score) or any(abs(score - row.score) < SAME_SCORE for score in own) for row, own in pairs)
 
-        def has_score(row: TableRow, column: int) -> bool:
-            first, last = (
-                max(min(round(s / step_s), file.windows), 0) for s in (row.verdict.start_s, row.verdict.end_s)
-            )
-            return any(abs(score_of((window, column)) - row.score) < SAME_SCORE for window in range(first, last + 1))
-
-        return any(row.score > 0 for row in rows) and all(map(has_score, rows, columns))
+    def _scores(self, file: ScannedFile, rows: Sequence[TableRow]) -> Iterator[list[float]]:
+        """Yield the stored scores of each row's species within its seconds."""
+        findings = self._findings
+        score_of = findings.score_of(file)
+        for row, column in zip(rows, findings.judge.columns([row.verdict.species for row in rows]), strict=True):
+            first, stop = (round(second / findings.model.step_s) for second in (row.verdict.start_s, row.verdict.end_s))
+            yield [
+                score_of((window, column)) for window in range(max(first, 0), min(max(stop, first + 1), file.windows))
+            ]
 
 
 def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -163,28 +166,52 @@ def _parts(name: str) -> list[str]:
     return [" ".join(part.split()) for part in folded(name).replace("\\", "/").removeprefix("./").split("/")]
 
 
-def _without_our_own(rows: Sequence[TableRow], store: ScanStore, judge: Judge) -> list[Verdict]:
+def _without_our_own(rows: Sequence[TableRow], judge: Judge) -> list[Verdict]:
     """Leave out each `right` in a copy of `detections.csv` that was in the table before the user copied it."""
-    doubtful = [row.verdict for row in rows if row.is_detection and row.verdict.verdict == "right"]
-    earlier = [each for each in store.verdicts.stored_before(doubtful[0].saved) if each.confirmed] if doubtful else []
 
-    def minutes(verdicts: Sequence[Verdict]) -> Iterator[tuple[tuple[str, int, int], Verdict]]:
-        columns = judge.columns([verdict.confirmed or verdict.species for verdict in verdicts])
-        for verdict, column in zip(verdicts, columns, strict=True):
-            for minute in range(int(verdict.start_s // 60), int(min(verdict.end_s, verdict.start_s + DAY_S) // 60) + 1):
-                yield (verdict.content, column, minute), verdict
+    @cache
+    def confirming(content: str) -> dict[int, list[Verdict]]:
+        verdicts = [verdict for verdict in judge.history(content) if verdict.confirmed]
+        return _grouped(verdicts, lambda verdict: judge.columns([verdict.confirmed or verdict.species])[0])
 
-    nearby = _grouped(minutes(earlier), lambda pair: pair[0])
-    overlapping = defaultdict[Verdict, set[str]](set)
-    for key, verdict in minutes(doubtful):
-        for _, other in nearby.get(key, ()):
-            if other.start_s < verdict.end_s and verdict.start_s < other.end_s:
-                overlapping[verdict].add(listener(other.who))
-    # A listener may return to their own earlier word, and a note is theirs in any case.
-    ours = {
-        verdict for verdict, names in overlapping.items() if listener(verdict.who) not in names and not verdict.note
-    }
-    return [row.verdict for row in rows if row.verdict not in ours]
+    def is_ours(row: TableRow) -> bool:
+        own = row.verdict
+        if own.verdict != "right" or own.note:
+            return False
+        if row.was_confirmed is not None or not row.is_detection:
+            return bool(row.was_confirmed)
+        # An earlier release did not mark its cells, so any that someone else has confirmed may be ours.
+        return any(
+            abs(other.start_s - own.start_s) < (other.end_s - other.start_s if not other.step_s else SAME_S)
+            and listener(other.who) != listener(own.who)
+            for other in confirming(own.content).get(judge.columns([own.species])[0], ())
+        )
+
+    return [row.verdict for row in rows if not is_ours(row)]
+
+
+def _signed(verdicts: Sequence[Verdict], source: Path, judge: Judge) -> list[Verdict]:
+    """Know a nameless table that was only moved, and warn where one revises what lay at its path before."""
+    who = nameless_listener(source)
+    own = [verdict for verdict in verdicts if verdict.who == who]
+    history = [verdict for content in {verdict.content for verdict in own} for verdict in judge.history(content)]
+
+    def rows(verdicts: Iterable[Verdict]) -> set[tuple[object, ...]]:
+        return {(each.content, each.start_s, each.verdict, each.saved) for each in verdicts}
+
+    for name, earlier in _grouped(history, lambda verdict: verdict.who).items():
+        if name.startswith(f"{source.name} (") and rows(own) <= rows(earlier):
+            return [replace(verdict, who=name) if verdict.who == who else verdict for verdict in verdicts]
+    clips = [verdict for content in {verdict.content for verdict in own} for verdict in judge.latest(content)]
+    before = {(each.content, each.start_s, each.species.code): each.verdict for each in clips if each.who == who}
+    if revised := sum(
+        before.get((each.content, each.start_s, each.species.code), each.verdict) != each.verdict for each in own
+    ):
+        log.warning(
+            f"{source} names no listener, so it replaces {plural(revised, 'verdict')} of the earlier file there. "
+            "Tables of different listeners need a `who` column, or names of their own."
+        )
+    return list(verdicts)
 
 
 def _respelt(
@@ -193,7 +220,10 @@ def _respelt(
     """Give each species the scan's own spelling. One that it lacks needs a name, as a bare code may be a slip."""
     named = {species for verdict in verdicts for species in (verdict.species, verdict.corrected) if species}
     given = sorted(named | {rule.species for rule in rules}, key=repr)
-    known = [*known, *(species for species in given if species.scientific_name or species.common_name)]
+    added = lacking([species for species in given if species.scientific_name or species.common_name], known)
+    if added:
+        log.warning(f"not in this scan's model, and taken as new species: {described_misses(added, known)}")
+    known = [*known, *union([species] for species in added)]
     spellings = {species: known[at] for species, at in zip(given, match(given, known), strict=True) if at is not None}
     if unknown := [species for species in given if species not in spellings]:
         log.warning(
@@ -232,7 +262,10 @@ def _count_changes(fresh: Sequence[Verdict], judge: Judge) -> int:
     judge.add(fresh)
     after = words(judge.latest())
     typed = words(sorted((verdict for verdict in fresh if verdict.saved), key=lambda verdict: verdict.when))
-    if outdated := sum(word[0] != after.get(clip, ("cleared",))[0] for clip, word in typed.items()):
+    if outdated := sum(
+        any(said and said != held for said, held in zip(word, after.get(clip, ("cleared", *word[1:])), strict=True))
+        for clip, word in typed.items()
+    ):
         log.warning(
             f"the scan holds a later verdict by the same listener on {plural(outdated, 'clip')}, and keeps that. "
             "To make a row count as new, empty its `when` cell."

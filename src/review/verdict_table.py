@@ -10,7 +10,7 @@ from warnings import catch_warnings
 
 from dateutil.parser import parse as parse_time
 
-from ..common.species import Species, folded, from_label
+from ..common.species import Species, folded, from_label, is_unnamed
 from ..common.storage import Format, digest
 from ..errors import UserError
 from ..formats.tables import Table, parse_number, read_chunks
@@ -32,6 +32,7 @@ COLUMNS = (
     "recording", "step_s",
 )  # fmt: skip
 OF_DETECTIONS = "sound_type"  # a column by which a copy of detections.csv is known
+CONFIRMED = "confirmed"  # marks the rows of that table whose `right` the scan itself wrote
 LONG_AGO = datetime(1971, 1, 1)
 
 
@@ -47,7 +48,8 @@ VERDICTS_FORMAT = Format("verdicts", (_with_optional_columns,))
 class TableRow:
     """A verdict in a table. Its `content` is empty where only the name of its `file` is known.
 
-    `score` and `step_s` are NaN where the table lacks them. `is_detection` marks a row of a copy of `detections.csv`.
+    `score` and `step_s` are NaN where the table lacks them. `is_detection` marks a row of a copy of `detections.csv`,
+    and `was_confirmed` says whether it was right before the copy was made, if the copy tells.
     """
 
     file: str
@@ -56,6 +58,12 @@ class TableRow:
     score: float
     step_s: float
     is_detection: bool
+    was_confirmed: bool | None
+
+
+def nameless_listener(path: Path) -> str:
+    """Return the name under which a table's rows count if they name no listener."""
+    return f"{path.name} ({digest(path.resolve().parent.as_posix())[:4]})"
 
 
 def read_verdicts(path: Path) -> Iterator[TableRow | NeverHere]:
@@ -63,8 +71,8 @@ def read_verdicts(path: Path) -> Iterator[TableRow | NeverHere]:
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     saved = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
-    nameless = f"{path.name} ({digest(path.resolve().parent.as_posix())[:4]})"
-    for table in read_chunks(path, *REQUIRED, keep=(*COLUMNS, OF_DETECTIONS), only_filled="verdict"):
+    nameless = nameless_listener(path)
+    for table in read_chunks(path, *REQUIRED, keep=(*COLUMNS, OF_DETECTIONS, CONFIRMED), only_filled="verdict"):
         versions = (
             int(table.number(row, cell))
             for row, cell in enumerate(table.optional("format_version"))
@@ -72,15 +80,19 @@ def read_verdicts(path: Path) -> Iterator[TableRow | NeverHere]:
         )
         table = VERDICTS_FORMAT.migrated(path, max(versions, default=1), table)
         is_copy = table.title(OF_DETECTIONS) is not None
+        confirmed = table.optional(CONFIRMED) if table.title(CONFIRMED) else None
         for row, values in enumerate(zip(*map(table.optional, COLUMNS), strict=True)):
             cells = dict(zip(COLUMNS, values, strict=True))
             if cells["verdict"] != MISSING:
                 cells |= {name: "" for name, cell in cells.items() if cell == MISSING and name not in REQUIRED}
                 cells |= {"who": cells["who"] or nameless, "when": _time(cells["when"], saved)}
-                yield _parsed(table, row, cells, saved, is_copy=is_copy)
+                was_confirmed = folded(confirmed[row]) in YES if confirmed else None
+                yield _parsed(table, row, cells, saved, is_copy, was_confirmed)
 
 
-def _parsed(table: Table, row: int, cells: dict[str, str], saved: str, *, is_copy: bool) -> TableRow | NeverHere:
+def _parsed(
+    table: Table, row: int, cells: dict[str, str], saved: str, is_copy: bool, was_confirmed: bool | None
+) -> TableRow | NeverHere:
     word = " ".join(folded(cells["verdict"]).split())
     for name in ("species_code",) if word in RULE_WORDS else REQUIRED:
         if not cells[name]:
@@ -97,14 +109,14 @@ def _parsed(table: Table, row: int, cells: dict[str, str], saved: str, *, is_cop
         raise table.error(row, f"it ends at {end_s:g} s, which is not after its start")
     corrected = None
     true_names = (cells["corrected_scientific_name"], cells["corrected_common_name"])
-    if code := cells["corrected_code"] or true_names[0] or true_names[1]:
+    if not is_unnamed(code := cells["corrected_code"] or true_names[0] or true_names[1]):
         if WORDS[word] != "wrong":
             raise table.error(row, f"it is corrected to '{code}', so its verdict must be wrong")
         corrected = _species(code, *true_names)
     said = (WORDS[word], corrected, cells["note"], cells["who"], cells["when"], folded(cells["sought"]) in YES)
     verdict = Verdict(cells["recording"], start_s, end_s, species, *said, saved=saved)
     score, step_s = parse_number(cells["score"]), parse_number(cells["step_s"])
-    return TableRow(cells["file"], verdict, cells["site"], score, step_s, is_copy)
+    return TableRow(cells["file"], verdict, cells["site"], score, step_s, is_copy, was_confirmed)
 
 
 @lru_cache(maxsize=2**14)

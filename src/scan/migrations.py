@@ -49,7 +49,6 @@ ADDED_IN_VERSION_3 = (
     "ALTER TABLE verdicts ADD overrules TEXT DEFAULT '[]'",
     "ALTER TABLE verdicts ADD step_s REAL DEFAULT 0",
     "ALTER TABLE verdicts ADD saved TEXT DEFAULT ''",
-    "ALTER TABLE verdicts ADD stored TEXT DEFAULT ''",
     "ALTER TABLE rules ADD anchors TEXT DEFAULT '[]'",
 )
 SCHEMA = VERSION_2 + ADDED_IN_VERSION_3

@@ -93,7 +93,8 @@ class Placing:
                 under = f", with names and sites under {root.label}" if root.label else ""
                 log.warning(
                     f"{drive} holds none of the recordings that were scanned there, so it is taken for another card, "
-                    f"and added to them{under}. {WAY_OUT}"
+                    f"and added to them{under}. If all are from one site, give --sites a row with the folder *. "
+                    f"{WAY_OUT}"
                 )
         return _named(groups, kept)
 

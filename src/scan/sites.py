@@ -1,6 +1,6 @@
 """The table that gives each folder of recordings its site, time zone and coordinates."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -123,9 +123,9 @@ class Sites:
         for folder in PurePosixPath(name.removeprefix(root.label)).parents:
             for spelling in (folder, top.name / folder, top / folder):
                 if row := self._rows.get(_key(str(spelling))):
-                    is_later = root.card > 1 or (root.label and spelling is folder)
-                    if row.name and is_later and not site_folder(folder):
-                        # It names the first card as a whole. Another may come from anywhere in that time zone.
+                    is_later = root.card > 1 or (row.name and root.label and spelling is folder)
+                    if is_later and not site_folder(folder):
+                        # It describes the first card as a whole. Another may come from anywhere in that time zone.
                         return Site(row.folder, "", row.time_zone, row.clock_zone)
                     return row
         above = self._rows.get(_key(top.parent.name)) or self._rows.get(_key(str(top.parent))) if root.label else None
@@ -142,14 +142,21 @@ def for_later_card(
 ) -> tuple[Site, ...]:
     """Return the sites of a scan whose command brings a table together with the later card `label`.
 
-    If that table gives `.` a new name, it means this card, and the earlier ones keep theirs.
+    If that table gives `.` a new name or place, it means this card, and the earlier ones keep theirs.
     """
     row = next((site for site in given if _key(site.folder) == "."), None)
     cards = {".", *map(_key, labels)} - {_key(label)}
     kept = [site for site in earlier if _key(site.folder) in cards]
-    if row is None or not row.name or any(site.name == row.name and _key(site.folder) == "." for site in kept):
+    if row is None or not (row.name or row.position):
         return tuple(given)
-    rows = [*kept, replace(row, folder=label.rstrip("/")), *(site for site in given if site is not row)]
+    is_new = not any(
+        _key(site.folder) == "." and (site.name, site.position) == (row.name, row.position) for site in kept
+    )
+    rows = [
+        *kept,
+        replace(row, folder=label.rstrip("/")) if is_new else row,
+        *(site for site in given if site is not row),
+    ]
     return tuple({_key(site.folder): site for site in rows}.values())
 
 
@@ -161,7 +168,8 @@ def anchors_of(site: str, places: Sequence[tuple[str, str, str]]) -> tuple[tuple
     own = [place for place in places if _key(place[0]) == _key(site)]
     own = own or [place for place in places if _key(site) in _spellings(PurePosixPath(place[1]).parent)]
     folders = defaultdict[str, list[str]](list)
-    for _, name, content in own:
+    copies = Counter(content for _, _, content in places)  # silent files are the same at every site
+    for _, name, content in [place for place in own if copies[place[2]] == 1] or own:
         folders[name.rpartition("/")[0]].append(content)
     chosen = list(folders.values())[:: len(folders) // MAX_ANCHORED_FOLDERS + 1]
     return tuple((contents[0], contents[len(contents) // 2], contents[-1]) for contents in chosen)

@@ -94,8 +94,7 @@ class Verdicts:
 
     def add(self, verdicts: Iterable[Verdict], rules: Iterable[NeverHere] = ()) -> None:
         """Store all of them or none."""
-        now = time_after()
-        rows = {"verdicts": [(*_row(verdict), now) for verdict in verdicts], "rules": list(map(_rule_row, rules))}
+        rows = {"verdicts": list(map(_row, verdicts)), "rules": list(map(_rule_row, rules))}
         if any(rows.values()):
             with transaction(self._database):
                 for table in filter(rows.get, rows):
@@ -109,10 +108,6 @@ class Verdicts:
         where = "" if content is None else "WHERE content = :content"
         query = f"SELECT * FROM verdicts {where} ORDER BY rowid LIMIT -1 OFFSET :skip"
         return list(map(_verdict, self._database.execute(query, {"content": content, "skip": skip}).fetchall()))
-
-    def stored_before(self, time: str) -> list[Verdict]:
-        """List the verdicts that the scan already held at that time."""
-        return list(map(_verdict, self._database.execute("SELECT * FROM verdicts WHERE stored <= ?", [time])))
 
     def rule_history(self) -> list[NeverHere]:
         rules = []
@@ -140,7 +135,7 @@ def _row(verdict: Verdict) -> tuple[object, ...]:
 
 
 def _verdict(row: tuple[Any, ...]) -> Verdict:
-    content, start_s, end_s, names, word, true_names, note, who, when, sought, overrules, step_s, saved, _ = row
+    content, start_s, end_s, names, word, true_names, note, who, when, sought, overrules, step_s, saved = row
     said = (_species(names), word, _species(true_names) if true_names else None, note, who, when)
     return Verdict(content, start_s, end_s, *said, bool(sought), _parsed(overrules), step_s, saved)
 

@@ -40,10 +40,13 @@ def write_detections(findings: Findings, path: Path, *, unlikely: bool = False) 
             place = (found.site, found.iso_time_at(start_s), zone)
             verdict = "right" if right else ""
             cells = (start_s, end_s, species.code, score, *names, *place, type_of(column), verdict)
-            yield found.file.name, *cells, found.file.content
+            yield found.file.name, *cells, found.file.content, "yes" if right else ""
 
     header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,sound_type,verdict"
-    write_table(path, [*header.split(","), "recording"], (row for found in findings for row in rows(found)))
+    # `review` reads the last two in a copy: whose audio a row is, and whether its `right` was typed in.
+    write_table(
+        path, [*header.split(","), "recording", "confirmed"], (row for found in findings for row in rows(found))
+    )
 
 
 def write_unlikely(findings: Findings, path: Path) -> None:

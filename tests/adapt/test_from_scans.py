@@ -92,7 +92,7 @@ def test_published_records_say_who_named_the_species(run, scan, adapted):
     run("apply", scan, "--model", adapted)
     judge(UNHEARD, 0, BLACKBIRD, "right")
     judge(UNHEARD, 2, ROBIN, "wrong", TIT)
-    run("tables", scan, "--format", "darwin-core")
+    run("tables", scan, "--format", "darwin-core", "--confirmed-only")
     with ZipFile("scan/darwin_core.zip") as archive:
         rows = rows_of(archive.extract("occurrence.csv"))
     assert [(row["scientificName"], row["identifiedBy"]) for row in rows] == [
@@ -243,16 +243,17 @@ def test_a_sample_has_about_its_size_whatever_the_files(lengths):
 
 
 def test_a_killed_first_scan_resumes_with_the_adapted_model(run, adapted, monkeypatch):
-    def kill_in_the_second_file(self, waveforms, predict=BandModel.predict):
-        if len(waveforms) == 3:
+    def kill_after_a_block(self, waveforms, predict=BandModel.predict):
+        scored.append(len(waveforms))
+        if sum(scored) > 500:
             raise KeyboardInterrupt
         return predict(self, waveforms)
 
+    scored = []
     record("audio/a.wav", "bpraf" * 120)
-    record("audio/b.wav", "f" * 3)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(BandModel, "predict", kill_in_the_second_file)
+        patch.setattr(BandModel, "predict", kill_after_a_block)
         patch.setattr("fieldmark.scan.job.say_duration", lambda *_: None)
         scan_audio(["audio"], adapted, "scan", threads=1)
     run("scan", "audio", "--out", "scan")
-    assert detected()["b.wav"][0] == {"frog"}
+    assert detected()["a.wav"][599] == {"frog"}

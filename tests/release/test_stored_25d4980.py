@@ -219,9 +219,17 @@ def test_verdicts_give_the_same_counts_and_clips(run):
         {name: row[name] for name in ("species_code", "right", "wrong")} for row in read_rows("review/thresholds.csv")
     ]
     assert_same_rows(read_rows("again/thresholds.csv"), counts)
-    assert_same_table("again/clips.csv", "review/clips.csv")
-    for row in read_rows("review/clips.csv"):
-        found, expected = (soundfile.read(Path(folder, row["clip"]))[0] for folder in ("again", "review"))
+    # Clips are numbered by time, and the release numbered them in the order of the verdicts.
+    now, then = (
+        sorted(read_rows(f"{folder}/clips.csv"), key=lambda row: (row["file"], float(row["start_s"])))
+        for folder in ("again", "review")
+    )
+    paths = [
+        (Path("again", new.pop("clip")), Path("review", old.pop("clip"))) for new, old in zip(now, then, strict=True)
+    ]
+    assert_same_rows(now, then)
+    for pair in paths:
+        found, expected = (soundfile.read(path)[0] for path in pair)
         # The release resampled each clip by itself, which bent its first and last milliseconds.
         np.testing.assert_allclose(found[200:-200], expected[200:-200], atol=0.001)
 

@@ -567,3 +567,21 @@ def test_what_a_browser_remembers_of_the_second_release_s_report_is_shown_and_sa
     shows(page, "Rising Demobird")
     assert [word for word in verdicts(page) if word] == ["right", "wrong", "unsure"]
     assert [{name: row[name] for name in before[0]} for row in saved(page)] == before
+
+
+def test_a_name_that_is_typed_late_takes_the_saved_verdicts_along(reported, run, visit):
+    page = visit(reported)
+    blackbirds_by_time(page)
+    press(page, "n", "n")
+    verdicts(page)
+    saved(page)
+    run("review", "out", "verdicts.csv")
+    page.locator("#to-overview").click()
+    page.fill("#listener", "Ann")
+    page.locator("#to-listen").click()
+    blackbirds_by_time(page)
+    press(page, "y")
+    assert verdicts(page)[:2] == ["right", "wrong"]
+    saved(page)
+    run("review", "out", "verdicts.csv", "--overwrite")
+    assert in_pond()[:2] == [("0.0", "eurbla", "right"), ("2.0", "eurbla", "")]

@@ -128,10 +128,45 @@ def test_names_survive_other_systems_and_spreadsheets(scan, review, name):
     assert detected("out", "start_s") == [("1.0",)]
 
 
-def test_our_own_right_cells_are_no_new_verdicts(scanned, review):
+def test_a_right_that_is_typed_counts_whatever_was_confirmed_before(scanned, review):
+    for day, word in enumerate(("right", "cleared"), 1):
+        review(said("ann.csv", (0, word), who="Ann", when=f"2024-06-0{day}T00:00Z"))
+    review(copy_with("typed.csv", {1: "right"}))
+    assert birds()[0] == (0, "eurbla", "right")
+
+
+def test_a_nameless_table_that_was_moved_is_the_same_listener(scanned, review):
+    review(said("v.csv", (0, "wrong")))
+    Path("done").mkdir()
+    assert "Stored 0 new verdicts" in review(Path("v.csv").rename("done/v.csv"))
+    time.sleep(0.02)
+    assert "replaces 1 verdict of the earlier file" in review(said("v.csv", (0, "right")))
+
+
+def test_an_unknown_bird_is_no_correction_and_a_new_name_is_pointed_out(scanned, review):
+    header = "file,start_s,end_s,species_code,verdict,corrected_common_name"
+    rows = [f"{POND},{at},{at + 1},eurbla,wrong,{name}" for at, name in enumerate(("unknown", "?", "Great Titt"))]
+    assert "Great Titt (Did you mean 'Great Tit'?)" in review(write("v.csv", "\n".join([header, *rows])))
+    assert birds()[0] == (2, "Great Titt", "right")
+
+
+def test_never_here_does_not_travel_with_a_misfiled_day_or_with_silence(scan, review):
+    for seed, folder in enumerate(("pond/20240501", "pond/20240502", "ridge/20240503", "ridge/20240504")):
+        record(f"drive/{folder}/a.wav", "b", seed)
+        for number in range(2 if "pond" in folder else 5):
+            record(f"drive/{folder}/silent{number}.wav", " ")
+    scan("drive")
+    review(write("v.csv", "file,start_s,end_s,species_code,verdict,site\n,,,eurbla,never here,pond\n"))
+    Path("drive/pond/20240502").rename("drive/ridge/20240502")
+    scan("drive")
+    assert detected("out", "site") == [("ridge",)] * 3
+
+
+@pytest.mark.parametrize("without", [(), ["sound_type"], ["recording", "confirmed"]])
+def test_our_own_right_cells_are_no_new_verdicts(scanned, review, without):
     review(said("ann.csv", (0, "right"), (1, "wrong", "gretit1"), who="Ann", when="2024-06-01T00:00Z"))
     thresholds = rows_of("out/review/thresholds.csv")
-    assert "Stored 0 new verdicts" in review(copy_with("untouched.csv"))
+    assert "Stored 0 new verdicts" in review(copy_with("untouched.csv", without=without))
     assert rows_of("out/review/thresholds.csv") == thresholds
     review(said("ann.csv", (0, "wrong"), who="Ann", when="2024-06-02T00:00Z"))
     os.utime("untouched.csv")
@@ -231,7 +266,7 @@ def test_enough_clips_give_a_threshold_and_its_cost(scan, review):
     assert (row["threshold"], row["precision_low"], row["share_lost"]) == ("0.8", "0.905", "0.25")
 
 
-@pytest.mark.parametrize(("at_the_ridge", "threshold"), [("", ""), ("nn", "never")])
+@pytest.mark.parametrize(("at_the_ridge", "threshold"), [("", ""), ("yy", ""), ("nn", "never")])
 def test_wrong_clips_from_one_site_do_not_switch_a_species_off_at_all(scan, review, at_the_ridge, threshold):
-    row = thresholds_from(scan, review, [(POND, "B" * 8, "n" * 8), (f"ridge/{NAME}", "BB", at_the_ridge)])
+    row = thresholds_from(scan, review, [(POND, "B" * 30, "n" * 30), (f"ridge/{NAME}", "BB", at_the_ridge)])
     assert row["threshold"] == threshold

@@ -310,8 +310,12 @@ def test_a_second_card_never_takes_the_first_one_s_site(scan_tones, folder, seco
         "card", *(["--sites", write("sites.csv", f"folder,site,time_zone\n.,{second_row},UTC\n")] if second_row else [])
     )
     assert birds_by_site() == [("Pond", "eurbla"), (second_site, "eurrob1")]
+    shutil.rmtree("card")
+    record(f"card/{folder}{NAME}", "t")
+    scan_tones("card", "--sites", write("sites.csv", "folder,site,time_zone\n.,Pond,UTC\n"))
+    assert {site for site, _ in birds_by_site()} == {"Pond", second_site, "card-3"}
     scan_tones("card", "--sites", write("sites.csv", "folder,site\n*,Garden\n"))
-    assert birds_by_site() == [("Garden", "eurbla"), ("Garden", "eurrob1")]
+    assert {site for site, _ in birds_by_site()} == {"Garden"}
 
 
 @needs_links

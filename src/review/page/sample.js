@@ -201,7 +201,27 @@ const source = (() => {
     add([newRow(species, { site, recording, verdict: RULE_WORDS[active === null ? 2 : Number(!active)] })]);
   }
 
+  // Verdicts that were given before a name was typed become that listener's for good.
+  function signRows() {
+    const signed = (read(STORED) ?? []).map(([key, row]) => [key, { ...row, who: row.who || listener() }]);
+    if (signed.length) write(STORED, signed);
+  }
+
+  // Those that were already saved without a name are withdrawn there, and given again under it.
+  function takeName() {
+    signRows();
+    const nameless = read("fieldmark-nameless");
+    const earlier = latestRows().filter((row) => row.who === nameless && !["cleared", RULE_WORDS[2]].includes(row.verdict));
+    if (!earlier.length || listener() === nameless) return;
+    const none = { note: "", corrected_code: "", corrected_common_name: "", corrected_scientific_name: "" };
+    const when = new Date().toISOString();
+    add(earlier.map((row) => ({ ...row, ...none, when, verdict: isRule(row) ? RULE_WORDS[2] : "cleared" })));
+    add(earlier.map((row) => ({ ...row, who: listener() })));
+    showStatus();
+  }
+
   function save() {
+    signRows();
     const href = URL.createObjectURL(new Blob([verdictsToText(latestRows())], { type: "text/csv" }));
     having(make("a"), { href, download: "verdicts.csv" }).click();
     write(`${STORED}-saved`, true);
@@ -242,6 +262,7 @@ const source = (() => {
       autocomplete: "name",
     });
     name.oninput = () => write("fieldmark-listener", name.value.trim());
+    name.onchange = takeName;
     byId("notices").before(make("label", "Your name, for the verdicts that you save: ", name));
   }
 

@@ -35,6 +35,8 @@ function timeOf(cell, saved) {
 
 function verdictsFromText(text, file) {
   const saved = new Date(file.lastModified).toISOString();
+  const checksum = [...text].reduce((sum, letter) => (31 * sum + letter.codePointAt(0)) % 36 ** 4, 0);
+  const nameless = `${file.name} (${checksum.toString(36)})`;
   const WORDS = ["right", "wrong", "unsure", "cleared", ...RULE_WORDS];
   const [header, ...lines] = splitCells(text, text.match(/[,;\t]/)?.[0] ?? ",");
   const titles = header.map((title) => title.toLowerCase());
@@ -43,13 +45,13 @@ function verdictsFromText(text, file) {
   const rows = lines.map((cells) => Object.fromEntries(titles.map((title, at) => [title, cells[at] ?? ""])));
   return rows
     .map((row) => Object.fromEntries(Object.entries(row).filter(([, cell]) => cell !== "NA")))
-    .filter((row) => row.verdict)
+    .filter((row) => row.verdict && !(row.confirmed && row.verdict.toLowerCase() === "right"))
     .map((row) => {
       if (row.format_version > data.format_version) throw new Error("A newer fieldmark saved this file.");
       const verdict = row.verdict.toLowerCase();
       if (!WORDS.includes(verdict))
         throw new Error(`Nothing was loaded: "${row.verdict}" is not right, wrong or unsure.`);
-      const signed = { who: row.who || file.name, when: timeOf(row.when, saved), saved };
+      const signed = { who: row.who || nameless, when: timeOf(row.when, saved), saved };
       const loaded = { ...row, ...signed, verdict, format_version: data.format_version };
       for (const name of ["start_s", "end_s", "score", "step_s"]) {
         if (row[name]) loaded[name] = Number(row[name].replace(",", "."));
