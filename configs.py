@@ -68,14 +68,12 @@ finetune_slim = replace(
     slim=True,
     all_classes=False,
     frozen_stages=0,
-    anchor_weight=0.3,
+    anchor_weight=0.15,
     epochs=2,
     refit_epochs=5,
-    learning_rate=1e-3,
-    backbone_rate_share=1.0,
     n_folds=5,
     folds=(0,),
-    soundscapes=replace(finetune_field.soundscapes, mix_p=0.5, decoy_p=0.4, invented_share=0.85),
+    soundscapes=replace(finetune_field.soundscapes, mix_p=0.7, decoy_p=0.25, invented_share=0.85),
     postprocess=PostProcess(threshold=0.5, neighbour_sum=False),
 )
 

@@ -27,7 +27,7 @@ from fieldmark.review.speech_guard import MARGIN_S
 
 RATE_HZ = 32_000
 CLIP_S = 3
-MAX_FLAGGED = 0.012  # when choosing, to leave room under the 2% that is allowed
+MAX_FLAGGED = 0.016  # when choosing, to leave room under the 2% that is allowed
 VOICES = ("en-gb", "en-us+f2", "en-029+m7", "en_US/john/medium", "en_GB/cori/high")
 SENTENCES = (
     "We should change the batteries before it gets dark.",

@@ -50,7 +50,7 @@ class SpeechDetector(ABC):
 class Pyannote(SpeechDetector):
     name = "pyannote's segmentation 3.0"
     frame_s = 270 / RATE_HZ
-    threshold = 0.84
+    threshold = 0.8
 
     def __init__(self) -> None:
         self._session = open_session(fetch([SPEECH_NETWORK], self.name)[0], threads=1)
@@ -63,7 +63,7 @@ class Pyannote(SpeechDetector):
 class Silero(SpeechDetector):
     name = "Silero VAD"
     frame_s = 512 / RATE_HZ
-    threshold = 0.3
+    threshold = 0.24
 
     def __init__(self) -> None:
         self._session = open_session(Path(__file__).with_name("silero_vad") / "silero_vad_16k_sequence.onnx", threads=1)
