@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fieldmark.schema import (
+from fieldmark import (
     AudioConfig,
     AudiovisualConfig,
     Augment,

@@ -11,8 +11,8 @@ import numpy as np
 from marked_sets import TestPart, by_name, quiet
 
 from fieldmark.adapt.examples import Classes, Examples, embed_files, join
-from fieldmark.adapt.gains import fit_and_measure
-from fieldmark.models.adapted import Head
+from fieldmark.adapt.fitting import fit_and_measure
+from fieldmark.models.base import Head
 from fieldmark.models.registry import open_model
 
 MINUTES = (5, 15)
@@ -43,7 +43,7 @@ def main() -> None:
         test = TestPart(arguments.data / "test", arguments.model, Path(scratch, "scan"))
     predictor = open_model(arguments.model, threads=1)
     files = list(by_name(arguments.data / "labelled", predictor.species).values())
-    classes = Classes([label.species for file in files for label in file.labels], [], predictor.species)
+    classes = Classes([species for file in files for species in file.species()], [], predictor.species)
     examples = join(embed_files(files, predictor, classes))
 
     print(f"{arguments.data.name}: cmAP by file over {len(test.columns)} species and {len(test.names)} test files")

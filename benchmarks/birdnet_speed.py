@@ -21,8 +21,8 @@ import soundfile
 from measure import Cost, fieldmark
 
 from fieldmark.media.audio import Decoder, find_audio, regular_starts, windows
+from fieldmark.models.base import sigmoid
 from fieldmark.models.birdnet_litert import LiteRtNetwork
-from fieldmark.models.predictor import sigmoid
 from fieldmark.models.registry import open_model
 
 RATE_HZ = 48_000

@@ -15,9 +15,9 @@ from measure import fieldmark
 
 from fieldmark.detect.evaluation import coco_metrics, find_all, read_validation
 from fieldmark.media.images import read_photo
+from fieldmark.models.base import DEFAULT_DETECTOR
 from fieldmark.models.export_folder import open_export
 from fieldmark.models.exports import ExportDetector
-from fieldmark.models.predictor import DEFAULT_DETECTOR
 from fieldmark.models.registry import open_detector
 
 LARGE = (4608, 3456)

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from fieldmark.detect.evaluation import coco_metrics, find_all, read_validation
-from fieldmark.detect.training import train_detector
 from fieldmark.models.registry import open_detector
 from fieldmark.models.run_folder import MANIFEST
 from fieldmark.project import load_config, load_paths
+from fieldmark.run_detector import train_detector
 
 ARMS = {"neither": (False, False), "blur": (True, False), "branches": (False, True), "both": (True, True)}
 COLUMNS = {

@@ -17,12 +17,12 @@ import numpy as np
 
 from fieldmark.adapt.job import adapt_model
 from fieldmark.common.logging import log
+from fieldmark.corpus.folds import soundscape_folds
+from fieldmark.corpus.soundscape_files import find_soundscapes
 from fieldmark.models.registry import recognise
 from fieldmark.models.run_folder import MANIFEST, open_run
 from fieldmark.project import load_config, load_paths
 from fieldmark.run_audio import train_audio
-from fieldmark.training.soundscape_corpus import soundscape_folds
-from fieldmark.training.soundscape_files import find_soundscapes
 
 SEEDS = (1, 2)
 METRICS = ("macro_auc", "cmap", "file_cmap")

@@ -9,6 +9,7 @@ in range that reach the threshold. Lists are also compared when cut to as many t
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,11 +18,11 @@ from marked_sets import LOWEST_IN_TABLES, MIN_FILES, by_name, quiet
 
 from fieldmark.common.metrics import cmap
 from fieldmark.common.species import Species, match
-from fieldmark.scan import TableOptions, scan_audio
-from fieldmark.scan.findings import Findings
+from fieldmark.formats.annotations import WindowTargets
+from fieldmark.scan import scan_audio
+from fieldmark.scan.detections import Findings
+from fieldmark.scan.options import TableOptions
 from fieldmark.scan.store import open_store
-from fieldmark.training.soundscape_files import Claim, SoundscapeFile
-from fieldmark.training.soundscape_targets import Labels
 
 
 class Scanned:
@@ -63,12 +64,11 @@ def window_truth(folder: Path, baseline: Scanned) -> tuple[dict[str, np.ndarray]
     truth = {}
     marked = {}
     for name, file in by_name(folder, baseline.species).items():
-        marked[name] = [label.species for label in file.labels]
+        marked[name] = file.species()
         found = zip(marked[name], match(marked[name], baseline.species), strict=True)
-        claims = tuple(Claim(label.start_s, label.end_s, label.species) for label in file.labels)
         columns = {species: at for species, at in found if at is not None}
-        labels = Labels(SoundscapeFile(file.path, claims, ((0, np.inf),)), columns, len(baseline.species))
-        truth[name] = np.stack([labels.of_stretch(3 * at, 3 * at + 3) for at in range(len(baseline.scores[name]))])
+        labels = WindowTargets(replace(file, spans=((0, np.inf),)), columns, len(baseline.species))
+        truth[name] = np.stack([labels.of_window(3 * at, 3 * at + 3) for at in range(len(baseline.scores[name]))])
     return truth, marked
 
 

@@ -24,7 +24,7 @@ from fieldmark.formats.tables import write_table
 from fieldmark.project import load_config
 from fieldmark.run_audio import train_audio
 from fieldmark.schema import Paths
-from fieldmark.training.losses import CropLoss
+from fieldmark.train import CropLoss
 
 RECORDINGS, SPECIES, RATE_HZ, SECONDS = 40_000, 264, 32_000, 10
 PUBLISHED_CLIPS = 5 * 30 * 40_479  # folds, epochs, and the clips of an epoch in the authors' log

@@ -19,9 +19,8 @@ import soundfile
 from measure import fieldmark
 
 from fieldmark.common.window_scores import FAINT_FLOOR, SPARSE
-from fieldmark.scan.identity import content_of, probe_of, stamp_of
-from fieldmark.scan.packing import Block, Embedded
-from fieldmark.scan.records import Placement, Recording, Root
+from fieldmark.scan.file_identity import content_of, probe_of, stamp_of
+from fieldmark.scan.records import Block, Embedded, FileEntry, Root, StoredRecording
 from fieldmark.scan.store import open_store
 
 FILE_S = 600
@@ -51,7 +50,7 @@ def grow(drive: Path, scan: Path, files: int, *, embeddings: bool) -> None:
     with open_store(scan, exclusive=True) as store:
         model = store.read_settings().model
         windows = round(FILE_S / model.step_s)
-        features = store.embeddings(store.files()[0]).shape[1]
+        features = next(store.embedded_blocks(store.files()[0]))[1].codes.shape[1]
         embedded = Embedded.of(rng.random((windows, features))) if embeddings else None
         variants = [drawn_scores(windows, len(model.species), rng) for _ in range(100)]
         for number in range(2, files + 1):
@@ -62,8 +61,8 @@ def grow(drive: Path, scan: Path, files: int, *, embeddings: bool) -> None:
             stamp = stamp_of(path)
             identity = (number, content_of(path), stamp.size, probe_of(path).digest)
             outcome = ("ok", "", FILE_S, windows, 0, model.floor)
-            store.put_recording(Recording(*identity, *outcome, embedded=embeddings, retry=False))
-            store.put_placement(Placement(name, path, Root(drive), stamp, number, clock=began.isoformat()))
+            store.put_recording(StoredRecording(*identity, *outcome, embedded=embeddings, retry=False))
+            store.put_placement(FileEntry(name, path, Root(drive), stamp, number, clock=began.isoformat()))
             store.put_block(number, Block(0, windows, variants[number % len(variants)], embedded=embedded))
             store.save_if_due()
 

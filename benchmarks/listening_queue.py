@@ -18,9 +18,9 @@ from marked_sets import TestPart, by_name, quiet
 
 from fieldmark.adapt.examples import Classes, window_labels
 from fieldmark.adapt.job import adapt_model
-from fieldmark.adapt.labels import LabelledFile
 from fieldmark.adapt.queue import Suggestion, listening_queue
-from fieldmark.models.adapted import AdaptedModel
+from fieldmark.formats.annotations import AnnotatedFile
+from fieldmark.models.registry import AdaptedModel
 from fieldmark.scan import scan_audio
 from fieldmark.scan.store import ScanStore, open_store
 from fieldmark.scan.verdicts import Verdict
@@ -44,7 +44,7 @@ def at_random(store: ScanStore, windows: int, seed: int) -> Iterator[Suggestion]
         yield Suggestion(file, start_s, min(start_s + model.window_s, file.seconds), model.species[column], score, "")
 
 
-def answer(asked: Suggestion, marked: LabelledFile, classes: Classes, one_species: bool) -> list[Verdict]:
+def answer(asked: Suggestion, marked: AnnotatedFile, classes: Classes, one_species: bool) -> list[Verdict]:
     nothing = np.zeros((1, len(classes.species)))
     labels = window_labels(marked, np.array([asked.start_s]), asked.end_s - asked.start_s, nothing, classes.column_of)
     heard = [classes.species[column] for column in np.flatnonzero(labels[0])]
@@ -71,7 +71,7 @@ def main() -> None:
         test = TestPart(arguments.data / "test", arguments.model, scratch / "test")
         scan_audio([arguments.data / "labelled"], arguments.model, scratch / "unheard")
         marked = by_name(arguments.data / "labelled", test.species)
-        classes = Classes([label.species for file in marked.values() for label in file.labels], [], test.species)
+        classes = Classes([species for file in marked.values() for species in file.species()], [], test.species)
         before = test.cmaps(test.file_scores())
         print(f"{arguments.data.name}: cmAP by file on test/, and its gain, after {arguments.windows} windows")
         print(f"{'':<12}{'from 0.01':>16}{'from 0.001':>18}\n{'none':<12}{before[0]:>7.3f}{before[1]:>18.3f}")

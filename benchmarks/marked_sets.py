@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from fieldmark.adapt.archive import embedded_files, read_windows
-from fieldmark.adapt.labels import LabelledFile, read_data
+from fieldmark.adapt.examples import read_data
 from fieldmark.common.logging import log
 from fieldmark.common.metrics import cmap
 from fieldmark.common.species import Species, match
-from fieldmark.models.adapted import Head
+from fieldmark.formats.annotations import AnnotatedFile
+from fieldmark.models.base import Head
 from fieldmark.scan import scan_audio
 from fieldmark.scan.settings import BASE
 from fieldmark.scan.store import open_store
@@ -24,7 +25,7 @@ def quiet() -> None:
     log.setLevel(logging.ERROR)
 
 
-def by_name(folder: Path, species: Sequence[Species]) -> dict[str, LabelledFile]:
+def by_name(folder: Path, species: Sequence[Species]) -> dict[str, AnnotatedFile]:
     return {file.path.relative_to(folder).as_posix(): file for file in read_data(folder, species)}
 
 
@@ -41,7 +42,7 @@ class TestPart:
         self.marked = by_name(folder, self.species)
         truth = np.zeros((len(files), len(self.species)), bool)
         for row, name in enumerate(self.names):
-            columns = match([label.species for label in self.marked[name].labels], self.species)
+            columns = match(self.marked[name].species(), self.species)
             truth[row, [column for column in columns if column is not None]] = True
         self.columns = np.flatnonzero(truth.sum(axis=0) >= MIN_FILES)
         self.truth = truth[:, self.columns]

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from measure import fieldmark
 
 from fieldmark.common.species import Species, from_label, match
-from fieldmark.formats.soundscape_labels import read_labelled
+from fieldmark.formats.annotations import read_labelled
 from fieldmark.media.audio import stem_of
 from fieldmark.scan import ScanResult
 

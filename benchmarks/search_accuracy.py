@@ -32,10 +32,10 @@ def main() -> None:
         test = TestPart(arguments.data / "test", arguments.model, scan)
         seconds = defaultdict[Species, Counter](Counter)
         for file in by_name(arguments.data / "labelled", test.species).values():
-            for label in file.labels:
+            for label in (each for each in file.annotations if each.present):
                 seconds[label.species][file.path] += label.end_s - label.start_s
         for species, of_file in seconds.items():
-            truth = [any(label.species == species for label in test.marked[name].labels) for name in test.names]
+            truth = [species in test.marked[name].species() for name in test.names]
             if len(of_file) < N_CLIPS or sum(truth) < MIN_FILES:
                 continue
             clips = [f"{path}@0" for path, _ in of_file.most_common(N_CLIPS)]

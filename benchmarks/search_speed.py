@@ -20,9 +20,8 @@ from fieldmark.adapt.archive import embedded_files, read_windows
 from fieldmark.adapt.queue import listening_queue
 from fieldmark.adapt.search import similar_windows
 from fieldmark.media.audio import find_audio
-from fieldmark.models.adapted import AdaptedModel
-from fieldmark.scan.packing import BLOCK_WINDOWS, Block, Embedded
-from fieldmark.scan.records import Placement, Recording, Root, Stamp
+from fieldmark.models.registry import AdaptedModel
+from fieldmark.scan.records import BLOCK_WINDOWS, Block, Embedded, FileEntry, Root, Stamp, StoredRecording
 from fieldmark.scan.settings import BASE
 from fieldmark.scan.store import open_store
 
@@ -48,8 +47,10 @@ def grow(small: Path, large: Path, hours: float, file_minutes: float) -> int:
         store.write_settings(settings)
         for number in range(1, round(hours * 3600 / seconds) + 1):
             name = f"site{number % 20:02d}/{number:06d}.wav"
-            store.put_recording(Recording(number, name, 0, "", "ok", "", seconds, windows, embedded=True, retry=False))
-            store.put_placement(Placement(name, Path(name), Root(Path()), Stamp(), number))
+            store.put_recording(
+                StoredRecording(number, name, 0, "", "ok", "", seconds, windows, embedded=True, retry=False)
+            )
+            store.put_placement(FileEntry(name, Path(name), Root(Path()), Stamp(), number))
             for first in range(0, windows, BLOCK_WINDOWS):
                 scores, embedded = next(blocks)
                 length = min(BLOCK_WINDOWS, windows - first)

@@ -23,7 +23,7 @@ from huggingface_hub import hf_hub_download
 from fieldmark.media.audio import Decoder, find_audio
 from fieldmark.models.onnx_session import open_session
 from fieldmark.models.speech import Pyannote, Silero
-from fieldmark.review.speech_guard import MARGIN_S
+from fieldmark.review.clip_cutter import MARGIN_S
 
 RATE_HZ = 32_000
 CLIP_S = 3

@@ -16,7 +16,7 @@ from marked_sets import by_name, quiet
 from fieldmark.common.species import match
 from fieldmark.review.calibration import threshold_rows
 from fieldmark.scan import scan_audio
-from fieldmark.scan.findings import Findings
+from fieldmark.scan.detections import Findings
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import Verdict
 
@@ -27,11 +27,11 @@ Window = tuple[int, float, Verdict]  # a species' column, its score, and the ver
 
 def windows_of(findings: Findings, folder: Path) -> list[Window]:
     marked = by_name(folder, findings.species)
-    named = list({label.species for file in marked.values() for label in file.labels})
+    named = list({species for file in marked.values() for species in file.species()})
     columns = dict(zip(named, match(named, findings.species), strict=True))
     windows = []
     for file in findings.files:
-        labels = marked[file.name].labels
+        labels = [each for each in marked[file.name].annotations if each.present]
         for start_s, end_s, column, score, _ in findings.windows(file, LOWEST_HEARD).tolist():
             is_right = any(
                 columns[each.species] == column and each.start_s < end_s and start_s < each.end_s for each in labels

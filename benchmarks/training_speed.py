@@ -23,16 +23,16 @@ from threadpoolctl import threadpool_limits
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils.data import DataLoader, Dataset
 
-from fieldmark.augment import Noise
-from fieldmark.common.hardware import Hardware, choose
+from fieldmark.augment import Noise, union_mixup
+from fieldmark.common.hardware import Hardware, choose_hardware
 from fieldmark.common.logging import log
-from fieldmark.data import Batches, Corpus, Loader, Seed, prepare_corpus
+from fieldmark.corpus.recordings import Corpus, prepare_corpus
+from fieldmark.data import Batches, Loader, Seed
 from fieldmark.formats.training_data import read_collection
 from fieldmark.model_zoo import AudioNetwork
 from fieldmark.project import load_config, load_paths
 from fieldmark.schema import AudioConfig
 from fieldmark.train import Schedule, fit
-from fieldmark.training.losses import union_mixup
 from fieldmark.training.recipes import CropRecipe
 
 MIN_RATIO, MIN_LOADER_CLIPS_PER_S = 2.0, 300
@@ -96,7 +96,7 @@ def train_ours(
 
 def clips_per_s(trainer: Callable, config: AudioConfig, corpus: Corpus) -> float:
     """Runs in a process of its own, so that neither side inherits the other's memory settings."""
-    log.disabled, hardware, marks = True, choose(config.device, config.precision), []
+    log.disabled, hardware, marks = True, choose_hardware(config.device, config.precision), []
     torch.set_num_threads(1)
     on_cpu = hardware.device == "cpu"
     clock = time.process_time if on_cpu else time.perf_counter
@@ -129,7 +129,7 @@ def main(arguments: Sequence[str]) -> None:
     config, paths = (replace(load_config(options.config, options.set), pretrained=False), load_paths(options.data))
     collection = read_collection(paths, extra=config.extra, needs_noise=True)
     corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, {})
-    hardware = choose(config.device, config.precision)
+    hardware = choose_hardware(config.device, config.precision)
 
     speeds: dict[Callable, list[float]] = {train_original: [], train_ours: []}
     for trainer in [*speeds] * options.turns:

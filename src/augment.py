@@ -14,7 +14,7 @@ from audiomentations import AddBackgroundNoise, AddGaussianNoise
 from scipy.signal import fftconvolve, lfilter
 from torch import Tensor
 
-from .media.audio_cache import Sound
+from .media.cache import Sound
 from .schema import Augment, FrontEnd
 
 # --- The published augmentation: where to crop, and the noise to add

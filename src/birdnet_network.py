@@ -156,7 +156,7 @@ class Stem(nn.Module):
         return self.merge(self.pooled(spectrograms))
 
 
-class Block(nn.Module):
+class InvertedResidual(nn.Module):
     """An inverted residual block: expand, filter each channel, weigh the channels (`gate`), and project."""
 
     def __init__(self, inputs: int, hidden: int, outputs: int, gate: int, *, halves: bool) -> None:
@@ -210,7 +210,7 @@ class BirdNetClassifier(nn.Module):
         channels = STEM_CHANNELS
         for stage in SLIM_STAGES if slim else STAGES:
             blocks = [
-                Block(stage.channels if at else channels, hidden, stage.channels, stage.gate, halves=at == 0)
+                InvertedResidual(stage.channels if at else channels, hidden, stage.channels, stage.gate, halves=at == 0)
                 for at, hidden in enumerate(stage.hidden)
             ]
             self.backbone.append(nn.Sequential(*blocks))
@@ -237,7 +237,7 @@ class BirdNetClassifier(nn.Module):
             return torch.cat([frozen(self.spectrograms(part)) for part in parts])
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[InvertedResidual]:
         return [block for stage in self.backbone[1:-1] for block in stage]
 
     def set_head(self, weight: Tensor, bias: Tensor) -> None:

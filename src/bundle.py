@@ -1,17 +1,15 @@
 """The `bundle` job: a Kaggle data set from which the kernel runs with no network."""
 
-import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from .common.logging import log
-from .common.storage import Format, check_folder_free, read_json, replacing_folder, write_json, write_text
+from .common.storage import Format, check_folder_free, replacing_folder, write_json, write_text
 from .errors import UserError, plural
 from .models.registry import find_model
 from .models.run_folder import OUT_OF_FOLD
@@ -25,12 +23,6 @@ WHEELS = "wheels"
 KAGGLE_PYTHONS = ("3.12", "3.13")
 KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
 KAGGLE_LACKS = ("av>=18", "resnest==0.0.5")  # for any model; a model names what else it needs
-# What the first release put into a bundle.
-UNLISTED_WHEELS = r"(fieldmark|av|resnest|beautifulsoup4|soupsieve|ai_edge_litert|flatbuffers|onnxruntime)-\d[^/]*\.whl"
-UNLISTED_MODEL_FILES = (
-    r"((run|export|tuned)\.json|weights/(all|fold\d+)\.safetensors|network\d+\.onnx|mel_filters\.npz"
-    r"|audio-model\.tflite|labels/en_us\.txt)"
-)
 
 
 def write_bundle(
@@ -48,9 +40,9 @@ def write_bundle(
         The bundle's folder.
 
     Example:
-        from fieldmark.bundle import write_bundle
+        import fieldmark
 
-        write_bundle(["output/fast"], "input/bundle", wheels=False)
+        fieldmark.write_bundle(["output/fast"], "input/bundle", wheels=False)
     """
     out = Path(out)
     sources = [Path(model).expanduser() for model in models]
@@ -60,7 +52,7 @@ def write_bundle(
         log.warning(warning)
     if inside := [source for source in sources if source.resolve().is_relative_to(out.resolve())]:
         raise UserError(f"Writing {out} would replace the model {inside[0]}. Choose another --out.")
-    with replacing_folder(out, _unlisted_files(out), manifest=BUNDLE_MANIFEST) as draft:
+    with replacing_folder(out, manifest=BUNDLE_MANIFEST) as draft:
         (draft / WHEELS).mkdir()
         _pack_package(draft / WHEELS)
         needed = [*KAGGLE_LACKS, *dict.fromkeys(name for model in contents for name in model.requirements)]
@@ -87,15 +79,6 @@ def write_bundle(
     return out
 
 
-def _unlisted_files(out: Path) -> Iterator[str | re.Pattern[str]]:
-    """Ours in a bundle that has no list of its files. The notebook is not among them, as it may have been edited."""
-    yield BUNDLE_MANIFEST
-    yield re.compile(f"{WHEELS}/{UNLISTED_WHEELS}")
-    with suppress(FileNotFoundError, UserError):
-        for name in read_json(out / BUNDLE_MANIFEST, BUNDLE_FORMAT).get("models", ()):
-            yield re.compile(f"{MODELS}/{re.escape(name)}/{UNLISTED_MODEL_FILES}")
-
-
 def _pack_package(folder: Path) -> None:
     """From the modules that are running, which an installed package has too, unlike a pyproject.toml."""
     release = version("fieldmark")
@@ -113,26 +96,17 @@ def _pack_package(folder: Path) -> None:
 
 
 def _download(requirements: Sequence[str], folder: Path) -> None:
-    """Later Pythons get a subfolder for what differs, as earlier notebooks install every wheel in `folder` itself."""
+    """Download wheels for each of Kaggle's Pythons. The notebook installs those that fit."""
     log.info(f"Downloading wheels for Python {' and '.join(KAGGLE_PYTHONS)} on Kaggle: {', '.join(requirements)}")
-    first, *later = KAGGLE_PYTHONS
-    _download_for(first, requirements, folder)
-    for python in later:
-        _download_for(python, requirements, folder / f"python{python}")
-        for wheel in (folder / f"python{python}").glob("*.whl"):
-            if (folder / wheel.name).exists():
-                wheel.unlink()
-
-
-def _download_for(python: str, requirements: Sequence[str], folder: Path) -> None:
-    _run_module(
-        f"The wheels for Python {python} could not be downloaded (--skip-wheels does without)",
-        *("pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--implementation=cp"),
-        f"--python-version={python}",
-        *(f"--platform={platform}" for platform in KAGGLE_PLATFORMS),
-        f"--dest={folder}",
-        *requirements,
-    )
+    for python in KAGGLE_PYTHONS:
+        _run_module(
+            f"The wheels for Python {python} could not be downloaded (--skip-wheels does without)",
+            *("pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--implementation=cp"),
+            f"--python-version={python}",
+            *(f"--platform={platform}" for platform in KAGGLE_PLATFORMS),
+            f"--dest={folder}",
+            *requirements,
+        )
 
 
 def _run_module(failure: str, *arguments: str) -> None:

@@ -1,6 +1,5 @@
 """The `confidence` job: where in each recording a model that never trained on it finds its species."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,15 +11,15 @@ from .common import plots
 from .common.hardware import choose_hardware
 from .common.logging import log, progress
 from .common.recordings import Collection
-from .data import Corpus, prepare_corpus
+from .corpus.recordings import Corpus, prepare_corpus
 from .errors import UserError, did_you_mean, plural
 from .formats.tables import read_table
 from .formats.training_data import read_collection
-from .infer import batches, predict
-from .media.audio_cache import Sound
+from .infer import predict_windows
+from .media.cache import Sound
 from .media.spectrogram import Spectrogram
 from .models import run_folder
-from .models.predictor import Predictor
+from .models.base import Predictor
 from .models.run_folder import Run, open_run
 from .models.run_predictor import RunPredictor
 from .project import in_folder, load_paths
@@ -77,9 +76,9 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
         `curves` by recording, with `plot_peaks()` and `plot_recording(key)`.
 
     Example:
-        from fieldmark.confidence import compute_confidence
+        import fieldmark
 
-        compute_confidence("output/demo", "output/demo_data").plot_peaks().save("peaks.png")
+        fieldmark.compute_confidence("output/demo", "output/demo_data").plot_peaks().save("peaks.png")
     """
     run = open_run(model)
     if run.paths is None or run.folds == (None,):
@@ -110,7 +109,7 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
             predictor = RunPredictor.load(run, hardware, [fold])
             for recording, item, owner in zip(corpus.recordings, corpus.items, owners, strict=True):
                 if owner == fold:
-                    curves[recording.key] = np.concatenate(list(_curve(predictor, item.sound, item.label)))
+                    curves[recording.key] = _curve(predictor, item.sound, item.label)
                     bar.update()
     run_folder.write_curves(run.folder, curves)
     log.info(
@@ -120,8 +119,7 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
     return Confidence(run, curves, corpus)
 
 
-def _curve(predictor: Predictor, sound: Sound, column: int) -> Iterator[np.ndarray]:
+def _curve(predictor: Predictor, sound: Sound, column: int) -> np.ndarray:
     latest = max(sound.samples - round(predictor.window_s * predictor.rate_hz), 0)
-    starts = range(0, latest + 1, predictor.rate_hz)
-    for _, waveforms in batches(sound.blocks(), starts, predictor.rate_hz, predictor.window_s):
-        yield predict(predictor, waveforms).probabilities[:, column]
+    scored = predict_windows(predictor, sound.blocks(), range(0, latest + 1, predictor.rate_hz))
+    return np.concatenate([batch.probabilities[:, column] for batch in scored])

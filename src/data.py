@@ -1,34 +1,70 @@
-"""The training data: folds, datasets and the loader. Every draw derives from seed, fold, epoch and index."""
+"""The datasets and the loader. Every random draw derives from the seed, the fold, the epoch and the index.
+
+A config's recipe chooses its dataset, and the run's log names it:
+
+- `CropDataset`: noisy crops of recordings, as published. It is used when `scenes` is None.
+- `SceneDataset`: scenes composed of several recordings and noise. It is used when `scenes` is set.
+- `WindowDataset`: windows of real soundscapes. `MixedDataset` adds them to the scenes.
+- `WaveformDataset`: windows of real soundscapes as waveforms, for fine-tuning BirdNET.
+"""
 
 import os
-import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from sklearn.model_selection import StratifiedGroupKFold
+import torch
 from torch.utils.data import DataLoader, Dataset
 
-from .augment import Noise, draw_crop_start_s
+from .augment import (
+    TINY,
+    Noise,
+    band_centres_hz,
+    colour,
+    denoised,
+    draw_crop_start_s,
+    gain_for_snr,
+    invented_song,
+    levelled,
+    levelled_waveforms,
+    masked,
+    pitched,
+    prominence,
+    read_at_speed,
+    read_decoy,
+    reverberant,
+)
 from .common import distributed
 from .common.hardware import Hardware
-from .common.logging import log
 from .common.machine import usable_cores
-from .common.recordings import Collection, Recording
-from .common.species import Species, folded
-from .errors import UserError, some
-from .media import audio_cache
-from .media.audio_cache import Sound
-from .schema import FrontEnd
-
-# --- Datasets, batches and the loader
-
+from .corpus.features import HOP_S, Mel, TeacherOutputs
+from .corpus.recordings import Labelled, Negative
+from .corpus.soundscapes import MIN_PRESENT, Track
+from .errors import UserError
+from .media.audio import padded
+from .media.cache import Sound
+from .media.spectrogram import Spectrogram, without_cliffs
+from .schema import FrontEnd, Scenes, Soundscapes
 
 Example = dict[str, np.ndarray]
 ORDER, EXAMPLE, STEP, START = range(4)  # separate streams of random numbers
 MAX_WORKERS = 12
+
+HISS_WINDOWS = 12
+LOWEST_CUT_HZ = 7_000
+SNR_SPREAD_DB = 4  # of the birds in one scene; further apart, the louder would hide a bird that is labelled
+MIN_DECOY_SHIFT = 0.3  # in natural logarithms of pitch: about five semitones
+SURE_SCORE = 0.3  # from this teacher's score up a label counts in full
+MIN_TARGET = 0.3  # what is left of a label where the teacher finds nothing, as it can be wrong too
+MIN_OTHER_SCORE = 0.1
+
+# Of the draws that go by species. The others take any window, so that bird-free ones are seen too.
+MAX_SPECIES_SHARE = 0.7
+MAX_OVERSAMPLING = 3  # of the windows with a species, which in a foreign archive are a teacher's few mistakes
+MIX_SPREAD_DB = 6
+INVENTED_SNR_DB = (-8, 14)
 
 
 @dataclass(frozen=True)
@@ -38,26 +74,6 @@ class Seed:
 
     def rng(self, stream: int, first: int = 0, second: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.value, 0 if self.fold is None else self.fold + 1, stream, first, second])
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """A sound, its species' column, the columns of others in it, and its confidence curve if any."""
-
-    sound: Sound
-    label: int
-    secondary: tuple[int, ...] = ()
-    curve: np.ndarray | None = None
-    model_labelled: bool = False
-    also: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Negative:
-    """A sound without any of the species: all through, or in the crops from each second at which `curve` is 1."""
-
-    sound: Sound
-    curve: np.ndarray | None = None
 
 
 class CropDataset(Dataset[Example]):
@@ -163,116 +179,407 @@ class Loader:
         return DataLoader(self.examples, batch_sampler=batches, num_workers=workers, pin_memory=device == "cuda")
 
 
-# --- A collection made ready to train on: decoded, with what could not be read set aside
-
-
-MAX_PROBLEMS_SHOWN = 10
-NO_FILE = "it is listed, but there is no such file"
+# --- Scenes composed of recordings and noise. Independent sounds add in power, so mel bands are summed
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """`items` lines up with `recordings`. `problems` are rows of file, `skipped` or `partial`, and cause."""
+class Source:
+    """A recording that birds are taken from. `curve[s]` is how likely its bird is in the window from second s."""
 
-    species: tuple[Species, ...]
-    recordings: list[Recording]
-    items: list[Labelled]
-    noise: list[Sound]
-    problems: list[tuple[str, str, str]]
-    negatives: list[Labelled]
-
-
-def decode(
-    files: Sequence[Path], rate_hz: int, cache: Path, missing: Sequence[str] = ()
-) -> tuple[dict[Path, Sound], list[tuple[str, str, str]]]:
-    """The files that can be read, and the problems, which are warned of. `missing` are listed without a file."""
-    sounds, failures = audio_cache.prepare(files, rate_hz, cache)
-    problems = [(name, "skipped", NO_FILE) for name in missing]
-    problems += [(str(path), "skipped", cause) for path, cause in failures.items()]
-    problems += [(str(path), "partial", sound.problem) for path, sound in sounds.items() if sound.problem]
-    for file, status, cause in problems[:MAX_PROBLEMS_SHOWN]:
-        log.warning(f"{'left out' if status == 'skipped' else 'used with care:'} {file}: {cause}")
-    if len(problems) > MAX_PROBLEMS_SHOWN:
-        log.warning(f"{len(problems):,} files in all had problems; a run lists them in skipped.csv")
-    return sounds, problems
+    mel: Mel
+    label: int
+    secondary: tuple[int, ...] = ()
+    curve: np.ndarray | None = None
+    teacher_outputs: TeacherOutputs | None = None
+    model_labelled: bool = False
+    also: tuple[int, ...] = ()
 
 
-def prepare_corpus(
-    collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True
-) -> Corpus:
-    listed = (*collection.recordings, *collection.negatives)
-    files = [recording.path for recording in listed if recording.path]
-    missing = [recording.key for recording in listed if recording.path is None]
-    sounds, problems = decode([*files, *collection.noise], rate_hz, cache, missing)
-    columns = {species.code: column for column, species in enumerate(collection.species)}
-    recordings = []
-    items = []
-    for each in collection.recordings:
-        if each.path and each.path in sounds:
-            secondary = tuple(columns[code] for code in each.secondary if code in columns)
-            recordings.append(each)
-            also = tuple(columns[code] for code in each.also)
-            curve = curves.get(each.key)
-            items.append(Labelled(sounds[each.path], columns[each.code], secondary, curve, each.model_labelled, also))
-    if sum(not recording.extra for recording in recordings) < 2:
-        raise UserError(
-            "Fewer than two recordings could be read. Each belongs at <audio folder>/<species code>/<file name>, "
-            f"such as {collection.recordings[0].key}.wav."
-        )
-    if warn_of_absent and (
-        silent := columns.keys() - {code for each in recordings for code in (each.code, *each.also)}
-    ):
-        log.warning(f"no recordings, so the model will not learn: {some(sorted(silent))}")
-    noise = [sounds[path] for path in collection.noise if path in sounds]
-    negatives = [
-        Labelled(sounds[each.path], columns[each.code]) for each in collection.negatives if each.path in sounds
-    ]
-    return Corpus(collection.species, recordings, items, noise, problems, negatives)
+def source_odds(sources: Sequence[Source], pseudo_share: float) -> np.ndarray:
+    """Species weigh as the square root of their recordings. Model-labelled clips get at most `pseudo_share`."""
+    counts = Counter((source.label, source.model_labelled) for source in sources)
+    odds = np.array([counts[source.label, source.model_labelled] ** -0.5 for source in sources])
+    pseudo = np.array([source.model_labelled for source in sources])
+    if odds[pseudo].sum() > pseudo_share * odds.sum():
+        odds[pseudo] *= pseudo_share / (1 - pseudo_share) * odds[~pseudo].sum() / odds[pseudo].sum()
+    return odds / odds.sum()
 
 
-# --- Cross-validation folds
+@dataclass(frozen=True)
+class SceneVoice:
+    """A stretch of a source and how it is changed. A negative `speed` plays it backwards."""
+
+    source: Source
+    start_s: float
+    speed: float
+    pitch: float
+    snr_db: float
 
 
-NEVER_VALIDATED = -1
+class Archive(Protocol):
+    def ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
+        """The mel power of a window of the user's soundscapes, and the listed species that may be in it."""
+        ...
 
 
-def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by_recordist: bool) -> np.ndarray:
-    """Each recording's fold, stratified by species.
+class SceneDataset(Dataset[Example]):
+    """Indexed by (epoch, index). An example has mel `power`, a `target`, and which of the target is `known`.
 
-    Extra recordings are never validated on. Nor is a species' only recording, or only recordist, so that
-    every network has trained on every species.
+    With `centre`, the teacher's mean embedding, it also has the `embedding` to aim at: zero without a bird.
     """
-    codes = np.array([recording.code for recording in recordings])
-    groups = np.array([(by_recordist and folded(each.recordist)) or each.key for each in recordings])
-    main = np.flatnonzero([not recording.extra for recording in recordings])
-    folds = np.full(len(recordings), NEVER_VALIDATED)
-    if len(set(groups[main])) >= n_folds:
-        if by_recordist and len(set(groups[main])) < len(main):
-            folds[main] = _by_group(codes[main], groups[main], n_folds, seed)
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        noise: Sequence[Mel],
+        n_species: int,
+        front_end: FrontEnd,
+        settings: Scenes,
+        seed: Seed,
+        centre: np.ndarray | None = None,
+        negatives: Sequence[Source] = (),
+        archive: Archive | None = None,
+    ) -> None:
+        self.archive = archive
+        self.negatives = negatives
+        self.sources = sources
+        self.noise = noise
+        self.n_species = n_species
+        self.centre = centre
+        self.front_end = front_end
+        self.settings = settings
+        self.seed = seed
+        self.frames = front_end.window_frames
+        self.centres_hz = band_centres_hz(front_end)
+        self.cumulative = np.cumsum(source_odds(sources, settings.pseudo_share))
+        white = np.random.default_rng(0).standard_normal((1, HISS_WINDOWS * front_end.window_samples), np.float32)
+        hiss = Spectrogram(front_end).mel_power(torch.from_numpy(white))[0].T.numpy()
+        self.hiss = np.ascontiguousarray(hiss / hiss.mean())
+
+    def __len__(self) -> int:
+        return self.settings.per_epoch
+
+    def __getitem__(self, key: tuple[int, int]) -> Example:
+        rng = self.seed.rng(EXAMPLE, *key)
+        settings = self.settings
+        power, unsure = self._ambience(rng)
+        noise = power.mean(axis=0)
+        snr_db = rng.uniform(*settings.snr_db)
+        birds = [self._bird(rng, snr_db) for _ in range(_draw(rng, np.array(settings.birds)))]
+        decoys = [self._decoy(rng, snr_db)] if rng.random() < settings.decoy_p else []
+        for voice in birds + decoys:
+            power += self._render(rng, voice, noise)
+        if rng.random() < settings.bandwidth_p:
+            power[:, self.centres_hz > rng.uniform(LOWEST_CUT_HZ, max(self.front_end.fmax_hz, LOWEST_CUT_HZ))] = 0
+
+        unsure += [label for bird in birds for label in bird.source.secondary]
+        # A plain whistle at its own pitch sounds the same backwards.
+        alike = [decoy.source for decoy in decoys if abs(np.log(decoy.pitch)) < MIN_DECOY_SHIFT]
+        unsure += [label for source in alike for label in (source.label, *source.also)]
+        labels = self._labels(birds)
+        known = np.ones(self.n_species, np.float32)
+        known[unsure] = 0
+        return {"power": power.T, "known": np.maximum(known, labels["target"] > 0), **labels}
+
+    def _labels(self, birds: Sequence[SceneVoice]) -> Example:
+        labels = {"target": (target := np.zeros(self.n_species, np.float32))}
+        if self.centre is not None:
+            labels["embedding"] = np.zeros_like(self.centre)
+        for bird in birds:
+            label = bird.source.label
+            teacher_outputs = bird.source.teacher_outputs
+            weight = 1.0
+            if teacher_outputs and self.centre is not None:
+                teacher_scores, embedding = teacher_outputs.of_stretch(
+                    bird.start_s, bird.start_s + bird.speed * self.front_end.window_s
+                )
+                if not np.isnan(teacher_scores[label]):
+                    weight = MIN_TARGET + (1 - MIN_TARGET) * min(teacher_scores[label] / SURE_SCORE, 1)
+                np.fmax(target, teacher_scores * (teacher_scores > MIN_OTHER_SCORE), out=target)
+                embedding -= self.centre
+                labels["embedding"] += embedding / (np.linalg.norm(embedding) + 1e-9)
+            target[label] = max(weight, target[label])
+            target[list(bird.source.also)] = 1
+        return labels
+
+    def _bird(self, rng: np.random.Generator, snr_db: float) -> SceneVoice:
+        source = self._source(rng)
+        settings = self.settings
+        odds = (source.mel.busy / (source.mel.busy.max() + TINY)) ** settings.focus + 1e-6
+        if source.curve is not None:
+            odds = odds * (source.curve + 0.02)
+        return SceneVoice(
+            source,
+            start_s=_draw(rng, odds) + rng.uniform(-1, 1),
+            speed=np.exp(rng.uniform(-settings.stretch, settings.stretch)),
+            pitch=np.exp(rng.uniform(-settings.pitch, settings.pitch)),
+            snr_db=snr_db + rng.uniform(-SNR_SPREAD_DB, SNR_SPREAD_DB),
+        )
+
+    def _decoy(self, rng: np.random.Generator, snr_db: float) -> SceneVoice:
+        """A bird changed past recognition, which stands in for the species that are not on the list."""
+        shift = rng.choice([0, 1, -1]) * rng.uniform(MIN_DECOY_SHIFT, 2 * MIN_DECOY_SHIFT)
+        direction = rng.choice([1, -1]) if shift else -1
+        speed = direction * np.exp(rng.uniform(-0.4, 0.4))
+        pitch = np.exp(shift or rng.uniform(-0.2, 0.2))
+        return replace(self._bird(rng, snr_db), speed=speed, pitch=pitch)
+
+    def _source(self, rng: np.random.Generator) -> Source:
+        return self.sources[int(np.searchsorted(self.cumulative[:-1], rng.random(), side="right"))]
+
+    def _frames(self, rng: np.random.Generator, voice: SceneVoice) -> np.ndarray:
+        """A recording that is shorter than the window lands anywhere in it."""
+        spare = voice.source.mel.frames - self.frames * abs(voice.speed)
+        first = np.clip(voice.start_s * self.front_end.frames_per_s, 0, spare) if spare > 0 else rng.uniform(spare, 0)
+        frames = (first + np.arange(self.frames) * abs(voice.speed)).astype(int)
+        return frames if voice.speed > 0 else frames[::-1]
+
+    def _render(self, rng: np.random.Generator, voice: SceneVoice, noise: np.ndarray) -> np.ndarray:
+        settings = self.settings
+        mel = voice.source.mel
+        power = mel.power(self._frames(rng, voice))
+        weights = pitched(prominence(power, mel.floor)[None], self.centres_hz, voice.pitch)[0]
+        if rng.random() < settings.denoise_p:
+            power = denoised(power, mel.floor, rng.uniform(1, 4))
+        if rng.random() < settings.mask_p:
+            power = masked(rng, power)
+        power = pitched(power, self.centres_hz, voice.pitch) * self._colour(rng)
+        if rng.random() < settings.reverb_p:
+            decay_frames = rng.uniform(0.03, 0.2) * self.front_end.frames_per_s
+            power = reverberant(power, decay_frames, rng.uniform(0.1, 1))
+        return power * gain_for_snr(power.mean(axis=0), weights, noise, voice.snr_db)
+
+    def _ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
+        """One or two layers of noise over hiss, and the species that may be faintly in them."""
+        first = int(rng.integers(len(self.hiss) - self.frames))
+        power = self.hiss[first : first + self.frames] * self._colour(rng) * np.float32(10 ** rng.uniform(-2, 0.5))
+        if self.negatives and rng.random() < self.settings.negative_p:
+            # The listener ruled out one species, and the sound may well be another on the list.
+            negative = self.negatives[int(rng.integers(len(self.negatives)))]
+            frames = (int(rng.integers(negative.mel.frames)) + np.arange(self.frames)) % negative.mel.frames
+            clip = levelled(negative.mel.power(frames)) * self._colour(rng)
+            return clip + power * np.float32(0.1), [at for at in range(self.n_species) if at != negative.label]
+        unsure: list[int] = []
+        for _ in range(rng.integers(1, 3)):
+            if self.archive and rng.random() < self.settings.archive_p:
+                layer, listed = self.archive.ambience(rng)
+                power += levelled(layer) * self._colour(rng)
+                unsure = [*unsure, *listed]
+                continue
+            if not self.noise or rng.random() < self.settings.quiet_p:
+                source = self._source(rng)
+                mel = source.mel
+                unsure = [*unsure, source.label, *source.also, *source.secondary]
+                quietness = 1 / (mel.busy + 0.01 * mel.busy.max() + TINY) ** 2
+                first = round(_draw(rng, quietness) * self.front_end.frames_per_s)
+            else:
+                mel = self.noise[int(rng.integers(len(self.noise)))]
+                first = int(rng.integers(mel.frames))
+            power += levelled(mel.power((first + np.arange(self.frames)) % mel.frames)) * self._colour(rng)
+        return power, unsure
+
+    def _colour(self, rng: np.random.Generator) -> np.ndarray:
+        return colour(rng, len(self.centres_hz), self.settings.colour_db)
+
+
+def _draw(rng: np.random.Generator, odds: np.ndarray) -> int:
+    return int(rng.choice(len(odds), p=odds / odds.sum()))
+
+
+# --- Windows of real soundscapes, with rare species drawn more often
+
+
+def window_odds(present: Sequence[np.ndarray], windows: int, balance: float) -> np.ndarray:
+    """`present` has rows of window, species and target. At a `balance` of 1 each species is drawn equally often."""
+    window, species, target = np.concatenate(present).T
+    totals = np.bincount(species.astype(int), target)
+    weights = target * np.maximum(totals[species.astype(int)], 1) ** -balance
+    rare = np.bincount(window.astype(int), weights, windows)
+    share = min(MAX_OVERSAMPLING * np.count_nonzero(rare) / windows, MAX_SPECIES_SHARE)
+    return (1 - share) / windows + share * rare / (rare.sum() or 1)
+
+
+class WindowSampler:
+    """The windows of some soundscapes that have a label or a teacher's score, and the odds of drawing each."""
+
+    def __init__(self, tracks: Sequence[Track], window_s: float, settings: Soundscapes) -> None:
+        self.window_s = window_s
+        self.settings = settings
+        self.places: list[tuple[Track, float]] = []
+        of_labelled = self._add([track for track in tracks if track.file.is_labelled])
+        of_unlabelled = self._add([track for track in tracks if not track.file.is_labelled])
+        share = min(len(of_unlabelled) / max(len(self.places), 1), settings.unlabelled_share)
+        self.cumulative = np.cumsum(np.concatenate([(1 - share) * of_labelled, share * of_unlabelled]))
+
+    def _add(self, tracks: Sequence[Track]) -> np.ndarray:
+        """Add the windows of `tracks`, and return their odds."""
+        present: list[np.ndarray] = []
+        for track in tracks:
+            for start_s in track.starts_s(self.window_s):
+                target, _ = track.target(start_s, start_s + self.window_s, self.settings)
+                if not np.isnan(target).all():
+                    species = np.flatnonzero(target >= MIN_PRESENT)
+                    present.append(np.column_stack([np.full(len(species), len(present)), species, target[species]]))
+                    self.places.append((track, start_s))
+        return window_odds(present, len(present), self.settings.balance) if present else np.zeros(0)
+
+    def draw(self, rng: np.random.Generator) -> tuple[Track, float]:
+        """Draw a track and a start in it, which is moved a little unless its windows are fixed."""
+        drawn = np.searchsorted(self.cumulative[:-1], rng.random() * self.cumulative[-1], side="right")
+        track, start_s = self.places[drawn]
+        if track.has_fixed_windows:
+            return track, start_s
+        return track, np.clip(start_s + rng.uniform(-HOP_S / 2, HOP_S / 2), 0, track.seconds / 2 + start_s / 2)
+
+
+def union_target(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the target of a mix. A bird in either is in it, but absence must be known of both."""
+    highest = np.fmax(first, second)
+    return np.where(highest >= MIN_PRESENT, highest, np.maximum(first, second))
+
+
+def _with_known(target: np.ndarray) -> Example:
+    return {"target": np.nan_to_num(target), "known": np.isfinite(target).astype(np.float32)}
+
+
+class WaveformDataset(Dataset[Example]):
+    """Windows as waveforms, for BirdNET. Indexed by (epoch, index)."""
+
+    def __init__(self, windows: WindowSampler, front_end: FrontEnd, seed: Seed) -> None:
+        self.windows = windows
+        self.front_end = front_end
+        self.seed = seed
+
+    def __len__(self) -> int:
+        return self.windows.settings.per_epoch
+
+    def __getitem__(self, key: tuple[int, int]) -> Example:
+        rng = self.seed.rng(EXAMPLE, *key)
+        length = self.front_end.window_samples
+        samples, target = self._window(rng)
+        if rng.random() < self.windows.settings.mix_p:
+            other, other_target = self._window(rng)
+            gain = np.float32(10 ** (rng.uniform(-MIX_SPREAD_DB, MIX_SPREAD_DB) / 20))
+            # A short window repeats, as its end would be a step in the mix.
+            other = np.roll(np.resize(other, length), rng.integers(length))
+            samples = np.resize(samples, length) + gain * other
+            target = union_target(target, other_target)
+        return {"waveform": padded(samples, length), **_with_known(target)}
+
+    def _window(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Draw a window's levelled samples, which are fewer at the end of a file, and its target."""
+        settings = self.windows.settings
+        track, start_s = self.windows.draw(rng)
+        start = round(start_s * self.front_end.rate_hz)
+        speed = np.exp(rng.uniform(-settings.stretch, settings.stretch))
+        target, _ = track.target(start_s, start_s + speed * self.front_end.window_s, settings)
+        if rng.random() < settings.decoy_p:
+            samples = self._decoy(track.sound, start, rng)
+            target = np.full_like(target, np.nan)
         else:
-            folds[main] = dealt_folds(codes[main], n_folds, seed)
-    for code in np.unique(codes):
-        if len(set(folds[codes == code])) == 1:
-            folds[codes == code] = NEVER_VALIDATED
-    if not set(range(n_folds)) <= set(folds):
-        what = "recordists" if by_recordist else "recordings"
-        raise UserError(f"There are too few {what} for {n_folds} folds. Lower n_folds, or --set folds=none.")
-    return folds
+            samples = read_at_speed(track.sound, start, self.front_end.window_samples, speed)
+        if track.has_fixed_windows:
+            samples = np.roll(samples, rng.integers(len(samples)))
+        return _levelled(samples), target
+
+    def _decoy(self, sound: Sound, start: int, rng: np.random.Generator) -> np.ndarray:
+        """Make a stand-in for another bird: the window far off pitch, or an invented song over it."""
+        length = self.front_end.window_samples
+        if not (share := self.windows.settings.invented_share) or rng.random() >= share:
+            return read_decoy(sound, start, length, rng)
+        gain = np.float32(10 ** (rng.uniform(*INVENTED_SNR_DB) / 20))
+        ambience = np.resize(read_at_speed(sound, start, length, 1), length)
+        return _levelled(ambience) + gain * _levelled(invented_song(length, self.front_end.rate_hz, rng))
 
 
-def dealt_folds(codes: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
-    """Dealt like cards. scikit-learn's splitter refuses a collection in which every species is small."""
-    order = np.lexsort((np.random.default_rng(seed).random(len(codes)), codes))
-    return np.argsort(order) % n_folds
+def _levelled(samples: np.ndarray) -> np.ndarray:
+    return levelled_waveforms(torch.from_numpy(samples)).numpy()
 
 
-def _by_group(codes: np.ndarray, groups: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
-    if np.unique(codes, return_counts=True)[1].max() < n_folds:
-        return np.unique(groups, return_inverse=True)[1] % n_folds
-    folds = np.empty(len(codes), int)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The least populated class")
-        splits = StratifiedGroupKFold(n_folds, shuffle=True, random_state=seed).split(codes, codes, groups)
-        for fold, (_, held_out) in enumerate(splits):
-            folds[held_out] = fold
-    return folds
+class WindowDataset(Dataset[Example]):
+    """Windows as mel power, like `SceneDataset`'s examples. `centre` is the teacher's mean embedding."""
+
+    def __init__(
+        self,
+        windows: WindowSampler,
+        mels: Mapping[Sound, Mel],
+        front_end: FrontEnd,
+        seed: Seed,
+        centre: np.ndarray | None,
+    ) -> None:
+        self.windows = windows
+        self.mels = mels
+        self.front_end = front_end
+        self.settings = windows.settings
+        self.seed = seed
+        self.centre = centre
+        self.centres_hz = band_centres_hz(front_end)
+
+    def __len__(self) -> int:
+        return self.settings.per_epoch
+
+    def __getitem__(self, key: tuple[int, int]) -> Example:
+        rng = self.seed.rng(EXAMPLE, *key)
+        power, target, embedding = self._window(rng)
+        if rng.random() < self.settings.mix_p:
+            other_power, other_target, other_embedding = self._window(rng, looped=True)
+            gain = np.float32(10 ** (rng.uniform(-MIX_SPREAD_DB, MIX_SPREAD_DB) / 10))
+            power = _looped(power) + gain * np.roll(other_power, rng.integers(len(power)), axis=0)
+            target = union_target(target, other_target)
+            embedding = embedding + other_embedding
+        example = {"power": self._as_at_inference(power.T), **_with_known(target)}
+        return example if self.centre is None else {**example, "embedding": embedding}
+
+    def ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
+        """The mel power of any window, to lie under a scene, and the listed species that may be in it."""
+        track, start_s = self.windows.places[rng.integers(len(self.windows.places))]
+        target, _ = track.target(start_s, start_s + self.front_end.window_s, self.settings)
+        # A species that the teacher lacks counts as absent, as it does in a noise clip.
+        return _looped(self._power(track, start_s, 1)), np.flatnonzero(target >= MIN_PRESENT).tolist()
+
+    def _window(self, rng: np.random.Generator, *, looped: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Its mel power (frames, mels), target and the direction of its embedding."""
+        settings = self.settings
+        track, start_s = self.windows.draw(rng)
+        speed = np.exp(rng.uniform(-settings.stretch, settings.stretch))
+        power = self._power(track, start_s, speed)
+        if rng.random() < settings.denoise_p:
+            power = denoised(power, self.mels[track.sound].floor, rng.uniform(1, 4))
+        power = pitched(power, self.centres_hz, np.exp(rng.uniform(-settings.pitch, settings.pitch)))
+        power = levelled(_looped(power) if looped else power) * colour(rng, len(self.centres_hz), settings.colour_db)
+        target, embedding = track.target(start_s, start_s + speed * self.front_end.window_s, settings)
+        if embedding is None or self.centre is None:
+            return power, target, np.zeros(0, np.float32)
+        embedding = embedding - self.centre
+        return power, target, embedding / (np.linalg.norm(embedding) + 1e-9)
+
+    def _power(self, track: Track, start_s: float, speed: float) -> np.ndarray:
+        mel = self.mels[track.sound]
+        first = min(start_s * self.front_end.frames_per_s, mel.frames - 1)
+        return mel.power((first + speed * np.arange(self.front_end.window_frames)).astype(int))
+
+    def _as_at_inference(self, power: np.ndarray) -> np.ndarray:
+        power = np.ascontiguousarray(power, np.float32)
+        return without_cliffs(torch.from_numpy(power)[None])[0].numpy() if self.front_end.scaling == "median" else power
+
+
+def _looped(power: np.ndarray) -> np.ndarray:
+    """With the silence past a file's end filled by repeating the rest, which would be a step in a mix."""
+    sounding = len(power) - int(power[::-1].any(axis=1).argmax())
+    return power[np.arange(len(power)) % sounding]
+
+
+class MixedDataset(Dataset[Example]):
+    """All of an epoch's scenes, and as many windows as make up `share` of the whole."""
+
+    def __init__(self, scenes: Dataset[Example], per_epoch: int, windows: WindowDataset, share: float) -> None:
+        self.scenes = scenes
+        self.per_epoch = per_epoch
+        self.windows = windows
+        self.share = share
+
+    def __len__(self) -> int:
+        return round(self.per_epoch / (1 - self.share))
+
+    def __getitem__(self, key: tuple[int, int]) -> Example:
+        return (self.scenes if key[1] < self.per_epoch else self.windows)[key]

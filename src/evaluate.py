@@ -9,19 +9,18 @@ import numpy as np
 
 from .common import metrics, plots
 from .common.logging import log, progress
-from .common.machine import usable_cores
+from .common.machine import in_order, usable_cores
 from .common.recordings import NOCALL, ROW_S, Soundscape
 from .common.storage import check_writable, digest, write_json
-from .common.threads import in_order
+from .corpus.folds import warn_if_trained_on
 from .errors import UserError, plural
-from .formats.soundscape_labels import read_labelled
+from .formats.annotations import read_labelled
 from .formats.tables import write_table
 from .formats.training_data import listed_species
 from .infer import PLAIN_MEAN, Blending, Ensemble, FileScores, open_ensemble
 from .models.run_folder import BY_SPECIES, CONFUSION, METRICS, METRICS_FORMAT
 from .postprocess import Answers
 from .schema import Device
-from .training.leaks import warn_if_trained_on
 
 # --- Labelled soundscapes, scored once, so that any post-processing can be judged on them
 
@@ -71,7 +70,7 @@ def predict_labelled(
         truth[kept],
         np.array([at for at, _ in asked])[kept],
         np.array([row.end_s is not None for _, row in asked])[kept],
-        digest(sorted((row_id, sorted(names)) for row_id, names in labelled.labels.items())),
+        digest(sorted((row_id, sorted(names)) for row_id, names in labelled.labels().items())),
     )
 
 
@@ -124,9 +123,9 @@ def evaluate_models(
         The metrics by name. NaN marks one that these labels leave undefined.
 
     Example:
-        from fieldmark.evaluate import evaluate_models
+        import fieldmark
 
-        print(evaluate_models(["output/demo"], "output/demo_data", "evaluation")["cmap"])
+        print(fieldmark.evaluate_models(["output/demo"], "output/demo_data", "evaluation")["cmap"])
     """
     out = Path(out)
     check_writable(out / METRICS)

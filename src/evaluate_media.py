@@ -1,5 +1,224 @@
-"""A public import path. The code is in `identify.evaluation`."""
+"""The `evaluate` job for photos and videos: top-1 and top-5 of the image model, the audio model and their fusion."""
 
-from .identify.evaluation import evaluate_media
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 
-__all__ = ["evaluate_media"]
+import numpy as np
+
+from .common import plots
+from .common.logging import log, progress
+from .common.species import Species, match
+from .common.storage import check_writable, write_json
+from .common.window_scores import Scores
+from .errors import UserError, some
+from .formats import media_sets
+from .formats.media_sets import Asset, Ssw60
+from .formats.tables import write_table
+from .identify.cards import draw_card
+from .identify.identifier import Identification, Identifier, Method, open_identifier
+from .media.images import PHOTO_SUFFIXES
+from .media.video import VIDEO_SUFFIXES
+from .models import run_folder
+from .models.run_folder import BY_SPECIES, CONFUSION, METRICS, METRICS_FORMAT
+from .schema import Device
+
+PREDICTIONS = "predictions.csv"
+CONFUSIONS = "confusions.csv"
+NO_ANSWER = -1
+
+
+@dataclass(frozen=True)
+class MediaEvaluation:
+    """`answers` has each side's best species for each asset, as the identifier's column."""
+
+    figures: dict[str, float]
+    identifier: Identifier
+    assets: list[Asset]
+    truth: list[Species]
+    answers: dict[str, np.ndarray]
+
+    def disagreements(self, most: int = 6) -> list[plots.Plot]:
+        """Cards of files for which the two models name different species, though a bird is heard."""
+        if "sound" not in self.answers:
+            raise UserError("These files or models have no sound, so nothing can disagree with the image model.")
+        cards: list[plots.Plot] = []
+        by_image = self.answers["sight"]
+        by_audio = self.answers["sound"]
+        for row in np.flatnonzero((by_image != by_audio) & (by_image != NO_ANSWER) & (by_audio != NO_ANSWER)):
+            if len(cards) < most and "sound" in (seen := self.identifier.identify(self.assets[row].path)).decided_by:
+                title = f"{self.assets[row].name} (labelled {self.truth[row].common_name or self.truth[row].code})"
+                cards.append(draw_card(title, seen, self.identifier))
+        return cards
+
+
+def evaluate_media(
+    models: Sequence[Path | str],
+    data: Path | str,
+    out: Path | str,
+    *,
+    fusion: Method | None = None,
+    device: Device = "auto",
+) -> MediaEvaluation:
+    """Measure top-1 and top-5 accuracy on photos or videos. A model without an answer for a file counts as wrong.
+
+    Args:
+        models: an audiovisual run or its export and, if wanted, an audio model and a detector that crops first.
+        data: a folder in SSW60's layout, whose test videos are used, or with a folder for each species.
+        out: the folder for `metrics.json`, the tables and the confusion matrix.
+        fusion: `score` or `calibrated`; by default the run's own.
+        device: where the networks run.
+
+    Returns:
+        The metrics by name as `figures`, such as `fused_top1`, and `disagreements(most)` for cards to look at.
+
+    Example:
+        import fieldmark
+
+        print(fieldmark.evaluate_media(["output/ssw60_laptop"], "ssw60", "measured").figures["fused_top1"])
+    """
+    out = Path(out)
+    data = Path(data)
+    check_writable(out / METRICS)
+    species, listed, what = _test_set(data)
+    identifier = open_identifier(models, method=fusion, device=device)
+    columns = match(species, identifier.species)
+    if unknown := [species[label] for label in sorted({each.label for each in listed}) if columns[label] is None]:
+        if all(columns[each.label] is None for each in listed):
+            raise UserError(f"The model knows no species of {data}, such as {some(unknown, 3)}.")
+        log.warning(f"unknown to the model, so always wrong: {some(unknown)}")
+    assets, scores, look_unknown = _identify_all(listed, identifier)
+    labels = np.array([each.label for each in assets])
+    truth = [species[each.label] for each in assets]
+    ranks = {side: _ranks(each.values, [columns[label] for label in labels]) for side, each in scores.items()}
+    answers = {
+        side: np.where(np.isnan(each.values).all(axis=1), NO_ANSWER, np.nan_to_num(each.values).argmax(axis=1))
+        for side, each in scores.items()
+    }
+    metrics = {f"{side}_top{k}": float((rank <= k).mean()) for side, rank in ranks.items() for k in (1, 5)}
+    log.info(f"{len(assets):,} {what}, {len(set(labels)):,} species\n         top-1  top-5  answered")
+    for side in ranks:
+        answered = (answers[side] != NO_ANSWER).sum()
+        log.info(f"  {side:<7}{metrics[f'{side}_top1']:.3f}  {metrics[f'{side}_top5']:.3f}  {answered:,}")
+    if look_unknown:
+        metrics["none_of_these"] = float(np.mean(look_unknown))
+        log.info(f"None of these, to the image model: {sum(look_unknown):,}. They are ranked like the others.")
+
+    result = MediaEvaluation(metrics, identifier, assets, truth, answers)
+    _write_tables(result, ranks, out)
+    for side, each in scores.items():
+        run_folder.write_scores(out / f"{side}_scores.npz", each)
+    origins = _origins(identifier, cite=media_sets.is_ssw60(data))
+    for name, lines in origins.items():
+        log.info(f"{name.replace('_', ' ').capitalize()}: {'; '.join(lines) or 'none'}")
+    counts = {"measured_on": what, "files": len(assets), "skipped": len(listed) - len(assets)}
+    write_json(out / METRICS, METRICS_FORMAT, {**metrics, **counts, "fusion": vars(identifier.fusion), **origins})
+    log.info(f"Wrote {METRICS}, {BY_SPECIES}, {PREDICTIONS} and the confusions to {out}")
+    return result
+
+
+def _test_set(data: Path) -> tuple[tuple[Species, ...], list[Asset], str]:
+    if not media_sets.is_ssw60(data):
+        species, assets = media_sets.read_species_folders(data, "test", PHOTO_SUFFIXES + VIDEO_SUFFIXES)
+        if not media_sets.has_splits(data) and data.resolve().name.lower() not in ("test", "val", "validation"):
+            log.warning(
+                f"{data} has no test folder, so all of it is measured. Files that were trained on flatter the result."
+            )
+        return species, assets, "files"
+    ssw60 = Ssw60(data)
+    parts = (media_sets.VIDEOS, *media_sets.PHOTO_SETS["both"])
+    part = next((part for part in parts if (data / f"{part}.csv").exists()), parts[0])
+    if not (assets := ssw60.assets(part, "test")):
+        raise UserError(f"{data / part}.csv has no row of the test split.")
+    return ssw60.species, assets, "test videos" if part == media_sets.VIDEOS else f"test photos of {part}"
+
+
+def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list[Asset], dict[str, Scores], list[bool]]:
+    """The files that could be read, each side's scores, and which look unknown, if the image model can tell."""
+    assets = []
+    absent = np.full(len(identifier.species), np.nan)
+    rows: dict[str, list[np.ndarray]] = {"sight": [], "sound": [], "fused": []}
+    unknown = []
+    answers = identifier.identify_all(each.path for each in listed)
+    for asset, identification in zip(progress(listed, what="Identifying", unit="file"), answers, strict=True):
+        if not isinstance(identification, Identification):
+            log.warning(f"left out {asset.name}: {identification}")
+            continue
+        assets.append(asset)
+        if identification.unknown is not None:
+            unknown.append(identification.unknown)
+        sides = {"sight": identification.image, "sound": identification.audio, "fused": identification.fused}
+        for side, values in sides.items():
+            rows[side].append(absent if values is None else values)
+    if not assets:
+        raise UserError("No file could be read.")
+    names = np.array([each.name for each in assets])
+    zeros = np.zeros(len(assets))
+    answered = {side: np.array(values, np.float32) for side, values in rows.items() if not np.isnan(values).all()}
+    scores = {side: Scores(names, zeros, zeros, identifier.species, values) for side, values in answered.items()}
+    return assets, scores, unknown
+
+
+def _ranks(values: np.ndarray, truth: Sequence[int | None]) -> np.ndarray:
+    """Of the true species, from 1, with ties counted against it. Infinite where it has no score."""
+    own = np.array([np.nan if at is None else row[at] for row, at in zip(values, truth, strict=True)])
+    return np.where(np.isnan(own), np.inf, (values >= own[:, None]).sum(axis=1))
+
+
+def _origins(identifier: Identifier, *, cite: bool) -> dict[str, list[str]]:
+    """SSW60 asks that results state all training data and pretrained weights."""
+    models = [identifier.image_model] if identifier.image_model else []
+    origins = {
+        "training_data": [line for model in models for line in model.settings.trained_on],
+        "pretrained_weights": [line for model in models for line in model.settings.pretrained_weights],
+    }
+    if (audio_model := identifier.audio_model) and not any(audio_model.path.parent == model.folder for model in models):
+        origins["other_models"] = [audio_model.name]
+    if identifier.detector:
+        origins.setdefault("other_models", []).append(identifier.detector.name)
+    return origins | ({"cite": [media_sets.CITATION]} if cite else {})
+
+
+def _write_tables(result: MediaEvaluation, ranks: dict[str, np.ndarray], out: Path) -> None:
+    codes = np.array([each.code for each in result.truth])
+    named = {
+        side: [result.identifier.species[at].code if at != NO_ANSWER else "" for at in best]
+        for side, best in result.answers.items()
+    }
+    names = [each.name for each in result.assets]
+    write_table(out / PREDICTIONS, ("file", "species_code", *named), zip(names, codes, *named.values(), strict=True))
+    titles = [f"{side}_top{k}" for side in ranks for k in (1, 5)]
+    rows = (
+        (
+            each.code,
+            each.common_name,
+            int(own.sum()),
+            *(float((rank[own] <= k).mean()) for rank in ranks.values() for k in (1, 5)),
+        )
+        for each, own in ((each, codes == each.code) for each in dict.fromkeys(result.truth))
+    )
+    write_table(out / BY_SPECIES, ("species_code", "common_name", "files", *titles), rows)
+
+    pairs = Counter(
+        (true, true if rank == 1 else best)
+        for true, best, rank in zip(codes.tolist(), named["fused"], ranks["fused"], strict=True)
+    )
+    wrong = [(true, best, count) for (true, best), count in pairs.most_common() if true != best]
+    write_table(out / CONFUSIONS, ("species_code", "taken_for", "files"), wrong)
+    if wrong:
+        log.info("Most often confused: " + some((f"{true} as {best} ({count})" for true, best, count in wrong), 4))
+    involved = [code for true, best, _ in wrong for code in (true, best)] + codes.tolist()
+    drawn = sorted(list(dict.fromkeys(involved))[: plots.MAX_SPECIES_DRAWN])
+    plots.confusion(drawn, np.array([[pairs[true, best] for best in drawn] for true in drawn])).save(out / CONFUSION)
+
+
+class _CallableModule(ModuleType):
+    """Makes `fieldmark.evaluate_media(...)` call the function, although this module has the same name."""
+
+    __call__ = staticmethod(evaluate_media)
+
+
+sys.modules[__name__].__class__ = _CallableModule

@@ -1,10 +1,11 @@
-"""Inference: audio in, blended scores out. Audio is streamed, so memory does not grow with a file's length."""
+"""Inference: cut audio into windows, score them, and blend several models. Audio is streamed, in flat memory."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache, reduce
 from heapq import merge
 from itertools import groupby, islice
-from math import ceil
+from math import ceil, inf
 from numbers import Real
 from pathlib import Path
 from threading import Lock
@@ -13,18 +14,24 @@ import numpy as np
 
 from .common.logging import log
 from .common.recordings import ROW_S, Soundscape
-from .common.settings import build, check_keys
+from .common.settings import with_changes
 from .common.species import Species, lacking, match, union
 from .common.window_scores import TOUCHING_S, Scores, blend, no_scores, take_columns
-from .errors import UserError, some
+from .errors import UserError, plural, some
 from .formats.species_list import read_species_list, species_on_list
-from .media.audio import Decoder, UnreadableAudio, regular_starts, windows
-from .models import blending
-from .models.predictor import Prediction, Predictor
+from .media.audio import Decoder, regular_starts, windows
+from .media.audio_file import UnreadableAudio
+from .models import run_folder
+from .models.base import Prediction, Predictor
 from .models.registry import find_model, open_model
-from .models.tuned_settings import find_tuning
+from .models.run_folder import find_tuning
 from .postprocess import Answers, answer, join_answers
 from .schema import Device, PostProcess
+
+OUT_OF_FOLD = "oof"
+BlendWeights = Sequence[float] | str | None
+CANDIDATE_WEIGHTS = (1.0, 1 / 2, 2.0, 1 / 4, 4.0, 1 / 16, 16.0)  # of equally good ones the first wins
+MIN_AUC_GAIN = 1e-4
 
 # --- Windows in, scores out
 
@@ -32,6 +39,130 @@ from .schema import Device, PostProcess
 BATCH_SIZE = 16
 MIN_SHIFT_S = 0.5  # which takes ten times as long
 SILENCE = 1e-7  # under one step of 24 bits
+
+# --- Rank averaging
+
+
+def percentiles(values: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The share of `among` that lies under each value, with ties counting half."""
+    ordered = np.sort(among)
+    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / (2 * len(ordered))
+
+
+def rank_average(scores: np.ndarray, weights: Sequence[float]) -> np.ndarray:
+    """One species' scores (models, windows), in which NaN is no vote, as one score for each window.
+
+    Windows come in the order of their weighted mean rank. Their values are those of the weighted mean of the scores,
+    dealt out in that order, since a threshold on plain ranks would name every species equally often.
+    """
+    voted = ~np.isnan(scores)
+    shares = voted * np.array(weights, float)[:, None]
+    shares /= np.where(voted.any(axis=0), shares.sum(axis=0), 1)
+    ranks = np.zeros(scores.shape)
+    for model in np.flatnonzero(voted.any(axis=1)):
+        own = scores[model, voted[model]]
+        ranks[model, voted[model]] = percentiles(own, own)
+    mean_ranks = (shares * ranks).sum(axis=0).round(12)  # so that equal sums tie
+    means = np.sort((shares * np.nan_to_num(scores)).sum(axis=0))
+    return means[np.searchsorted(np.sort(mean_ranks), mean_ranks)].astype(np.float32)
+
+
+# --- Weights
+
+
+def checked_weights(weights: Sequence[float] | str, models: int) -> tuple[float, ...]:
+    """Numbers, or text such as `2,1`."""
+    try:
+        numbers = tuple(map(float, weights.strip("[]()").split(",") if isinstance(weights, str) else weights))
+    except (TypeError, ValueError):
+        numbers = ()
+    if not numbers or not all(0 < number < inf for number in numbers):
+        raise UserError(f"weights takes '{OUT_OF_FOLD}', or numbers above 0 such as 2,1, not {weights!r}.")
+    if len(numbers) != models:
+        raise UserError(f"There is one weight for each model: {plural(models, 'weight')}, not {len(numbers)}.")
+    return tuple(number / max(numbers) for number in numbers)
+
+
+def out_of_fold_weights(runs: Sequence[Path], *, by_rank: bool) -> tuple[float, ...]:
+    """Those with the best macro AUC on the recordings that every run held out. They are equal unless others gain."""
+    scores, truth = _shared_recordings([_read_out_of_fold(run) for run in runs])
+    if by_rank:
+        scores = np.apply_along_axis(lambda values: percentiles(values, values).astype(np.float32), 2, scores)
+
+    @cache
+    def auc(weights: tuple[float, ...]) -> float:
+        blended = np.tensordot(np.array(weights, np.float32), scores, 1)
+        pairs = zip(blended, truth, strict=True)
+        return float(np.mean([percentiles(values[present], values[~present]).mean() for values, present in pairs]))
+
+    equal = (1.0,) * len(runs)
+    best = equal
+    while True:
+        others = [(*best[:at], weight, *best[at + 1 :]) for weight in CANDIDATE_WEIGHTS for at in range(len(runs))]
+        if auc(better := max(others, key=auc)) < auc(best) + MIN_AUC_GAIN:
+            break
+        best = better
+    log.info(
+        f"Macro AUC on {plural(truth.shape[1], 'out-of-fold recording')}: {auc(equal):.4f} with equal weights, "
+        f"{auc(best):.4f} with those fitted on them"
+    )
+    return best
+
+
+def _read_out_of_fold(run: Path) -> Scores:
+    if not (run / run_folder.OUT_OF_FOLD).is_file():
+        raise UserError(
+            f"{run} has no out-of-fold scores: only a run that was trained with folds has. "
+            "Give the weights as numbers, or let `fieldmark tune` fit them on labelled soundscapes."
+        )
+    return run_folder.read_scores(run / run_folder.OUT_OF_FOLD)
+
+
+def _shared_recordings(runs: Sequence[Scores]) -> tuple[np.ndarray, np.ndarray]:
+    """Scores (runs, species, recordings) and truth (species, recordings), for the species with an AUC in every run."""
+    keys = reduce(np.intersect1d, [run.files for run in runs])
+    codes = np.array([key.partition("/")[0] for key in keys.tolist()], str)  # as `Recording.key` writes it
+    unknown = {each for run in runs for each in lacking(runs[0].species, run.species)}
+    species = [each for each in runs[0].species if each not in unknown and 0 < (codes == each.code).sum() < len(keys)]
+    if not species:
+        raise UserError(
+            "These runs held out no recordings of two species in common, so their out-of-fold scores cannot be "
+            "compared. Train them on the same recordings and folds, or use `fieldmark tune` on labelled soundscapes."
+        )
+    rows = [np.intersect1d(keys, run.files, return_indices=True)[2] for run in runs]
+    scores = np.stack([run.for_species(species).values[at].T for run, at in zip(runs, rows, strict=True)])
+    return scores, codes == np.array([[each.code] for each in species])
+
+
+@dataclass(frozen=True)
+class ScoredWindows(Prediction):
+    start_s: np.ndarray  # (windows,)
+    waveforms: np.ndarray  # (windows, samples)
+
+
+class JointModel:
+    """Models of one rate and window as a single one, so that they share the decoding.
+
+    Its probabilities are the given `columns` of each model, side by side. Its embeddings are the first model's.
+    """
+
+    # Files are decoded on many threads, while a model spreads one batch over every core by itself.
+    _turn = Lock()
+
+    def __init__(self, predictors: Sequence[Predictor], columns: Sequence[Sequence[int | None]]) -> None:
+        self.rate_hz = predictors[0].rate_hz
+        self.window_s = predictors[0].window_s
+        self._predictors = predictors
+        self._columns = columns
+
+    def predict(self, waveforms: np.ndarray) -> Prediction:
+        with self._turn:
+            predictions = [predictor.predict(waveforms) for predictor in self._predictors]
+        parts = map(take_columns, (prediction.probabilities for prediction in predictions), self._columns)
+        return Prediction(np.hstack(list(parts)), predictions[0].embeddings)
+
+
+WindowModel = Predictor | JointModel
 
 
 def batches(
@@ -43,11 +174,29 @@ def batches(
         yield np.array([start for start, _ in batch]) / rate_hz, np.stack([window for _, window in batch])
 
 
-def predict(predictor: Predictor, waveforms: np.ndarray) -> Prediction:
-    """Whatever a network makes of digital silence, no bird is in it."""
+def predict(predictor: WindowModel, waveforms: np.ndarray) -> Prediction:
+    """Score waveforms (windows, samples). Digital silence scores 0, whatever the network makes of it."""
     prediction = predictor.predict(waveforms)
-    prediction.probabilities[np.ptp(waveforms, axis=1) < SILENCE] = 0
+    silent = is_silent(waveforms)
+    prediction.probabilities[silent] *= 0  # NaN, for a species that the model lacks, stays
     return prediction
+
+
+def is_silent(waveforms: np.ndarray) -> np.ndarray:
+    return np.ptp(waveforms, axis=1) < SILENCE
+
+
+def predict_windows(
+    predictor: WindowModel, blocks: Iterable[np.ndarray], starts: Iterable[int] | None = None
+) -> Iterator[ScoredWindows]:
+    """Score a stream of audio at the model's rate, a batch at a time.
+
+    `starts` are the samples at which windows begin, in rising order. By default, windows follow each other.
+    """
+    starts = regular_starts(predictor.window_s, predictor.rate_hz) if starts is None else starts
+    for start_s, waveforms in batches(blocks, starts, predictor.rate_hz, predictor.window_s):
+        prediction = predict(predictor, waveforms)
+        yield ScoredWindows(prediction.probabilities, prediction.embeddings, start_s, waveforms)
 
 
 def row_starts(rate_hz: int, window_s: float, shift_s: float = 0.0) -> Iterator[int]:
@@ -102,8 +251,6 @@ class Scorer:
     wanted: frozenset[Species]
     shifts_s: tuple[float, ...] = (0.0,)
     _columns: list[list[int | None]] = field(init=False)
-    # Files may be decoded on many threads, while a model spreads one batch over every core by itself.
-    _turn: Lock = field(init=False, default_factory=Lock)
 
     def __post_init__(self) -> None:
         self._columns = [
@@ -145,19 +292,15 @@ class Scorer:
     def _score(self, decoder: Decoder, window_s: float, members: Sequence[int]) -> dict[int, Scores]:
         rate_hz = decoder.rate_hz
         every_start = merge(*(row_starts(rate_hz, window_s, shift_s) for shift_s in self.shifts_s))
-        starts = []
-        values = {at: list[np.ndarray]() for at in members}
-        for start_s, waveforms in batches(decoder, (start for start, _ in groupby(every_start)), rate_hz, window_s):
-            starts.append(start_s)
-            for at in members:
-                with self._turn:
-                    prediction = predict(self.predictors[at], waveforms)
-                values[at].append(take_columns(prediction.probabilities, self._columns[at]))
-        start_s = np.concatenate(starts)
+        model = JointModel([self.predictors[at] for at in members], [self._columns[at] for at in members])
+        scored = predict_windows(model, decoder, (start for start, _ in groupby(every_start)))
+        start_s, values = map(
+            np.concatenate, zip(*((each.start_s, each.probabilities) for each in scored), strict=True)
+        )
         files = np.full(len(start_s), decoder.path.name)
         found = {}
-        for at in members:
-            scores = Scores(files, start_s, start_s + window_s, self.species, np.concatenate(values[at]))
+        for at, own in zip(members, np.hsplit(values, len(members)), strict=True):
+            scores = Scores(files, start_s, start_s + window_s, self.species, own)
             found[at] = mean_over_shifts(scores, self.shifts_s, rate_hz, window_s, decoder.seconds)
         return found
 
@@ -169,7 +312,7 @@ class Scorer:
 class Blending:
     """How the scores of several windows and models become one, as a user gave it."""
 
-    weights: blending.Weights = None
+    weights: BlendWeights = None
     by_rank: bool = False
     shift_s: float | None = None
 
@@ -185,9 +328,9 @@ class Blending:
     def weights_of(self, models: Sequence[Path | str]) -> tuple[float, ...] | None:
         if self.weights is None:
             return None
-        if isinstance(self.weights, str) and self.weights.lower() == blending.OUT_OF_FOLD:
-            return blending.out_of_fold_weights([find_model(model).path for model in models], by_rank=self.by_rank)
-        return blending.checked_weights(self.weights, len(models))
+        if isinstance(self.weights, str) and self.weights.lower() == OUT_OF_FOLD:
+            return out_of_fold_weights([find_model(model).path for model in models], by_rank=self.by_rank)
+        return checked_weights(self.weights, len(models))
 
 
 PLAIN_MEAN = Blending()
@@ -243,14 +386,16 @@ class Ensemble:
 
     def answers(self, files: Iterable[Blended]) -> Answers:
         settings = (self.postprocess, self.thresholds)
-        return join_answers([answer(each.soundscape.rows, each.scores, each.duration_s, *settings) for each in files])
+        return join_answers(
+            [answer(each.soundscape.rows, each.scores.values, each.duration_s, *settings) for each in files]
+        )
 
     def _rank_averaged(self, files: Sequence[tuple[Soundscape, FileScores]]) -> Iterator[Blended]:
         by_model = zip(*(each.scores for _, each in files), strict=True)
         scores = [np.concatenate([part.values for part in parts]) for parts in by_model]
         values = np.empty_like(scores[0])
         for column in range(len(self.species)):
-            values[:, column] = blending.rank_average(np.stack([each[:, column] for each in scores]), self.weights)
+            values[:, column] = rank_average(np.stack([each[:, column] for each in scores]), self.weights)
         ends = np.cumsum([len(each.scores[0].values) for _, each in files])
         for (soundscape, each), part in zip(files, np.split(values, ends[:-1]), strict=True):
             yield Blended(soundscape, replace(each.scores[0], values=part), each.duration_s)
@@ -273,7 +418,7 @@ def open_ensemble(
     """
     if not models:
         raise UserError("Name at least one model.")
-    check_keys(PostProcess, changes or {}, "postprocess")
+    with_changes(PostProcess(), changes)  # a mistake is reported before the models load
     shifts_s = blended.shifts_s()
     weights = blended.weights_of(models)
     asked = read_species_list(species_list) if species_list else None
@@ -285,11 +430,10 @@ def open_ensemble(
     scorer = Scorer(predictors, tuple(listed) if fixed_columns else species, frozenset(species), shifts_s)
 
     tuning = find_tuning([predictor.path for predictor in predictors], fingerprints)
-    given = {name: value for name, value in (changes or {}).items() if value is not None}
-    settings = build(PostProcess, asdict((tuning or predictors[0]).postprocess) | given)
+    settings = with_changes((tuning or predictors[0]).postprocess, changes)
     ensemble = Ensemble(scorer, (1.0,) * len(models), settings, np.full(len(scorer.species), settings.threshold))
     if tuning:
-        own = {} if "threshold" in given else tuning.thresholds_for(scorer.species)
+        own = {} if (changes or {}).get("threshold") is not None else tuning.thresholds_for(scorer.species)
         ensemble = replace(
             ensemble,
             weights=tuple(tuning.weights[fingerprint] for fingerprint in fingerprints),

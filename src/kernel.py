@@ -1,31 +1,206 @@
-"""The Kaggle notebooks' work: find the inputs, score the test audio, and rehearse while that is hidden."""
+"""What the Kaggle notebooks call: find the inputs, score the test audio, and post-process it step by step."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
+from . import postprocess
 from .bundle import BUNDLE_FORMAT, BUNDLE_MANIFEST, MODELS
 from .common.logging import log
-from .common.recordings import Soundscape
-from .common.settings import check_keys
+from .common.recordings import ROW_S, Row, Soundscape
+from .common.settings import with_changes
 from .common.storage import read_json
 from .errors import UserError, did_you_mean, some
 from .formats import birdclef, cornell
-from .formats.competition import read_competition
+from .formats.competition import Competition, read_competition
 from .formats.training_data import listed_species
-from .infer import Blending, Ensemble, open_ensemble
+from .infer import Blended, Blending, Ensemble, open_ensemble
 from .media.audio import find_audio
-from .models.deadline import Deadline
+from .postprocess import Answers
 from .schema import PostProcess
-from .steps import Steps
-from .submit import Submission, predict_test_audio, write_submission
+from .submit import Deadline, Submission, check_outputs, predict_test_audio, write_answers, write_submission
 
 DEEPEST_MOUNT = 4  # input/<name>, or input/datasets/<owner>/<name>, and a folder that was uploaded whole
 REHEARSAL_FOLDERS = ("example_test_audio", "*soundscapes", "train_audio", "audio")  # the likest first
 # A rehearsal ends at whichever is reached first.
 REHEARSAL_S = 60
 REHEARSAL_AUDIO_S = 1800
+
+
+@dataclass(frozen=True)
+class _File:
+    """`windows` are its lines in a table of scores. Its `rows` all ask about 5 s, or all about the whole file."""
+
+    name: str
+    rows: tuple[Row, ...]
+    windows: slice
+    duration_s: float
+
+    @property
+    def end_s(self) -> np.ndarray:
+        return ROW_S * np.arange(1, self.windows.stop - self.windows.start + 1)
+
+
+class Steps:
+    """A test set's scores, and the steps from there to its submission. No step changes the table that it is given.
+
+    Attributes:
+        scores: The blended probabilities, with a row for each 5 s window, indexed by `file` and `end_s`, and a column
+            for each species code. A file that is hidden, unreadable or past the deadline has zeros.
+    """
+
+    scores: pd.DataFrame
+
+    def __init__(self, competition: Competition, ensemble: Ensemble, files: Iterable[Blended]) -> None:
+        self._competition = competition
+        self._ensemble = ensemble
+        self._files: list[_File] = []
+        parts = []
+        for blended in files:
+            for name, rows in _by_kind_of_row(blended.soundscape):
+                values = blended.scores.values
+                # Zeros in place of no windows, so that a notebook's own steps run while the test audio is hidden.
+                parts.append(values if len(values) else np.zeros((len(rows), values.shape[1]), np.float32))
+                first = self._files[-1].windows.stop if self._files else 0
+                self._files.append(_File(name, rows, slice(first, first + len(parts[-1])), blended.duration_s))
+        windows = [(file.name, end_s) for file in self._files for end_s in file.end_s.tolist()]
+        self._windows = pd.MultiIndex.from_tuples(windows, names=["file", "end_s"])
+        self._rows = pd.Index([row.row_id for file in self._files for row in file.rows], name="row_id")
+        self._codes = pd.Index([each.code for each in ensemble.species])
+        self.scores = self._table(np.concatenate(parts), self._windows)
+
+    def smooth(
+        self, scores: pd.DataFrame, smoothing: float | None = None, file_context: float | None = None
+    ) -> pd.DataFrame:
+        """Mix each window's scores with those of its neighbours and of its file.
+
+        Args:
+            scores: A table like `Steps.scores`.
+            smoothing: The weight of the neighbouring windows, 0 to 1. None keeps the models' own.
+            file_context: The weight of a species' best window in the file, 0 to 1. None keeps the models' own.
+
+        Returns:
+            A table like `scores`.
+        """
+        settings = self._settings(smoothing=smoothing, file_context=file_context)
+        values = self._values(scores, self._windows)
+        parts = [postprocess.smooth(values[file.windows], settings) for file in self._files]
+        return self._table(np.concatenate(parts), self._windows)
+
+    def threshold(self, scores: pd.DataFrame, threshold: float | None = None) -> pd.DataFrame:
+        """Set the scores under the threshold to 0. Whatever is left is a vote for its species.
+
+        Args:
+            scores: A table like `Steps.scores`.
+            threshold: One for all species. None keeps the models' own, which `tune` may have fitted for each species.
+
+        Returns:
+            The votes, in a table like `scores`.
+        """
+        settings = self._settings(threshold=threshold)
+        thresholds = self._ensemble.thresholds if threshold is None else settings.threshold
+        votes = postprocess.threshold(self._values(scores, self._windows), thresholds)
+        return self._table(votes, self._windows)
+
+    def add_neighbours(self, votes: pd.DataFrame, wanted: bool | None = None) -> pd.DataFrame:
+        """Add the votes of the windows on either side, except in files that are asked about as a whole.
+
+        Args:
+            votes: A table like `Steps.scores`.
+            wanted: False leaves the votes as they are. None keeps the models' own setting.
+
+        Returns:
+            A table like `votes`.
+        """
+        values = self._values(votes, self._windows).copy()
+        settings = self._settings(neighbour_sum=wanted)
+        for file in self._files:
+            if file.rows[0].end_s is not None:
+                values[file.windows] = postprocess.add_neighbours(values[file.windows], settings)
+        return self._table(values, self._windows)
+
+    def top_n(self, votes: pd.DataFrame, n: int | None = None) -> pd.DataFrame:
+        """Name the species with the highest votes above 0 in each row of the submission.
+
+        Args:
+            votes: A table like `Steps.scores`.
+            n: The most species in a 5 s row. None keeps the models' own. A whole file names 2 to 6, by its length.
+
+        Returns:
+            True where a species is named: a row for each `row_id`, and a column for each species code.
+        """
+        settings = self._settings(top_n=n)
+        values = self._values(votes, self._windows)
+        parts = [postprocess.top_n(values[file.windows], file.rows, file.duration_s, settings) for file in self._files]
+        return self._table(np.concatenate(parts), self._rows)
+
+    def write(self, out: Path | str, scores: pd.DataFrame, named: pd.DataFrame) -> Submission:
+        """Write the submission.
+
+        Args:
+            out: The file to write.
+            scores: A table like `Steps.scores`. BirdCLEF's submission holds these.
+            named: A table like the result of `top_n`. Cornell's submission holds these.
+
+        Returns:
+            The submission, which has a `path` and can `plot()` itself.
+        """
+        check_outputs([Path(out)], self._competition.audio.parent)
+        values = self._values(scores, self._windows)
+        probabilities = np.concatenate([postprocess.on_rows(file.rows, values[file.windows]) for file in self._files])
+        answers = Answers(self._rows.tolist(), probabilities, self._values(named, self._rows) > 0)
+        return write_answers(Path(out), self._competition, self._ensemble, answers)
+
+    def _settings(self, **changes: object) -> PostProcess:
+        settings = with_changes(self._ensemble.postprocess, changes)
+        for name, value in changes.items():
+            if value is not None:
+                log.info(f"Using {name} {getattr(settings, name)}")
+        return settings
+
+    def _table(self, values: np.ndarray, index: pd.Index) -> pd.DataFrame:
+        return pd.DataFrame(values, index, self._codes, copy=False)
+
+    def _values(self, table: pd.DataFrame, index: pd.Index) -> np.ndarray:
+        """In our order, whichever a notebook's own step has left it in."""
+        if not isinstance(table, pd.DataFrame):
+            raise UserError(f"A step takes a DataFrame like the one before it gave, not a {type(table).__name__}.")
+        if not (table.index.equals(index) and table.columns.equals(self._codes)):
+            _check_labels("rows", table.index, index)
+            _check_labels("columns", table.columns, self._codes)
+            table = table.reindex(index=index, columns=self._codes)
+        values = table.to_numpy(np.float32)
+        if broken := self._codes[~np.isfinite(values).all(axis=0)].tolist():
+            raise UserError(f"The table has NaN or infinite values for {some(broken)}. Mend the step that made it.")
+        return values
+
+
+def _check_labels(what: str, found: pd.Index, wanted: pd.Index) -> None:
+    for problem, labels in (
+        ("lacks", set(wanted) - set(found)),
+        ("has unknown", set(found) - set(wanted)),
+        ("repeats", set(found[found.duplicated()])),
+    ):
+        if labels:
+            raise UserError(
+                f"The table {problem} {what}: {some(sorted(map(str, labels)), 3)}. "
+                "A step of your own must keep the rows and columns that it is given."
+            )
+
+
+def _by_kind_of_row(soundscape: Soundscape) -> Iterator[tuple[str, tuple[Row, ...]]]:
+    """A file that is asked about in both ways counts as two, since only its 5 s rows get their neighbours' votes."""
+    of_windows = tuple(row for row in soundscape.rows if row.end_s is not None)
+    of_file = tuple(row for row in soundscape.rows if row.end_s is None)
+    if of_windows:
+        yield soundscape.name, of_windows
+    if of_file:
+        yield f"{soundscape.name} as a whole" if of_windows else soundscape.name, of_file
 
 
 def run_kernel(
@@ -59,11 +234,11 @@ def run_kernel(
         The submission, which can plot itself.
 
     Example:
-        from fieldmark.kernel import run_kernel
+        import fieldmark
 
-        run_kernel("input", "submission.csv", deadline_s=80 * 60)
+        fieldmark.run_kernel("input", "submission.csv", deadline_s=80 * 60)
     """
-    check_keys(PostProcess, postprocess or {}, "postprocess")
+    with_changes(PostProcess(), postprocess)  # a mistake is reported at once
     folders = _bundled_models(Path(input_folder), models)
     data = find_competition(input_folder)
     submission = write_submission(
@@ -107,9 +282,9 @@ def score_test_set(
         The `scores`, and the steps to a submission: `smooth`, `threshold`, `add_neighbours`, `top_n`, `write`.
 
     Example:
-        from fieldmark.kernel import score_test_set
+        import fieldmark
 
-        steps = score_test_set("input")
+        steps = fieldmark.score_test_set("input")
         votes = steps.threshold(steps.scores, 0.5)
         steps.write("submission.csv", steps.scores, steps.top_n(votes, 3))
     """
@@ -139,9 +314,9 @@ def find_competition(input_folder: Path | str) -> Path:
         The folder with Cornell's `test.csv` or BirdCLEF's `sample_submission.csv`.
 
     Example:
-        from fieldmark.kernel import find_competition
+        import fieldmark
 
-        data = find_competition("input")
+        data = fieldmark.find_competition("input")
     """
     data = _attached(Path(input_folder), "competition", _is_competition)
     log.info(f"Competition: {data}")
@@ -156,10 +331,10 @@ def check_settings(variables: Mapping[str, object], settings: str) -> None:
         settings: The names that its cells read, with spaces between them.
 
     Example:
-        from fieldmark.kernel import check_settings
+        import fieldmark
 
         TRESHOLD = 0.6
-        check_settings(globals(), "THRESHOLD TOP_N")  # warns
+        fieldmark.check_settings(globals(), "THRESHOLD TOP_N")  # warns
     """
     known = settings.split()
     for name, value in variables.items():

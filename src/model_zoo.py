@@ -338,7 +338,7 @@ def _head(config: AudioConfig, features: int, n_species: int) -> nn.Module:
             raise UserError(f"head={config.head} must name a subclass of torch.nn.Module in configs.py.")
         return own(features, n_species)
     head = nn.Linear(features, n_species)
-    if not config.is_published_recipe or config.loss == "softmax":
+    if config.recipe != "crops" or config.loss == "softmax":
         nn.init.constant_(head.bias, RARE_LOGIT)
     return head
 

@@ -1,4 +1,8 @@
-"""Post-processing: from one file's window scores (windows, species) to lists of species. Pure functions."""
+"""Post-processing: from one file's window scores (windows, species) to the species named in each row.
+
+The chain is `smooth`, `threshold`, `add_neighbours` and `top_n`. `answer` runs all four, and the Kaggle notebook
+calls the same ones through `kernel.Steps`.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -7,16 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from .common.recordings import ROW_S, Row
-from .common.window_scores import Scores, maximum_over_overlaps
+from .common.window_scores import maximum_over_overlaps
 from .schema import PostProcess
-
-# --- Smoothing, threshold, neighbour aggregation and top-n
-
 
 WHOLE_FILE_LIMITS_S = (7, 15, 30, 60)  # a whole file may name 2 species, and one more past each of these
 
 
-def in_context(values: np.ndarray, settings: PostProcess) -> np.ndarray:
+def smooth(values: np.ndarray, settings: PostProcess) -> np.ndarray:
     """The probabilities that the threshold is applied to. The published settings leave them as they are.
 
     `smoothing` is the weight of the mean of a window's neighbours. `file_context` is that of the
@@ -30,10 +31,20 @@ def in_context(values: np.ndarray, settings: PostProcess) -> np.ndarray:
     return values
 
 
-def window_votes(values: np.ndarray, thresholds: np.ndarray | float, *, neighbour_sum: bool) -> np.ndarray:
-    """Scores under the threshold become 0, then the neighbours' are added. Whatever is above 0 is a candidate."""
-    kept = np.where(values >= np.float32(thresholds), values, 0)
-    return kept + sum_of_neighbours(kept) if neighbour_sum else kept
+def threshold(values: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
+    """Set the scores under the threshold to 0. Whatever is left is a vote for its species."""
+    return np.where(values >= np.float32(thresholds), values, 0)
+
+
+def add_neighbours(votes: np.ndarray, settings: PostProcess) -> np.ndarray:
+    """Add the votes of the windows on either side to each window's own."""
+    return votes + sum_of_neighbours(votes) if settings.neighbour_sum else votes
+
+
+def top_n(votes: np.ndarray, rows: Sequence[Row], duration_s: float, settings: PostProcess) -> np.ndarray:
+    """Name the species with the highest votes in each row, as flags (rows, species)."""
+    limits = [whole_file_top_n(duration_s) if row.end_s is None else settings.top_n for row in rows]
+    return keep_best(on_rows(rows, votes), np.array(limits, int))
 
 
 def whole_file_top_n(duration_s: float) -> int:
@@ -55,9 +66,6 @@ def sum_of_neighbours(values: np.ndarray) -> np.ndarray:
     return padded[:-2] + padded[2:]
 
 
-# --- A soundscape's rows
-
-
 @dataclass(frozen=True)
 class Answers:
     """(rows, species) each: the probabilities that the threshold is applied to, and the species named."""
@@ -68,28 +76,23 @@ class Answers:
 
 
 def answer(
-    rows: Sequence[Row], scores: Scores, duration_s: float, settings: PostProcess, thresholds: np.ndarray
+    rows: Sequence[Row], values: np.ndarray, duration_s: float, settings: PostProcess, thresholds: np.ndarray
 ) -> Answers:
-    """`scores` holds one file's consecutive 5 s windows. A row past the file's end gets zeros."""
-    probabilities = in_context(scores.values, settings)
-    votes = window_votes(probabilities, thresholds, neighbour_sum=settings.neighbour_sum)
-    row_probabilities = on_rows(rows, probabilities, scores.start_s, scores.end_s)
-    row_votes = on_rows(rows, votes, scores.start_s, scores.end_s)
-    whole = np.array([row.end_s is None for row in rows], bool)
-    row_votes[whole] = window_votes(row_probabilities[whole], thresholds, neighbour_sum=False)
-    chosen = keep_best(row_votes, top_n_of_rows(rows, duration_s, settings))
-    return Answers([row.row_id for row in rows], row_probabilities, chosen)
+    """Run the whole chain on the scores of one file's consecutive 5 s windows."""
+    probabilities = smooth(values, settings)
+    votes = threshold(probabilities, thresholds)
+    chosen = top_n(add_neighbours(votes, settings), rows, duration_s, settings)
+    if whole := [at for at, row in enumerate(rows) if row.end_s is None]:  # such a row has no neighbours
+        chosen[whole] = top_n(votes, [rows[at] for at in whole], duration_s, settings)
+    return Answers([row.row_id for row in rows], on_rows(rows, probabilities), chosen)
 
 
-def on_rows(rows: Sequence[Row], values: np.ndarray, start_s: np.ndarray, end_s: np.ndarray) -> np.ndarray:
-    """For each row, the maximum over the windows that it asks about."""
+def on_rows(rows: Sequence[Row], values: np.ndarray) -> np.ndarray:
+    """Return each row's maximum over the windows that it asks about. A row past the file's end gets zeros."""
+    start_s = ROW_S * np.arange(len(values))
     row_start_s = np.array([0 if row.end_s is None else row.end_s - ROW_S for row in rows])
     row_end_s = np.array([np.inf if row.end_s is None else row.end_s for row in rows])
-    return maximum_over_overlaps(values, start_s, end_s, row_start_s, row_end_s)
-
-
-def top_n_of_rows(rows: Sequence[Row], duration_s: float, settings: PostProcess) -> np.ndarray:
-    return np.array([whole_file_top_n(duration_s) if row.end_s is None else settings.top_n for row in rows], int)
+    return maximum_over_overlaps(values, start_s, start_s + ROW_S, row_start_s, row_end_s)
 
 
 def join_answers(parts: Sequence[Answers]) -> Answers:

@@ -37,9 +37,9 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
         An audio, audiovisual or detector config.
 
     Example:
-        from fieldmark.project import load_config
+        import fieldmark
 
-        config = load_config("resnext50_extra", ["epochs=5", "front_end.n_mels=64"])
+        config = fieldmark.load_config("resnext50_extra", ["epochs=5", "front_end.n_mels=64"])
     """
     configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, Config)}
     if name not in configs and isinstance(newer := _run("configs.py", own=False).get(name), Config):
@@ -78,9 +78,9 @@ def load_paths(data: Path | str | None = None) -> Paths:
         Where the data, the runs and the cache are.
 
     Example:
-        from fieldmark.project import load_paths
+        import fieldmark
 
-        print(load_paths("my_birds").cache)
+        print(fieldmark.load_paths("my_birds").cache)
     """
     names = _run("params.py")
     _warn_of_unused(_find("params.py"), [*SINGLE_PATHS, *PATH_LISTS])

@@ -1,7 +1,9 @@
 """The `train` job for audio: check everything, train a network per fold, and write the run folder."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -11,44 +13,39 @@ from .common import distributed
 from .common.hardware import Hardware, choose_hardware
 from .common.logging import log
 from .common.recordings import Collection, Recording
-from .common.settings import override
+from .common.settings import differences, override, warn_of_unused_fields
 from .common.species import Species, lacking, match
-from .common.storage import digest, fingerprint
-from .data import NEVER_VALIDATED, START, Batches, Corpus, Labelled, Loader, Seed, assign_folds, prepare_corpus
-from .errors import UserError
+from .common.storage import digest
+from .corpus.features import species_that_teacher_lacks
+from .corpus.folds import NEVER_VALIDATED, SOURCE_COLUMN, assign_folds, teacher_leak
+from .corpus.recordings import Corpus, prepare_corpus
+from .corpus.soundscape_files import find_soundscapes, identity, teaching_scans
+from .corpus.soundscapes import SoundscapeCorpus, prepare_soundscapes
+from .corpus.validation import Validation, per_species_metrics
+from .data import Batches, Seed
+from .errors import UserError, plural, some
 from .formats import synthetic
+from .formats.annotations import AnnotatedFile
 from .formats.clip_folders import with_pseudo_labels, with_reviewed
+from .formats.tables import write_table
 from .formats.training_data import listed_species, read_collection
-from .model_zoo import Network, Weights, build_network, describe_start, read_weights, starting_weights, write_weights
+from .model_zoo import build_network, describe_start, read_weights, starting_weights
 from .models import run_folder
+from .models.base import Predictor
 from .models.birdnet import LICENCE as BIRDNET_LICENCE
-from .models.predictor import Predictor
 from .models.registry import open_model
 from .models.run_folder import Run
-from .models.run_predictor import RunPredictor
-from .project import absolute, in_folder
-from .schema import AudioConfig, Paths
-from .train import (
-    Checkpoint,
-    History,
-    Schedule,
+from .models.run_writing import (
     check_can_train,
-    fit,
     replacing_run,
-    train_once,
     training,
     write_histories,
 )
-from .training import leaks, run_report, teacher
+from .project import absolute, in_folder
+from .schema import AudioConfig, Paths
+from .train import BatchLoss, FoldTrainer
 from .training.finetuning import BirdNetRecipe, open_birdnet
-from .training.losses import BatchLoss
-from .training.preflight import needs_noise, warn_of_unused_fields
-from .training.recipes import Recipe, recipe_of
-from .training.soundscape_corpus import SoundscapeCorpus, prepare_soundscapes
-from .training.soundscape_files import SoundscapeFile, find_soundscapes, teaching_scans
-from .training.soundscape_targets import Taught
-from .training.soundscape_windows import Track
-from .training.validation import Validation, every_window, first_windows
+from .training.recipes import recipe_of
 
 
 def train_audio(
@@ -67,11 +64,11 @@ def train_audio(
         The run, with its `folder`, `config` and `species`.
 
     Example:
-        from fieldmark.project import load_config, load_paths
-        from fieldmark.run_audio import train_audio
+        import fieldmark
 
         if __name__ == "__main__":  # the loader's workers import this script
-            run = train_audio(load_config("laptop"), load_paths("my_birds"), "output/mine")
+            config = fieldmark.load_config("laptop")
+            run = fieldmark.train_audio(config, fieldmark.load_paths("my_birds"), "output/mine")
     """
     config = override(config)
     out = Path(out)
@@ -82,8 +79,8 @@ def train_audio(
         with distributed.rank_zero_first():
             paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
     collection = Collection((), ())
-    if not config.soundscapes_only:
-        collection = read_collection(paths, extra=config.extra, needs_noise=needs_noise(config))
+    if config.recipe != "soundscapes":
+        collection = read_collection(paths, extra=config.extra, needs_noise=config.needs_noise)
     return train_collection(config, collection, paths, out, name or out.absolute().name, overwrite=overwrite)
 
 
@@ -119,30 +116,30 @@ def train_collection(
         if not birdnet:
             start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
         corpus = Corpus((), [], [], [], [], [])
-        if not config.soundscapes_only:
+        if config.recipe != "soundscapes":
             corpus = prepare_corpus(
                 collection, config.front_end.rate_hz, paths.cache, curves, warn_of_absent=not without_recordings
             )
         scans = teaching_scans(config, paths.data)
         known = birdnet.species if birdnet else ()
         soundscapes = prepare_soundscapes(config, files, corpus.species, teacher_model, paths.cache, scans, known)
-    if needs_noise(config) and not corpus.noise:
+    if config.needs_noise and not corpus.noise:
         raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
     folds = _recording_folds(corpus.recordings, config)
 
     validates = (np.concatenate([folds, soundscapes.folds]) != NEVER_VALIDATED).any()
     run = Run(out, name, config, soundscapes.species, config.trained_folds if validates else (None,), absolute(paths))
     run = replace(run, birdnet=birdnet.source if birdnet else "")
-    run = replace(run, trained_on=run_report.trained_on(corpus, soundscapes), pretrained_weights=describe_start(config))
+    run = replace(run, trained_on=trained_on(corpus, soundscapes), pretrained_weights=describe_start(config))
     data_id = _data_id(corpus, soundscapes, teacher_model)
     with replacing_run(out, overwrite=overwrite) as folder, training(folder, config, data_id, overwrite=overwrite):
         run = replace(run, folder=folder)
         if distributed.is_rank_zero():
-            run_report.log_start(run, corpus, soundscapes, hardware)
+            log_start(run, corpus, soundscapes, hardware)
             if birdnet:
-                run_report.log_new_species(run, birdnet.species)
+                log_new_species(run, birdnet.species)
             warn_of_unused_fields(config)
-            run_report.write_data_tables(run, corpus, folds, soundscapes)
+            write_data_tables(run, corpus, folds, soundscapes)
         if teacher_model:
             validated = [each.key for each, fold in zip(corpus.recordings, folds, strict=True) if fold in run.folds]
             validated += [track.file.name for fold in run.folds for track in soundscapes.held_out(fold)]
@@ -162,141 +159,14 @@ def train_collection(
     return replace(run, folder=out)
 
 
-@dataclass
-class FoldTrainer:
-    """`folds` lines up with the corpus's recordings. `histories` gains an entry for each network."""
-
-    run: Run[AudioConfig]
-    corpus: Corpus
-    folds: np.ndarray
-    soundscapes: SoundscapeCorpus
-    recipe: Recipe
-    hardware: Hardware
-    start: Weights | None
-    cache: Path
-    histories: dict[str, History] = field(default_factory=dict)
-
-    def train(self, fold: int | None) -> Validation:
-        """Train the network that holds `fold` out, and write its weights. Returns its scores on that fold."""
-        config = self.run.config
-        items = self._training_items(fold)
-        tracks = self.soundscapes.training(fold)
-        epochs = config.epochs
-        if fold is None and config.refit_epochs is not None:  # it stands in for the folds' networks and their refit
-            epochs = config.epochs * len(config.trained_folds) + config.refit_epochs
-        for number in range(1, (config.rounds if tracks else 1) + 1):
-            title = "all" if fold is None else f"fold {fold}"
-            if number > 1:
-                log.info(f"Round {number} of {config.rounds}: the last round's network labels the soundscapes")
-                tracks = self._labelled_by_last_round(tracks, fold)
-                title += f" round {number}"
-            network = self._train_network(title, fold, items, tracks, self.start, epochs)
-            if distributed.is_rank_zero():
-                write_weights(self.run.weights(fold), network.eval())
-        return self.validate(network, fold) if distributed.is_rank_zero() else Validation(None, None)
-
-    def refit(self, epochs: int) -> None:
-        """Replace the folds' networks with one: the mean of their weights, trained on everything for `epochs` more.
-
-        Networks that were fine-tuned from one start stay so close that their mean does about as well as their blend.
-        """
-        distributed.barrier()
-        parts = [read_weights(file) for file in self.run.weight_files]
-        mean = {name: torch.stack([part[name] for part in parts]).double().mean(dim=0).float() for name in parts[0]}
-        if epochs:
-            network = self._train_network("all", None, self.corpus.items, self.soundscapes.tracks, mean, epochs)
-        else:
-            network = self._new_network(mean)
-        distributed.barrier()
-        if distributed.is_rank_zero():
-            write_weights(self.run.weights(None), network)
-            for file in self.run.weight_files:
-                file.unlink()
-
-    def _training_items(self, fold: int | None) -> list[Labelled]:
-        config = self.run.config
-        trains = self.folds != fold
-        if config.group_by_recordist and (out := leaks.sitting_out(self.corpus.recordings, self.folds, fold)).any():
-            log.info(f"Fold {fold} leaves out {out.sum():,} extra recordings by the recordists that it validates on")
-            trains &= ~out
-        items = [item for item, kept in zip(self.corpus.items, trains, strict=True) if kept]
-        if len(items) < 2 and not config.soundscapes_only:
-            raise UserError(f"Fold {fold} leaves one recording to train on. Add recordings, or --set folds=none.")
-        return items
-
-    def _new_network(self, start: Weights | None) -> Network:
-        network = build_network(self.run.config, len(self.run.species))
-        if start is not None:
-            network.start_from(start)
-        return network.on(self.hardware.device)
-
-    def _train_network(
-        self,
-        title: str,
-        fold: int | None,
-        items: Sequence[Labelled],
-        tracks: Sequence[Track],
-        start: Weights | None,
-        epochs: int,
-    ) -> Network:
-        config = replace(self.run.config, epochs=epochs)
-        seed = Seed(config.seed, fold)
-        torch.manual_seed(seed.rng(START).integers(2**32))
-        network = self._new_network(start)
-        held_out = np.count_nonzero(self.folds == fold) + len(self.soundscapes.held_out(fold))
-        log.info(
-            f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items) + len(tracks):,} to train on, "
-            f"{held_out:,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
-        )
-        if config.confidence_from and not config.crops_by_backbone:
-            run_report.log_curves(items, config.confidence_from)
-
-        examples, per_epoch, criterion = self.recipe.dataset_and_loss(items, seed, network.features, tracks)
-        batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
-
-        def train(checkpoint: Checkpoint) -> History:
-            return fit(
-                network,
-                criterion,
-                Loader(examples, batches, self.hardware, config.workers),
-                Schedule.of(config, batches),
-                lambda: self.validate(network, fold).metrics(),
-                hardware=self.hardware,
-                seed=seed,
-                checkpoint=checkpoint,
-            )
-
-        self.histories[title] = train_once(self.run.folder, title, network, train)
-        return network
-
-    def validate(self, network: Network, fold: int | None) -> Validation:
-        predictor = RunPredictor(self.run, self.hardware, [network])
-        held_out = np.flatnonzero(self.folds == fold)
-        recordings = [self.corpus.recordings[at] for at in held_out]
-        tracks = self.soundscapes.held_out(fold)
-        return Validation(
-            first_windows(predictor, recordings, [self.corpus.items[at] for at in held_out]) if recordings else None,
-            every_window(predictor, tracks) if tracks else None,
-        )
-
-    def _labelled_by_last_round(self, tracks: Sequence[Track], fold: int | None) -> list[Track]:
-        """Noisy student. A fold is taught by its own network alone, which has never seen what it validates on."""
-        distributed.barrier()
-        run = replace(self.run, fingerprint=fingerprint([self.run.weights(fold)]))
-        with distributed.rank_zero_first():
-            last = RunPredictor.load(run, self.hardware, [fold])
-            outputs = teacher.prepare(last, [track.sound for track in tracks], run.species, last.rate_hz, self.cache)
-        return [replace(track, earlier=Taught(outputs[track.sound], range(len(run.species)))) for track in tracks]
-
-
 def _finish(run: Run, trainer: FoldTrainer, held_out: Sequence[Validation], finetuning: BirdNetRecipe | None) -> Run:
     """Write the results of the folds, which `held_out` has one by one, and then the manifest."""
     write_histories(run.folder, trainer.histories)
-    run = run_report.summarise(run, trainer.corpus, trainer.soundscapes, Validation.joined(held_out))
-    if finetuning and run.config.soundscapes_only:
+    run = summarise(run, trainer.corpus, trainer.soundscapes, Validation.joined(held_out))
+    if finetuning and run.config.recipe == "soundscapes":
         original = finetuning.original.on(trainer.hardware.device)
         before = [trainer.validate(original, fold) for fold in trainer.run.folds]
-        run = run_report.with_gain(run, before, held_out, finetuning.start.species)
+        run = with_gain(run, before, held_out, finetuning.start.species)
     if finetuning and run.config.all_classes:
         run = finetuning.with_all_classes(run)
     return run_folder.finish(run)
@@ -313,7 +183,7 @@ def _with_licences(run: Run, of_sources: Sequence[str]) -> Run:
 
 
 def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
-    if config.is_published_recipe and not (config.augment.background_p or config.negative_share):
+    if config.recipe == "crops" and not (config.augment.background_p or config.negative_share):
         collection = replace(collection, noise=())
     if config.pseudo_labels:
         collection = with_pseudo_labels(collection, Path(config.pseudo_labels).expanduser())
@@ -322,9 +192,9 @@ def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
     return collection
 
 
-def _only_in_soundscapes(files: Sequence[SoundscapeFile], collection: Collection, data: Path) -> list[Species]:
+def _only_in_soundscapes(files: Sequence[AnnotatedFile], collection: Collection, data: Path) -> list[Species]:
     """A competition's classes that have no recording, and are labelled in its soundscapes."""
-    labels = list({claim.species for file in files for claim in file.claims if claim.present})
+    labels = list({species for file in files for species in file.species()})
     if not labels or not collection.species:
         return []
     unrecorded = lacking(listed_species(data, extra=False), collection.species)
@@ -340,7 +210,9 @@ def _recording_folds(recordings: Sequence[Recording], config: AudioConfig) -> np
 def _data_id(corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predictor | None) -> str:
     """Changes with what is trained on, so that a run is never resumed on other data."""
     sounds = [(each.key, item.sound.samples) for each, item in zip(corpus.recordings, corpus.items, strict=True)]
-    tracks = [(each.file.name, each.sound.samples, each.file.claims, each.file.spans) for each in soundscapes.tracks]
+    tracks = [
+        (each.file.name, each.sound.samples, each.file.annotations, each.file.spans) for each in soundscapes.tracks
+    ]
     of_teacher = teacher_model and teacher_model.fingerprint
     of_scans = [round(float(each.scan.values.sum()), 2) for each in soundscapes.tracks if each.scan]
     return digest(sounds, len(corpus.noise), len(corpus.negatives), of_teacher, *map(repr, tracks), *of_scans)
@@ -356,7 +228,7 @@ def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
 
 def _credit_teacher(run: Run, teacher_model: Predictor, validated: Sequence[str]) -> Run:
     notes = [f"Taught by {teacher_model.name} ({teacher_model.fingerprint})"]
-    for note in (teacher.check_species(teacher_model, run.species), leaks.teacher_leak(teacher_model, validated)):
+    for note in (species_that_teacher_lacks(teacher_model, run.species), teacher_leak(teacher_model, validated)):
         if note:
             log.warning(note)
             notes.append(note)
@@ -381,3 +253,121 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
     if not keys & curves.keys():
         raise UserError(f"The confidence curves in {source} are of other recordings than these.")
     return curves
+
+
+def trained_on(corpus: Corpus, soundscapes: SoundscapeCorpus) -> tuple[str, ...]:
+    of_recordings = (f"{len(corpus.recordings):,} recordings", f"{len(corpus.noise):,} noise clips")
+    return (*(of_recordings if corpus.recordings else ()), *([soundscapes.summary()] if soundscapes.tracks else ()))
+
+
+def log_start(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, hardware: Hardware) -> None:
+    config = run.config
+    log.info(f"Run {run.name}, changed from the defaults: {differences(config)}")
+    processes = f", {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
+    log.info(f"Using {hardware}, torch {torch.__version__}{processes}")
+    counts = [f"{len(run.species)} species"]
+    if corpus.recordings:
+        extra = sum(recording.extra for recording in corpus.recordings)
+        counts += [f"{len(corpus.recordings) - extra:,} recordings, {extra:,} extra, {len(corpus.noise):,} noise clips"]
+    if soundscapes.tracks:
+        counts.append(soundscapes.summary())
+    log.info(", ".join([*counts, plural(len(corpus.problems) + len(soundscapes.problems), "file") + " with problems"]))
+    if pseudo := sum(recording.model_labelled for recording in corpus.recordings):
+        log.info(f"{pseudo:,} of the extra recordings are model-labelled clips")
+    if config.reviewed:
+        log.info(
+            f"The right clips of {config.reviewed} are among the extra ones; {len(corpus.negatives):,} are negatives"
+        )
+    if config.recipe == "crops" and corpus.negatives:
+        log.warning(
+            f"{plural(len(corpus.negatives), 'negative')} not used: those need a config with scenes, such as laptop"
+        )
+    if config.scenes and corpus.recordings and not corpus.noise and not soundscapes.tracks:
+        log.warning(
+            "there are no noise clips, so the quiet parts of the recordings stand in for them. Expect more false "
+            "alarms on sounds that those lack. A few minutes of bird-free audio from your recorders, in a folder "
+            "called background, mend that."
+        )
+    if config.recipe == "crops" and config.augment.background_p and not corpus.noise:
+        log.warning(
+            "there are no noise clips, so no background noise is added. Expect more false alarms. To avoid them, put a "
+            "few minutes of bird-free audio from your recorders in a folder called background."
+        )
+    if not config.pretrained:
+        log.info("Starting from random weights, as pretrained is false")
+
+
+def log_new_species(run: Run, known: Sequence[Species]) -> None:
+    new = lacking(run.species, known)
+    rest = f", and these start from nothing: {some(new, 30)}" if new else ""
+    log.info(f"BirdNET knows {len(run.species) - len(new):,} of the {len(run.species):,} species to teach{rest}")
+
+
+def write_data_tables(run: Run, corpus: Corpus, folds: np.ndarray, soundscapes: SoundscapeCorpus) -> None:
+    problems = [*corpus.problems, *soundscapes.problems]
+    write_table(run.folder / run_folder.SKIPPED, ["file", "status", "message"], problems)
+    rows: list[list[object]] = [[each.key, each.code, int(each.extra)] for each in corpus.recordings]
+    rows += [[track.file.name, "", int(not track.file.is_labelled)] for track in soundscapes.tracks]
+    for row, fold in zip(rows, [*folds.tolist(), *soundscapes.folds.tolist()], strict=True):
+        row.append("" if fold == NEVER_VALIDATED else fold)
+    columns = ["recording", "species_code", "extra", "fold"]
+    sources = [*(each.cut_from for each in corpus.recordings), *(track.file.path for track in soundscapes.tracks)]
+    if any(sources):
+        columns.append(SOURCE_COLUMN)
+        for row, source in zip(rows, sources, strict=True):
+            row.append(identity(source) if source else "")
+    write_table(run.folder / run_folder.FOLDS, columns, rows)
+
+
+def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fold: Validation) -> Run:
+    """Write the results of all folds together, and return the run with its metrics."""
+    counts = Counter(label for item in corpus.items for label in (item.label, *item.also))
+    for track in soundscapes.tracks:
+        counts.update(track.labels.present_columns.tolist())
+    columns: dict[str, Sequence[object]] = {
+        "species_code": [species.code for species in run.species],
+        "scientific_name": [species.scientific_name for species in run.species],
+        "common_name": [species.common_name for species in run.species],
+        "recordings": [counts[at] for at in range(len(run.species))],
+    }
+    if held_out := out_of_fold.recordings or out_of_fold.soundscapes:
+        run_folder.write_scores(run.folder / run_folder.OUT_OF_FOLD, held_out.scores)
+        columns |= per_species_metrics(held_out)
+        results = out_of_fold.metrics()
+        log.info("Out of fold: " + "  ".join(f"{name} {value:.4f}" for name, value in results.items()))
+        run = replace(run, metrics=results)
+    write_table(run.folder / run_folder.PER_SPECIES, list(columns), zip(*columns.values(), strict=True))
+    return run
+
+
+def with_gain(run: Run, before: Sequence[Validation], after: Sequence[Validation], known: Sequence[Species]) -> Run:
+    """Log and store what each fold gained over BirdNET, on its held-out labels of the species that BirdNET knows.
+
+    Folds are measured one by one and then averaged, as the scores of different networks do not rank against each other.
+    """
+    is_known = np.array([at is not None for at in match(run.species, known)])
+    folds = [
+        (old.soundscapes.only(is_known), new.soundscapes.only(is_known))
+        for old, new in zip(before, after, strict=True)
+        if old.soundscapes and new.soundscapes and (new.soundscapes.truth[:, is_known] == 1).any()
+    ]
+    if not folds:
+        log.warning(
+            "no labels of BirdNET's species were held out, so whether this model is better than BirdNET cannot be "
+            "known. To find out, label or judge some recordings and train again, or compare the two with `evaluate`."
+        )
+        return replace(run, notes=(*run.notes, "Its gain over BirdNET was not measured"))
+    measured = [[itemgetter("cmap", "file_cmap")(each.soundscape_metrics()) for each in fold] for fold in folds]
+    old, new = np.mean(measured, axis=0)
+    files = sum(len(fold[0].by_file().truth) for fold in folds)
+    note = (
+        f"On {plural(files, 'held-out recording')}, cmAP over the species that BirdNET knows went from "
+        f"{old[0]:.3f} to {new[0]:.3f} by window, and from {old[1]:.3f} to {new[1]:.3f} by file"
+    )
+    if run.config.refit_epochs:
+        note += f". That was before the last {plural(run.config.refit_epochs, 'epoch')}, on all recordings"
+    log.info(note)
+    if (new < old).all():
+        log.warning("when it was measured, this model was less accurate than BirdNET on your labels")
+    gains = dict(zip(("cmap_gain", "file_cmap_gain"), (new - old).tolist(), strict=True))
+    return replace(run, notes=(*run.notes, note), metrics=(run.metrics or {}) | gains)

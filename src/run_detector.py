@@ -1,5 +1,234 @@
-"""A public import path. The code is in `detect.training`."""
+"""Train a bird detector: its losses, and the `train` command for detector configs."""
 
-from .detect.training import train_detector
+from collections.abc import Mapping
+from dataclasses import replace
+from math import isnan
+from pathlib import Path
 
-__all__ = ["train_detector"]
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from .common import distributed
+from .common.boxes import category_key
+from .common.hardware import Hardware, choose_hardware
+from .common.logging import log
+from .common.settings import differences, override
+from .common.species import Species
+from .common.storage import digest
+from .data import START, Batches, Loader, Seed
+from .detect.datasets import NO_BOX, BoxDataset
+from .detect.evaluation import coco_metrics, find_all
+from .detect.starting_network import starting_network, with_backbone_of_its_weights
+from .errors import UserError, some
+from .formats import coco
+from .formats.coco import PhotoSet, training_sets
+from .formats.tables import write_table
+from .models import run_folder
+from .models.run_folder import Run
+from .models.run_writing import (
+    Checkpoint,
+    History,
+    check_can_train,
+    replacing_run,
+    train_once,
+    training,
+    write_histories,
+)
+from .models.vision.detector import DetectorNetwork, TorchDetector, decoding_of
+from .project import absolute
+from .schema import DetectorConfig, Paths
+from .train import Schedule, fit
+
+MATCHES = 8
+SCORE_POWER = 0.5
+OVERLAP_POWER = 4.0
+L1_WEIGHT = 3.0
+GIOU_WEIGHT = 2.0
+TINY = 1e-30
+
+MAX_VALIDATED = 500  # after each epoch; `evaluate` takes all
+
+
+class OneToOneLoss(nn.Module):
+    """The detector's published loss, which matches one query to each box."""
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        pairs = zip(batch["labels"], batch["boxes"], strict=True)
+        targets = [{"class_labels": own[own != NO_BOX], "boxes": boxes[own != NO_BOX]} for own, boxes in pairs]
+        return model(batch["image"], targets).loss
+
+
+class OneToManyLoss(nn.Module):
+    """Several queries, and several of the encoder's places, learn from each box.
+
+    That gives far more signal per photo, which a short schedule needs. The price is duplicates to merge.
+    """
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        fullest = max(int((batch["labels"] != NO_BOX).sum(dim=1).max()), 1)
+        truth = (batch["labels"][:, :fullest], batch["boxes"][:, :fullest])
+        output = model(batch["image"])
+        layers = zip(output.intermediate_logits.unbind(1), output.intermediate_reference_points.unbind(1), strict=True)
+        decoder = torch.stack([aligned_loss(logits, boxes, *truth) for logits, boxes in layers]).mean()
+        return decoder + aligned_loss(output.enc_outputs_class, output.enc_outputs_coord_logits.sigmoid(), *truth)
+
+
+def aligned_loss(logits: Tensor, boxes: Tensor, labels: Tensor, true_boxes: Tensor) -> Tensor:
+    """Task-aligned: a box takes the candidates that both score and fit best, and their target score is their fit.
+
+    `logits` and centred `boxes` are (images, candidates, ...). `labels` are (images, boxes), padded with NO_BOX.
+    """
+    logits = logits.float()
+    boxes = boxes.float()
+    with torch.no_grad():
+        real = (labels != NO_BOX)[..., None]
+        labels = labels.clamp(min=0)
+        overlaps = _iou_and_giou(true_boxes[:, :, None], boxes[:, None])[0] * real  # (images, boxes, candidates)
+        merit = logits.sigmoid().mT.take_along_dim(labels[..., None], dim=1) ** SCORE_POWER * overlaps**OVERLAP_POWER
+        chosen = merit >= merit.topk(min(MATCHES, merit.shape[2]), dim=2).values[..., -1:]
+        owner = (overlaps * chosen).argmax(dim=1)
+        merit = merit * chosen * (owner[:, None] == torch.arange(labels.shape[1], device=owner.device)[:, None])
+        best_overlap = (overlaps * (merit > 0)).amax(dim=2, keepdim=True)
+        quality = ((merit / merit.amax(dim=2, keepdim=True).clamp(min=TINY)).sqrt() * best_overlap).amax(dim=1)
+        wanted = torch.zeros_like(logits).scatter_(2, labels.gather(1, owner)[..., None], quality[..., None])
+        aims = true_boxes.take_along_dim(owner[..., None], dim=1)
+    naming = binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
+    placing = L1_WEIGHT * (boxes - aims).abs().sum(dim=2) + GIOU_WEIGHT * (1 - _iou_and_giou(boxes, aims)[1])
+    return (naming + (placing * quality).sum()) / quality.sum().clamp(min=len(labels))
+
+
+def _iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Of centred boxes that broadcast. torchvision's take one image at a time, and make a GPU wait for each."""
+    lows = [each[..., :2] - each[..., 2:] / 2 for each in (first, second)]
+    highs = [each[..., :2] + each[..., 2:] / 2 for each in (first, second)]
+    shared = _area((torch.minimum(*highs) - torch.maximum(*lows)).clamp(min=0))
+    union = _area(first[..., 2:]) + _area(second[..., 2:]) - shared + 1e-7
+    hull = _area(torch.maximum(*highs) - torch.minimum(*lows)) + 1e-7
+    return shared / union, shared / union - (hull - union) / hull
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
+def train_detector(
+    config: DetectorConfig, paths: Paths, out: Path | str, *, name: str | None = None, overwrite: bool = False
+) -> Run[DetectorConfig]:
+    """Train a detector on COCO JSON.
+
+    Args:
+        config: what to train, as `load_config` returns it.
+        paths: where the data, the output and the cache are, as `load_paths` returns them.
+        out: the run's folder. An unfinished run of the same config there is resumed.
+        name: the run's name; by default the folder's.
+        overwrite: whether a finished run in `out` may be replaced.
+
+    Returns:
+        The run, with its `folder`, `config` and `species`.
+
+    Example:
+        import fieldmark
+
+        if __name__ == "__main__":  # the loader's workers import this script
+            config = fieldmark.load_config("rtdetr_laptop")
+            run = fieldmark.train_detector(config, fieldmark.load_paths("my_boxes"), "output/detector")
+    """
+    config = with_backbone_of_its_weights(override(config))
+    out = Path(out)
+    check_can_train(out, config, overwrite=overwrite)
+    if config.weights and Path(config.weights).expanduser().resolve().is_relative_to(out.resolve()):
+        raise UserError(f"Training into {out} would replace the weights that it starts from. Choose another --out.")
+    hardware = choose_hardware(config.device, config.precision)
+    distributed.init_process_group(hardware)
+    sources = [paths.data, *(Path(each).expanduser() for each in config.more_data)]
+    photos = coco.read_sets([file for source in sources for file in training_sets(source)])
+    held_out = coco.read_sets([file for source in sources for file in coco.find_sets(source, "validation")])
+    _keep_apart(photos, held_out, [file for source in sources for file in coco.find_sets(source, "final")])
+    torch.manual_seed(Seed(config.seed, None).rng(START).integers(2**32))
+    with distributed.rank_zero_first():
+        network = starting_network(config, list(photos.categories.values()))
+    start = config.weights or (config.backbone if config.pretrained else "")
+    run = Run(
+        out, name or out.absolute().name, config, tuple(map(Species, network.categories)), (None,), absolute(paths)
+    )
+    run = replace(run, trained_on=tuple(photos.sources), pretrained_weights=(start,) if start else ())
+    data_id = digest([(photo.name, photo.corners.tolist(), photo.categories) for photo in photos.photos])
+    with (
+        replacing_run(out, overwrite=overwrite) as folder,
+        training(folder, config, data_id, overwrite=overwrite),
+    ):
+        run = replace(run, folder=folder)
+        _describe(run, network, photos, held_out, hardware)
+        history = train_once(
+            folder, "detector", network, lambda checkpoint: _fit(run, network, photos, held_out, hardware, checkpoint)
+        )
+        if distributed.is_rank_zero():
+            network.save(folder / run_folder.WEIGHTS, config.size_px)
+            write_histories(folder, {"detector": history})
+            write_table(folder / run_folder.SKIPPED, ("file", "status", "message"), photos.problems + held_out.problems)
+            results = {key: value for key, value in history[-1].items() if key.startswith("ap")}
+            run = run_folder.finish(replace(run, metrics=results or None))
+    return replace(run, folder=out)
+
+
+def _keep_apart(photos: PhotoSet, held_out: PhotoSet, test_sets: list[Path]) -> None:
+    measured = {photo.path.resolve() for photo in held_out.photos}.union(*map(coco.listed_photos, test_sets))
+    if shared := [photo for photo in photos.photos if photo.path.resolve() in measured]:
+        log.warning(
+            f"also among the validation or test photos, and not trained on: {some(photo.name for photo in shared)}"
+        )
+        photos.photos = [photo for photo in photos.photos if photo.path.resolve() not in measured]
+    if len(photos.photos) < 2 or all(photo.crowd.all() for photo in photos.photos):
+        raise UserError("Training needs two photos or more, and a box that is no crowd.")
+
+
+def _describe(run: Run, network: DetectorNetwork, photos: PhotoSet, held_out: PhotoSet, hardware: Hardware) -> None:
+    boxes = sum(len(each.corners) for each in photos.photos)
+    empty = sum(not len(each.corners) for each in photos.photos)
+    log.info(f"Run {run.name}, changed from the defaults: {differences(run.config)}")
+    log.info(f"Using {hardware}, torch {torch.__version__}")
+    log.info(f"Training on {'; '.join(photos.sources)}")
+    log.info(
+        f"{boxes:,} boxes of {len(photos.categories)} categories, {empty:,} photos without any, "
+        f"{len(held_out.photos):,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
+    )
+    if forgotten := [name for name in network.categories if category_key(name) not in {*photos.categories, "na"}]:
+        log.warning(
+            f"the data has no {some(forgotten, 3)}, so the detector will unlearn them. "
+            "To keep them, add COCO with --set more_data=DIR."
+        )
+
+
+def _fit(
+    run: Run[DetectorConfig],
+    network: DetectorNetwork,
+    photos: PhotoSet,
+    held_out: PhotoSet,
+    hardware: Hardware,
+    checkpoint: Checkpoint,
+) -> History:
+    config = run.config
+    seed = Seed(run.config.seed, None)
+    positions = {category_key(name): at for at, name in enumerate(network.categories)}
+    labels = {key: positions[key] for key in photos.categories}
+    count = config.per_epoch or len(photos.photos)
+    # Shuffled once, so that an epoch shorter than the data still draws on every set.
+    mixed = [photos.photos[at] for at in seed.rng(START, 1).permutation(len(photos.photos))]
+    examples = BoxDataset(mixed, labels, config.size_px, config.augment, seed, count)
+    batches = Batches(count, config.batch_size, config.epochs, seed, config.accumulate)
+    network.to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.preparation |= {"size": {"height": config.size_px, "width": config.size_px}}
+    detector = TorchDetector(run.name, network, hardware, config.size_px, decoding_of(config))
+    measured = held_out.photos[:: 1 + len(held_out.photos) // (MAX_VALIDATED + 1)]
+
+    def validate() -> dict[str, float]:
+        found = find_all(detector, replace(held_out, photos=measured), quietly=True)
+        results = coco_metrics(measured, found, list(held_out.categories)) if measured else {}
+        return {name: results[name] for name in ("ap", "ap50") if results and not isnan(results[name])}
+
+    criterion = OneToManyLoss() if config.matching == "many" else OneToOneLoss()
+    loader = Loader(examples, batches, hardware, config.workers)
+    schedule = Schedule.of(config, batches)
+    return fit(network, criterion, loader, schedule, validate, hardware=hardware, seed=seed, checkpoint=checkpoint)

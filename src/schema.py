@@ -1,7 +1,4 @@
-"""The settings that users write in configs.py and params.py.
-
-Runs store their config, so a new field's default must keep the behaviour from before it existed.
-"""
+"""The settings that users write in configs.py and params.py."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +13,21 @@ Positive = Annotated[float, Gt(0)]
 NotNegative = Annotated[float, Ge(0)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+# What an audio network trains on: noisy crops of single recordings, composed scenes, or windows of soundscapes.
+Recipe = Literal["crops", "scenes", "soundscapes"]
 HEADS = ("linear", "attention")
 BIRDNET_BACKBONE = "birdnet-2.4"
 OWN_CONFIDENCE = "backbone"  # as `confidence_from`: BirdNET's scores, in place of an earlier run's
 
 
+class Settings:
+    """The base of every group of settings. pydantic checks each when it is built."""
+
+    __pydantic_config__: ClassVar[dict[str, object]] = {"extra": "forbid", "allow_inf_nan": False}
+
+
 @dataclass(frozen=True, kw_only=True)
-class FrontEnd:
+class FrontEnd(Settings):
     """How a waveform becomes the spectrogram that the network sees."""
 
     rate_hz: Annotated[int, Interval(ge=4_000, le=384_000)] = 32_000
@@ -56,7 +61,7 @@ BIRDNET_FRONT_END = FrontEnd(rate_hz=48_000, window_s=3.0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augment:
+class Augment(Settings):
     """The published augmentation of single clips."""
 
     gaussian_p: Share = 0.5
@@ -68,7 +73,7 @@ class Augment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scenes:
+class Scenes(Settings):
     """Training examples composed like soundscapes: a few birds, each changed a little, over noise."""
 
     per_epoch: Annotated[int, Ge(2)] = 3200
@@ -92,7 +97,7 @@ class Scenes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Soundscapes:
+class Soundscapes(Settings):
     """Training examples that are windows of real soundscapes, labelled by people, by a teacher or by both."""
 
     per_epoch: Annotated[int, Ge(2)] = 3200
@@ -115,7 +120,7 @@ class Soundscapes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PostProcess:
+class PostProcess(Settings):
     """How window scores become lists of species."""
 
     threshold: Annotated[float, Interval(gt=0, le=1)] = 0.5
@@ -126,7 +131,7 @@ class PostProcess:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(Settings):
     """What every kind of run has."""
 
     kind: ClassVar[str]
@@ -208,17 +213,18 @@ class AudioConfig(Config):
         return self.confidence_from == OWN_CONFIDENCE
 
     @property
-    def soundscapes_only(self) -> bool:
-        return self.data_kind == "soundscapes"
+    def recipe(self) -> Recipe:
+        """What the network trains on. `crops` is the published recipe."""
+        return "soundscapes" if self.data_kind == "soundscapes" else "scenes" if self.scenes else "crops"
+
+    @property
+    def needs_noise(self) -> bool:
+        """Whether training is refused without noise clips. With BirdNET, which has heard noise, it only warns."""
+        return self.recipe == "crops" and self.augment.background_p > 0 and not self.is_birdnet
 
     @property
     def uses_soundscapes(self) -> bool:
-        return self.soundscapes_only or bool(self.labelled or self.unlabelled)
-
-    @property
-    def is_published_recipe(self) -> bool:
-        """Whether examples are noisy crops of single recordings, as `augment` describes them."""
-        return self.scenes is None and not self.soundscapes_only
+        return self.recipe == "soundscapes" or bool(self.labelled or self.unlabelled)
 
     @property
     def trained_folds(self) -> tuple[int | None, ...]:
@@ -229,7 +235,7 @@ class AudioConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sight:
+class Sight(Settings):
     """The image model. A `frozen` one keeps its backbone and trains only a head."""
 
     backbone: str = "google/vit-base-patch16-224"
@@ -263,7 +269,7 @@ class AudiovisualConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BoxAugment:
+class BoxAugment(Settings):
     """Changes to a training photo. Each `_p` is a probability."""
 
     colour_p: Share = 0.5

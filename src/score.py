@@ -8,7 +8,7 @@ from .common.logging import log
 from .common.recordings import NOCALL
 from .errors import UserError, plural, some
 from .formats import birdclef, cornell
-from .formats.soundscape_labels import Labels, read_solution
+from .formats.annotations import Labels, read_solution
 from .formats.tables import has_columns
 
 
@@ -23,9 +23,9 @@ def score_submission(submission: Path | str, solution: Path | str) -> dict[str, 
         The metrics by name, the competition's first. A table of probabilities gets all three ranking metrics.
 
     Example:
-        from fieldmark.score import score_submission
+        import fieldmark
 
-        print(score_submission("submission.csv", "output/demo_data/solution.csv")["row_f1"])
+        print(fieldmark.score_submission("submission.csv", "output/demo_data/solution.csv")["row_f1"])
     """
     submission = Path(submission)
     truth = read_solution(Path(solution))

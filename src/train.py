@@ -1,112 +1,221 @@
-"""The one training loop, with checkpoints and resuming."""
+"""The losses, the training loop that every kind of model shares, and the loop over folds."""
 
-import json
-import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, fields, replace
 from math import cos, isfinite, pi
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity, linear, softplus
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import Dataset
 
-from .common import distributed, plots
+from .augment import levelled_waveforms, spec_augment, union_mixup
+from .birdnet_network import BirdNetClassifier, Convolution
+from .common import distributed
 from .common.hardware import Hardware
-from .common.logging import log, logging_to, progress
-from .common.settings import build, changes_between
-from .common.storage import Format, clear_drafts, read_json, replacing, write_json
-from .data import STEP, Batches, Loader, Seed
-from .errors import UserError, first_line, some
-from .formats.tables import write_table
-from .model_zoo import read_weights, write_weights
-from .models import run_folder, run_writing
-from .schema import AudioConfig, Config, DetectorConfig
+from .common.logging import log, progress
+from .common.storage import fingerprint
+from .corpus.features import prepare_teacher
+from .corpus.folds import sitting_out
+from .corpus.recordings import Corpus, Labelled
+from .corpus.soundscapes import MIN_PRESENT, SoundscapeCorpus, TeacherScores, Track
+from .corpus.validation import Validation, every_window, first_windows
+from .data import START, STEP, Batches, Example, Loader, Seed
+from .errors import UserError
+from .media.spectrogram import Spectrogram
+from .model_zoo import Network, Weights, build_network, read_weights, write_weights
+from .models.run_folder import Run
+from .models.run_predictor import RunPredictor
+from .models.run_writing import Checkpoint, History, Progress, train_once
+from .project import users_own
+from .schema import AudioConfig, DetectorConfig
 
-# --- Checkpoints: weights, optimiser and position. Random state follows from the position
+FOCAL_GAMMA = 2
+BCE_IN_SOFT_AUC = 0.25
+TEMPERATURE = 3
+ANCHORED_CLASSES = 10  # the likeliest in a window, which count as much as all of BirdNET's classes together
+FAINTEST_SCORE = 1e-5  # a teacher's cached scores are float16, which holds little below this
 
+# --- Losses. Each takes logits, targets and a mask of known targets, all (clips, species), and sums over species
 
-EVERY_S = 60.0  # within an epoch
-TRAINING_PER_SAVING = 20  # so that large weights or a slow disk cost at most a twentieth of the time
-History = list[dict[str, float]]
-CHECKPOINT_FORMAT = Format("checkpoint")
-PLAN_FORMAT = Format("training plan")
-HISTORY_FORMAT = Format("training history")
-
-
-@dataclass
-class Position:
-    step: int = 0
-    epoch_loss: float = 0.0  # summed over the epoch's steps so far
-    history: History = field(default_factory=list)
-    scaler: dict[str, Any] = field(default_factory=dict)  # of fp16 gradients
-
-
-class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._saved_at = time.monotonic()
-        self._took_s = 0.0
-
-    def is_due(self, *, epoch_ended: bool) -> bool:
-        return time.monotonic() - self._saved_at >= max(
-            TRAINING_PER_SAVING * self._took_s, 0 if epoch_ended else EVERY_S
-        )
-
-    def save(self, modules: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
-        """Weights that are no longer finite never replace good ones."""
-        began = time.monotonic()
-        tensors = dict(modules.state_dict())
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            return
-        for index, state in optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in state.items()}
-        # Copies, because networks may share one tensor under two names.
-        tensors = {
-            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-        }
-        with replacing(self.path, durable=True) as draft:
-            try:
-                save_file(
-                    tensors,
-                    draft,
-                    {"format_version": str(CHECKPOINT_FORMAT.version), "position": json.dumps(asdict(position))},
-                )
-            except SafetensorError as error:
-                raise UserError(f"{self.path} cannot be written ({first_line(error)}). Is the disk full?") from None
-        self._saved_at = time.monotonic()
-        self._took_s = time.monotonic() - began
-
-    def restore(self, modules: nn.Module, optimizer: torch.optim.Optimizer) -> Position:
-        if not self.path.exists():
-            return Position()
-        try:
-            with safe_open(self.path, "pt") as file:
-                notes = file.metadata()
-            tensors = load_file(self.path)
-        except SafetensorError:
-            raise UserError(f"{self.path} is damaged. Delete it, and that network starts again.") from None
-        tensors, notes = CHECKPOINT_FORMAT.migrated(self.path, int(notes["format_version"]), (tensors, notes))
-        modules.load_state_dict({name: tensors[name] for name in modules.state_dict()})
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        states: dict[int, dict[str, Tensor]] = {}
-        for name, tensor in tensors.items():
-            if name.startswith("optimizer."):
-                _, index, part = name.split(".")
-                # The fused optimiser walks raw memory, so moments must be laid out like their parameter.
-                like = torch.empty_like(parameters[int(index)] if tensor.ndim else tensor)
-                states.setdefault(int(index), {})[part] = like.copy_(tensor)
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
-        return Position(**json.loads(notes["position"]))
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-# --- The loop
+def bce_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits, target, known, reduction="sum") / len(target)
+
+
+def focal_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """Weighted by the distance to the target, the form of focal loss that also holds for soft targets."""
+    errors = binary_cross_entropy_with_logits(logits, target, known, reduction="none")
+    return (errors * (logits.sigmoid() - target).abs() ** FOCAL_GAMMA).sum() / len(target)
+
+
+def soft_auc_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """For each species, every pair of clips should rank as their targets do. Some BCE keeps scores calibrated."""
+    pairs = (target[:, None] - target[None]).relu() * known[:, None] * known[None]
+    ranking = (pairs * softplus(logits[None] - logits[:, None])).sum() / pairs.sum().clamp(min=1)
+    return ranking + BCE_IN_SOFT_AUC * bce_loss(logits, target, known)
+
+
+def softened_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """BCE, and BCE again at a temperature, where a teacher's faint scores for rare species teach something too."""
+    softened = (target.logit(FAINTEST_SCORE) / TEMPERATURE).sigmoid()
+    return bce_loss(logits, target, known) + TEMPERATURE**2 * bce_loss(logits / TEMPERATURE, softened, known)
+
+
+def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """Each bird of a scene against all absent species, which ranks species far sooner than binary terms do."""
+    present = target >= MIN_PRESENT
+    absent = (known > 0) & ~present
+    rivals = logits.masked_fill(~absent, -1e4).logsumexp(dim=1, keepdim=True)
+    return (target.where(present, 0) * softplus(rivals - logits)).sum(dim=1).mean()
+
+
+def softmax_and_bce_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """Cross-entropy for recordings of one species. BCE beside it keeps the sigmoid of a logit a probability."""
+    return softmax_loss(logits, target, known) + bce_loss(logits, target, known)
+
+
+LOSSES: dict[str, Loss] = {
+    "bce": bce_loss,
+    "focal": focal_loss,
+    "soft_auc": soft_auc_loss,
+    "softened": softened_loss,
+    "softmax": softmax_and_bce_loss,
+}
+
+
+# --- Losses of a whole batch: each module calls the model
+
+
+class BatchLoss(nn.Module):
+    """What every recipe shares: the front end, the changes to its spectrograms, and the config's loss."""
+
+    def __init__(self, config: AudioConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.spectrogram = Spectrogram(config.front_end)
+        self.loss = LOSSES.get(config.loss) or users_own("loss", config.loss, list(LOSSES))
+        self.transform = users_own("transform", config.transform) if config.transform else None
+
+    def augmented(self, spectrograms: Tensor, rng: np.random.Generator) -> Tensor:
+        if self.config.time_mask or self.config.frequency_mask:
+            spectrograms = spec_augment(spectrograms, rng, self.config.time_mask, self.config.frequency_mask)
+        return self.transform(spectrograms, rng) if self.transform else spectrograms
+
+    def mixed_up(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Apply the published mixup, to a share of the batches."""
+        settings = self.config.augment
+        if rng.random() >= settings.mixup_p:
+            return inputs, targets
+        partners = torch.from_numpy(rng.permutation(len(targets))).to(targets.device, non_blocking=True)
+        return union_mixup(inputs, targets, partners, rng.beta(settings.mixup_alpha, settings.mixup_alpha))
+
+
+class CropLoss(BatchLoss):
+    """The published loss: spectrograms are made on the device, and some batches are mixed up."""
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        spectrograms, targets = self.mixed_up(self.spectrogram(batch["waveform"]), batch["target"], rng)
+        logits, _ = model(self.augmented(spectrograms, rng))
+        if self.loss is bce_loss:
+            return binary_cross_entropy_with_logits(logits, targets)
+        return self.loss(logits, targets, torch.ones_like(targets)) / targets.shape[1]
+
+
+class SceneLoss(BatchLoss):
+    """On scenes or soundscapes: the config's loss, a softmax term, and a pull toward a teacher's embeddings."""
+
+    def __init__(self, config: AudioConfig, features: int, teacher_features: int) -> None:
+        super().__init__(config)
+        self.settings = config.scenes or config.soundscapes
+        self.to_teacher = nn.Linear(features, teacher_features) if teacher_features else None
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        logits, embeddings = model(self.augmented(self.spectrogram.scaled(batch["power"]), rng))
+        target = batch["target"]
+        known = batch["known"]
+        loss = self.loss(logits, target, known) + self.settings.softmax_weight * softmax_loss(logits, target, known)
+        if self.to_teacher:
+            taught = batch["embedding"].any(dim=1)
+            distance = 1 - cosine_similarity(self.to_teacher(embeddings), batch["embedding"])
+            loss = loss + self.settings.embedding_weight * (distance * taught).mean()
+        return loss
+
+
+class Anchor(nn.Module):
+    """How far embeddings have moved the logits of BirdNET's own last layer, `head`.
+
+    It is the mean squared change over all classes, plus that over the likeliest classes that are not `taught`.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    taught: Tensor
+
+    def __init__(self, head: Convolution, taught: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("weight", head.weight.detach().flatten(1), persistent=False)
+        self.register_buffer("bias", head.bias.detach(), persistent=False)
+        self.register_buffer("taught", torch.tensor(taught, dtype=torch.long), persistent=False)
+
+    def forward(self, embeddings: Tensor, original_embeddings: Tensor) -> Tensor:
+        change = linear(embeddings - original_embeddings, self.weight).square()
+        original = linear(original_embeddings, self.weight, self.bias).index_fill(1, self.taught, -torch.inf)
+        return change.mean() + change.gather(1, original.topk(ANCHORED_CLASSES).indices).mean()
+
+
+class BirdNetLoss(BatchLoss):
+    """On waveforms: the config's loss, with the network held near BirdNET wherever nothing else is known.
+
+    `original` is BirdNET with the run's outputs. With an `anchor_weight` it hears the same audio, and its score
+    stands in for an unknown target. Each species' target is learnt by the sigmoid of `slope` * (logit + `shift`),
+    so that the logit itself stays on BirdNET's scale.
+    """
+
+    slope: Tensor
+    shift: Tensor
+
+    def __init__(
+        self, config: AudioConfig, original: BirdNetClassifier, anchor: Anchor, slope: Tensor, shift: Tensor
+    ) -> None:
+        super().__init__(config)
+        self._original = [original]  # in a list, so that it is neither trained nor saved with this module
+        self.anchor = anchor
+        self.register_buffer("slope", slope, persistent=False)
+        self.register_buffer("shift", shift, persistent=False)
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
+        waveforms = batch["waveform"]
+        target = batch["target"]
+        if self.config.recipe == "crops":
+            waveforms, target = self.mixed_up(levelled_waveforms(waveforms), target, rng)
+        original = self._original[0].to(waveforms.device)
+        maps = None if self.config.slim else original.frozen_maps(waveforms)  # the two share those layers
+        logits, embeddings = model(waveforms, maps)
+        logits = self._on_target_scale(logits)
+        known = batch.get("known", torch.ones_like(target))
+        if not self.config.anchor_weight:
+            return self.loss(logits, target, known)
+        with torch.no_grad():
+            original_logits, original_embeddings = original(waveforms, maps)
+        target = target.where(known > 0, self._on_target_scale(original_logits).sigmoid())
+        drift = self.anchor(embeddings, original_embeddings)
+        return self.loss(logits, target, torch.ones_like(known)) + self.config.anchor_weight * drift
+
+    def _on_target_scale(self, logits: Tensor) -> Tensor:
+        return self.slope * (logits + self.shift)
+
+
+# --- The training loop
 
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
@@ -175,7 +284,7 @@ def fit(
     ]
     # With no weight decay, AdamW is Adam.
     optimizer = torch.optim.AdamW(groups, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True)
-    position = checkpoint.restore(modules, optimizer) if checkpoint else Position()
+    position = checkpoint.restore(modules, optimizer) if checkpoint else Progress()
     prepared, stepper = accelerator.prepare(model, optimizer)
     if position.step:
         log.info(f"Resuming from step {position.step:,} of {schedule.steps:,}")
@@ -258,110 +367,152 @@ def _naming_memory() -> Iterator[None]:
         ) from None
 
 
-# --- A run while it trains: one command at a time, resuming where an earlier one stopped
+# --- Training one network for each fold
 
 
-PLAN = "plan.json"
-# They decide where and how fast a run trains, and not what it learns, so they may change when it moves.
-FREE_FIELDS = ("device", "precision", "workers", "accumulate")
+DatasetAndLoss = tuple[Dataset[Example], int, nn.Module]  # the examples, how many an epoch has, and the loss
 
 
-def check_can_train(out: Path, config: Config, *, overwrite: bool) -> None:
-    """The refusals of `training`, for asking before long preparation."""
-    distributed.silence_other_ranks()
-    if distributed.is_rank_zero():
-        run_writing.complete_replacement(out)
-        run_writing.check_free(out, overwrite=overwrite)
-        if (out / run_folder.STARTED).exists():
-            with run_writing.locked(out):
-                _resumes(out, config, None, overwrite=overwrite)
+class TrainingRecipe(Protocol):
+    def dataset_and_loss(
+        self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
+    ) -> DatasetAndLoss: ...
 
 
-@contextmanager
-def replacing_run(out: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Around `training`, which gets the folder that this yields. A finished run in `out` stays until the end."""
-    distributed.barrier()
-    if distributed.is_rank_zero():
-        with run_writing.replacing(out, overwrite=overwrite) as folder:
-            yield folder
-    else:
-        yield run_writing.place_to_write(out)
-    distributed.barrier()
+@dataclass
+class FoldTrainer:
+    """`folds` lines up with the corpus's recordings. `histories` gains an entry for each network."""
 
+    run: Run[AudioConfig]
+    corpus: Corpus
+    folds: np.ndarray
+    soundscapes: SoundscapeCorpus
+    recipe: TrainingRecipe
+    hardware: Hardware
+    start: Weights | None
+    cache: Path
+    histories: dict[str, History] = field(default_factory=dict)
 
-@contextmanager
-def training(out: Path, config: Config, data_id: str, *, overwrite: bool) -> Iterator[None]:
-    """Hold `out` while the block trains and finishes the run. `data_id` stands for what it trains on."""
-    began = time.perf_counter()
-    began_cpu = time.process_time()
-    with ExitStack() as held:
-        if distributed.is_rank_zero():
-            held.enter_context(run_writing.locked(out))
-            run_writing.check_free(out, overwrite=overwrite)
-            if not (resumes := _resumes(out, config, data_id, overwrite=overwrite)):
-                run_writing.start(out)
-                write_json(
-                    out / run_folder.CHECKPOINTS / PLAN, PLAN_FORMAT, {"config": asdict(config), "data": data_id}
-                )
-            for folder in (out, out / run_folder.CHECKPOINTS, out / run_folder.WEIGHTS):
-                clear_drafts(folder)
-            held.enter_context(logging_to(out / run_folder.LOG))
-            if resumes:
-                log.info(f"Resuming the unfinished run in {out}")
+    def train(self, fold: int | None) -> Validation:
+        """Train the network that holds `fold` out, and write its weights. Returns its scores on that fold."""
+        config = self.run.config
+        items = self._training_items(fold)
+        tracks = self.soundscapes.training(fold)
+        epochs = config.epochs
+        if fold is None and config.refit_epochs is not None:  # it stands in for the folds' networks and their refit
+            epochs = config.epochs * len(config.trained_folds) + config.refit_epochs
+        for number in range(1, (config.rounds if tracks else 1) + 1):
+            title = "all" if fold is None else f"fold {fold}"
+            if number > 1:
+                log.info(f"Round {number} of {config.rounds}: the last round's network labels the soundscapes")
+                tracks = self._labelled_by_last_round(tracks, fold)
+                title += f" round {number}"
+            network = self._train_network(title, fold, items, tracks, self.start, epochs)
+            if distributed.is_rank_zero():
+                write_weights(self.run.weights(fold), network.eval())
+        return self.validate(network, fold) if distributed.is_rank_zero() else Validation(None, None)
+
+    def refit(self, epochs: int) -> None:
+        """Replace the folds' networks with one: the mean of their weights, trained on everything for `epochs` more.
+
+        Networks that were fine-tuned from one start stay so close that their mean does about as well as their blend.
+        """
         distributed.barrier()
-        yield
+        parts = [read_weights(file) for file in self.run.weight_files]
+        mean = {name: torch.stack([part[name] for part in parts]).double().mean(dim=0).float() for name in parts[0]}
+        if epochs:
+            network = self._train_network("all", None, self.corpus.items, self.soundscapes.tracks, mean, epochs)
+        else:
+            network = self._new_network(mean)
         distributed.barrier()
         if distributed.is_rank_zero():
-            run_writing.remove_checkpoints(out)
-            log.info(
-                f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
-                f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): "
-                f"{out.parent if out.name == run_writing.REPLACEMENT else out}"
+            write_weights(self.run.weights(None), network)
+            for file in self.run.weight_files:
+                file.unlink()
+
+    def _training_items(self, fold: int | None) -> list[Labelled]:
+        config = self.run.config
+        trains = self.folds != fold
+        if config.group_by_recordist and (out := sitting_out(self.corpus.recordings, self.folds, fold)).any():
+            log.info(f"Fold {fold} leaves out {out.sum():,} extra recordings by the recordists that it validates on")
+            trains &= ~out
+        items = [item for item, kept in zip(self.corpus.items, trains, strict=True) if kept]
+        if len(items) < 2 and config.recipe != "soundscapes":
+            raise UserError(f"Fold {fold} leaves one recording to train on. Add recordings, or --set folds=none.")
+        return items
+
+    def _new_network(self, start: Weights | None) -> Network:
+        network = build_network(self.run.config, len(self.run.species))
+        if start is not None:
+            network.start_from(start)
+        return network.on(self.hardware.device)
+
+    def _train_network(
+        self,
+        title: str,
+        fold: int | None,
+        items: Sequence[Labelled],
+        tracks: Sequence[Track],
+        start: Weights | None,
+        epochs: int,
+    ) -> Network:
+        config = replace(self.run.config, epochs=epochs)
+        seed = Seed(config.seed, fold)
+        torch.manual_seed(seed.rng(START).integers(2**32))
+        network = self._new_network(start)
+        held_out = np.count_nonzero(self.folds == fold) + len(self.soundscapes.held_out(fold))
+        log.info(
+            f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items) + len(tracks):,} to train on, "
+            f"{held_out:,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
+        )
+        if config.confidence_from and not config.crops_by_backbone:
+            _log_curves(items, config.confidence_from)
+
+        examples, per_epoch, criterion = self.recipe.dataset_and_loss(items, seed, network.features, tracks)
+        batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
+
+        def train(checkpoint: Checkpoint) -> History:
+            return fit(
+                network,
+                criterion,
+                Loader(examples, batches, self.hardware, config.workers),
+                Schedule.of(config, batches),
+                lambda: self.validate(network, fold).metrics(),
+                hardware=self.hardware,
+                seed=seed,
+                checkpoint=checkpoint,
             )
 
+        self.histories[title] = train_once(self.run.folder, title, network, train)
+        return network
 
-def train_once(out: Path, name: str, network: nn.Module, train: Callable[[Checkpoint], History]) -> History:
-    """Call `train`, unless an earlier command finished this network. Either way `network` ends up trained."""
-    stem = out / run_folder.CHECKPOINTS / name.replace(" ", "_")
-    if not re.fullmatch(run_writing.NETWORK_NAMES, stem.name):
-        raise ValueError(f"Add {stem.name} to NETWORK_NAMES, or a new start would take over its old checkpoint.")
-    done = stem.with_suffix(".json")
-    weights = stem.with_suffix(".finished.safetensors")
-    if done.exists():
-        log.info(f"Finished before, and not trained again: {name}")
-        network.load_state_dict(read_weights(weights))
-        return read_json(done, HISTORY_FORMAT)["history"]
-    checkpoint = Checkpoint(stem.with_suffix(".safetensors"))
-    history = train(checkpoint)
-    if distributed.is_rank_zero():
-        write_weights(weights, network)
-        write_json(done, HISTORY_FORMAT, {"history": history})
-        checkpoint.path.unlink(missing_ok=True)
-    return history
-
-
-def write_histories(out: Path, histories: dict[str, History]) -> None:
-    epochs = [{"network": name, **row} for name, history in histories.items() for row in history]
-    columns = list(dict.fromkeys(name for row in epochs for name in row))
-    write_table(out / run_folder.HISTORY, columns, [[row.get(name, "") for name in columns] for row in epochs])
-    plots.learning_curves(histories).save(out / run_folder.LEARNING_CURVES)
-
-
-def _resumes(out: Path, config: Config, data_id: str | None, *, overwrite: bool) -> bool:
-    """Whether `out` holds unfinished work of this very run. Other unfinished work is given up only when asked."""
-    plan_file = out / run_folder.CHECKPOINTS / PLAN
-    if (out / run_folder.MANIFEST).exists() or not plan_file.exists() or not any(out.rglob("[!.]*.safetensors")):
-        return False
-    plan = read_json(plan_file, PLAN_FORMAT)
-    changes = changes_between(build(type(config), plan["config"]), config)
-    differences = [
-        f"{name} was {old} and is now {new}" for name, old, new in changes if name.split(".")[-1] not in FREE_FIELDS
-    ]
-    if data_id not in (None, plan["data"]):
-        differences.append("the training data has changed")
-    if differences and not overwrite:
-        raise UserError(
-            f"{out} holds an unfinished run that differs: {some(differences)}. "
-            "Resume it as it was, choose another --out, or add --overwrite to start again."
+    def validate(self, network: Network, fold: int | None) -> Validation:
+        predictor = RunPredictor(self.run, self.hardware, [network])
+        held_out = np.flatnonzero(self.folds == fold)
+        recordings = [self.corpus.recordings[at] for at in held_out]
+        tracks = self.soundscapes.held_out(fold)
+        return Validation(
+            first_windows(predictor, recordings, [self.corpus.items[at] for at in held_out]) if recordings else None,
+            every_window(predictor, tracks) if tracks else None,
         )
-    return not differences
+
+    def _labelled_by_last_round(self, tracks: Sequence[Track], fold: int | None) -> list[Track]:
+        """Noisy student. A fold is taught by its own network alone, which has never seen what it validates on."""
+        distributed.barrier()
+        run = replace(self.run, fingerprint=fingerprint([self.run.weights(fold)]))
+        with distributed.rank_zero_first():
+            last = RunPredictor.load(run, self.hardware, [fold])
+            outputs = prepare_teacher(last, [track.sound for track in tracks], run.species, last.rate_hz, self.cache)
+        return [
+            replace(track, earlier=TeacherScores(outputs[track.sound], range(len(run.species)))) for track in tracks
+        ]
+
+
+def _log_curves(items: Sequence[Labelled], source: str) -> None:
+    curved = sum(item.curve is not None for item in items)
+    log.info(f"Confidence cropping for {curved:,} of the {len(items):,} recordings to train on")
+    if curved < len(items):
+        log.warning(
+            f"{len(items) - curved:,} have no curve, and are cropped without one. A run has curves only for the folds "
+            f"that it held out, so train every fold of {source} on this data and run `fieldmark confidence` again."
+        )

@@ -16,7 +16,7 @@ from .formats import birdclef
 from .infer import Ensemble
 from .models import run_folder
 from .models.registry import results_folder
-from .models.tuned_settings import Tuning, find_tuning, store_tuning
+from .models.run_folder import Tuning, find_tuning, store_tuning
 from .postprocess import Answers, whole_file_top_n
 from .schema import Device, PostProcess
 
@@ -189,9 +189,9 @@ def tune_models(
         The metrics of the fitted settings, cross-validated by file, whether or not those were stored.
 
     Example:
-        from fieldmark.tune import tune_models
+        import fieldmark
 
-        print(tune_models(["output/demo"], "output/demo_data", nocall_weight=1)["row_f1"])
+        print(fieldmark.tune_models(["output/demo"], "output/demo_data", nocall_weight=1)["row_f1"])
     """
     if not 0 < nocall_weight <= MAX_NOCALL_WEIGHT:
         raise UserError(f"--nocall-weight lies above 0 and at most at {MAX_NOCALL_WEIGHT:,}, not at {nocall_weight}.")

@@ -5,6 +5,7 @@ import numpy as np
 import soundfile
 
 from fieldmark.formats import synthetic
+from fieldmark.models.base import Predictor
 
 ROOT = Path(__file__).resolve().parents[1]
 RATE_HZ = synthetic.RATE_HZ
@@ -56,3 +57,8 @@ def write_two_calls():
         call = np.sin(2 * np.pi * hz * time) * (np.abs(time - start_s - 0.3) < 0.3)
         write_sound(f"data/{name}.wav", 0.5 * call + rng.normal(0, 0.003, len(time)), 24_000)
         write(f"data/{name}.txt", f"{start_s}\t{start_s + 0.6}\t{name}\n")
+
+
+def predictor_of(predict, **attributes):
+    """Make a model that scores waveforms with the function `predict`."""
+    return type("Model", (Predictor,), {"predict": staticmethod(predict), "networks": 1, **attributes})()

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from fieldmark.models import published
+from fieldmark.models import pretrained
 
 TONES_HZ = (1000, 2000, 3000, 4000, 5000)
 # birdnet_id, scientific name, common name, eBird code, German
@@ -94,7 +94,7 @@ def label_table(classes=CLASSES):
 def geomodel_zip(classes=RANGED):
     nodes = [("sums", "MatMul", "input", "weights"), ("logits", "Add", "sums", "bias"), ("found", "Sigmoid", "logits")]
     network = _onnx(nodes, [("input", 3)], [("found", len(RANGED))], weights=RANGE_WEIGHTS, bias=RANGE_BIAS)
-    stem = f"{published.GEOMODEL_STEM}/{published.GEOMODEL_STEM}"
+    stem = f"{pretrained.GEOMODEL_STEM}/{pretrained.GEOMODEL_STEM}"
     return zipped({f"{stem}_FP16.onnx": network, f"{stem}_Labels.csv": label_table(classes)})
 
 
@@ -131,12 +131,12 @@ def zipped(files):
 @cache
 def published_files():
     return {
-        published.BIRDNET_3_NETWORK: birdnet_3(),
-        published.BIRDNET_3_LABELS: label_table(),
-        published.GEOMODEL: geomodel_zip(),
-        published.BIRDNET_2_ZIP: zipped(birdnet_2_files()),
-        published.PERCH_NETWORK: perch(),
-        published.PERCH_LABELS: perch_labels(),
+        pretrained.BIRDNET_3_NETWORK: birdnet_3(),
+        pretrained.BIRDNET_3_LABELS: label_table(),
+        pretrained.GEOMODEL: geomodel_zip(),
+        pretrained.BIRDNET_2_ZIP: zipped(birdnet_2_files()),
+        pretrained.PERCH_NETWORK: perch(),
+        pretrained.PERCH_LABELS: perch_labels(),
     }
 
 
@@ -180,7 +180,7 @@ def publisher(folder):
         threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()
         patch.setenv("FIELDMARK_CACHE", str(Path(folder, "cache").absolute()))
         patch.setenv("no_proxy", "127.0.0.1")
-        for variable in (published.ZENODO.variable, published.HUGGING_FACE.variable):
+        for variable in (pretrained.ZENODO.variable, pretrained.HUGGING_FACE.variable):
             patch.setenv(variable, f"http://127.0.0.1:{mirror.server_port}")
         try:
             yield mirror

@@ -8,7 +8,7 @@ from stand_ins import CLASSES
 from tiny_scans import RATE_HZ, ToneModel
 
 from fieldmark.common.species import Species
-from fieldmark.models.predictor import Prediction
+from fieldmark.models.base import Prediction
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import Verdict
 

@@ -1,9 +1,8 @@
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import tone, write_sound
+from helpers import predictor_of, tone, write_sound
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -12,12 +11,11 @@ from fieldmark.common.recordings import Soundscape
 from fieldmark.common.species import Species
 from fieldmark.common.window_scores import Scores
 from fieldmark.errors import UserError
-from fieldmark.infer import Blending, Ensemble, FileScores, Scorer
+from fieldmark.infer import Blending, Ensemble, FileScores, Scorer, checked_weights, out_of_fold_weights, rank_average
 from fieldmark.models import run_folder
-from fieldmark.models.blending import checked_weights, out_of_fold_weights, rank_average
-from fieldmark.models.deadline import Deadline
-from fieldmark.models.predictor import Prediction
+from fieldmark.models.base import Prediction
 from fieldmark.schema import PostProcess
+from fieldmark.submit import Deadline
 
 A = Species("a")
 B = Species("b")
@@ -29,7 +27,7 @@ def scorer_of(window_s, shift_s):
     def predict(waveforms):
         return Prediction(waveforms.max(axis=1, keepdims=True), waveforms[:, :1])
 
-    model = SimpleNamespace(name="peak", species=(A,), rate_hz=8000, window_s=window_s, networks=1, predict=predict)
+    model = predictor_of(predict, name="peak", species=(A,), rate_hz=8000, window_s=window_s)
     return Scorer([model], (A,), frozenset([A]), Blending(shift_s=shift_s).shifts_s())
 
 
@@ -86,7 +84,7 @@ def test_ranks_give_a_timid_model_its_say_across_files_and_keep_the_scale_of_pro
     files = [file("x", 0.9, 0.001), (Soundscape("lost", None, ()), None), file("y", 0.6, 0.003), file("z", 0.3, 0.002)]
 
     def blended(by_rank):
-        scorer = Scorer([SimpleNamespace(species=(A,))] * 2, (A,), frozenset([A]))
+        scorer = Scorer([predictor_of(None, species=(A,))] * 2, (A,), frozenset([A]))
         ensemble = Ensemble(scorer, (1.0, 1.0), PostProcess(), np.array([0.5]), by_rank=by_rank)
         return np.concatenate([each.scores.values.ravel() for each in ensemble.blended(files)])
 

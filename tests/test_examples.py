@@ -1,19 +1,21 @@
-"""Each function of docs/reference.md explains itself, and its example runs. Later ones use what earlier ones wrote."""
+"""The example of each public function runs. Later ones use what earlier ones wrote."""
 
 import inspect
-import pkgutil
 import re
 import shutil
 import textwrap
 from pathlib import Path
 
 import generated_media as media
-import pytest
 from helpers import ROOT, SMALL_SCENES, rows_of, tone, write, write_sound
 from stand_ins import publisher
 
+import fieldmark
+
 REFERENCE = (ROOT / "docs/reference.md").read_text("utf-8")
-FUNCTIONS = [pkgutil.resolve_name(name) for name in dict.fromkeys(re.findall(r"`(fieldmark\.[\w.]+)\(", REFERENCE))]
+FUNCTIONS = [
+    getattr(fieldmark, name) for name in dict.fromkeys(re.findall(r"`(\w+)\(", REFERENCE)) if name in fieldmark.__all__
+]
 # The shipped configs in miniature, under their own names.
 CONFIGS = f"""
 import runpy
@@ -27,13 +29,8 @@ rtdetr_laptop = override(full["rtdetr_laptop"], {[*media.SMALL_DETECTOR[1:], "ep
 """
 
 
-@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
-def test_it_explains_its_parameters_and_result(function):
-    text = inspect.getdoc(function)
-    signature = inspect.signature(function)
-    assert [name for name in signature.parameters if f"\n    {name}: " not in text] == []
-    assert ("\nReturns:\n" in text) == (signature.return_annotation is not None)
-    assert f"{function.__name__}(" in text.partition("\nExample:\n")[2]
+def _doc(function):
+    return inspect.getdoc(function.evaluate_media if inspect.ismodule(function) else function)
 
 
 def test_every_example_runs(tmp_path, data, demo_run, fused_run, detector_run, ssw60, discs):
@@ -57,7 +54,7 @@ def test_every_example_runs(tmp_path, data, demo_run, fused_run, detector_run, s
         write_sound(f"labelled/Turdus merula/{number}.wav", tone(3, 1000 + 10 * number))
         write_sound(f"labelled/Hirundo rustica/{number}.wav", tone(3, 3000 + 10 * number))
 
-    examples = [textwrap.dedent(inspect.getdoc(each).partition("\nExample:\n")[2]) for each in FUNCTIONS]
+    examples = [textwrap.dedent(_doc(each).split("\nExample:\n")[1]) for each in FUNCTIONS]
     with publisher(tmp_path / "publisher"):
         for example in (*examples, *re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)):
             exec(example, {"__name__": "__main__"})

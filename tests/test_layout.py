@@ -6,14 +6,14 @@ import subprocess
 import sys
 import tomllib
 from dataclasses import fields
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, write
 
+import fieldmark
 from fieldmark import cli, schema
-from fieldmark.cli.commands import FULL_INSTALL_ONLY
+from fieldmark.cli import FULL_INSTALL_ONLY
 
 HEAVY = ("torch", "librosa", "sklearn", "matplotlib", "pandas")
 
@@ -40,7 +40,7 @@ def test_main_py_hides_no_installed_package():
     [
         ("cli", (*HEAVY, "numpy")),
         ("infer", HEAVY),
-        ("identify", (*HEAVY, "pi_heif", "fieldmark.scan")),
+        ("identify", (*HEAVY, "pi_heif")),
         ("scan", (*HEAVY, "scipy", "bs4", "PIL", "pi_heif")),
     ],
 )
@@ -76,10 +76,18 @@ def test_the_docs_name_every_field_and_command():
     assert [name for name in names if f"| `{name}" not in reference] == []
 
 
-def test_every_public_name_in_the_docs_exists():
-    listed = re.findall(r"`(fieldmark\.[\w.]*\w)\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"))
-    assert listed
-    assert [(module, name) for module, name in listed if not hasattr(import_module(module), name)] == []
+def test_one_import_offers_the_names_in_the_docs():
+    section = (ROOT / "docs/reference.md").read_text("utf-8").split("## Python")[1].split("\n## ")[0]
+    rows = [line.split(" | ")[0] for line in section.splitlines() if line.startswith("| `")]
+    assert sorted(set(re.findall(r"`(\w+)", " ".join(rows)))) == sorted(fieldmark.__all__)
+    assert all(callable(getattr(fieldmark, name)) for name in fieldmark.__all__)
+
+
+def test_evaluate_media_is_both_a_function_and_its_released_module():
+    with pytest.raises(fieldmark.UserError):
+        fieldmark.evaluate_media(["nothing"], "nowhere", "out")
+    with pytest.raises(fieldmark.UserError):
+        fieldmark.evaluate_media.evaluate_media(["nothing"], "nowhere", "out")
 
 
 def test_the_scan_only_install_is_the_full_one_without_what_its_message_names():

@@ -11,7 +11,7 @@ from helpers import RATE_HZ, chorus, rows_of, write, write_sound
 
 from fieldmark.errors import UserError
 from fieldmark.kernel import run_kernel
-from fieldmark.media.audio import UnreadableAudio
+from fieldmark.media.audio_file import UnreadableAudio
 from fieldmark.models import export_folder, run_writing
 from fieldmark.training import pseudo_label
 
@@ -22,10 +22,6 @@ def add_files(folder, names):
     for name in names:
         write(Path(folder, name), "mine")
     return dict.fromkeys(names, b"mine")
-
-
-def as_the_first_release_wrote(folder):
-    Path(folder, ".fieldmark-files.json").unlink(missing_ok=True)
 
 
 def write_run(folder, content, folds):
@@ -43,7 +39,7 @@ def test_a_fault_at_any_step_of_replacing_a_run_leaves_the_old_or_the_new(tmp_pa
         out = tmp_path / str(step)
         old = write_run(out, "old", [0, 1])
         mine = add_files(out, MINE)
-        with failing_at(step, fault) as struck, run_writing.replacing(out, overwrite=True) as folder:
+        with failing_at(step, fault) as struck, run_writing.replacing_finished_run(out, overwrite=True) as folder:
             write_run(folder, "new", [0])
         found = visible_files(out)
         assert mine.items() <= found.items()
@@ -65,11 +61,8 @@ def test_starting_an_unfinished_run_again_keeps_the_users_files():
     assert visible_files(out) == mine
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_a_bundle_keeps_the_users_files_and_drops_its_old_model(demo_run, demo_export, run, listed):
+def test_a_bundle_keeps_the_users_files_and_drops_its_old_model(demo_run, demo_export, run):
     run("bundle", "--model", demo_run, "--out", "bundle", "--skip-wheels")
-    if not listed:
-        as_the_first_release_wrote("bundle")
     mine = add_files("bundle", ["dataset-metadata.json", "wheels/own-1.0-py3-none-any.whl", "models/demo/notes.txt"])
     write("bundle/kaggle_kernel.ipynb", "edited")
     run("bundle", "--model", demo_export, "--out", "bundle", "--skip-wheels", "--overwrite")
@@ -86,20 +79,16 @@ def test_the_kernel_names_a_setting_that_it_lacks(value):
         run_kernel("input", "submission.csv", postprocess={"treshold": value})
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_detect_keeps_the_users_images_and_drops_its_own(detector_run, discs, run, listed):
+def test_detect_keeps_the_users_images_and_drops_its_own(detector_run, discs, run):
     command = ("detect", *sorted(discs.rglob("*.png"))[:5], "--model", detector_run, "--out", "found")
     run(*command, "--crops", "--min-score", 0.1)
     assert any(Path("found/crops").iterdir())
-    if not listed:
-        as_the_first_release_wrote("found")
     mine = add_files("found", ["crops/best.jpg", "drawn/for the paper/one.jpg"])
     run(*command, "--min-score", 1, "--overwrite")
     assert {name: content for name, content in visible_files("found").items() if "/" in name or "kept" in name} == mine
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_an_export_keeps_the_users_files_and_tuning(demo_run, demo_export, run, monkeypatch, listed):
+def test_an_export_keeps_the_users_files_and_tuning(demo_run, demo_export, run, monkeypatch):
     networks = [2]
 
     def export_quickly(run, folder, data, *, int8):
@@ -111,8 +100,6 @@ def test_an_export_keeps_the_users_files_and_tuning(demo_run, demo_export, run, 
     monkeypatch.setattr("fieldmark.export.audio.export_audio", export_quickly)
     command = ("export", "--model", demo_run, "--out", "fast", "--overwrite")
     run(*command)
-    if not listed:
-        as_the_first_release_wrote("fast")
     mine = add_files("fast", ["README.md", "evaluation/metrics.json", "network0 copy.onnx"])
     fingerprint = export_folder.open_export(Path("fast")).fingerprint
     tuned = write("fast/tuned.json", f'{{"entries": [{{"weights": {{"{fingerprint}": 1}}}}]}}').read_bytes()
@@ -125,14 +112,11 @@ def test_an_export_keeps_the_users_files_and_tuning(demo_run, demo_export, run, 
     assert found["tuned-kept-1.json"] == tuned
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_pseudo_labels_keep_the_users_clips(demo_export, run, refused, monkeypatch, listed):
+def test_pseudo_labels_keep_the_users_clips(demo_export, run, refused, monkeypatch):
     audio = write_sound("dawn.wav", chorus())
     command = ("pseudo-label", audio, "--model", demo_export, "--out", "labels", "--min-score", 0.2, "--overwrite")
     run(*command)
     assert len(list(Path("labels/clips").iterdir())) > 1
-    if not listed:
-        as_the_first_release_wrote("labels")
     mine = add_files("labels", ["notes.txt", "clips/model_000001 good.flac", "clips/checked/model_000001.flac"])
     write_sound(audio, chorus((1,)))
     run(*command)
@@ -142,7 +126,7 @@ def test_pseudo_labels_keep_the_users_clips(demo_export, run, refused, monkeypat
     def unplugged(*arguments):
         raise UnreadableAudio("it is gone")
 
-    monkeypatch.setattr(pseudo_label, "Decoder", unplugged)
+    monkeypatch.setattr(pseudo_label, "cut_clips", unplugged)
     assert "left as it was" in refused(*command)
     assert visible_files("labels") == found
 
@@ -171,8 +155,7 @@ def test_an_import_that_fails_leaves_the_old_run(demo_run, data, run, refused, m
     }
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_a_report_and_a_review_keep_the_users_files_among_their_clips(demo_export, run, listed):
+def test_a_report_and_a_review_keep_the_users_files_among_their_clips(demo_export, run):
     def judge(verdict):
         write("v.csv", f"{header}\n1,dawn.wav,{row['start_s']},{row['end_s']},{row['species_code']},1,{verdict}\n")
         run("report", "scan")
@@ -183,9 +166,6 @@ def test_a_report_and_a_review_keep_the_users_files_among_their_clips(demo_expor
     run("scan", "drive", "--model", demo_export, "--out", "scan")
     row = rows_of("scan/detections.csv")[0]
     judge("right")
-    if not listed:
-        as_the_first_release_wrote("scan/report")
-        as_the_first_release_wrote("review")
     in_report = add_files("scan/report", ["verdicts.csv", "clips/owl.mp3", "clips/best/0.mp3"])
     in_review = add_files("review", ["right/reviewed_000001 copy.flac", "wrong/odd/frog.flac"])
     judge("wrong")

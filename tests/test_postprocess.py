@@ -8,8 +8,7 @@ from fieldmark import tune
 from fieldmark.common import metrics
 from fieldmark.common.recordings import Row
 from fieldmark.common.species import Species
-from fieldmark.common.window_scores import Scores
-from fieldmark.postprocess import answer, in_context, keep_best, whole_file_top_n
+from fieldmark.postprocess import answer, keep_best, smooth, whole_file_top_n
 from fieldmark.schema import PostProcess
 
 probabilities = arrays(np.float32, st.tuples(st.integers(1, 8), st.just(5)), elements=st.floats(0, 1, width=32))
@@ -19,9 +18,8 @@ def named(values, rows=None, **settings):
     values, settings = np.float32(values), PostProcess(**settings)
     start_s = 5.0 * np.arange(len(values))
     species = tuple(map(Species, "abcdefgh"[: values.shape[1]]))
-    scores = Scores(np.full(len(values), "f"), start_s, start_s + 5, species, values)
     rows = rows or [Row(str(end), end) for end in start_s + 5]
-    chosen = answer(rows, scores, 5.0 * len(values), settings, np.full(len(species), settings.threshold)).chosen
+    chosen = answer(rows, values, 5.0 * len(values), settings, np.full(len(species), settings.threshold)).chosen
     return ["".join(species[at].code for at in row.nonzero()[0]) for row in chosen]
 
 
@@ -57,8 +55,8 @@ def test_longer_files_may_name_more(seconds, top_n):
 
 def test_context_has_known_values():
     values = np.array([[0.0], [0.25], [1.0]])
-    assert in_context(values, PostProcess(smoothing=0.5)).ravel() == pytest.approx([0.125, 0.375, 0.625])
-    assert in_context(values, PostProcess(file_context=0.5)).ravel() == pytest.approx([0, 0.5, 1])
+    assert smooth(values, PostProcess(smoothing=0.5)).ravel() == pytest.approx([0.125, 0.375, 0.625])
+    assert smooth(values, PostProcess(file_context=0.5)).ravel() == pytest.approx([0, 0.5, 1])
 
 
 @given(probabilities, st.integers(1, 4), st.booleans())
@@ -76,7 +74,7 @@ def test_a_higher_threshold_names_no_more(values, low, high):
 
 @given(probabilities, st.floats(0, 1), st.floats(0, 1))
 def test_context_never_lifts_a_score_over_the_best_in_the_file(values, smoothing, file_context):
-    result = in_context(values, PostProcess(smoothing=smoothing, file_context=file_context))
+    result = smooth(values, PostProcess(smoothing=smoothing, file_context=file_context))
     assert (result >= 0).all()
     assert (result <= values.max(axis=0) + 1e-6).all()
 

@@ -6,9 +6,9 @@ import torch
 import torchvision
 from helpers import tone, write, write_sound
 
-from fieldmark.augment import Noise, draw_crop_start_s
+from fieldmark.augment import Noise, draw_crop_start_s, union_mixup
 from fieldmark.common.recordings import Recording
-from fieldmark.data import NEVER_VALIDATED, assign_folds
+from fieldmark.corpus.folds import NEVER_VALIDATED, assign_folds
 from fieldmark.errors import UserError
 from fieldmark.media.spectrogram import Spectrogram
 from fieldmark.model_zoo import AudioNetwork, starting_weights
@@ -16,7 +16,6 @@ from fieldmark.models.registry import open_model
 from fieldmark.project import load_config
 from fieldmark.schema import Augment, FrontEnd, PostProcess
 from fieldmark.train import Schedule
-from fieldmark.training.losses import union_mixup
 
 PUBLISHERS = {
     "resnext50_extra": (torchvision.models.resnext50_32x4d, "resnext50_32x4d_extra_3.pt"),

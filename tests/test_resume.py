@@ -17,20 +17,20 @@ from fieldmark import train
 from fieldmark.data import Batches, Seed
 from fieldmark.models import run_folder
 from fieldmark.models.run_folder import read_scores
-from fieldmark.training import losses
+from fieldmark.train import CropLoss
 
 QUICK = ("--config", "demo", "--set", "backbone=test_resnet", "epochs=3")
 
 
 def from_step(step, monkeypatch, change):
     """Let `change` meddle with the loss from that step on."""
-    forward, calls = losses.CropLoss.forward, []
+    forward, calls = CropLoss.forward, []
 
     def meddled(*arguments):
         calls.append(1)
         return change(forward(*arguments)) if len(calls) >= step else forward(*arguments)
 
-    monkeypatch.setattr(losses.CropLoss, "forward", meddled)
+    monkeypatch.setattr(CropLoss, "forward", meddled)
     monkeypatch.setattr(train, "TRAINING_PER_SAVING", 0)
 
 

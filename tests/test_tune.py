@@ -10,7 +10,7 @@ from helpers import rows_of, write
 from fieldmark import tune
 from fieldmark.common.species import Species, from_label
 from fieldmark.models.registry import find_model
-from fieldmark.models.tuned_settings import Tuning, find_tuning, store_tuning
+from fieldmark.models.run_folder import Tuning, find_tuning, store_tuning
 from fieldmark.postprocess import Answers
 from fieldmark.schema import PostProcess
 

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 from helpers import rows_of, write_sound
 
+from fieldmark import scan
 from fieldmark.common.species import Species
-from fieldmark.models.predictor import Prediction
-from fieldmark.scan import job
-from fieldmark.scan.packing import in_blocks
-from fieldmark.scan.records import Placement, Recording, Root, Stamp
+from fieldmark.models.base import Prediction, Predictor
+from fieldmark.scan.records import FileEntry, Root, Stamp, StoredRecording, in_blocks
 from fieldmark.schema import PostProcess
 
 RATE_HZ = 8000
@@ -24,7 +23,7 @@ PITCHES_HZ = {"b": 1000, "r": 2000, "t": 3000}
 CODES = dict(zip(PITCHES_HZ, (bird.code for bird in BIRDS), strict=True))
 
 
-class ToneModel:
+class ToneModel(Predictor):
     """A species' score is the amplitude of its pitch in a window of one second."""
 
     name = "tones"
@@ -50,7 +49,8 @@ class ToneModel:
 
 def use_model(monkeypatch, model):
     stored = SimpleNamespace(source=model.name, open_audio_model=lambda *_: model)
-    monkeypatch.setattr(job, "find_model", lambda _: stored)
+    stored.base = stored
+    monkeypatch.setattr(scan, "find_model", lambda _: stored)
     return model
 
 
@@ -83,8 +83,12 @@ def add_file(store, name, scores, windows, clock=""):
     """A file that is in the scan alone."""
     number = len(store.recordings()) + 1
     seconds = windows * store.read_settings().model.step_s
-    store.put_recording(Recording(number, name, 0, "", "ok", "", seconds, windows, retry=False))
-    store.put_placement(Placement(name, Path(name), Root(Path()), Stamp(), number, clock=clock))
+    store.put_recording(StoredRecording(number, name, 0, "", "ok", "", seconds, windows, retry=False))
+    store.put_placement(FileEntry(name, Path(name), Root(Path()), Stamp(), number, clock=clock))
     for block in in_blocks(scores, windows):
         store.put_block(number, block)
     store.save()
+
+
+def stored_embeddings(store, file):
+    return np.concatenate([block.values() for _, block in store.embedded_blocks(file)])

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from fieldmark.common.bird_names import TABLE, epithet_stem, plain
+from fieldmark.common.species import TABLE, epithet_stem, plain_name
 from fieldmark.formats.tables import write_table
 
 EBIRD_YEARS = (2021, 2022, 2023, 2024)
@@ -45,7 +45,7 @@ def former_entry(new: Entry, gone: list[Entry], added: list[Entry]) -> Entry | N
     """The entry that `new` renames. A code or an English name is not enough: in a split, either may change birds."""
 
     def is_moved(old: Entry, other: Entry) -> bool:
-        shared = old.code == other.code or plain(old.english) == plain(other.english)
+        shared = old.code == other.code or plain_name(old.english) == plain_name(other.english)
         # A move and a split at once change every name but the epithet, and leave the noun of the English one.
         related = old.family == other.family and _noun(old) == _noun(other)
         return epithet_stem(old.scientific) == epithet_stem(other.scientific) and (shared or related)
@@ -89,7 +89,8 @@ def split_entries(before: list[Entry], after: list[Entry]) -> set[Entry]:
     return {
         old
         for old in before
-        if (new := successors.get(old.bird)) and (old.code, plain(old.english)) != (new.code, plain(new.english))
+        if (new := successors.get(old.bird))
+        and (old.code, plain_name(old.english)) != (new.code, plain_name(new.english))
     }
 
 
@@ -110,9 +111,9 @@ def main() -> None:
     # AviList has no codes. It adds newer genera and British names, where they do not clash with eBird's.
     names = defaultdict(set)
     for entry in entries:
-        names[plain(entry.english)].add((entry.bird, entry.scientific))
+        names[plain_name(entry.english)].add((entry.bird, entry.scientific))
     for entry in with_birds(read_checklist(folder / "avilist_2025_taxonomy.csv", "avilist"), entries, previous):
-        users = names[plain(entry.english)]
+        users = names[plain_name(entry.english)]
         if any(bird != entry.bird for bird, _ in users):
             entry = replace(entry, english="")
         if (entry.bird, entry.scientific) not in users:
@@ -128,7 +129,7 @@ def main() -> None:
 
 
 def _identity(entry: Entry) -> tuple[int, str, str]:
-    return entry.bird, entry.code, plain(entry.english)
+    return entry.bird, entry.code, plain_name(entry.english)
 
 
 def _noun(entry: Entry) -> str:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from ..common.logging import log
 from ..errors import UserError
-from ..models.adapted import AdaptedModel
 from ..models.registry import find_model
 from ..scan.adaptation import adapt_scan, undo_adaptation
 from ..scan.store import open_store
@@ -18,10 +17,10 @@ def apply_model(scan: Path | str, model: Path | str | None) -> None:
         model: A model that was adapted from the scan's own. None undoes an earlier one.
 
     Example:
-        from fieldmark.adapt.applying import apply_model
+        import fieldmark
 
-        apply_model("season", "output/adapted")
-        apply_model("season", None)
+        fieldmark.apply_model("season", "output/adapted")
+        fieldmark.apply_model("season", None)
     """
     scan = Path(scan).expanduser()
     with open_store(scan) as store:
@@ -33,7 +32,7 @@ def apply_model(scan: Path | str, model: Path | str | None) -> None:
             undo_adaptation(scan)
         return
     stored = find_model(model)
-    if not isinstance(stored, AdaptedModel):
+    if not stored.learnt_from:
         raise UserError(f"{model} is no adapted model. `fieldmark adapt` makes one, and --undo goes back to the base.")
     adapt_scan(scan, stored.open_audio_model("cpu", 1))
     log.info(f"To go back to {settings.model.name}: fieldmark apply {scan} --undo")

@@ -11,8 +11,7 @@ import numpy as np
 from ..common.logging import log
 from ..common.window_scores import SPARSE
 from ..errors import UserError
-from ..scan.packing import BLOCK_WINDOWS
-from ..scan.records import ScannedFile
+from ..scan.records import BLOCK_WINDOWS, ScannedFile
 from ..scan.store import DamagedScores, ScanStore
 
 Item = TypeVar("Item")
@@ -21,7 +20,7 @@ Chosen = Mapping[ScannedFile, set[int]]
 
 
 @dataclass(frozen=True, eq=False)
-class Windows:
+class StoredWindows:
     """A row for each window. In `scores`, which is SPARSE, `window` is the row."""
 
     files: list[ScannedFile]
@@ -81,7 +80,7 @@ def sample(files: Sequence[ScannedFile], count: int, rng: np.random.Generator) -
     return dict(chosen)
 
 
-def read_windows(store: ScanStore, chosen: Chosen, layer: int | None) -> Windows:
+def read_windows(store: ScanStore, chosen: Chosen, layer: int | None) -> StoredWindows:
     """Without windows in which the microphone was dead, and files whose stored scores are damaged.
 
     The scores are those of `layer`; with None, there are none.
@@ -93,12 +92,12 @@ def read_windows(store: ScanStore, chosen: Chosen, layer: int | None) -> Windows
         except DamagedScores as error:
             log.warning(str(error))
     if not parts:
-        return Windows([], np.zeros(0, int), np.zeros((0, 0), np.float32), np.zeros(0, SPARSE))
+        return StoredWindows([], np.zeros(0, int), np.zeros((0, 0), np.float32), np.zeros(0, SPARSE))
     first_row = 0
     for part in parts:
         part.scores["window"] += first_row
         first_row += len(part)
-    return Windows(
+    return StoredWindows(
         files=[file for part in parts for file in part.files],
         numbers=np.concatenate([part.numbers for part in parts]),
         embeddings=np.concatenate([part.embeddings for part in parts]),
@@ -106,7 +105,7 @@ def read_windows(store: ScanStore, chosen: Chosen, layer: int | None) -> Windows
     )
 
 
-def _of_file(store: ScanStore, file: ScannedFile, numbers: np.ndarray, layer: int | None) -> list[Windows]:
+def _of_file(store: ScanStore, file: ScannedFile, numbers: np.ndarray, layer: int | None) -> list[StoredWindows]:
     stored = np.zeros(0, SPARSE) if layer is None else store.scores(file, 0, layer)
     parts = []
     for first, block in store.embedded_blocks(file, np.unique(numbers - numbers % BLOCK_WINDOWS).tolist()):
@@ -115,5 +114,5 @@ def _of_file(store: ScanStore, file: ScannedFile, numbers: np.ndarray, layer: in
         if len(rows):
             scores = stored[np.isin(stored["window"], first + rows)]
             scores["window"] = np.searchsorted(first + rows, scores["window"])
-            parts.append(Windows([file] * len(rows), first + rows, block.values()[rows], scores))
+            parts.append(StoredWindows([file] * len(rows), first + rows, block.values()[rows], scores))
     return parts

@@ -1,26 +1,45 @@
-"""Labelled windows with their embeddings, which is all that fitting needs, and how labelled audio becomes them."""
+"""The examples that a model is adapted on: labelled windows with their embeddings, from folders or verdicts."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from math import ceil
+from pathlib import Path
 
 import numpy as np
 
+from ..common.file_search import site_folder, site_name
 from ..common.logging import log, progress
 from ..common.machine import one_thread_for_each_call, usable_cores
 from ..common.species import Species, match
 from ..common.window_scores import take_columns
-from ..errors import UserError, plural
-from ..formats.soundscape_labels import MIN_OVERLAP_S
-from ..infer import batches, predict
-from ..media.audio import Decoder, UnreadableAudio
-from ..models.adapted import MIN_PROBABILITY
-from ..models.predictor import Predictor
-from .labels import LabelledFile
+from ..errors import UserError, plural, some
+from ..formats.annotations import (
+    AnnotatedFile,
+    WindowTargets,
+    has_label_tables,
+    joined_spans,
+    label_table,
+    read_labelled,
+)
+from ..formats.clip_folders import is_review, read_class_folders, read_review_clips
+from ..formats.competition import is_test_audio
+from ..infer import predict_windows
+from ..media.audio import Decoder
+from ..media.audio_file import UnreadableAudio
+from ..models.base import MIN_SCORE, Predictor
+from ..scan.detections import Findings, JudgedWindow
+from ..scan.file_identity import is_at
+from ..scan.records import ScannedFile
+from ..scan.settings import BASE, ScanSettings
+from ..scan.store import ScanStore
+from .archive import StoredWindows, once_each, read_windows, sample
 
 MAX_WINDOWS = 60_000
 LIKELY_SHARE = 0.5  # of the best score within a loose label, from which a window is taken to hold the bird
+
+N_ANCHORS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +98,9 @@ class Classes:
         self.in_adapted = np.array([*old, *range(len(known), len(known) + len(self.new))], int)
 
 
-def embed_files(files: Sequence[LabelledFile], predictor: Predictor, classes: Classes) -> list[Examples]:
+def embed_files(files: Sequence[AnnotatedFile], predictor: Predictor, classes: Classes) -> list[Examples]:
     """One part for each file that can be read. Windows overlap by half, or by less where that gives too many."""
-    seconds = sum(file.seconds for file in files)
+    seconds = sum(end_s - start_s for file in files for start_s, end_s in _known_spans(file))
     hop_s = max(predictor.window_s / 2, seconds / MAX_WINDOWS)
     if hop_s > predictor.window_s or len(files) > MAX_WINDOWS:
         raise UserError(
@@ -99,55 +118,53 @@ def embed_files(files: Sequence[LabelledFile], predictor: Predictor, classes: Cl
         pool.shutdown(cancel_futures=True)
 
 
-def window_starts(file: LabelledFile, window_s: float, hop_s: float) -> np.ndarray:
+def window_starts(file: AnnotatedFile, window_s: float, hop_s: float) -> np.ndarray:
     """Drawn labels cover a whole file, whose last windows are padded as in a scan. Others keep inside each span."""
-    if file.exact:
+    if file.annotations and file.annotations[0].exact:
         return np.arange(0, max(file.spans[-1][1], hop_s), hop_s)
     starts = []
-    for start_s, end_s in file.spans:
+    for start_s, end_s in _known_spans(file):
         slack_s = max(end_s - start_s - window_s, 0)
         starts.append(start_s + np.linspace(0, slack_s, ceil(slack_s / hop_s - 0.25) + 1))
     return np.concatenate(starts)
 
 
+def _known_spans(file: AnnotatedFile) -> Sequence[tuple[float, float]]:
+    return file.spans or joined_spans((annotation.start_s, annotation.end_s) for annotation in file.annotations)
+
+
 def window_labels(
-    file: LabelledFile, start_s: np.ndarray, window_s: float, probabilities: np.ndarray, columns: Mapping[Species, int]
+    file: AnnotatedFile, start_s: np.ndarray, window_s: float, probabilities: np.ndarray, columns: Mapping[Species, int]
 ) -> np.ndarray:
-    """(windows, species). Of a loose label's windows, those that the model finds unlikely stay unknown."""
-    labels = np.full(probabilities.shape, 0 if file.complete else np.nan, np.float32)
-    labels[:, [columns[species] for species in file.absent if species in columns]] = 0
-    known = list(columns)
-    for doubt, at in zip(file.doubts, match([doubt.species for doubt in file.doubts], known), strict=True):
-        if at is not None:
-            labels[(start_s < doubt.end_s) & (doubt.start_s < start_s + window_s), columns[known[at]]] = np.nan
-    present = np.zeros(labels.shape, bool)
-    for label in file.labels:
-        column = columns[label.species]
-        overlap_s = np.minimum(label.end_s, start_s + window_s) - np.maximum(label.start_s, start_s)
-        length_s = label.end_s - label.start_s
-        if file.exact:
-            present[overlap_s >= min(MIN_OVERLAP_S, length_s / 2), column] = True
-            continue
-        labels[overlap_s > MIN_OVERLAP_S, column] = np.nan
-        inside = overlap_s >= min(window_s, length_s) / 2
-        scores = np.where(inside, np.maximum(probabilities[:, column], MIN_PROBABILITY), 0)
-        present[inside & (scores >= LIKELY_SHARE * scores.max()), column] = True
-    labels[present] = 1
+    """Return targets (windows, species). Where an annotation is not exact, the model's scores locate its sound."""
+    targets = WindowTargets(file, columns, probabilities.shape[1])
+    span_starts_s, span_ends_s = np.array(_known_spans(file)).T
+    end_s = np.minimum(start_s + window_s, span_ends_s[np.searchsorted(span_starts_s, start_s + 1e-3) - 1])
+    labels = np.stack(list(map(targets.of_window, start_s, end_s)))
+    located = np.zeros(labels.shape, bool)
+    for annotation in file.annotations:
+        if annotation.present and not annotation.exact:
+            column = columns[annotation.species]
+            overlap_s = np.minimum(annotation.end_s, end_s) - np.maximum(annotation.start_s, start_s)
+            inside = overlap_s >= min(window_s, annotation.end_s - annotation.start_s) / 2
+            labels[inside, column] = np.nan
+            scores = np.where(inside, np.maximum(probabilities[:, column], MIN_SCORE), 0)
+            located[inside & (scores >= LIKELY_SHARE * scores.max()), column] = True
+    labels[located] = 1
     return labels
 
 
-def _embed(file: LabelledFile, predictor: Predictor, classes: Classes, hop_s: float) -> Examples | None:
+def _embed(file: AnnotatedFile, predictor: Predictor, classes: Classes, hop_s: float) -> Examples | None:
     samples = [round(start_s * predictor.rate_hz) for start_s in window_starts(file, predictor.window_s, hop_s)]
     decoder = Decoder(file.path, predictor.rate_hz, channel=file.channel, start=samples[0])
     starts = []
     scores = []
     embeddings = []
     try:
-        for start_s, waveforms in batches(decoder, samples, predictor.rate_hz, predictor.window_s):
-            prediction = predict(predictor, waveforms)
-            starts.append(start_s)
-            scores.append(np.nan_to_num(take_columns(prediction.probabilities, classes.in_model)))
-            embeddings.append(prediction.embeddings)
+        for batch in predict_windows(predictor, decoder, samples):
+            starts.append(batch.start_s)
+            scores.append(np.nan_to_num(take_columns(batch.probabilities, classes.in_model)))
+            embeddings.append(batch.embeddings)
     except UnreadableAudio as error:
         log.warning(f"left out {file.path}: {error}")
         return None
@@ -160,8 +177,126 @@ def _embed(file: LabelledFile, predictor: Predictor, classes: Classes, hop_s: fl
         embeddings=np.concatenate(embeddings, dtype=np.float32),
         probabilities=probabilities,
         labels=window_labels(file, start_s, predictor.window_s, probabilities, classes.column_of),
-        complete=np.full(len(start_s), file.complete),
-        recordings=np.full(len(start_s), file.recording),
+        complete=np.full(len(start_s), bool(file.spans)),
+        recordings=np.full(len(start_s), file.recording or str(file.path.resolve())),
         start_s=start_s,
         sites=np.full(len(start_s), file.site),
     )
+
+
+def read_data(
+    data: Path, species: Sequence[Species], labels: Path | None = None, label_column: str | None = None
+) -> list[AnnotatedFile]:
+    """`species` are the model's, and choose among the columns of a Raven table."""
+    if not data.is_dir():
+        raise UserError(f"There is no folder {data}. --data names labelled soundscapes, or a folder for each class.")
+    if is_review(data):
+        files = read_review_clips(data)
+    elif labels or label_table(data) or has_label_tables(data):
+        files = [
+            replace(file, site=site_folder(file.path.parent.relative_to(data)) or site_name(data.resolve()))
+            for file in read_labelled(data, labels, label_column).files(species)
+        ]
+    else:
+        files = read_class_folders(data)
+    if not files:
+        raise UserError(
+            f"There are no labels in {data}. It needs recordings with Raven or Audacity files named like them, "
+            "or a folder of clips for each class. A scan's verdicts come in through --scan."
+        )
+    if tests := [file.path.name for file in files if is_test_audio(file.path)]:
+        log.warning(f"{some(tests, 3)}: test soundscapes. Adapting to them spoils every score on them.")
+    return [file for file in files if file.is_labelled]
+
+
+class JudgedScan:
+    """The outcomes of the verdicts on an open scan. `heard` has all of them, and `decided` the right and wrong ones."""
+
+    def __init__(self, store: ScanStore) -> None:
+        self.store = store
+        self.settings: ScanSettings = store.read_settings()
+        self.findings = Findings(store, self.settings)
+        self.files = once_each([file for file in self.findings.files if file.windows])
+        self.heard = list(self.findings.judged_windows(self.files))
+        self.decided = [judged for judged in self.heard if judged.outcome.is_decided]
+
+    @property
+    def present(self) -> list[Species]:
+        return [judged.species for judged in self.decided if judged.outcome.word == "right"]
+
+    @property
+    def absent(self) -> list[Species]:
+        return [judged.species for judged in self.decided if judged.outcome.word == "wrong"]
+
+    @property
+    def n_verdicts(self) -> int:
+        """Count the decided clips. A correction is one, though it labels two species."""
+        outcomes = [judged.outcome for judged in self.decided]
+        return sum(outcome.is_main and not outcome.deciding[0].instead_of for outcome in outcomes)
+
+    def has_embeddings_of(self, predictor: Predictor) -> bool:
+        return predictor.base.fingerprint == self.settings.model.fingerprint and all(
+            each.file.embedded for each in self.decided
+        )
+
+    def stored_examples(self, predictor: Predictor, classes: Classes) -> Examples:
+        """The judged windows, and others as anchors."""
+        chosen = sample([file for file in self.files if file.embedded], N_ANCHORS, np.random.default_rng(0))
+        for file, numbers in windows_of(self.decided).items():
+            chosen[file] = chosen.get(file, set()) | numbers
+        windows = read_windows(self.store, chosen, BASE)
+        return self.examples(windows, _predicted(windows, predictor, classes.in_adapted), classes)
+
+    def examples(self, windows: StoredWindows, probabilities: np.ndarray, classes: Classes) -> Examples:
+        """Label the judged windows. A verdict labels its own species and no other."""
+        labels = np.full(probabilities.shape, np.nan, np.float32)
+        row_of = {place: row for row, place in enumerate(zip(windows.files, windows.numbers.tolist(), strict=True))}
+        for judged in self.decided:
+            if (row := row_of.get((judged.file, judged.window))) is not None and judged.species in classes.column_of:
+                labels[row, classes.column_of[judged.species]] = judged.outcome.word == "right"
+        sites = {file: self.findings.site_of(file).name for file in set(windows.files)}
+        return Examples(
+            embeddings=windows.embeddings,
+            probabilities=probabilities,
+            labels=labels,
+            complete=np.zeros(len(windows), bool),
+            recordings=np.array([file.content for file in windows.files], str),
+            start_s=windows.numbers * self.settings.model.step_s,
+            sites=np.array([sites[file] for file in windows.files], str),
+        )
+
+    def labelled_files(self) -> list[AnnotatedFile]:
+        """Return one for each decided clip whose audio is still there."""
+        gone = {file for file in {judged.file for judged in self.decided} if not is_at(file, file.path)}
+        if gone:
+            log.warning(f"no longer where the scan found them, so left out: {some(sorted(file.name for file in gone))}")
+        return [
+            AnnotatedFile(
+                judged.file.path,
+                (judged.annotation,),
+                site=self.findings.site_of(judged.file).name,
+                recording=judged.file.content,
+                channel=self.settings.channel,
+            )
+            for judged in self.decided
+            if judged.outcome.is_main and judged.file not in gone
+        ]
+
+
+def windows_of(judged: Iterable[JudgedWindow]) -> dict[ScannedFile, set[int]]:
+    windows = defaultdict[ScannedFile, set[int]](set)
+    for each in judged:
+        windows[each.file].add(each.window)
+    return dict(windows)
+
+
+def _predicted(windows: StoredWindows, predictor: Predictor, columns: np.ndarray) -> np.ndarray:
+    """The probabilities of `predictor`, whose base made the scan."""
+    if not len(windows):
+        return windows.probabilities(columns)
+    head = predictor.head
+    needed = np.union1d(columns, head.columns)
+    values = windows.probabilities(needed)
+    changed = np.searchsorted(needed, head.columns)
+    values[:, changed] = head.corrected(values[:, changed], windows.embeddings)
+    return values[:, np.searchsorted(needed, columns)]

@@ -11,19 +11,17 @@ from ..common.logging import log
 from ..common.species import Species
 from ..common.storage import check_folder_free, replacing_folder
 from ..errors import UserError, some
-from ..models.adapted import MANIFEST, Adapted, AdaptedModel, AdaptedPredictor, Correction, write_adapted
-from ..models.kind import StoredModel
-from ..models.predictor import Predictor
+from ..formats.annotations import AnnotatedFile
+from ..models.adapted import MANIFEST, Adapted, write_adapted
+from ..models.base import Correction, Predictor, StoredModel
 from ..models.registry import find_model, open_model
-from ..models.tuned_settings import find_tuning, store_tuning
+from ..models.run_folder import find_tuning, store_tuning
 from ..scan.adaptation import adapt_scan
-from ..scan.findings import Findings
+from ..scan.detections import Findings
 from ..scan.store import open_store
 from ..schema import Device
-from .examples import Classes, Examples, embed_files, join
-from .from_verdicts import JudgedScan
-from .gains import Gains, fit_and_measure
-from .labels import LabelledFile, read_data
+from .examples import Classes, Examples, JudgedScan, embed_files, join, read_data
+from .fitting import Gains, fit_and_measure
 
 GAINS = "gains.csv"
 IN_SCAN = "adapted"  # the folder of the model that a scan's page makes
@@ -67,9 +65,9 @@ def adapt_model(
         Each species' average precision on held-out recordings, before and after.
 
     Example:
-        from fieldmark.adapt.job import adapt_model
+        import fieldmark
 
-        gains = adapt_model("birdnet-3", "output/adapted", data=["labelled"])
+        gains = fieldmark.adapt_model("birdnet-3", "output/adapted", data=["labelled"])
     """
     out = Path(out).expanduser()
     folders = list(dict.fromkeys(Path(folder).expanduser() for folder in data))
@@ -109,7 +107,6 @@ def adapt_to_verdicts(scan: Path) -> Changes:
     gains = adapt_model(source, scan / IN_SCAN, scans=[scan], overwrite=True)
     before = _count_detections(scan)
     predictor = open_model(scan / IN_SCAN, "cpu", threads=1)
-    assert isinstance(predictor, AdaptedPredictor)
     adapt_scan(scan, predictor)
     with open_store(scan) as store:
         store.write_document(STARTED_FROM, {"source": source, "result": predictor.fingerprint})
@@ -125,10 +122,10 @@ def _count_detections(scan: Path) -> Counter[str]:
     return Counter({findings.species[column].code: count for column, count in counts.items()})
 
 
-def _classes(files: Sequence[LabelledFile], scans: Sequence[JudgedScan], predictor: Predictor) -> Classes:
-    present = [label.species for file in files for label in file.labels]
+def _classes(files: Sequence[AnnotatedFile], scans: Sequence[JudgedScan], predictor: Predictor) -> Classes:
+    present = [species for file in files for species in file.species()]
     present += [species for scan in scans for species in scan.present]
-    absent = [species for file in files for species in file.absent]
+    absent = [species for file in files for species in file.species(present=False)]
     absent += [species for scan in scans for species in scan.absent]
     classes = Classes(present, absent, predictor.species)
     if classes.left_out:
@@ -145,7 +142,7 @@ def _classes(files: Sequence[LabelledFile], scans: Sequence[JudgedScan], predict
 
 
 def _examples(
-    files: Sequence[LabelledFile], scans: Sequence[JudgedScan], predictor: Predictor, classes: Classes
+    files: Sequence[AnnotatedFile], scans: Sequence[JudgedScan], predictor: Predictor, classes: Classes
 ) -> Examples:
     parts = []
     for scan in scans:
@@ -178,33 +175,19 @@ def _write(
     learnt_from: str,
 ) -> None:
     tuning = find_tuning([predictor.path], [predictor.fingerprint])
-    if isinstance(stored, AdaptedModel):
-        base = stored.base
-        earlier = stored.adapted
-        corrections = (*stored.head.corrections, correction)
-    else:
-        base = stored
-        earlier = Adapted(
-            name=predictor.name,
-            species=predictor.species,
-            base_name=predictor.name,
-            base_source=stored.source,
-            base_fingerprint=predictor.fingerprint,
-            licence=predictor.licence,
-            postprocess=predictor.postprocess,
-            learnt_from=(),
-        )
-        corrections = (correction,)
-    adapted = replace(
-        earlier,
+    adapted = Adapted(
         name=out.resolve().name,
         species=(*predictor.species, *classes.new),
+        base_name=predictor.base.name,
+        base_source=stored.origin,
+        base_fingerprint=predictor.base.fingerprint,
+        licence=predictor.licence,
         postprocess=(tuning or predictor).postprocess,
-        learnt_from=(*earlier.learnt_from, learnt_from),
+        learnt_from=(*stored.learnt_from, learnt_from),
         held_out=gains.metrics(),
     )
     with replacing_folder(out, manifest=MANIFEST) as draft:
-        adapted = write_adapted(draft, adapted, corrections, base)
+        adapted = write_adapted(draft, adapted, (*predictor.head.corrections, correction), stored.base)
         gains.write(draft / GAINS)
         if tuning:  # a species without labels keeps its threshold too
             changed = {each.code for each in classes.species}

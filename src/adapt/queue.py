@@ -10,16 +10,14 @@ from scipy.linalg import cholesky, solve_triangular
 from ..common.species import Species, match
 from ..common.window_scores import FLOOR
 from ..errors import UserError
-from ..models.adapted import MIN_PROBABILITY, directions, kernel
-from ..models.predictor import sigmoid
+from ..models.base import MIN_SCORE, directions, kernel, sigmoid
 from ..models.ranges import ALL_YEAR
-from ..scan.findings import Findings
+from ..scan.detections import Findings
 from ..scan.records import ScannedFile
 from ..scan.store import DamagedScores, ScanStore
-from .archive import Windows, embedded_files, once_each, read_windows, sample, spread
-from .examples import Classes, Examples
+from .archive import StoredWindows, embedded_files, once_each, read_windows, sample, spread
+from .examples import Classes, Examples, JudgedScan, windows_of
 from .fitting import USUAL_PENALTY, Regression, centre_of
-from .from_verdicts import JudgedScan, windows_of
 
 DETECTION = "a detection to check"
 LIKELY_MISS = "a likely miss"
@@ -143,7 +141,7 @@ def _best_of_each_species(
     return [(files[at], number) for _, _, at, number in ranked[:MAX_BEST_WINDOWS]]
 
 
-def _likeliest_species(windows: Windows, wanted: np.ndarray) -> np.ndarray:
+def _likeliest_species(windows: StoredWindows, wanted: np.ndarray) -> np.ndarray:
     """Those with a fair score somewhere; failing that, the best one."""
     best = np.zeros(len(wanted))
     np.maximum.at(best, windows.scores["species"], windows.scores["score"])
@@ -154,7 +152,7 @@ def _likeliest_species(windows: Windows, wanted: np.ndarray) -> np.ndarray:
 def _after_verdicts(examples: Examples) -> np.ndarray:
     """The probabilities that adapting would give now."""
     if not examples.labelled.any():
-        return np.maximum(examples.probabilities, MIN_PROBABILITY)
+        return np.maximum(examples.probabilities, MIN_SCORE)
     regression = Regression(examples, N_LANDMARKS)
     return sigmoid(regression.logits + regression.features @ regression.fit(USUAL_PENALTY))
 

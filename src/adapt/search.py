@@ -1,7 +1,8 @@
 """The `search` job: the windows of a scan that sound most like some examples, from its stored embeddings."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, isfinite
@@ -10,28 +11,33 @@ from typing import Any
 
 import numpy as np
 
-from ..common.logging import log
+from ..common.logging import log, progress
+from ..common.machine import one_thread_for_each_call, usable_cores
 from ..common.species import Species
 from ..common.storage import check_writable
 from ..errors import UserError, plural
 from ..formats.tables import parse_number, write_table
-from ..infer import SILENCE, batches
-from ..media.audio import Decoder, UnreadableAudio, regular_starts
-from ..models.adapted import AdaptedPredictor
-from ..models.predictor import Predictor
+from ..infer import is_silent, predict_windows
+from ..media.audio import Decoder
+from ..media.audio_file import UnreadableAudio
+from ..models.base import Predictor, unit_rows
 from ..models.registry import open_model
-from ..scan.findings import Findings
-from ..scan.records import ScannedFile
-from ..scan.store import ScanStore, open_store
+from ..scan.detections import Findings
+from ..scan.records import BLOCK_WINDOWS, Embedded, ScannedFile, joined
+from ..scan.store import DamagedScores, ScanStore, open_store
 from ..schema import Device
 from .archive import embedded_files, read_windows, sample, spread
-from .similarity import Likeness, most_similar
 
 COLUMNS = ("file", "start_s", "end_s", "similarity", "site", "time", "species_code", "common_name", "score")
 MAX_TOP = 1_000_000
 MAX_CLIP_S = 60
 N_SAMPLED_WINDOWS = 8000  # for the archive's mean and spread
 N_SHOWN = 10
+
+MIN_SPREAD = 0.1  # of the mean spread; a feature that hardly varies must not decide
+PART_WINDOWS = 50_000
+MAX_THREADS = 4  # more only wait for the disk
+HIT = np.dtype([("file", "i4"), ("window", "i4"), ("similarity", "f4")])
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +73,9 @@ def search_scan(
         The windows, best first.
 
     Example:
-        from fieldmark.adapt.search import search_scan
+        import fieldmark
 
-        matches = search_scan("season", ["song.wav"], "similar.csv", top=20)
+        matches = fieldmark.search_scan("season", ["song.wav"], "similar.csv", top=20)
     """
     out = Path(out).expanduser()
     if not like:
@@ -151,8 +157,7 @@ class _Examples:
         source = self._model or self._scanned_with.source
         if not source or not (self._model or Path(source).exists() or not Path(source).is_absolute()):
             raise UserError(f"Clips need the scan's model, {name}, which has moved. Name it with --model.")
-        predictor = open_model(source, self._device)
-        base = predictor.base if isinstance(predictor, AdaptedPredictor) else predictor
+        base = open_model(source, self._device).base
         if base.fingerprint != self._scanned_with.fingerprint:
             raise UserError(f"{source} is not the model that made this scan ({name}). Name that with --model.")
         return base
@@ -161,18 +166,17 @@ class _Examples:
         model = self._predictor
         first = round((start_s or 0) * model.rate_hz)
         decoder = Decoder(path, model.rate_hz, start=first)
-        starts = regular_starts(model.window_s, model.rate_hz) if start_s is None else [first]
-        sounding = []
+        embeddings = []
         try:
-            for begins_s, waveforms in batches(decoder, starts, model.rate_hz, model.window_s):
-                if start_s is None and begins_s[-1] >= MAX_CLIP_S:
+            for batch in predict_windows(model, decoder, None if start_s is None else [first]):
+                if start_s is None and batch.start_s[-1] >= MAX_CLIP_S:
                     raise UserError(f"{path} is longer than {MAX_CLIP_S} s. Say where the sound is: {path}@SECONDS")
-                sounding += [waveform for waveform in waveforms if np.ptp(waveform) >= SILENCE]
+                embeddings += list(batch.embeddings[~is_silent(batch.waveforms)])
         except UnreadableAudio as error:
             raise UserError(f"{path} cannot be searched for: {error}.") from None
-        if not sounding:
+        if not embeddings:
             raise UserError(f"{path} holds no sound{'' if start_s is None else f' at {start_s:g} s'}.")
-        return model.predict(np.stack(sounding)).embeddings
+        return np.stack(embeddings)
 
 
 def _search(
@@ -228,3 +232,103 @@ def _rows(store: ScanStore, matches: Sequence[Match]) -> list[tuple[Any, ...]]:
             names = (species.code, species.common_name)
             rows[at] = (file.name, each.start_s, each.end_s, each.similarity, *place, *names, score)
     return rows
+
+
+class Likeness:
+    """The cosine with some examples, once each feature is centred and scaled as it is over the archive."""
+
+    def __init__(self, archive: np.ndarray, examples: Sequence[np.ndarray]) -> None:
+        mean = archive.mean(axis=0)
+        spreads = archive.std(axis=0)
+        spreads = spreads + (MIN_SPREAD * spreads.mean() or 1)
+        # In a clip's mean, the windows that stand out from the archive count most.
+        each_example = unit_rows(np.array([(windows.mean(axis=0) - mean) / spreads for windows in examples]))
+        direction = unit_rows(each_example.sum(axis=0)[None])[0] / spreads
+        weights = spreads**-2
+        self._factors = np.column_stack([direction, weights * mean, weights]).astype(np.float32)
+        self._of_ones = self._factors.sum(axis=0)
+        self._of_mean = mean @ self._factors
+        self._per_spread = (1 / spreads).astype(np.float32)
+
+    def of(self, block: Embedded) -> np.ndarray:
+        """Worked out on the codes, as decoding and centring each value would take several times as long."""
+        codes = block.codes.astype(np.float32)
+        scaled = block.scale[:, None] * (codes @ self._factors)
+        along, with_mean, weighted = (scaled + block.offset[:, None] * self._of_ones).T
+        codes *= self._per_spread
+        with_itself = block.scale**2 * np.vecdot(codes, codes) + block.offset * (scaled[:, 2] + weighted)
+        squared_length = with_itself - 2 * with_mean + self._of_mean[1]
+        return ((along - self._of_mean[0]) / np.sqrt(np.maximum(squared_length, 1e-6))).clip(-1, 1)
+
+
+def most_similar(scan: Path, files: Sequence[ScannedFile], likeness: Likeness, top: int) -> np.ndarray:
+    """The `top` windows as an array of HIT, best first. `file` is a position in `files`."""
+
+    def best_of(part: np.ndarray) -> np.ndarray:
+        with open_store(scan) as store:  # a store serves one thread
+            return _best(_hits(store, {at: files[at] for at in part.tolist()}, likeness), top)
+
+    parts = np.array_split(np.arange(len(files)), ceil(sum(file.windows for file in files) / PART_WINDOWS))
+    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
+    try:
+        with one_thread_for_each_call():
+            return _best(progress(pool.map(best_of, parts), what="Searching", unit="part", total=len(parts)), top)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _hits(store: ScanStore, files: Mapping[int, ScannedFile], likeness: Likeness) -> Iterator[np.ndarray]:
+    """Every window that is not dead, as arrays of HIT."""
+    for group in _in_groups(_blocks(store, files)):
+        numbers, firsts, blocks = zip(*group, strict=True)
+        lengths = np.array([len(each) for each in blocks])
+        block = joined(blocks) if len(blocks) > 1 else blocks[0]
+        hits = np.empty(len(block), HIT)
+        hits["file"] = np.repeat(numbers, lengths)
+        hits["window"] = np.arange(len(block)) + np.repeat(firsts + lengths - lengths.cumsum(), lengths)
+        hits["similarity"] = np.where(block.scale > 0, likeness.of(block), np.nan)
+        yield hits
+
+
+def _blocks(store: ScanStore, files: Mapping[int, ScannedFile]) -> Iterator[tuple[int, int, Embedded]]:
+    for at, file in files.items():
+        try:
+            yield from ((at, first, block) for first, block in store.embedded_blocks(file))
+        except DamagedScores as error:
+            log.warning(str(error))
+
+
+def _in_groups(blocks: Iterable[tuple[int, int, Embedded]]) -> Iterator[list[tuple[int, int, Embedded]]]:
+    """Short files are taken together, or the calls would cost more than the sums."""
+    group = []
+    windows = 0
+    for each in blocks:
+        group.append(each)
+        windows += len(each[2])
+        if windows >= BLOCK_WINDOWS / 2:
+            yield group
+            group = []
+            windows = 0
+    if group:
+        yield group
+
+
+def _best(parts: Iterable[np.ndarray], top: int) -> np.ndarray:
+    """The `top` hits, best first, with no more than twice as many in memory."""
+
+    def ranked(held: list[np.ndarray]) -> np.ndarray:
+        hits = np.concatenate([np.zeros(0, HIT), *held])
+        return hits[np.argsort(-hits["similarity"], kind="stable")[:top]]
+
+    held = []
+    count = 0
+    bar = -np.inf
+    for part in parts:
+        if len(better := part[part["similarity"] > bar]):
+            held.append(better)
+            count += len(better)
+        if count >= 2 * top:
+            held = [ranked(held)]
+            count = top
+            bar = held[0]["similarity"][-1]
+    return ranked(held)

@@ -1,15 +1,65 @@
-"""The command line."""
+"""The command line. Each command imports its job when it runs, so that `--help` is quick."""
 
 import io
 import sys
+from copy import copy
 
-from . import commands
-from .commands import app
+import typer
 
-__all__ = ["app", "main"]
+from ..errors import UserError, first_line
+from . import images, scanning, scoring, training
+
+app = typer.Typer(
+    help="Identify birds in field recordings, photos and video. Start with `fieldmark demo`. `train` may be left out.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (
+    *training.COMMANDS,
+    *scanning.COMMANDS,
+    *images.COMMANDS,
+    *scoring.COMMANDS,
+):
+    app.command(command.__name__.strip("_").replace("_", "-"))(command)
+FULL_INSTALL_ONLY = (
+    "accelerate", "audiomentations", "huggingface_hub", "librosa", "resnest", "safetensors", "timm", "torch",
+    "torchvision",
+)  # fmt: skip
+TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
+
+
+def _app_for(arguments: list[str]) -> typer.Typer:
+    """With only the command that is named, as building the flags of all takes a twentieth of a scan's start."""
+    named = [each for each in app.registered_commands if [each.name] == arguments[:1]]
+    if not named:
+        return app
+    alone = copy(app)
+    alone.registered_commands = named
+    alone.callback()(lambda: None)  # or typer would not expect the command's name
+    return alone
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that its encoding lacks is escaped, as on stderr
+    if isinstance(sys.stdout, io.TextIOWrapper):  # escape names that its encoding lacks, as stderr does
         sys.stdout.reconfigure(errors="backslashreplace")
-    commands.main()
+    arguments = sys.argv[1:]
+    if arguments and arguments[0].partition("=")[0] in TRAIN_FLAGS:
+        arguments.insert(0, "train")
+    try:
+        _app_for(arguments)(arguments, prog_name="fieldmark")
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in FULL_INSTALL_ONLY:
+            raise
+        sys.exit(
+            f"Error: this needs {package}, which the scan-only install lacks. For the full one, run "
+            "`pip install -r requirements.txt` in the checkout. To use a run here, export it there first."
+        )
+    except OSError as error:  # a full disk, a folder without permission
+        where = f": {error.filename2 or error.filename}" if error.filename else ""
+        sys.exit(f"Error: {error.strerror or first_line(error)}{where}")

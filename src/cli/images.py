@@ -31,7 +31,7 @@ def identify(
 ) -> None:
     """Name the bird in photos, videos and recordings."""
     import_quickly("identify")
-    from ..identify.job import identify_media
+    from ..identify import identify_media
 
     identify_media(
         sources,
@@ -76,7 +76,7 @@ def detect(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Draw boxes around the birds in photos and videos."""
-    from ..detect.job import DetectOptions, detect_birds
+    from ..detect import DetectOptions, detect_birds
 
     tile_px = tile_px or (768 if tile else None)
     options = DetectOptions(

@@ -8,9 +8,9 @@ from ..common.species import Species
 from ..common.storage import read_json
 from ..errors import UserError, some
 from ..models import run_folder
-from ..models.kind import format_metrics
+from ..models.base import format_metrics
 from ..models.registry import find_model, results_folder
-from ..models.tuned_settings import find_tuning
+from ..models.run_folder import find_tuning
 from ..schema import PURPOSES
 
 HEADLINE = ("row_f1", "macro_auc", "cmap", "fused_top1", "ap", "ap50")

@@ -1,7 +1,10 @@
 """Flags that several commands share."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -23,19 +26,6 @@ Labels = Annotated[
     Path | None, Option(metavar="PATH", help="A table of labels, or a folder of Raven or Audacity files.")
 ]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The Raven column that names the species.")]
-Threshold = Annotated[float | None, Option(help="The least score that names a species.")]
-TopN = Annotated[int | None, Option(help="The most species in a 5 s row.")]
-NeighbourSum = Annotated[bool | None, Option(help="Also name what the windows on either side hold.")]
-Smoothing = Annotated[float | None, Option(help="The weight of neighbouring windows, 0 to 1.")]
-FileContext = Annotated[float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")]
-Weights = Annotated[
-    str | None,
-    Option(metavar="W,W...|oof", help="A blend weight for each --model, or oof to fit them on out-of-fold scores."),
-]
-ByRank = Annotated[bool, Option("--by-rank", help="Blend the models' ranks in place of their probabilities.")]
-Shift = Annotated[
-    float | None, Option(metavar="SECONDS", help="Also score windows shifted by this much, such as 2.5, and average.")
-]
 Fusion = Annotated[
     Literal["calibrated", "score"] | None, Option(help="How the image and audio models join. Default: the run's.")
 ]
@@ -45,6 +35,31 @@ Precision = Annotated[
     Option(help="Of a detector's arithmetic. Its boxes are in fp32 either way."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
+
+
+def with_flags(**groups: Callable[..., object]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Let a command take groups of flags, each declared once as the parameters of a function.
+
+    The command's parameter that is named like a group stands for those flags, and gets that function's result.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def expanded(**given: Any) -> None:
+            for name, group in groups.items():
+                given[name] = group(**{flag: given.pop(flag) for flag in signature(group).parameters})
+            command(**given)
+
+        parameters = [
+            flag.replace(kind=flag.KEYWORD_ONLY)
+            for own in signature(command).parameters.values()
+            for flag in (signature(groups[own.name]).parameters.values() if own.name in groups else [own])
+        ]
+        expanded.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        expanded.__annotations__ = {flag.name: flag.annotation for flag in parameters}
+        return expanded
+
+    return decorate
 
 
 def only(models: list[Path]) -> Path:

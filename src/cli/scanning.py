@@ -1,58 +1,96 @@
-"""Commands for an archive of recordings."""
+"""Commands for an archive of recordings: choose a model, scan, listen, and learn from the verdicts."""
 
 import gc
 import os
 import sys
-from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..errors import UserError, did_you_mean
+from ..models.pretrained import PUBLISHED
 from . import options as shared
 
 if TYPE_CHECKING:
     from ..scan.options import TableOptions
 
 Scan = Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")]
-MinScore = Annotated[float | None, Option(help="The least score of a detection. Default: the model's own.")]
-Thresholds = Annotated[Path | None, Option(metavar="FILE", help="A threshold for each species, as review writes.")]
-Merge = Annotated[
-    bool | None, Option("--merge/--no-merge", help="Join a species' adjacent windows into one detection.")
-]
-Sites = Annotated[
-    Path | None, Option(metavar="FILE", help="A table of folder, site, latitude, longitude and time_zone.")
-]
-Latitude = Annotated[
-    str | None, Option("--lat", metavar="DEGREES", help="Where the recorders stood, to set unlikely species aside.")
-]
 Longitude = Annotated[str | None, Option("--lon", metavar="DEGREES", help="The same. West is negative.")]
 Allow = Annotated[
     list[str] | None, Option(metavar="SPECIES", help="Never count this species, or `all`, as unlikely. Repeatable.")
 ]
-Language = Annotated[str | None, Option(metavar="CODE", help="The language of common names, such as de or pt_BR.")]
-Formats = Annotated[
-    list[str] | None,
-    Option(
-        "--format",
-        metavar="NAME",
-        help="raven, audacity, birdnet, kaleidoscope, occupancy, plots, darwin-core, ebird or all. Repeatable.",
-    ),
-]
-ConfirmedOnly = Annotated[
-    bool | None, Option("--confirmed-only/--no-confirmed-only", help="Give Darwin Core only confirmed detections.")
-]
-ExactCoordinates = Annotated[bool | None, Option(help="For Darwin Core and eBird. Default: rounded to 0.1 degrees.")]
-Withhold = Annotated[
-    list[str] | None, Option(metavar="SPECIES", help="Leave this species out of Darwin Core and eBird. Repeatable.")
-]
-Forget = Annotated[
-    list[str] | None,
-    Option(metavar="NAME", help="Drop a remembered option, such as min-score or lat, or all. Repeatable."),
-]
+
+KeepSpeech = Annotated[bool, Option("--keep-speech", help="Also write the clips that hold speech.")]
+
+MinScore = Annotated[float | None, Option(help="A threshold for the page alone. Default: those of the scan's tables.")]
 
 
+def _table_flags(
+    min_score: Annotated[float | None, Option(help="The least score of a detection. Default: the model's own.")] = None,
+    thresholds: Annotated[
+        Path | None, Option(metavar="FILE", help="A threshold for each species, as review writes.")
+    ] = None,
+    species: shared.SpeciesList = None,
+    merge: Annotated[
+        bool | None, Option("--merge/--no-merge", help="Join a species' adjacent windows into one detection.")
+    ] = None,
+    sites: Annotated[
+        Path | None, Option(metavar="FILE", help="A table of folder, site, latitude, longitude and time_zone.")
+    ] = None,
+    latitude: Annotated[
+        str | None, Option("--lat", metavar="DEGREES", help="Where the recorders stood, to set unlikely species aside.")
+    ] = None,
+    longitude: Longitude = None,
+    allow: Allow = None,
+    language: Annotated[
+        str | None, Option(metavar="CODE", help="The language of common names, such as de or pt_BR.")
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        Option(
+            "--format",
+            metavar="NAME",
+            help="raven, audacity, birdnet, kaleidoscope, occupancy, plots, darwin-core, ebird or all. Repeatable.",
+        ),
+    ] = None,
+    forget: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Drop a remembered option, such as min-score or lat, or all. Repeatable."),
+    ] = None,
+    confirmed_only: Annotated[
+        bool | None, Option("--confirmed-only/--no-confirmed-only", help="Give Darwin Core only confirmed detections.")
+    ] = None,
+    exact_coordinates: Annotated[
+        bool | None, Option(help="For Darwin Core and eBird. Default: rounded to 0.1 degrees.")
+    ] = None,
+    withhold: Annotated[
+        list[str] | None, Option(metavar="SPECIES", help="Leave this species out of Darwin Core and eBird. Repeatable.")
+    ] = None,
+) -> "TableOptions":
+    import_quickly("scan")
+    from ..scan.options import TableOptions
+
+    return TableOptions(
+        min_score=min_score,
+        thresholds=thresholds,
+        species_list=species,
+        merge=merge,
+        sites=sites,
+        latitude=degrees(latitude, "NS"),
+        longitude=degrees(longitude, "EW"),
+        allow=allow or None,
+        language=language,
+        formats=formats or (),
+        forget=forget or (),
+        confirmed_only=confirmed_only,
+        exact_coordinates=exact_coordinates,
+        withhold=withhold or None,
+    )
+
+
+@shared.with_flags(options=_table_flags)
 def scan(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Recordings, or folders of them.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where results go. A scan that is there is resumed.")],
@@ -60,20 +98,8 @@ def scan(
         list[Path] | None,
         Option(metavar="NAME", help="A model's name or path. Default: the scan's own, or else birdnet-3."),
     ] = None,
-    min_score: MinScore = None,
-    thresholds: Thresholds = None,
-    species: shared.SpeciesList = None,
-    merge: Merge = None,
-    sites: Sites = None,
-    latitude: Latitude = None,
-    longitude: Longitude = None,
-    allow: Allow = None,
-    language: Language = None,
-    formats: Formats = None,
-    forget: Forget = None,
-    confirmed_only: ConfirmedOnly = None,
-    exact_coordinates: ExactCoordinates = None,
-    withhold: Withhold = None,
+    *,
+    options: "TableOptions",
     overlap: Annotated[float | None, Option(help="The seconds that a window shares with the next. Default: 0.")] = None,
     channel: Annotated[int | None, Option(min=1, help="Scan only this channel, counted from 1.")] = None,
     embeddings: Annotated[
@@ -87,10 +113,8 @@ def scan(
     device: shared.OnDevice = "auto",
 ) -> None:
     """Find the birds in an archive of recordings."""
-    import_quickly("scan")
-    from ..scan.job import scan_audio
+    from ..scan import scan_audio
 
-    options = _options(locals())
     scan_audio(
         sources,
         shared.only(model) if model else None,
@@ -106,58 +130,29 @@ def scan(
     )
 
 
+@shared.with_flags(options=_table_flags)
 def tables(
     scan: Scan,
-    min_score: MinScore = None,
-    thresholds: Thresholds = None,
-    species: shared.SpeciesList = None,
-    merge: Merge = None,
-    sites: Sites = None,
-    latitude: Latitude = None,
-    longitude: Longitude = None,
-    allow: Allow = None,
-    language: Language = None,
-    formats: Formats = None,
-    forget: Forget = None,
-    confirmed_only: ConfirmedOnly = None,
-    exact_coordinates: ExactCoordinates = None,
-    withhold: Withhold = None,
+    *,
+    options: "TableOptions",
 ) -> None:
     """Write a scan's tables again, without its audio."""
     from ..scan.tables import rebuild_tables
 
-    rebuild_tables(
-        scan,
-        _options(locals()),
-    )
+    rebuild_tables(scan, options)
 
 
+@shared.with_flags(options=_table_flags)
 def merge(
     shards: Annotated[list[Path], Argument(metavar="DIR...", help="The shards' folders, or the folder of those.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the whole scan goes.")],
-    min_score: MinScore = None,
-    thresholds: Thresholds = None,
-    species: shared.SpeciesList = None,
-    merge: Merge = None,
-    sites: Sites = None,
-    latitude: Latitude = None,
-    longitude: Longitude = None,
-    allow: Allow = None,
-    language: Language = None,
-    formats: Formats = None,
-    forget: Forget = None,
-    confirmed_only: ConfirmedOnly = None,
-    exact_coordinates: ExactCoordinates = None,
-    withhold: Withhold = None,
+    *,
+    options: "TableOptions",
 ) -> None:
     """Join the shards of a scan."""
     from ..scan.shards import merge_shards
 
-    merge_shards(
-        shards,
-        out,
-        _options(locals()),
-    )
+    merge_shards(shards, out, options)
 
 
 def import_quickly(package: str) -> None:
@@ -175,26 +170,175 @@ def import_quickly(package: str) -> None:
 def degrees(text: str | None, sides: str) -> float | None:
     if text is None:
         return None
-    from ..scan.positions import parse_degrees
+    from ..scan.origin import parse_degrees
 
     return parse_degrees(text, sides)
 
 
-def _options(given: Mapping[str, Any]) -> "TableOptions":
-    """Gather the flags of the tables from a command's arguments."""
-    from ..scan.options import TableOptions
+def clips(
+    scan: Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: SCAN/clips, or SCAN/unlikely_clips.")] = None,
+    per_species: Annotated[int, Option(min=1, max=1000, help="How many of each species at each site.")] = 3,
+    unlikely: Annotated[bool, Option("--unlikely", help="Cut those of unlikely.csv, to check for rarities.")] = False,
+    keep_speech: KeepSpeech = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace clips although recordings are missing.")] = False,
+) -> None:
+    """Cut the best clips of each species and site."""
+    from ..review.best_clips import write_clips
 
-    same = ("min_score", "thresholds", "merge", "sites", "language", "confirmed_only", "exact_coordinates")
-    return TableOptions(
-        **{name: given[name] for name in same},
-        species_list=given["species"],
-        latitude=degrees(given["latitude"], "NS"),
-        longitude=degrees(given["longitude"], "EW"),
-        allow=given["allow"] or None,
-        withhold=given["withhold"] or None,
-        formats=given["formats"] or (),
-        forget=given["forget"] or (),
+    write_clips(scan, out, per_species=per_species, unlikely=unlikely, keep_speech=keep_speech, overwrite=overwrite)
+
+
+def open_(
+    scan: Scan,
+    min_score: MinScore = None,
+    port: Annotated[int, Option(min=0, max=65535, help="The port on 127.0.0.1; 0 takes a free one.")] = 0,
+    browser: Annotated[bool, Option(help="Start the browser, or only print the address.")] = True,
+) -> None:
+    """Listen to a scan in the browser, and correct it."""
+    from ..review.server import open_scan
+
+    open_scan(scan, min_score=min_score, port=port, browser=browser)
+
+
+def report(
+    scan: Scan,
+    per_species: Annotated[int, Option(min=0, max=1000, help="How many clips of each species to check.")] = 20,
+    min_score: MinScore = None,
+    keep_speech: KeepSpeech = False,
+    fresh: Annotated[bool, Option("--fresh", help="Drop the clips of earlier reports.")] = False,
+) -> None:
+    """Write a page with a sample of a scan, to send to someone."""
+    from ..review.report import write_report
+
+    write_report(scan, per_species=per_species, min_score=min_score, keep_speech=keep_speech, fresh=fresh)
+
+
+def review(
+    scan: Scan,
+    verdicts: Annotated[
+        list[Path] | None,
+        Argument(metavar="[VERDICTS]...", help="Files that a report saved, or other scans of the same audio."),
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: SCAN/review.")] = None,
+    precision: Annotated[float, Option(help="The share of detections that should be right.")] = 0.9,
+    keep_speech: KeepSpeech = False,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Store verdicts in a scan, and make thresholds and training clips of them."""
+    from ..review.review import review_verdicts
+
+    out = out or scan / "review"
+    review_verdicts(scan, verdicts or (), out, wanted_precision=precision, keep_speech=keep_speech, overwrite=overwrite)
+
+
+def adapt(
+    model: Annotated[list[Path], Option("--model", metavar="MODEL", help="The model to start from.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the adapted model goes.")],
+    data: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", help="Labelled soundscapes, or a folder of clips for each class. Repeatable."),
+    ] = None,
+    scans: Annotated[
+        list[Path] | None, Option("--scan", metavar="SCAN", help="A scan whose verdicts to learn from. Repeatable.")
+    ] = None,
+    labels: shared.Labels = None,
+    label_column: shared.LabelColumn = None,
+    device: shared.OnDevice = "auto",
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Fit a model to your own sites and labels, in minutes."""
+    from ..adapt.job import adapt_model
+
+    adapt_model(
+        shared.only(model),
+        out,
+        data=data or (),
+        scans=scans or (),
+        labels=labels,
+        label_column=label_column,
+        device=device,
+        overwrite=overwrite,
     )
 
 
-COMMANDS = (scan, tables, merge)
+def apply(
+    scan: Scan,
+    model: Annotated[list[Path] | None, Option("--model", metavar="DIR", help="The folder that adapt wrote.")] = None,
+    undo: Annotated[bool, Option("--undo", help="Go back to the model that made the scan.")] = False,
+) -> None:
+    """Give a scan an adapted model's scores, without its audio."""
+    if bool(model) == undo:
+        raise UserError("Give either --model DIR or --undo.")
+    from ..adapt.applying import apply_model
+
+    apply_model(scan, shared.only(model) if model else None)
+
+
+def search(
+    scan: Scan,
+    like: Annotated[
+        list[str], Option(metavar="CLIP", help="A clip, or FILE@SECONDS for a window of the scan. Repeatable.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="The table to write.")],
+    top: Annotated[int, Option(min=1, max=1_000_000, metavar="N", help="How many windows to give.")] = 100,
+    model: Annotated[
+        Path | None, Option("--model", metavar="MODEL", help="The scan's model, if it has moved since.")
+    ] = None,
+    device: shared.OnDevice = "auto",
+) -> None:
+    """Find the sounds in a scan that are most like some clips."""
+    from ..adapt.search import search_scan
+
+    search_scan(scan, like, out, top=top, model=model, device=device)
+
+
+def models(
+    fetch: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Fetch it and its range model now, for use with no network.")
+    ] = None,
+) -> None:
+    """List the pretrained models, or fetch them ahead."""
+    names = [name.casefold() for name in fetch or ()]
+    if unknown := [name for name in names if name not in PUBLISHED]:
+        suggestion = did_you_mean(unknown[0], PUBLISHED)
+        raise UserError(f"There is no model '{unknown[0]}'.{suggestion} There are: {', '.join(PUBLISHED)}.")
+    for name in names:
+        _fetch(name)
+    print(_listing())
+
+
+def _fetch(name: str) -> None:
+    """Opening them checks their tensors, and converts what needs it."""
+    from pathlib import Path
+
+    from ..models.ranges import published_range_model
+    from ..models.registry import NamedModel
+
+    NamedModel(Path(name)).open_audio_model("cpu", 1)
+    published_range_model(name)
+
+
+def _listing() -> str:
+    from ..models.download import CACHE_VARIABLE, cache_folder, is_cached, megabytes
+
+    rows = [("name", "classes", "size", "licence", "cached", "")]
+    for name, model in PUBLISHED.items():
+        cached = "yes" if all(map(is_cached, model.files)) else "no"
+        if cached == "yes" and model.range_file and not is_cached(model.range_file):
+            cached = "without its range model"
+        about = f"{model.title}: {model.summary}"
+        rows.append((name, f"{model.classes:,}", megabytes(model.files), model.licence, cached, about))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            "Give a name as --model or as teacher. It is fetched when first used, or ahead with --fetch NAME.",
+            f"The cache is {cache_folder()}; {CACHE_VARIABLE} moves it.",
+        ]
+    )
+
+
+COMMANDS = (scan, tables, merge, open_, report, review, clips, models, adapt, apply, search)

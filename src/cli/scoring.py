@@ -1,8 +1,7 @@
 """Commands that measure models and write submissions."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -10,20 +9,44 @@ from ..errors import UserError
 from . import options as shared
 
 
+def _postprocess_flags(
+    threshold: Annotated[float | None, Option(help="The least score that names a species.")] = None,
+    top_n: Annotated[int | None, Option(help="The most species in a 5 s row.")] = None,
+    neighbour_sum: Annotated[bool | None, Option(help="Also name what the windows on either side hold.")] = None,
+    smoothing: Annotated[float | None, Option(help="The weight of neighbouring windows, 0 to 1.")] = None,
+    file_context: Annotated[
+        float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")
+    ] = None,
+) -> dict[str, Any]:
+    return locals()
+
+
+def _blending_flags(
+    weights: Annotated[
+        str | None,
+        Option(metavar="W,W...|oof", help="A blend weight for each --model, or oof to fit them on out-of-fold scores."),
+    ] = None,
+    by_rank: Annotated[
+        bool, Option("--by-rank", help="Blend the models' ranks in place of their probabilities.")
+    ] = False,
+    shift: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Also score windows shifted by this much, such as 2.5, and average."),
+    ] = None,
+) -> dict[str, Any]:
+    return {"weights": weights, "by_rank": by_rank, "shift_s": shift}
+
+
+@shared.with_flags(postprocess=_postprocess_flags, blending=_blending_flags)
 def submit(
     models: shared.Models,
     data: shared.Data = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Default: OUTPUT_PATH/submission.csv.")] = None,
     scores: Annotated[Path | None, Option(metavar="FILE", help="Also write every probability.")] = None,
     species: shared.SpeciesList = None,
-    threshold: shared.Threshold = None,
-    top_n: shared.TopN = None,
-    neighbour_sum: shared.NeighbourSum = None,
-    smoothing: shared.Smoothing = None,
-    file_context: shared.FileContext = None,
-    weights: shared.Weights = None,
-    by_rank: shared.ByRank = False,
-    shift: shared.Shift = None,
+    *,
+    postprocess: dict[str, Any],
+    blending: dict[str, Any],
     deadline_min: Annotated[float | None, Option(min=0, help="Drop shifts and networks to end by then.")] = None,
     device: shared.OnDevice = "auto",
 ) -> None:
@@ -38,10 +61,8 @@ def submit(
         out or paths.output / "submission.csv",
         scores=scores,
         species_list=species,
-        postprocess=_postprocess(threshold, top_n, neighbour_sum, smoothing, file_context),
-        weights=weights,
-        by_rank=by_rank,
-        shift_s=shift,
+        postprocess=postprocess,
+        **blending,
         deadline_s=None if deadline_min is None else 60 * deadline_min,
         device=device,
     )
@@ -55,6 +76,7 @@ def score(submission: Path, solution: Path) -> None:
         print(f"{name} {value:.4f}")
 
 
+@shared.with_flags(postprocess=_postprocess_flags, blending=_blending_flags)
 def evaluate(
     models: shared.Models,
     data: shared.Data = None,
@@ -64,14 +86,9 @@ def evaluate(
     labels: shared.Labels = None,
     label_column: shared.LabelColumn = None,
     species: shared.SpeciesList = None,
-    threshold: shared.Threshold = None,
-    top_n: shared.TopN = None,
-    neighbour_sum: shared.NeighbourSum = None,
-    smoothing: shared.Smoothing = None,
-    file_context: shared.FileContext = None,
-    weights: shared.Weights = None,
-    by_rank: shared.ByRank = False,
-    shift: shared.Shift = None,
+    *,
+    postprocess: dict[str, Any],
+    blending: dict[str, Any],
     fusion: shared.Fusion = None,
     synthetic: Annotated[bool, Option("--synthetic", help="For a detector: also blur and cover the birds.")] = False,
     size: shared.Size = None,
@@ -87,9 +104,23 @@ def evaluate(
     paths = load_paths(data)
     own_folder = results_folder(models[0]) if len(models) == 1 else None
     out = out or (own_folder or paths.output) / EVALUATION
-    changes = _postprocess(threshold, top_n, neighbour_sum, smoothing, file_context)
-
-    def on_soundscapes() -> None:
+    flags_of_task: dict[str, dict[str, object]] = {
+        "audio": {"labels": labels, "label_column": label_column, "species": species, **postprocess}
+        | {"weights": blending["weights"], "by_rank": blending["by_rank"] or None, "shift": blending["shift_s"]},
+        "audiovisual": {"fusion": fusion},
+        "detector": {
+            "synthetic": synthetic or None,
+            "size": size,
+            "precision": None if precision == "auto" else precision,
+        },
+    }
+    tasks = [task_of(model) for model in models]
+    task = "audiovisual" if "audiovisual" in tasks else tasks[0]  # the others then serve that one
+    for other, flags in flags_of_task.items():
+        given = [name.replace("_", "-") for name, value in flags.items() if value is not None]
+        if given and other != task:
+            raise UserError(f"--{given[0]} applies to models for {PURPOSES[other]}, and this is for {PURPOSES[task]}.")
+    if task == "audio":
         from ..evaluate import evaluate_models
 
         evaluate_models(
@@ -99,42 +130,20 @@ def evaluate(
             labels=labels,
             label_column=label_column,
             species_list=species,
-            postprocess=changes,
-            weights=weights,
-            by_rank=by_rank,
-            shift_s=shift,
+            postprocess=postprocess,
             device=device,
+            **blending,
         )
-
-    def on_photos_and_videos() -> None:
-        from ..identify.evaluation import evaluate_media
+    elif task == "audiovisual":
+        from ..evaluate_media import evaluate_media
 
         evaluate_media(models, paths.data, out, fusion=fusion, device=device)
-
-    def on_boxes() -> None:
+    else:
         from ..detect.evaluation import evaluate_detector
 
         evaluate_detector(
             shared.only(models), paths.data, out, synthetic=synthetic, size_px=size, device=device, precision=precision
         )
-
-    # Each task's job, and the flags that only it takes.
-    blend_flags = {"weights": weights, "by_rank": by_rank or None, "shift": shift}
-    audio_flags = {"labels": labels, "label_column": label_column, "species": species, **changes, **blend_flags}
-    box_flags = {"synthetic": synthetic or None, "size": size, "precision": None if precision == "auto" else precision}
-    jobs: dict[str, tuple[Callable[[], None], dict[str, object]]] = {
-        "audio": (on_soundscapes, audio_flags),
-        "audiovisual": (on_photos_and_videos, {"fusion": fusion}),
-        "detector": (on_boxes, dict(box_flags)),
-    }
-    tasks = [task_of(model) for model in models]
-    task = "audiovisual" if "audiovisual" in tasks else tasks[0]  # the others then serve that one
-    for other, (_, flags) in jobs.items():
-        given = [name.replace("_", "-") for name, value in flags.items() if value is not None]
-        if given and other != task:
-            raise UserError(f"--{given[0]} applies to models for {PURPOSES[other]}, and this is for {PURPOSES[task]}.")
-    job, _ = jobs[task]
-    job()
 
 
 def tune(
@@ -174,10 +183,6 @@ def bundle(
     from ..bundle import write_bundle
 
     write_bundle(models, out, wheels=not skip_wheels, overwrite=overwrite)
-
-
-def _postprocess(*values: object) -> dict[str, object]:
-    return dict(zip(("threshold", "top_n", "neighbour_sum", "smoothing", "file_context"), values, strict=True))
 
 
 COMMANDS = (evaluate, tune, submit, score, bundle)

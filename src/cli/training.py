@@ -28,19 +28,24 @@ def train(
     # Several runs of one config are told apart by their folders.
     name = config if out.absolute().name == config else f"{out.absolute().name} ({config})"
     if settings.kind == "audio":
-        from ..training.preflight import check_data
+        from ..corpus.soundscape_files import check_place
+        from ..formats.training_data import find_data
 
         settings = load_config(config, ["generated_data=false", *changes]) if data else settings
-        check_data(settings, paths)
+        # Missing data is reported before torch is imported, which takes seconds.
+        if settings.recipe == "soundscapes":
+            check_place(paths.data)
+        elif not settings.generated_data:
+            find_data(paths, extra=settings.extra, needs_noise=settings.needs_noise)
         from ..run_audio import train_audio
 
         train_audio(settings, paths, out, name=name, overwrite=overwrite)
     elif settings.kind == "audiovisual":
-        from ..identify.training import train_audiovisual
+        from ..run_audiovisual import train_audiovisual
 
         train_audiovisual(settings, paths, out, name=name, overwrite=overwrite)
     else:
-        from ..detect.training import train_detector
+        from ..run_detector import train_detector
 
         train_detector(settings, paths, out, name=name, overwrite=overwrite)
 
@@ -154,7 +159,7 @@ def download(
     ] = None,
 ) -> None:
     """Fetch recordings for a species list."""
-    from ..download.job import download_recordings
+    from ..download import download_recordings
     from ..download.services import Wanted, licence_names
 
     wanted = Wanted(quality=quality, min_s=min_seconds, max_s=max_seconds, licences=licence_names(licences or ()))

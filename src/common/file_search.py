@@ -11,9 +11,10 @@ from pathlib import Path, PurePath
 
 from ..errors import UserError, plural, some
 from .logging import log
+from .storage import FILE_LIST, read_file_list
 
 HIDDEN_FOLDERS = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information")
-RESULT_MARK = ".fieldmark-result"  # the clips and images in such a folder are ours, and no input
+FIRST_RESULT_MARK = ".fieldmark-result"  # in the first release's folders of clips and images, which have no file list
 MAX_FILES = 5_000_000
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 DAY_IN_PATH = re.compile(
@@ -97,12 +98,9 @@ def site_name(folder: PurePath) -> str:
     return site_folder(folder).rpartition("/")[2] or folder.name
 
 
-def mark_as_result(folder: Path) -> None:
-    """Only a folder of our own: marking one of the user's would hide its files from later commands."""
-    if not (folder / RESULT_MARK).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise UserError(f"{folder} holds other things. Choose a new folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / RESULT_MARK).touch()
+def is_result(folder: Path) -> bool:
+    """Say whether fieldmark wrote a folder."""
+    return (folder / FILE_LIST).exists() or (folder / FIRST_RESULT_MARK).exists()
 
 
 def printable(name: str | Path) -> str:
@@ -114,18 +112,24 @@ def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
     """Each folder once. Links wait until all real folders are done, so that none takes over a folder's name."""
     listing = Listing()
     visited = set[str]()
+    ours = set[Path]()
     folders = deque(sorted(tops, key=Path.is_symlink))
     while folders:
         folder = folders.popleft()
         if (real := os.path.realpath(folder)) in visited:
             continue
         entries = _entries(folder, listing)
-        if folder not in tops and any(entry.name == RESULT_MARK for entry in entries):
-            continue
+        # Our own clips and images are no input, unless the user names their folder.
+        if folder not in tops and any(entry.name in (FILE_LIST, FIRST_RESULT_MARK) for entry in entries):
+            if not (folder / FILE_LIST).exists():
+                continue
+            ours.update(folder / name for name in read_file_list(folder))
         visited.add(real)
         inner: list[Path] = []
         for entry in entries:
             path = folder / entry.name
+            if ours and path in ours:
+                continue
             kind = _kind(entry)
             if kind == "unreachable":
                 listing.unreachable.add(path)

@@ -1,17 +1,23 @@
-"""What this computer gives the process."""
+"""The cores and memory that this process may use, and a thread pool that keeps results in order."""
 
 import ctypes
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
@@ -36,3 +42,18 @@ def one_thread_for_each_call() -> Iterator[None]:
             torch.set_num_threads(1)
         stack.enter_context(threadpool_limits(1, "blas"))
         yield
+
+
+def in_order(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Unlike a pool's `map`, it takes an item only when a thread is free, and with one thread only when asked."""
+    if threads == 1:
+        yield from map(work, items)
+        return
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) == threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,9 +1,8 @@
 """Check settings, and change them from text such as `front_end.n_mels=64`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
-from math import isfinite
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,19 +15,15 @@ from ..schema import (
     Config,
     DetectorConfig,
     FrontEnd,
+    Scenes,
 )
+from .logging import log
 
-Settings = TypeVar("Settings")
+Checked = TypeVar("Checked")
 AnyConfig = TypeVar("AnyConfig", bound=Config)
-BIRDNET_FIELDS = ("frozen_stages", "slim", "all_classes", "anchor_weight", "refit_epochs")
-# They shape a network on mel spectrograms, or its start.
-NOT_BIRDNET_FIELDS = (
-    "pretrained", "weights", "drop_stages", "neck", "pooling", "head", "transform", "time_mask", "frequency_mask",
-    "scenes",
-)  # fmt: skip
 
 
-def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+def build(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
     """A checked dataclass from plain values, which may be text."""
     try:
         return TypeAdapter(kind).validate_python(values)
@@ -36,18 +31,27 @@ def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
         problem = error.errors()[0]
         known = dict(_flatten(values))
         steps = [str(step) for step in problem["loc"]]
+        if problem["type"] == "unexpected_keyword_argument":
+            raise _unknown_setting(kind, steps) from None
         # pydantic's location also names list positions and union members; keep the part that is a field.
         names = [".".join(steps[:depth]) for depth in range(len(steps), 0, -1)]
         field = next((name for name in names if name in known), ".".join(steps))
         raise UserError(f"{field} cannot be {known.get(field)!r}: {problem['msg'].lower()}.") from None
 
 
-def check_keys(kind: type[Any], keys: Iterable[object], what: str) -> None:
-    """For a mapping that a user typed, as `build` passes over keys that the dataclass `kind` lacks."""
-    known = [each.name for each in fields(kind)]
-    if unknown := [str(key) for key in keys if key not in known]:
-        named = " ".join(f"{what} has no setting '{key}'.{did_you_mean(key.lower(), known)}" for key in unknown)
-        raise UserError(f"{named} It takes {', '.join(known)}.")
+def with_changes(settings: Checked, changes: Mapping[str, object] | None) -> Checked:
+    """Return a checked copy of `settings` with `changes`, in which None keeps a setting as it is."""
+    values = vars(settings)
+    return build(
+        type(settings),
+        values | {name: values.get(name) if new is None else new for name, new in (changes or {}).items()},
+    )
+
+
+def _unknown_setting(kind: Any, steps: Sequence[str]) -> UserError:
+    known = [field.name for field in fields(kind)] if len(steps) == 1 else []
+    takes = f" The settings are {', '.join(known)}." if known else ""
+    return UserError(f"There is no setting '{'.'.join(steps)}'.{did_you_mean(steps[-1].lower(), known)}{takes}")
 
 
 def override(config: AnyConfig, changes: Sequence[str] = ()) -> AnyConfig:
@@ -121,8 +125,6 @@ def _assign(values: dict[str, Any], field: str, text: str) -> None:
 def _check_together(config: Config) -> None:
     for field, value in _flatten(asdict(config)):
         numbers = value if isinstance(value, tuple) else (value,)
-        if any(isinstance(number, float) and not isfinite(number) for number in numbers):
-            raise UserError(f"{field} must be finite, not {value}.")
         if field.endswith(("_db", "_ratio")) and numbers and numbers[0] > numbers[-1]:
             raise UserError(f"{field} is a range, low first, so it cannot be {value}.")
     if isinstance(config, AudioConfig):
@@ -162,47 +164,77 @@ def _check_audio(config: AudioConfig) -> None:
             "This config learns from a teacher. Name one with --set teacher=MODEL: birdnet-3, birdnet-2.4, perch-2, "
             "a run or a model's file. `laptop` needs none."
         )
-    _check_backbone(config)
-    _check_recipe(config)
+    if refused := next((unused for unused in _unused_fields(config) if unused.way_out), None):
+        raise UserError(f"{', '.join(refused.names)} cannot be used, as {refused.reason}. {refused.way_out}")
+    if config.slim and config.all_classes:
+        raise UserError("A slim network only knows what it is taught, so it cannot keep all_classes.")
+    if config.slim and config.refit_epochs is not None and len(config.trained_folds) > 1:
+        raise UserError("Slim networks cannot be averaged. Train one fold (--set folds=0), or --set refit_epochs=none.")
     if config.scenes and not any(config.scenes.birds[1:]):
         raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird.")
     if config.weights and not config.pretrained:
         raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")
 
 
-def _check_backbone(config: AudioConfig) -> None:
-    def changed(names: Sequence[str]) -> list[str]:
-        return [name for name in names if getattr(config, name) != getattr(AudioConfig, name)]
+class _Unused(NamedTuple):
+    """Fields that a config cannot use. With a `way_out` they are refused, and otherwise warned of."""
 
-    if not config.is_birdnet:
-        if names := changed(BIRDNET_FIELDS) + ["confidence_from=backbone"] * config.crops_by_backbone:
-            raise UserError(
-                f"The backbone {config.backbone} cannot be used with {', '.join(names)}. Give {BIRDNET_BACKBONE} or "
-                "the path of its .tflite file, or start from another config, such as resnext50_extra or laptop."
+    names: list[str]
+    reason: str
+    way_out: str = ""
+
+
+def warn_of_unused_fields(config: AudioConfig) -> None:
+    for unused in _unused_fields(config):
+        log.warning(f"no effect, as {unused.reason}: {', '.join(unused.names)}")
+
+
+def _unused_fields(config: AudioConfig) -> Iterator[_Unused]:
+    """Yield the fields that are not at their defaults, although the config's recipe or backbone has no use for them."""
+    recipe = config.recipe
+    defaults = AudioConfig(
+        front_end=BIRDNET_FRONT_END if config.is_birdnet else FrontEnd(),
+        scenes=Scenes() if recipe == "scenes" and not config.is_birdnet else None,
+    )
+    changed = [name for name, _, _ in changes_between(defaults, config)]
+    changed += ["confidence_from=backbone"] * config.crops_by_backbone
+    trains_on = f"this config trains on {recipe}"
+    # When a rule applies; its fields or groups; why they are unused; and the way out, if they are refused.
+    rules = (
+        (not config.is_birdnet, "frozen_stages slim all_classes anchor_weight refit_epochs confidence_from=backbone",
+         f"the backbone is {config.backbone}",
+         f"Give {BIRDNET_BACKBONE} or the path of its .tflite file, or start from another config, such as laptop."),
+        (config.is_birdnet,
+         "pretrained weights drop_stages neck pooling head transform time_mask frequency_mask scenes front_end",
+         "BirdNET has its own weights, front end and head", "Start from --config finetune or finetune_field."),
+        (recipe == "crops", "teacher pseudo_labels reviewed labelled unlabelled", trains_on,
+         "Use a config with scenes, such as laptop or birdclef, or finetune_field for soundscapes."),
+        (recipe == "soundscapes", "scenes pseudo_labels reviewed confidence_from", trains_on,
+         "To train on recordings too, use --config laptop --data RECORDINGS --set labelled=SOUNDSCAPES."),
+        (not config.uses_soundscapes, "rounds", "later rounds learn from the network's own labels of soundscapes",
+         "Add --set unlabelled=DIR."),
+        (recipe != "crops", "augment negative_share", trains_on, ""),
+        (not config.uses_soundscapes, "soundscapes", "no soundscapes are trained on", ""),
+        (config.uses_soundscapes and recipe == "scenes",
+         "soundscapes.per_epoch soundscapes.softmax_weight soundscapes.embedding_weight",
+         "the fields of `scenes` decide that", ""),
+        (config.is_birdnet,
+         "soundscapes.denoise_p soundscapes.pitch soundscapes.colour_db soundscapes.softmax_weight "
+         "soundscapes.embedding_weight", "BirdNET trains on waveforms", ""),
+        (config.uses_soundscapes and not config.is_birdnet, "soundscapes.decoy_p soundscapes.invented_share",
+         "the backbone is not BirdNET", ""),
+        (recipe == "soundscapes", "extra group_by_recordist soundscapes.share", "only soundscapes are trained on", ""),
+        (recipe == "soundscapes" and not config.teacher, "soundscapes.embedding_weight", "there is no teacher", ""),
+        (recipe != "soundscapes", "species", "the recordings decide the species", ""),
+        (not config.teacher, "scenes.embedding_weight", "the config has no teacher", ""),
+        (not config.pseudo_labels, "scenes.pseudo_share", "the config has no pseudo_labels", ""),
+        (not config.uses_soundscapes, "scenes.archive_p", "the config has no labelled or unlabelled", ""),
+        (config.folds is None, "n_folds group_by_recordist soundscapes.group_by", "folds is none", ""),
+    )  # fmt: skip
+    for applies, listed, reason, way_out in rules:
+        names = [name for name in changed if {name, name.partition(".")[0]} & set(listed.split())]
+        if applies and names:
+            # A refusal names a group once, however many of its fields differ.
+            yield _Unused(
+                list(dict.fromkeys(name.partition(".")[0] if way_out else name for name in names)), reason, way_out
             )
-        return
-    if names := changed(NOT_BIRDNET_FIELDS) + ["front_end"] * (config.front_end != BIRDNET_FRONT_END):
-        raise UserError(
-            f"BirdNET has its own weights, front end and head, so it cannot be used with {', '.join(names)}. "
-            "Start from --config finetune or finetune_field."
-        )
-    if config.slim and config.all_classes:
-        raise UserError("A slim network only knows what it is taught, so it cannot keep all_classes.")
-    if config.slim and config.refit_epochs is not None and len(config.trained_folds) > 1:
-        raise UserError("Slim networks cannot be averaged. Train one fold (--set folds=0), or --set refit_epochs=none.")
-
-
-def _check_recipe(config: AudioConfig) -> None:
-    if config.is_published_recipe and (config.teacher or config.pseudo_labels or config.reviewed):
-        raise UserError("teacher, pseudo_labels and reviewed need a config with scenes, such as laptop or birdclef.")
-    if config.is_published_recipe and config.uses_soundscapes:
-        raise UserError("labelled and unlabelled need a config with scenes, such as laptop, or finetune_field.")
-    if config.soundscapes_only and (config.scenes or config.pseudo_labels or config.reviewed or config.confidence_from):
-        raise UserError(
-            "scenes, pseudo_labels, reviewed and confidence_from need recordings of each species, and data_kind is "
-            "soundscapes. To train on both kinds, use --config laptop --data RECORDINGS --set labelled=SOUNDSCAPES."
-        )
-    if config.rounds > 1 and not config.uses_soundscapes:
-        raise UserError(
-            "In later rounds a network learns from its own labels of soundscapes. Add --set unlabelled=DIR."
-        )

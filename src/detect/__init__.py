@@ -1,5 +1,329 @@
-"""Boxes around birds: training, evaluation and the command."""
+"""The `detect` job: boxes around the birds in photos and videos."""
 
-from .job import DetectOptions, detect_birds
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["DetectOptions", "detect_birds"]
+import numpy as np
+from PIL import Image
+
+from ..common.boxes import BIRD, Boxes, as_coco, joined
+from ..common.file_search import name_files, printable
+from ..common.logging import log, progress
+from ..common.storage import Format, check_folder_free, replacing_folder, write_json, write_text
+from ..errors import UserError, plural, some
+from ..formats import coco
+from ..formats.tables import read_results, write_table
+from ..identify.identifier import NONE_OF_THESE, YES_NO, Identifier, open_identifier, sort_models
+from ..media.images import LONGEST_PX, PHOTO_SUFFIXES, UnreadableImage, read_photo, squared, upright_size, with_boxes
+from ..media.video import VIDEO_SUFFIXES, Frames, evenly, is_video
+from ..models.base import DEFAULT_DETECTOR, Detector
+from ..models.registry import open_detector
+from ..schema import Device, Precision
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+MANIFEST = "detect.json"
+BOXES = "boxes.csv"
+FILES = "files.csv"
+RESULTS = "coco_results.json"
+DRAWN = "drawn"
+CROPS = "crops"
+COLUMNS = (
+    "file",
+    "x",
+    "y",
+    "width",
+    "height",
+    "score",
+    "category",
+    "time_s",
+    "species_code",
+    "species_score",
+    "common_name",
+    "none_of_these",
+)
+DETECT_FORMAT = Format("detect")
+
+OVERLAP = 0.25  # of a tile's side. Each size of tile is twice the last, so every bird is whole in one that it suits.
+EDGE = 0.01  # a box this near to a cut, in shares of the tile, is of something that goes on beyond it
+SAME_IOU = 0.5
+SAME_INSIDE = 0.9
+Tile = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectOptions:
+    """How `detect_birds` searches, and what it saves.
+
+    Args:
+        min_score: the least score of a box.
+        tile_px: the side of the smallest tiles, to also search a large photo in parts.
+        every_s: the seconds between the frames of a video that are searched.
+        crops: whether each bird is saved as an image.
+        draw: whether the images with birds are saved, with their boxes.
+        size_px: the pixels that the detector sees; by default its own.
+        ids: a COCO file whose image ids the results use.
+    """
+
+    min_score: float = 0.5
+    tile_px: int | None = None
+    every_s: float = 1.0
+    crops: bool = False
+    draw: bool = True
+    size_px: int | None = None
+    ids: Path | None = None
+
+
+@dataclass(frozen=True)
+class DetectResult:
+    folder: Path
+
+    @property
+    def boxes(self) -> "DataFrame":
+        numbers = ("x", "y", "width", "height", "score", "time_s", "species_score")
+        return read_results(self.folder / BOXES, numbers=numbers)
+
+    @property
+    def files(self) -> "DataFrame":
+        return read_results(self.folder / FILES, numbers=("boxes",))
+
+
+def detect_birds(
+    sources: Sequence[Path | str],
+    models: Sequence[Path | str],
+    out: Path | str,
+    options: DetectOptions | None = None,
+    *,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    overwrite: bool = False,
+) -> DetectResult:
+    """Find boxes around the birds in photos and videos.
+
+    Args:
+        sources: files, or folders of them.
+        models: a detector, by default DETR, and to name each box's species, an image model.
+        out: a new folder for the results.
+        options: a `DetectOptions`.
+        device: where the networks run.
+        precision: of the detector's arithmetic. Its boxes are in fp32 either way.
+        overwrite: whether earlier results in `out` may be replaced.
+
+    Returns:
+        The `folder`, with `boxes` and `files` as DataFrames, which are read when they are asked for.
+
+    Example:
+        import fieldmark
+
+        options = fieldmark.DetectOptions(min_score=0.3)
+        found = fieldmark.detect_birds(["feeder"], ["output/rtdetr_laptop"], "found", options)
+        print(found.boxes["score"].mean())
+    """
+    out = Path(out)
+    options = options or DetectOptions()
+    check_folder_free(out, MANIFEST, overwrite=overwrite)
+    root, files = name_files(sources, PHOTO_SUFFIXES + VIDEO_SUFFIXES, "photos or videos")
+    if any(path.resolve().is_relative_to(out.resolve()) for path in (*files.values(), *map(Path, models))):
+        raise UserError(f"Writing {out} would replace what is to be read. Choose another --out.")
+    by_kind = sort_models(models)
+    if other := by_kind.get("audio"):
+        raise UserError(
+            f"{other} is no detector. --model takes a detector's run or export, or a name such as {DEFAULT_DETECTOR}."
+        )
+    if "detector" not in by_kind:
+        log.info(f"No detector is given, so this uses {DEFAULT_DETECTOR}. The first time, that downloads 167 MB.")
+    ids = _image_ids([name for name, path in files.items() if not is_video(path)], options.ids)
+    detector = open_detector(by_kind.get("detector", DEFAULT_DETECTOR), device, options.size_px, precision)
+    namer = open_identifier([by_kind["audiovisual"]], device=device) if "audiovisual" in by_kind else None
+    with replacing_folder(out, manifest=MANIFEST) as draft:
+        search = _Search(detector, namer, options, draft, ids)
+        write_table(draft / BOXES, COLUMNS, search.rows(progress(files.items(), what="Detecting", unit="file")))
+        statuses = [(name, status, search.counts[name], problem) for name, status, problem in search.files]
+        write_table(draft / FILES, ("file", "status", "boxes", "message"), statuses)
+        write_text(draft / RESULTS, json.dumps(search.results))
+        write_text(draft / coco.MODEL_LABELLED, json.dumps(search.as_data_set(root)))
+        write_json(
+            draft / MANIFEST, DETECT_FORMAT, {"detector": detector.name, **vars(options), "size_px": detector.size_px}
+        )
+    counts = [count for _, status, count, _ in statuses if status != "skipped"]
+    log.info(
+        f"{plural(sum(counts), 'bird')} in {np.count_nonzero(counts):,} of {plural(len(counts), 'file')}, "
+        f"{len(files) - len(counts):,} skipped. Wrote {out}"
+    )
+    if counts and not any(counts):
+        log.info(f"The highest score was {search.highest:.2f}. Try a lower --min-score, or --tile.")
+    return DetectResult(out)
+
+
+def _stem(name: str, at_s: float | None) -> str:
+    return name if at_s is None else f"{name}_{at_s:09.2f}s"
+
+
+def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | str]:
+    """Those of a COCO file, or else numbers in the order of the names."""
+    if listing is None:
+        return {name: number for number, name in enumerate(names, 1)}
+    known = coco.image_ids(listing)
+    known = {name.rpartition("/")[2]: number for name, number in known.items()} | known
+    found = {name: known.get(name, known.get(name.rpartition("/")[2])) for name in names}
+    if unknown := [name for name, number in found.items() if number is None]:
+        raise UserError(f"{listing} has no id for {some(unknown, 4)}.")
+    return {name: number for name, number in found.items() if number is not None}
+
+
+@dataclass(frozen=True)
+class _Picture:
+    """A photo, or a video's frame at `at_s`. `size` is the file's own, where `image` may have been read smaller."""
+
+    name: str
+    at_s: float | None
+    image: Image.Image
+    size: tuple[int, int]
+
+
+@dataclass
+class _Search:
+    detector: Detector
+    namer: Identifier | None
+    options: DetectOptions
+    folder: Path
+    ids: dict[str, int | str]
+    files: list[tuple[str, str, str]] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    images: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)
+    highest: float = 0.0
+
+    def rows(self, files: Iterable[tuple[str, Path]]) -> Iterator[Sequence[object]]:
+        pictures = (picture for name, path in files for picture in self._pictures(name, path))
+        tile_px = self.options.tile_px
+        while batch := list(islice(pictures, 1 if tile_px else self.detector.batch_size)):
+            images = [picture.image for picture in batch]
+            found = [self._find_in_tiles(images[0], tile_px)] if tile_px else self._find(images)
+            for picture, boxes in zip(batch, found, strict=True):
+                self.counts[picture.name] += len(boxes)
+                yield from self._rows_of(picture, boxes)
+
+    def _pictures(self, name: str, path: Path) -> Iterator[_Picture]:
+        options = self.options
+        try:
+            images: Iterable[tuple[float | None, Image.Image]]
+            if is_video(path):
+                images = Frames(path, lambda seconds: evenly(max(round(seconds / options.every_s), 1), seconds))
+                size = None
+            else:
+                in_full = options.tile_px or options.crops or self.namer
+                min_px = max(self.detector.size_px, LONGEST_PX // 2 if options.draw else 0)
+                images = [(None, read_photo(path, None if in_full else min_px))]
+                size = upright_size(path)
+                self.images.append({"id": self.ids[name], "file_name": name, "width": size[0], "height": size[1]})
+            for at_s, image in images:
+                yield _Picture(name, at_s, image, size or image.size)
+            problem = getattr(images, "problem", "")
+            status = "partial" if problem else "ok"
+        except UnreadableImage as error:
+            status = "skipped"
+            problem = str(error)
+        if problem:
+            log.warning(f"{status}: {name}: {problem}")
+        self.files.append((name, status, problem))
+
+    def as_data_set(self, root: Path) -> dict[str, Any]:
+        return {
+            "info": {"model_labelled_by": self.detector.name, "photo_folder": printable(root)},
+            "images": self.images,
+            "annotations": [
+                each | {"id": number, "iscrowd": 0, "area": each["bbox"][2] * each["bbox"][3]}
+                for number, each in enumerate(self.results, 1)
+            ],
+            "categories": [{"id": coco.BIRD_ID, "name": BIRD}],
+        }
+
+    def _rows_of(self, picture: _Picture, boxes: Boxes) -> Iterator[Sequence[object]]:
+        name = picture.name
+        at_s = picture.at_s
+        image = picture.image
+        stem = _stem(name, at_s)
+        in_file = as_coco(boxes.moved(scale=np.divide(picture.size, image.size).tolist()).corners).round(1).tolist()
+        captions = []
+        for number, (corners, box, score) in enumerate(
+            zip(boxes.corners, in_file, boxes.scores.round(4).tolist(), strict=True)
+        ):
+            category = boxes.categories[boxes.labels[number]]
+            crop = squared(corners, image.size)
+            species: Sequence[object] = ("", "", "", "")
+            caption = f"{category} {score:.2f}"
+            if self.options.crops:
+                self._save(image.crop(crop), f"{CROPS}/{stem}_{number + 1}.jpg")
+            if self.namer and self.namer.image_model:
+                (named,) = self.namer.image_model.predict([image.crop(crop)], [True])
+                chances = self.namer.fusion.image_scores(named.logits[None])
+                best = self.namer.image_model.species[int(chances.argmax())]
+                chance = float(chances.max())
+                species = (
+                    ("", "", "", "yes")
+                    if named.unknown
+                    else (best.code, chance, best.common_name, YES_NO[named.unknown])
+                )
+                caption = NONE_OF_THESE if named.unknown else f"{best.common_name or best.code} {chance:.2f}"
+            if at_s is None:
+                self.results.append(
+                    {"image_id": self.ids[name], "category_id": coco.BIRD_ID, "bbox": box, "score": score}
+                )
+            captions.append(caption)
+            yield name, *box, score, category, "" if at_s is None else round(at_s, 2), *species
+        if self.options.draw and len(boxes):
+            self._save(with_boxes(image, boxes.corners, captions), f"{DRAWN}/{stem}.jpg")
+
+    def _find(self, images: Sequence[Image.Image]) -> list[Boxes]:
+        found = [boxes.birds() for boxes in self.detector.find_each(images)]
+        self.highest = max(self.highest, *(boxes.scores.max(initial=0) for boxes in found))
+        return [boxes[boxes.scores >= self.options.min_score] for boxes in found]
+
+    def _find_in_tiles(self, image: Image.Image, tile_px: int) -> Boxes:
+        found: dict[Tile, Boxes] = {}
+        remaining = tiles(image.size, tile_px)
+        while batch := list(islice(remaining, self.detector.batch_size)):
+            found |= dict(zip(batch, self._find([image.crop(tile) for tile in batch]), strict=True))
+        return find_in_tiles(found.__getitem__, image.size, tile_px)
+
+    def _save(self, image: Image.Image, name: str) -> None:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        image.save(self.folder / name, quality=90)
+
+
+# --- Tiles, for finding small birds in a large image
+
+
+def tiles(size: tuple[int, int], tile_px: int) -> Iterator[Tile]:
+    """From the smallest up to the whole image."""
+    while tile_px < max(size):
+        xs, ys = (
+            np.linspace(0, max(side - tile_px, 0), ceil(max(side - tile_px, 0) / (tile_px * (1 - OVERLAP))) + 1)
+            for side in size
+        )
+        for y in ys.round().astype(int).tolist():
+            yield from (
+                (x, y, min(x + tile_px, size[0]), min(y + tile_px, size[1])) for x in xs.round().astype(int).tolist()
+            )
+        tile_px *= 2
+    yield 0, 0, *size
+
+
+def find_in_tiles(find: Callable[[Tile], Boxes], size: tuple[int, int], tile_px: int) -> Boxes:
+    """`find` gives a tile's boxes in that tile's own pixels."""
+    parts = []
+    for tile in tiles(size, tile_px):
+        boxes = find(tile).moved(shift=tile[:2])
+        edges = np.array(tile)
+        is_cut = edges != (0, 0, *size)
+        touching = np.abs(boxes.corners - edges) < EDGE * np.tile(edges[2:] - edges[:2], 2)
+        parts.append(boxes[~(touching & is_cut).any(axis=1)])
+    return joined(parts).nms(SAME_IOU, SAME_INSIDE)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from packaging.version import Version
 from timm.layers import resample_abs_pos_embed, resample_patch_embed
 from torch import nn
@@ -16,14 +17,7 @@ from ..common.boxes import category_key
 from ..common.logging import log
 from ..errors import UserError, first_line, some
 from ..model_zoo import HUB_WEIGHTS_FILE, Backbone, check_backbone, read_weights, timm_name
-from ..models.detector_network import (
-    IMAGENET_DEVIATION,
-    IMAGENET_MEAN,
-    PREPROCESSOR,
-    DetectorNetwork,
-    load_detector,
-    transformers,
-)
+from ..models.vision.detector import IMAGENET_DEVIATION, IMAGENET_MEAN, PREPROCESSOR, DetectorNetwork, load_detector
 from ..schema import DetectorConfig
 
 RARE = 0.01  # the chance that a query starts with

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
 
-from ..common.bird_names import plain
 from ..common.logging import log
-from ..common.species import Species, match
+from ..common.species import Species, match, plain_name
 from ..common.storage import digest
 from ..errors import UserError, did_you_mean, some
-from .allowance import Allowance
-from .web import Client, Refused
+from .web import Allowance, Client, Refused
 
 KEY_VARIABLE = "XENO_CANTO_API_KEY"
 LICENCES = ("cc0", "by", "by-sa", "by-nd", "by-nc", "by-nc-sa", "by-nc-nd")
@@ -172,7 +170,7 @@ class INaturalist:
             species = _by_scientific_name(taxon.get("name"), taxon.get("preferred_common_name"))
             self._taxa[species] = _whole(taxon.get("id"))
             found.append(species)
-            if plain(str(taxon.get("matched_term"))) == plain(text) and taxon.get("is_active") is not False:
+            if plain_name(str(taxon.get("matched_term"))) == plain_name(text) and taxon.get("is_active") is not False:
                 synonyms.append(species)
         self._synonyms[text] = list(dict.fromkeys(synonyms))
         return found

@@ -15,23 +15,24 @@ from ..birdnet_network import BirdNetClassifier
 from ..common.hardware import Hardware
 from ..common.logging import log, progress
 from ..common.storage import write_arrays
-from ..data import Seed, prepare_corpus
+from ..corpus.recordings import prepare_corpus
+from ..corpus.soundscape_files import audio_in
+from ..data import Seed
 from ..errors import UserError, plural
 from ..formats import synthetic
 from ..formats.training_data import read_collection
-from ..media.audio import Decoder, UnreadableAudio, regular_starts
+from ..media.audio import Decoder, regular_starts
 from ..media.audio import windows as cut_windows
+from ..media.audio_file import UnreadableAudio
 from ..media.spectrogram import Spectrogram
 from ..models import export_folder
 from ..models.export_folder import Export
 from ..models.exports import ExportPredictor
-from ..models.run_folder import Run
+from ..models.run_folder import Run, find_tuning, store_tuning
 from ..models.run_predictor import RunPredictor
-from ..models.tuned_settings import find_tuning, store_tuning
 from ..project import in_folder, load_paths
 from ..schema import AudioConfig, FrontEnd, Paths
 from ..training.recipes import CropRecipe, SceneRecipe
-from ..training.soundscape_files import audio_in
 from .birdnet import write_birdnet
 from .to_onnx import quantise, write_onnx
 
@@ -135,7 +136,7 @@ def _examples(
     seed = Seed(run.config.seed, None)
     paths = _training_paths(run, data)
     rng = np.random.default_rng(0)
-    if config.soundscapes_only:
+    if config.recipe == "soundscapes":
         windows = _soundscape_windows(config.front_end, paths.data, rng)
         parts = np.array_split(windows, max(len(windows) // BATCH_SIZE, 1))
         return [spectrogram(torch.from_numpy(part)).contiguous().numpy() for part in parts], windows[:CHECKED_WINDOWS]

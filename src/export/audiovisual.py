@@ -19,10 +19,9 @@ from ..media.images import UnreadableImage, as_array, read_photo
 from ..media.video import MIN_PHOTO_PX
 from ..models import export_folder
 from ..models.export_folder import FUSION, KNOWN_PHOTOS, SOUND, Export
-from ..models.image_export import ATTENDED, CLASSIFIED, ExportImageModel
-from ..models.image_model import ImageModel
-from ..models.image_predictor import ImageNetwork, ImagePredictor
 from ..models.run_folder import Run, open_run
+from ..models.vision.image_model import ATTENDED, CLASSIFIED, ExportImageModel, ImageModel
+from ..models.vision.image_predictor import ImageNetwork, ImagePredictor
 from ..schema import AudiovisualConfig
 from .audio import export_audio
 from .to_onnx import write_onnx

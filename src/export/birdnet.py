@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..birdnet_network import EPSILON, BirdNetClassifier, Block, Convolution, Spectrograms, Stem
-from ..models.fast_birdnet import EARLY_FILE, LATE_FILE
+from ..birdnet_network import EPSILON, BirdNetClassifier, Convolution, InvertedResidual, Spectrograms, Stem
+from ..models.export_folder import EARLY_FILE, LATE_FILE
 from ..models.fast_birdnet.convert import MAX_LATE_POSITIONS
-from ..models.fast_birdnet.layers import Geometry, LayerWriter, Tensor
-from ..models.fast_birdnet.onnx_builder import OnnxBuilder
-from ..models.fast_birdnet.spectrogram import Spectrogram, add_spectrograms
+from ..models.fast_birdnet.layers import Geometry, LayerWriter, OnnxBuilder, OnnxTensor
+from ..models.fast_birdnet.spectrogram import SpectrogramWeights, add_spectrograms
 
 
 def write_birdnet(network: BirdNetClassifier, samples: int, folder: Path) -> None:
@@ -41,18 +40,18 @@ def write_birdnet(network: BirdNetClassifier, samples: int, folder: Path) -> Non
     (folder / LATE_FILE).write_bytes(late.serialise())
 
 
-def _spectrograms(builder: OnnxBuilder, layers: LayerWriter, module: Spectrograms, samples: int) -> Tensor:
+def _spectrograms(builder: OnnxBuilder, layers: LayerWriter, module: Spectrograms, samples: int) -> OnnxTensor:
     settings = [
-        Spectrogram(_array(mel.hann), _array(mel.filters), mel.hop, mel.exponent.item(), EPSILON, mel.frame_step)
+        SpectrogramWeights(_array(mel.hann), _array(mel.filters), mel.hop, mel.exponent.item(), EPSILON, mel.frame_step)
         for mel in module.channels
     ]
     is_slim = settings[0].step > 1
     name, (channels, bands, frames) = add_spectrograms(builder, "audio", samples, settings, exact=not is_slim)
-    maps = layers.arithmetic("Mul", Tensor(name, channels, channels, bands, frames), _array(module.gain).ravel())
+    maps = layers.arithmetic("Mul", OnnxTensor(name, channels, channels, bands, frames), _array(module.gain).ravel())
     return layers.arithmetic("Add", maps, _array(module.offset).ravel())
 
 
-def _stem(layers: LayerWriter, stem: Stem, maps: Tensor) -> Tensor:
+def _stem(layers: LayerWriter, stem: Stem, maps: OnnxTensor) -> OnnxTensor:
     left, right, top, bottom = stem.padding
     weights = _array(stem.convolution.weight)
     geometry = Geometry(weights.shape[2:], stem.convolution.stride, (top, left, bottom, right))
@@ -62,8 +61,8 @@ def _stem(layers: LayerWriter, stem: Stem, maps: Tensor) -> Tensor:
     return _convolve(layers, stem.merge, *pooled)
 
 
-def _block(layers: LayerWriter, block: Block, maps: Tensor) -> Tensor:
-    def swish(source: Tensor) -> Tensor:
+def _block(layers: LayerWriter, block: InvertedResidual, maps: OnnxTensor) -> OnnxTensor:
+    def swish(source: OnnxTensor) -> OnnxTensor:
         return layers.arithmetic("Mul", source, layers.activation("Sigmoid", source))
 
     hidden = swish(_convolve(layers, block.depthwise, swish(_convolve(layers, block.expand, maps))))
@@ -74,7 +73,7 @@ def _block(layers: LayerWriter, block: Block, maps: Tensor) -> Tensor:
     return result if block.halves else layers.arithmetic("Add", result, maps)
 
 
-def _convolve(layers: LayerWriter, module: Convolution, *parts: Tensor) -> Tensor:
+def _convolve(layers: LayerWriter, module: Convolution, *parts: OnnxTensor) -> OnnxTensor:
     weights = _array(module.weight)
     geometry = Geometry(weights.shape[2:], module.stride, module.padding * 2)
     if module.groups > 1:

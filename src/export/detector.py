@@ -16,11 +16,10 @@ from ..formats import coco
 from ..formats.coco import training_sets
 from ..media.images import PHOTO_SUFFIXES, UnreadableImage, as_array, read_photo
 from ..models import export_folder
-from ..models.detector_network import DetectorNetwork
 from ..models.export_folder import Export
 from ..models.exports import ExportDetector
 from ..models.run_folder import Run
-from ..models.torch_detector import decoding_of, open_torch_detector
+from ..models.vision.detector import DetectorNetwork, decoding_of, open_torch_detector
 from ..schema import DetectorConfig
 from .to_onnx import quantise, quantise_transformer, write_onnx
 

@@ -1,19 +1,14 @@
 """The `export` job: a run as a fast model for a CPU."""
 
-import re
 from pathlib import Path
 
 from ..common.logging import log
 from ..common.storage import check_folder_free, is_as_written, replacing_folder
 from ..errors import UserError
 from ..models import export_folder
-from ..models.hub_detector import HubDetector
-from ..models.run_folder import TUNED, Run, open_run_of
-from ..models.run_writing import is_tuned, set_aside_stale_tuning
+from ..models.registry import results_folder, task_of
+from ..models.run_folder import TUNED, Run, is_tuned, open_run_of, set_aside_stale_tuning
 from ..schema import PURPOSES, Config
-
-# Ours in an export that has no list of its files. Its tuned settings may have been fitted by the user.
-UNLISTED_FILES = (export_folder.MANIFEST, export_folder.FILTERS, re.compile(r"network\d+\.onnx"))
 
 
 def export_model(
@@ -39,19 +34,20 @@ def export_model(
         How the export's scores differ from the run's.
 
     Example:
-        from fieldmark.export.job import export_model
+        import fieldmark
 
-        differences = export_model("output/demo", "output/fast", int8=False)
+        differences = fieldmark.export_model("output/demo", "output/fast", int8=False)
     """
     model = Path(model).expanduser()
     out = Path(out)
-    run: Run | None = None if HubDetector.recognise(model) else open_run_of(Config, model)
+    is_pretrained = task_of(model) == "detector" and not results_folder(model)
+    run: Run | None = None if is_pretrained else open_run_of(Config, model)
     if size_px and run and run.config.kind != "detector":
         raise UserError(f"--size applies to detectors, and {model} is a run for {PURPOSES[run.config.kind]}.")
     if model.resolve().is_relative_to(out.resolve()):
         raise UserError(f"Writing {out} would replace the run. Choose another --out.")
     check_folder_free(out, export_folder.MANIFEST, overwrite=overwrite)
-    with replacing_folder(out, UNLISTED_FILES, manifest=export_folder.MANIFEST) as draft:
+    with replacing_folder(out, manifest=export_folder.MANIFEST) as draft:
         if run and run.config.kind == "audio":
             from .audio import export_audio
 

@@ -1,14 +1,17 @@
-"""Folders of clips cut from soundscapes, model-labelled or checked by ear, and how they join a collection."""
+"""Folders of clips: a folder for each class, the model-labelled clips of `pseudo-label`, and the clips of `review`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..common.file_search import HIDDEN_FOLDERS
 from ..common.logging import log
 from ..common.recordings import Collection, Recording
-from ..common.species import Species, folded, match
+from ..common.species import Species, folded, from_label, is_unnamed, match
 from ..common.storage import Format, read_json
 from ..errors import UserError, some
-from ..media.audio import stem_of
+from ..media.audio import find_audio, stem_of
+from ..media.audio_file import stated_seconds
+from .annotations import NO_BIRD, AnnotatedFile, Annotation
 from .tables import Table, read_table
 
 NAMES = ("clip", "species_code", "scientific_name", "common_name")
@@ -45,25 +48,33 @@ def with_pseudo_labels(collection: Collection, folder: Path) -> Collection:
 
 def with_reviewed(collection: Collection, folder: Path) -> Collection:
     """Right clips join as extra recordings, and wrong ones as negatives."""
-    if not (folder / REVIEW_MANIFEST).is_file():
+    if not is_review(folder):
         raise UserError(f"{folder} has no {REVIEW_MANIFEST}. reviewed names a folder that `fieldmark review` wrote.")
+    table, is_right = _read_review(folder)
+    clips = _clips(table, collection, "reviewed")
+    recordings = (*collection.recordings, *(clip for row, clip in clips if is_right[row]))
+    return replace(collection, recordings=recordings, negatives=tuple(clip for row, clip in clips if not is_right[row]))
+
+
+def _read_review(folder: Path) -> tuple[Table, list[bool]]:
+    """Read a review's table of clips, and whether each row's verdict is right."""
     read_json(folder / REVIEW_MANIFEST, REVIEW_FORMAT)
     table = read_table(folder / REVIEW_TABLE, *NAMES[:2], "verdict")
     verdicts = list(map(folded, table.filled("verdict")))
-    sorted_out: dict[str, list[Recording]] = {"right": [], "wrong": []}
-    for row, clip in _clips(table, collection, "reviewed"):
-        if verdicts[row] not in sorted_out:
-            raise table.error(row, f"the verdict '{verdicts[row]}' is neither right nor wrong")
-        sorted_out[verdicts[row]].append(clip)
-    recordings = (*collection.recordings, *sorted_out["right"])
-    return replace(collection, recordings=recordings, negatives=tuple(sorted_out["wrong"]))
+    for row, verdict in enumerate(verdicts):
+        if verdict not in ("right", "wrong"):
+            raise table.error(row, f"the verdict '{verdict}' is neither right nor wrong")
+    return table, [verdict == "right" for verdict in verdicts]
+
+
+def _species_in(table: Table) -> list[Species]:
+    return list(map(Species, table.filled("species_code"), *map(table.optional, NAMES[2:])))
 
 
 def _clips(table: Table, collection: Collection, what: str) -> list[tuple[int, Recording]]:
     """Each with its row, in the order of their keys."""
     folder = table.path.parent
-    names = zip(table.filled("species_code"), *map(table.optional, NAMES[2:]), strict=True)
-    labels = [Species(*each) for each in names]
+    labels = _species_in(table)
     positions = match(labels, collection.species)
     if others := sorted({label.code for label, at in zip(labels, positions, strict=True) if at is None}):
         log.warning(f"{what} clips of species that the data lacks are left out: {some(others)}")
@@ -78,3 +89,60 @@ def _clips(table: Table, collection: Collection, what: str) -> list[tuple[int, R
     if not clips:
         raise UserError(f"{table.path} has no clip of a species in the training data.")
     return sorted(clips, key=lambda pair: pair[1].key)
+
+
+# --- A folder of clips for each class, named as for BirdNET-Analyzer
+
+NEGATIVE = "-"
+SEPARATOR = ","
+
+
+@dataclass(frozen=True)
+class FolderClasses:
+    """What a clip holds and lacks. If it is `complete`, it also lacks every class that is not `present`."""
+
+    present: tuple[Species, ...] = ()
+    absent: tuple[Species, ...] = ()
+    complete: bool = True
+
+
+def classes_of_folder(name: str) -> FolderClasses:
+    """`x` holds x, `x,y` both, `Noise` and its like no bird. `-x` lacks x, and says nothing of other classes."""
+    labels = [label.strip() for label in name.split(SEPARATOR)]
+    absent = [label.removeprefix(NEGATIVE).strip() for label in labels if label.startswith(NEGATIVE)]
+    named = [label for label in labels if not is_unnamed(label) and not label.startswith(NEGATIVE)]
+    return FolderClasses(
+        present=tuple(from_label(label) for label in named if folded(label) not in NO_BIRD),
+        absent=tuple(from_label(label) for label in absent if label and folded(label) not in NO_BIRD),
+        complete=bool(named) and not any(label and is_unnamed(label) for label in labels),
+    )
+
+
+def read_class_folders(folder: Path) -> list[AnnotatedFile]:
+    """Read the clips at any depth of each folder in `folder`."""
+    inside = [each for each in sorted(folder.iterdir()) if each.is_dir() and not each.name.startswith(HIDDEN_FOLDERS)]
+    return [_annotated(path, classes_of_folder(each.name)) for each in inside for path in find_audio(each)]
+
+
+def is_review(folder: Path) -> bool:
+    return (folder / REVIEW_MANIFEST).is_file()
+
+
+def read_review_clips(folder: Path) -> list[AnnotatedFile]:
+    """Read the clips of a review. A verdict on one species says nothing of the others in its clip."""
+    table, is_right = _read_review(folder)
+    return [
+        _annotated(folder / clip, FolderClasses((species,) * right, (species,) * (not right), complete=False), source)
+        for clip, species, right, source in zip(
+            table.filled("clip"), _species_in(table), is_right, table.optional("file"), strict=True
+        )
+    ]
+
+
+def _annotated(clip: Path, classes: FolderClasses, recording: str = "") -> AnnotatedFile:
+    seconds = stated_seconds(clip)
+    annotations = tuple(
+        Annotation(0.0, seconds, species, present=species in classes.present, exact=False)
+        for species in (*classes.present, *classes.absent)
+    )
+    return AnnotatedFile(clip, annotations, ((0.0, seconds),) if classes.complete else (), recording=recording)

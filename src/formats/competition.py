@@ -9,7 +9,8 @@ from pathlib import Path
 from ..common.recordings import Row, Soundscape
 from ..common.species import Species, folded
 from ..errors import UserError
-from ..media.audio import AUDIO_SUFFIXES, find_audio, stated_seconds, stem_of
+from ..media.audio import AUDIO_SUFFIXES, find_audio, stem_of
+from ..media.audio_file import stated_seconds
 from ..postprocess import Answers
 from . import birdclef, cornell
 

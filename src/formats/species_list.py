@@ -1,5 +1,6 @@
-"""A user's list of species: one on each line, by code, scientific name, common name or BirdNET label."""
+"""Lists of species: a user's own, and the label files of published models."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ CODE_COLUMNS = ("ebird_code", "primary_label", "species_code")
 SCIENTIFIC_COLUMNS = ("sci_name", "scientific_name", "latin_name")
 COMMON_COLUMNS = ("common_name", "primary_com_name", "com_name", "english_name", "vernacular_name", "species")
 NAME_COLUMNS = (*CODE_COLUMNS, *SCIENTIFIC_COLUMNS, *COMMON_COLUMNS, "species_name", "label", "name")
+
+PERCH_HEADER = "inat2024_fsd50k"  # the name of its list of classes
 
 
 def read_species_list(path: Path) -> tuple[Species, ...]:
@@ -52,3 +55,33 @@ def species_on_list(asked: Sequence[Species], offered: Sequence[Species], known:
         where = "models" if offered is known else "data"
         log.warning(f"on the species list, but not in the {where}: {described_misses(absent, offered)}")
     return [offered[at] for at in sorted({at for at in found if at is not None})]
+
+
+def read_text_labels(path: Path) -> tuple[Species, ...]:
+    """BirdNET v2.4's: `Scientific name_Common name` on each line."""
+    return tuple(Species(line, *line.split("_", 1)) for line in _filled_lines(path))
+
+
+def read_perch_labels(path: Path) -> tuple[Species, ...]:
+    names = (line.strip('"') for line in _filled_lines(path))
+    return tuple(Species(name, name) for name in names if name != PERCH_HEADER)
+
+
+def read_label_table(path: Path) -> Table:
+    """Read BirdNET+'s labels, which have a row for each output."""
+    return read_table(path, "scientific_name")
+
+
+def species_in(table: Table) -> tuple[Species, ...]:
+    """A class without an eBird code of its own goes by its scientific name."""
+    codes = table.optional("ebird_code")
+    uses = Counter(codes)
+    names = zip(codes, table.optional("scientific_name"), table.optional("common_name"), strict=True)
+    return tuple(
+        Species(code if code and uses[code] == 1 else scientific or common, scientific, common)
+        for code, scientific, common in names
+    )
+
+
+def _filled_lines(path: Path) -> list[str]:
+    return list(filter(None, map(str.strip, read_lines(path))))

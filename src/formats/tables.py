@@ -4,26 +4,30 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from math import isfinite, nan
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
 from ..common.logging import log
 from ..common.storage import replacing
-from ..errors import UserError, did_you_mean
-from . import table_text
-from .table_text import MAX_TABLE_BYTES as MAX_TABLE_BYTES
-from .table_text import plain_title
-from .table_text import read_lines as read_lines
-from .table_text import read_text as read_text
+from ..errors import UserError, did_you_mean, some
 
 if TYPE_CHECKING:
+    from bs4.dammit import UnicodeDammit
     from pandas import DataFrame
 
+SEPARATORS = ",;\t|"
+HEADER_WITHIN_LINES = 30
+MAX_TABLE_BYTES = 1_000_000_000
+MAX_LINES = 10_000_000
+MAX_QUOTED_LINES = 1000
+BLOCK_BYTES = 2**20
+NOT_TEXT = "is not a text file. From a spreadsheet, save it as 'CSV UTF-8'."
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 CHUNK_CELLS = 300_000
 BREAKS_AS_SPACES = str.maketrans("\t\r\n", "   ")
@@ -98,13 +102,16 @@ def parse_number(cell: str) -> float:
 
 
 def has_columns(path: Path, *required: str) -> bool:
-    return table_text.find_header(table_text.first_lines(path), required) is not None
+    return _find_header(_first_lines(path), required) is not None
 
 
 def read_table(path: Path, *required: str) -> Table:
     """Read the table whose header has the `required` columns, whatever its separator and letter case."""
-    parser, rows = _open(path, required)
-    return parser.table(list(rows), range(len(parser.header)))
+    table, rows = _open(path, required, read_lines(path))
+    for line, cells in rows:
+        table.lines.append(line)
+        table.rows.append(cells)
+    return table
 
 
 def read_chunks(
@@ -114,15 +121,18 @@ def read_chunks(
 
     Rows are left out where the `only_filled` column, one of the `required`, is empty.
     """
-    skipped, separator = table_text.require_header(path, table_text.first_lines(path), required)
-    rows = table_text.numbered_rows(path, islice(table_text.stream_lines(path), skipped, None), skipped, separator)
-    parser = _Parser(path, separator, *next(rows))
+    table, rows = _open(path, required, _stream_lines(path))
+    titles = list(map(plain_title, table.header))
     wanted = set(map(plain_title, (*required, *keep)))
-    columns = [at for at, title in enumerate(parser.header) if plain_title(title) in wanted]
-    size = CHUNK_CELLS // len(parser.header) + 1
+    columns = [at for at, title in enumerate(titles) if title in wanted]
+    if only_filled:
+        needed = [at for at, title in enumerate(titles) if title == plain_title(only_filled)]
+        rows = (row for row in rows if any(row[1][at] for at in needed))
+    size = CHUNK_CELLS // len(titles) + 1
     while True:
         chunk = list(islice(rows, size))
-        yield parser.table(chunk, columns, only_filled)
+        header, *cells = ([row[at] for at in columns] for row in (table.header, *(row for _, row in chunk)))
+        yield Table(path, header, cells, [line for line, _ in chunk], table.separator)
         if len(chunk) < size:
             return
 
@@ -132,23 +142,22 @@ def read_numbers(path: Path, key: str, *, ignored: Sequence[str] = ()) -> tuple[
 
     Columns that are `ignored` or have no title, such as the index that pandas writes, are left out.
     """
-    parser, numbered = _open(path, [key])
-    rows = list(numbered)
+    table, rows = _open(path, [key], read_lines(path))
     left_out = set(map(plain_title, (key, *ignored)))
-    columns = [at for at, title in enumerate(parser.header) if title and plain_title(title) not in left_out]
-    keys = [at for at, title in enumerate(parser.header) if plain_title(title) == plain_title(key)]
-    titles = [parser.header[at] for at in columns]
-    decimal = "," if parser.separator != "," and any("," in row for _, row in rows) else "."
-    frame = parser.frame(rows, sorted(keys + columns), header=0, dtype=dict.fromkeys(keys, object), decimal=decimal)
-    numbers = frame[columns]
-    if all(dtype.kind in "fi" for dtype in numbers.dtypes) and np.isfinite(values := numbers.to_numpy(float)).all():
-        cells = [list(map(_cleaned, row)) for row in frame[keys].to_numpy().tolist()]
-        table = Table(path, [key] * len(keys), cells, [line for line, _ in rows], parser.separator)
-    else:
-        # Cell by cell, to name the one that is no number.
-        table = parser.table(rows, range(len(parser.header)))
-        values = np.array([[table.number(at, row[column]) for column in columns] for at, row in enumerate(table.rows)])
-    return table.unique(key), titles, values.reshape(len(table.rows), len(titles))
+    columns = [at for at, title in enumerate(table.header) if title and plain_title(title) not in left_out]
+    keys = [at for at, title in enumerate(table.header) if plain_title(title) == plain_title(key)]
+    of_keys = replace(table, header=[key] * len(keys))
+    values: list[np.ndarray] = []
+    for line, cells in rows:
+        of_keys.lines.append(line)
+        of_keys.rows.append([cells[at] for at in keys])
+        numbers = np.full(len(columns), nan)
+        with suppress(ValueError):
+            numbers[:] = [float(cells[at]) for at in columns]
+        if not np.isfinite(numbers).all():  # decimal commas, or a cell to report
+            numbers[:] = [of_keys.number(len(values), cells[at]) for at in columns]
+        values.append(numbers)
+    return of_keys.unique(key), [table.header[at] for at in columns], np.reshape(values, (len(values), len(columns)))
 
 
 def read_results(path: Path, numbers: Collection[str] = ()) -> "DataFrame":
@@ -175,51 +184,6 @@ def write_table(
         if header:
             writer.writerow(header if verbatim else map(prepared, header))
         writer.writerows(rows if verbatim else (map(prepared, row) for row in rows))
-
-
-class _Parser:
-    """Splits the rows under one header into cells."""
-
-    def __init__(self, path: Path, separator: str, line: int, header_row: str) -> None:
-        self.path = path
-        self.separator = separator
-        self.header_row = header_row
-        self.header = table_text.split_row(path, line, header_row, separator)
-
-    def frame(self, rows: Sequence[tuple[int, str]], columns: Sequence[int], **options: Any) -> "DataFrame":
-        import pandas as pd  # slow to import, and a plain scan reads no table
-
-        return pd.read_csv(
-            io.BytesIO("\n".join([self.header_row, *(row for _, row in rows), ""]).encode()),
-            sep=self.separator,
-            names=range(len(self.header)),
-            usecols=columns,
-            index_col=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            na_filter=False,
-            low_memory=False,
-            **options,
-        )
-
-    def table(self, rows: Sequence[tuple[int, str]], columns: Sequence[int], only_filled: str | None = None) -> Table:
-        table = Table(self.path, [self.header[at] for at in columns], [], [], self.separator)
-        cells = self.frame(rows, columns, header=None, dtype=object).to_numpy()[1:]
-        needed = [at for at, title in enumerate(table.header) if plain_title(title) == plain_title(only_filled or "")]
-        kept = np.flatnonzero((cells[:, needed] != "").any(axis=1)).tolist() if only_filled else range(len(rows))
-        for at in kept:
-            row = list(map(_cleaned, cells[at].tolist()))
-            if row != table.header and (not only_filled or any(row[column] for column in needed)):
-                table.rows.append(row)
-                table.lines.append(rows[at][0])
-        return table
-
-
-def _open(path: Path, required: Sequence[str]) -> tuple[_Parser, Iterator[tuple[int, str]]]:
-    lines = table_text.split_lines(read_text(path))
-    skipped, separator = table_text.require_header(path, lines, required)
-    rows = table_text.numbered_rows(path, lines[skipped:], skipped, separator)
-    return _Parser(path, separator, *next(rows)), rows
 
 
 class _EndingInNewline:
@@ -250,3 +214,127 @@ def _cleaned(cell: str) -> str:
 
 def _unguarded(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and cell[1:].startswith(FORMULA_STARTS) else cell
+
+
+# --- From bytes to rows
+
+
+def read_lines(path: Path) -> list[str]:
+    """Read a text file's lines, with their endings."""
+    _check_exists(path)
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise UserError(f"{path} is larger than {MAX_TABLE_BYTES / 1e9:g} GB, the limit for a table.")
+    content = path.read_bytes()
+    if len(content) > MAX_LINES and max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise UserError(f"{path} has more than {MAX_LINES:,} lines, the limit for a table.")
+    return _lines_of(path, content)
+
+
+def _first_lines(path: Path) -> list[str]:
+    _check_exists(path)
+    with path.open("rb") as file:
+        return _lines_of(path, file.read(BLOCK_BYTES))
+
+
+def _stream_lines(path: Path) -> Iterator[str]:
+    """Yield the lines of a file of any size, with their endings."""
+    with path.open("rb") as file:
+        blocks = iter(lambda: file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES), b"")
+        sample = next((block for block in blocks if not block.isascii()), b" ")
+    whole_characters = sample + bytes(-len(sample) % 4)
+    try:
+        with path.open(encoding=_decoded(whole_characters).original_encoding or "utf-8", newline="") as text:
+            yield text.readline().removeprefix("\N{BYTE ORDER MARK}")
+            for line in text:
+                if "\0" in line:
+                    raise UserError(f"{path} {NOT_TEXT}")
+                yield line
+    except UnicodeDecodeError:
+        raise UserError(f"{path} mixes text encodings. From a spreadsheet, save it as 'CSV UTF-8'.") from None
+
+
+def _find_header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str] | None:
+    """Return how many lines stand above the header, and its separator."""
+    wanted = set(map(plain_title, required))
+    for number, line in enumerate(lines[:HEADER_WITHIN_LINES]):
+        for separator in sorted(SEPARATORS, key=line.count, reverse=True):
+            if wanted <= set(map(plain_title, line.split(separator))):
+                return number, separator
+    return None
+
+
+def _open(path: Path, required: Sequence[str], lines: Iterable[str]) -> tuple["Table", Iterator[tuple[int, list[str]]]]:
+    """Find the header among `lines`. Return an empty table with it, and the rows below, each with its line number."""
+    start = _first_lines(path)
+    if (found := _find_header(start, required)) is None:
+        first = next((line.strip() for line in start if line.strip()), None)
+        seen = f"It starts with: {first[:120]}" if first else "It is empty."
+        raise UserError(f"{path} needs a header with the columns {some(required)}. {seen}")
+    skipped, separator = found
+    rows = _rows(path, islice(lines, skipped, None), skipped + 1, separator)
+    _, header = next(rows)
+    return Table(path, header, [], [], separator), (row for row in rows if row[1] != header)
+
+
+def _rows(path: Path, lines: Iterable[str], number: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the header, and then each row that is not empty with as many cells. `number` is the header's line."""
+    row_lines: list[str] = []
+
+    def recorded() -> Iterator[str]:
+        for line in lines:
+            row_lines.append(line)
+            if len(row_lines) > MAX_QUOTED_LINES:
+                break
+            yield line
+        if row_lines:  # the reader asks for more only inside quotes
+            raise UserError(f'{path}, line {number}: a quote (") opens and is not closed. Close or remove it.')
+
+    csv.field_size_limit(MAX_TABLE_BYTES)
+    width = 0
+    for cells in csv.reader(recorded(), delimiter=separator, skipinitialspace=True):
+        if len(row_lines) > 1:
+            _check_no_row_is_swallowed(path, number, row_lines, cells, separator, width)
+        is_plain = len(row_lines) == 1 and "'" not in row_lines[0] and "\N{NO-BREAK SPACE}" not in row_lines[0]
+        cells = list(map(str.strip if is_plain else _cleaned, cells))
+        width = width or len(cells)
+        if any(cells[width:]):
+            raise UserError(f"{path}, line {number}: {len(cells)} cells under {width} columns; is a quote missing.")
+        if any(cells):
+            yield number, cells[:width] + [""] * (width - len(cells))
+        number += len(row_lines)
+        row_lines.clear()
+
+
+def _check_no_row_is_swallowed(
+    path: Path, number: int, lines: Sequence[str], cells: Sequence[str], separator: str, width: int
+) -> None:
+    """Tell a cell with line breaks from stray quotes, between which the lines look like rows by themselves."""
+    problem = (
+        f'{path}, line {number}: a quote (") opens, and makes one cell of all up to line {number + len(lines) - 1}'
+    )
+    if sum(line.count(separator) + 1 >= (width or 2) for line in lines) > 1:
+        raise UserError(f"{problem}, though those look like rows. Remove the quotes, or the cell's line breaks.")
+    if any(separator in cell and len(cell.strip().splitlines()) > 1 for cell in cells):
+        log.warning(f"{problem}. If those are rows, remove the quotes.")
+
+
+def plain_title(title: str) -> str:
+    return "".join(filter(str.isalnum, title.casefold()))
+
+
+def _check_exists(path: Path) -> None:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+
+
+def _lines_of(path: Path, content: bytes) -> list[str]:
+    text = _decoded(content).unicode_markup if content else ""
+    if text is None or "\0" in text:
+        raise UserError(f"{path} {NOT_TEXT}")
+    return io.StringIO(text, newline="").readlines()
+
+
+def _decoded(content: bytes) -> "UnicodeDammit":
+    from bs4.dammit import UnicodeDammit  # slow to import, and a plain scan reads no table
+
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])

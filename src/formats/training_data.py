@@ -13,7 +13,7 @@ from ..errors import UserError, some
 from ..media.audio import AUDIO_SUFFIXES, find_audio, stem_of
 from ..schema import Paths
 from . import birdclef, cornell
-from .class_folders import classes_of_folder
+from .clip_folders import classes_of_folder
 from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
 from .tables import has_columns, read_table
 
@@ -55,7 +55,7 @@ MAX_SPECIES = 20_000
 
 
 @dataclass(frozen=True)
-class Found:
+class DataFiles:
     """The files of a data folder. `in_folders` is its content where no table lists it."""
 
     audio: list[Path]
@@ -65,7 +65,7 @@ class Found:
     warnings: list[str]
 
 
-def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Found:
+def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> DataFiles:
     """Or say all that is missing. With `extra="auto"` the extra recordings are used if they are there."""
     main_table = _main_table(paths.data)
     extra_table = paths.data / EXTRA_TABLE
@@ -100,7 +100,7 @@ def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Found:
             "Put it there, give --data DIR, or edit params.py. input/README.md shows the layouts, "
             "and `fieldmark demo` needs no data."
         )
-    return Found(audio, extra_audio if extra else [], noise, in_folders, warnings)
+    return DataFiles(audio, extra_audio if extra else [], noise, in_folders, warnings)
 
 
 def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Collection:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..common.plots import Plot, as_text
-from ..media.sonogram import RANGE_DB, sonogram
+from ..media.numpy_spectrogram import RANGE_DB, sonogram
 from .identifier import BEST_FRAMES, Identification, Identifier
 
 SPECIES_DRAWN = 3

@@ -18,7 +18,7 @@ from ..formats.media_sets import Asset
 from ..media.cache import cache_entry, drop_outdated
 from ..media.images import UnreadableImage, as_array, read_photo
 from ..media.video import Frames, is_video, stills
-from ..models.image_predictor import ImageNetwork
+from ..models.vision.image_predictor import ImageNetwork
 
 MIN_PER_EPOCH = 2048  # features cost nothing, and a few photos would give an epoch of one step
 MAX_PROBLEMS_SHOWN = 10
@@ -128,7 +128,7 @@ class CrossEntropyLoss(nn.Module):
 
 
 @torch.no_grad()
-def logits_of(network: ImageNetwork, features: Mapping[Asset, np.ndarray]) -> list[np.ndarray]:
+def head_logits(network: ImageNetwork, features: Mapping[Asset, np.ndarray]) -> list[np.ndarray]:
     on_device = partial(torch.as_tensor, device=network.mean.device)
     return [network.head(on_device(rows)).float().cpu().numpy() for rows in features.values()]
 

@@ -12,7 +12,7 @@ from scipy.special import log_softmax, softmax
 from ..common.settings import build
 from ..common.storage import Format, read_json, write_json
 from ..errors import UserError
-from ..models.run_folder import FUSION
+from ..models.export_folder import FUSION
 
 TEMPERATURES = np.geomspace(0.2, 5, 41)
 WEIGHTS = np.linspace(0.05, 0.95, 19)

@@ -1,7 +1,9 @@
 """Photos, videos and recordings in, species out: by the image model, the audio model, or both."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -9,26 +11,54 @@ import numpy as np
 from PIL import Image
 
 from ..common.logging import log
-from ..common.sound_types import is_species
-from ..common.species import Species, match, union
+from ..common.machine import in_order, usable_cores
+from ..common.species import Species, is_species, match, union
 from ..common.window_scores import sparse, take_columns
 from ..errors import UserError, some
-from ..infer import batches, predict
-from ..media.audio import Decoder, UnreadableAudio, regular_starts
-from ..media.images import UnreadableImage
-from ..media.video import is_video
+from ..infer import predict_windows
+from ..media.audio import Decoder
+from ..media.audio_file import UnreadableAudio
+from ..media.images import PHOTO_SUFFIXES, UnreadableImage, squared
+from ..media.video import is_video, stills, tracks
 from ..models import run_folder
-from ..models.image_model import ImageModel
-from ..models.predictor import Detector, Predictor
+from ..models.base import Detector, Predictor
 from ..models.registry import find_model, open_detector, open_model, task_of
+from ..models.vision.image_model import ImageModel, ImagePrediction
 from ..schema import PURPOSES, Device
-from .frames import MediaFile, predict_frames
 from .fusion import Fusion, read_fusion, surest_first
 
 BEST_FRAMES = 3
 NONE_OF_THESE = "none of these"
 YES_NO = {True: "yes", False: "no", None: ""}
 Method = Literal["calibrated", "score"]
+
+Unreadable = UnreadableImage | UnreadableAudio
+
+THUMBNAIL_PX = 320
+MIN_BOX_SCORE = 0.3
+MAX_READERS = 8
+
+Stills = Iterable[tuple[float, Image.Image]]
+
+
+@dataclass(frozen=True)
+class Frame:
+    at_s: float
+    prediction: ImagePrediction
+    thumbnail: Image.Image
+    detected: bool
+
+
+@dataclass
+class MediaFile:
+    """`error` says why its images could not be read, and `problem` what was wrong with those that were."""
+
+    path: Path
+    has_images: bool = False
+    has_sound: bool = False
+    frames: list[Frame] = field(default_factory=list)
+    error: UnreadableImage | None = None
+    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,19 +77,16 @@ class AudioScores:
 
 def predict_audio(predictor: Predictor, path: Path) -> AudioScores:
     """Raises UnreadableAudio."""
-    rate_hz = predictor.rate_hz
     decoder = Decoder(path, predictor.rate_hz)
     peak, total = np.zeros((2, len(predictor.species)))
     windows = 0
     parts = []
     best = (0.0, np.zeros(0))
-    for starts_s, waveforms in batches(
-        decoder, regular_starts(predictor.window_s, rate_hz), rate_hz, predictor.window_s
-    ):
-        values = predict(predictor, waveforms).probabilities
+    for batch in predict_windows(predictor, decoder):
+        values = batch.probabilities
         if not windows or values.max() > peak.max():
             row = values.max(axis=1).argmax()
-            best = (float(starts_s[row]), waveforms[row].copy())
+            best = (float(batch.start_s[row]), batch.waveforms[row].copy())
         parts.append(sparse(values, windows))
         peak = np.maximum(peak, values.max(axis=0))
         total = total + values.sum(axis=0)
@@ -87,9 +114,6 @@ class Identification:
     def none_of_these(self) -> bool:
         """The images are of no known species, and the sound does not vouch for the best one."""
         return bool(self.unknown) and not self.is_heard
-
-
-Unreadable = UnreadableImage | UnreadableAudio
 
 
 @dataclass
@@ -269,3 +293,64 @@ def open_identifier(
         replace(Fusion(), method=own.method, sight_temperature=own.sight_temperature),
         detector,
     )
+
+
+Waiting = tuple[MediaFile, float, Image.Image]
+
+
+def predict_frames(paths: Iterable[Path], model: ImageModel | None, detector: Detector | None) -> Iterator[MediaFile]:
+    """Each file in its turn, as soon as all its frames have been through the model."""
+    # One thread cannot decode photos as fast as a GPU takes them.
+    readers = min(usable_cores(), MAX_READERS) if model and model.batch_size > 1 else 1
+    unfinished = deque[MediaFile]()
+    batch: list[Waiting] = []
+    for file, images in in_order(partial(_open, model=model), paths, readers):
+        unfinished.append(file)
+        for at_s, image in _until_error(file, images):
+            assert model
+            batch.append((file, at_s, image))
+            if len(batch) == model.batch_size:
+                _predict(batch, model, detector)
+                batch.clear()
+        while unfinished and not (batch and batch[0][0] is unfinished[0]):
+            yield unfinished.popleft()
+    if model and batch:
+        _predict(batch, model, detector)
+    yield from unfinished
+
+
+def _open(path: Path, model: ImageModel | None) -> tuple[MediaFile, Stills]:
+    """A photo is decoded here, and a video's frames when they are asked for."""
+    file = MediaFile(path)
+    is_photo = path.suffix.lower() in PHOTO_SUFFIXES
+    try:
+        file.has_images, file.has_sound = tracks(path) if is_video(path) else (is_photo, not is_photo)
+        if model and file.has_images:
+            return file, stills(path, model.settings.frames)
+    except UnreadableImage as error:
+        file.error = error
+    return file, ()
+
+
+def _until_error(file: MediaFile, images: Stills) -> Stills:
+    try:
+        yield from images
+    except UnreadableImage as error:
+        file.error = error
+    file.problem = getattr(images, "problem", "")
+
+
+def _predict(batch: list[Waiting], model: ImageModel, detector: Detector | None) -> None:
+    images = [image for _, _, image in batch]
+    detected = [False] * len(batch)
+    if detector:
+        parts = (images[first : first + detector.batch_size] for first in range(0, len(images), detector.batch_size))
+        for row, boxes in enumerate([boxes for part in parts for boxes in detector.find_each(part)]):
+            if found := boxes.birds(MIN_BOX_SCORE):
+                images[row] = images[row].crop(squared(found.corners[0], images[row].size))
+                detected[row] = True
+    for row, prediction in enumerate(model.predict(images, detected)):
+        file, at_s, _ = batch[row]
+        thumbnail = images[row].crop(prediction.box)
+        thumbnail.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
+        file.frames.append(Frame(at_s, prediction, thumbnail, detected[row]))

@@ -1,16 +1,30 @@
-"""The cache of what is derived from recordings, and its float16 tables that training reads rows of."""
+"""The training cache: recordings made seekable at the model's rate, and float16 tables of their features."""
 
+import errno
+import os
 import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
-from ..common.logging import log
+from ..common.logging import log, progress
 from ..common.storage import digest, replacing
-from ..errors import UserError
+from ..errors import UserError, plural
+from .audio import Decoder, padded, silence_wild_samples, to_mono
+from .audio_file import UnreadableAudio, is_triggered, read_layout, stated_seconds
+from .clips import native_name
 
 CACHE_VERSION = 2  # part of every entry's name, so raising it makes them all again
+
+BYTES_PER_SAMPLE = 2
+BLOCK_SAMPLES = 1 << 20
+MAX_RECORDING_HOURS = 6
 
 
 @dataclass(frozen=True)
@@ -60,3 +74,104 @@ def check_space(cache: Path, needed_bytes: float, doing: str) -> None:
     log.info(f"{doing} needs about {needed_bytes / 1e9:.2f} GB in {cache} ({free / 1e9:.0f} GB free)")
     if needed_bytes > free:
         raise UserError(f"There is not enough room in {cache}. Point CACHE_PATH in params.py at a larger disk.")
+
+
+@dataclass(frozen=True)
+class Sound:
+    """A WAV at the model's rate: the user's own file, or its decoded copy. `source` is always the user's."""
+
+    source: Path
+    wav: Path
+    samples: int
+    problem: str = ""
+
+    def read(self, start: int, length: int) -> np.ndarray:
+        """`length` mono samples from `start`, zero-padded past the end."""
+        with soundfile.SoundFile(self.wav) as file:
+            file.seek(min(start, self.samples))
+            if file.subtype == "PCM_16":  # twice as fast as letting libsndfile convert
+                crop = file.read(length, dtype="int16", always_2d=True) * np.float32(1 / 32768)
+            else:
+                crop = file.read(length, dtype="float32", always_2d=True)
+                silence_wild_samples(crop)
+            return padded(to_mono(crop.T, file.samplerate), length)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        for start in range(0, self.samples, BLOCK_SAMPLES):
+            yield self.read(start, min(BLOCK_SAMPLES, self.samples - start))
+
+
+def prepare_sounds(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[dict[Path, Sound], dict[Path, str]]:
+    """Decode what is neither usable in place nor cached. Returns the sounds, and why the others failed."""
+    sounds: dict[Path, Sound] = {}
+    failures: dict[Path, str] = {}
+    entries: dict[Path, Path] = {}
+    for source in progress(dict.fromkeys(sources), what="Checking audio", unit="file"):
+        try:
+            entry = cache_entry(cache / "audio", source, rate_hz, ".wav")
+            if sound := _open_wav(source, source, rate_hz) or _open_wav(source, entry, rate_hz):
+                sounds[source] = sound
+            else:
+                entries[source] = entry
+        except OSError as error:
+            failures[source] = f"it cannot be opened ({error.strerror})"
+    if not entries:
+        return sounds, failures
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        lengths_s = progress(pool.map(stated_seconds, entries), what="Sizing", unit="file", total=len(entries))
+        total_s = sum(length_s for length_s in lengths_s if length_s <= MAX_RECORDING_HOURS * 3600)
+        check_space(cache, total_s * rate_hz * BYTES_PER_SAMPLE, f"Decoding {plural(len(entries), 'file')}")
+        jobs = {source: pool.submit(_decode, source, entry, rate_hz) for source, entry in entries.items()}
+        for source, job in progress(jobs.items(), what="Decoding", unit="file"):
+            try:
+                sounds[source] = job.result()
+            except UnreadableAudio as error:
+                failures[source] = str(error)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return sounds, failures
+
+
+def _open_wav(source: Path, wav: Path, rate_hz: int) -> Sound | None:
+    """None unless `wav` is a whole WAV at the right rate."""
+    if not wav.is_file():
+        return None
+    with wav.open("rb") as file:
+        layout = read_layout(file) if file.read(4) == b"RIFF" else None
+        if layout is None or layout.uncounted or (wav == source and is_triggered(wav, layout)):
+            return None
+    try:
+        with soundfile.SoundFile(wav) as sound:
+            if sound.samplerate == rate_hz and sound.frames and sound.subtype.startswith(("PCM", "FLOAT")):
+                return Sound(source, wav, sound.frames, sound.comment if wav != source else "")
+    except (soundfile.SoundFileError, UnicodeError):
+        pass  # the decoder will read it, or say why not
+    return None
+
+
+def _decode(source: Path, entry: Path, rate_hz: int) -> Sound:
+    too_long = f"it is longer than {MAX_RECORDING_HOURS} hours, the limit for training audio; split it"
+    if stated_seconds(source) > MAX_RECORDING_HOURS * 3600:
+        raise UnreadableAudio(too_long)
+    decoder = Decoder(source, rate_hz)
+    peak = 1e-9
+    with replacing(entry) as draft, tempfile.TemporaryFile(dir=entry.parent) as floats:
+        for block in decoder:
+            peak = max(peak, float(np.abs(block).max(initial=0)))
+            floats.write(block.tobytes())
+            if decoder.seconds > MAX_RECORDING_HOURS * 3600:
+                raise UnreadableAudio(too_long)
+        floats.seek(0)
+        # The front ends ignore gain, so full scale is free, and 16 bits then neither clip nor lose faint files.
+        try:
+            with soundfile.SoundFile(native_name(draft), "w", rate_hz, 1, "PCM_16", format="WAV") as wav:
+                if decoder.problem:
+                    wav.comment = decoder.problem
+                for raw in iter(partial(floats.read, 4 * BLOCK_SAMPLES), b""):
+                    wav.write(np.rint(np.frombuffer(raw, np.float32) * (32767 / peak)).astype(np.int16))
+        except soundfile.LibsndfileError:
+            raise OSError(errno.EIO, "The audio cache cannot be written. Is the disk full?", str(entry)) from None
+    drop_outdated(entry)
+    return Sound(source, entry, decoder.samples, decoder.problem)

@@ -1,12 +1,39 @@
-"""Write a clip of audio."""
+"""Cut clips out of recordings, and write them."""
 
 import errno
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import soundfile
+
+from .audio import Decoder, windows
+
+SEEKABLE = ("wav", "aiff", "flac")
+PEAK = 0.9
+
+
+def cut_clips(
+    path: Path, starts_s: Iterable[float], seconds: float, rate_hz: int, channel: int | None = None
+) -> dict[float, np.ndarray]:
+    """Cut a clip at each start, at full volume. Starts past the file's end are left out. Raises UnreadableAudio."""
+    left = {round(start_s * rate_hz): start_s for start_s in sorted(starts_s)}
+    clips = {}
+    while left:
+        decoder = Decoder(path, rate_hz, channel=channel, start=min(left))
+        for start, samples in windows(decoder, list(left), round(seconds * rate_hz), rate_hz):
+            clips[left.pop(start)] = at_full_volume(samples)
+            if decoder.format in SEEKABLE:  # seeking is quicker than decoding up to the next clip
+                break
+        else:
+            break
+    return clips
+
+
+def at_full_volume(samples: np.ndarray) -> np.ndarray:
+    return samples * (PEAK / max(np.abs(samples).max(), 1e-9))
 
 
 def native_name(path: Path) -> str | bytes:

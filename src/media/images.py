@@ -1,13 +1,13 @@
-"""Read users' photos, upright and in 8-bit RGB."""
+"""Read users' photos upright and in 8-bit RGB, choose crops, and draw boxes."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
 
 from ..common.boxes import Box
 from ..errors import first_line
@@ -20,6 +20,13 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")  # not E
 MAX_PIXELS = 120_000_000
 TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} million pixels, the limit; shrink or split it"
 BEHIND_TRANSPARENT = (128, 128, 128)
+
+MARGIN = 1.08  # of the bird's longer side
+MIN_SIDE = 0.15  # of the image's shorter side
+LIKENESS = 0.4
+
+LONGEST_PX = 1600
+COLOUR = (255, 196, 0)
 
 
 class UnreadableImage(Exception):
@@ -110,3 +117,52 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         backdrop.paste(image, mask=image)
         return backdrop
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def centre_box(size: tuple[int, int]) -> Box:
+    width, height = size
+    side = min(size)
+    return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+
+
+def bird_box(attention: np.ndarray, patches: np.ndarray, size: tuple[int, int]) -> Box:
+    """Around the connected patches that look like those attended to. Attention alone would find only the head."""
+    from scipy import ndimage  # slow to import
+
+    centred = patches - np.median(patches, axis=(0, 1))
+    likeness = centred @ np.tensordot(attention, centred, 2)
+    regions, count = ndimage.label(likeness >= LIKENESS * likeness.max(), np.ones((3, 3)))
+    if not count:
+        return centre_box(size)
+    best = int(np.argmax(ndimage.sum_labels(attention, regions, range(1, count + 1))))
+    rows, columns = ndimage.find_objects(regions)[best]
+    x = size[0] / attention.shape[1]
+    y = size[1] / attention.shape[0]
+    return squared((columns.start * x, rows.start * y, columns.stop * x, rows.stop * y), size, MIN_SIDE * min(size))
+
+
+def squared(box: Sequence[float], size: tuple[int, int], min_px: float = 16) -> Box:
+    """A square around `box` with a margin, moved into the image, and cut only where it is larger than that."""
+    corners = np.reshape(box, (2, 2))
+    sides = np.minimum(max(MARGIN * np.ptp(corners, axis=0).max(), min_px), size)
+    first = np.clip(corners.mean(axis=0) - sides / 2, 0, size - sides)
+    left, top, right, bottom = np.r_[first, np.minimum(first + sides, size)].tolist()
+    return left, top, right, bottom
+
+
+def with_boxes(image: Image.Image, corners: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
+    """A copy, small enough to leaf through."""
+    from matplotlib import font_manager  # slow to import
+
+    scale = min(LONGEST_PX / max(image.size), 1)
+    drawn = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), reducing_gap=2)
+    pen = ImageDraw.Draw(drawn)
+    line_px = max(max(drawn.size) // 400, 2)
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 6 * line_px)
+    for box in (corners * scale).tolist():
+        pen.rectangle(box, outline=COLOUR, width=line_px)
+    for (left, top, _, _), caption in zip((corners * scale).tolist(), captions, strict=False):
+        at = (max(min(left, drawn.width - font.getlength(caption)), 0), max(top - 7 * line_px, 0))
+        pen.rectangle(pen.textbbox(at, caption, font), COLOUR)
+        pen.text(at, caption, "black", font)
+    return drawn

@@ -1,4 +1,4 @@
-"""The front ends of `spectrogram` in numpy, so that an export needs no torch. A test holds the two together."""
+"""Spectrograms in numpy: the front ends for exports, which have no torch, and the sonogram that people look at."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,8 +9,13 @@ FLOOR_DB = 80
 MIN_POWER = 1e-10
 STEEPEST_FALL = 1.386  # from one band to the next, in natural logarithms of power: 6 dB
 
+N_FFT = 512
+HOP = 384
+TOP_HZ = 12_000
+RANGE_DB = 45
 
-class MelSpectrogram:
+
+class NumpySpectrogram:
     """Waveforms (clips, samples) to spectrograms (clips, 1, mels, frames), given `filters` (bins, mels)."""
 
     def __init__(self, settings: FrontEnd, filters: np.ndarray) -> None:
@@ -55,3 +60,13 @@ def _above_median(power: np.ndarray) -> np.ndarray:
 def _lower_median(values: np.ndarray) -> np.ndarray:
     middle = (values.shape[1] - 1) // 2
     return np.partition(values, middle, axis=1)[:, middle, None]
+
+
+def sonogram(samples: np.ndarray, rate_hz: int, *, hop: int = HOP) -> tuple[np.ndarray, float]:
+    """Decibels (bins, frames) above the noise, and the top frequency. Loud steady bands are damped, to show song."""
+    top_hz = min(TOP_HZ, rate_hz / 2)
+    samples = samples / max(np.abs(samples).max(), 1e-9)
+    spectra = np.fft.rfft(sliding_window_view(samples, N_FFT)[::hop] * np.hanning(N_FFT))
+    decibels = 20 * np.log10(np.abs(spectra.T[: round(N_FFT * top_hz / rate_hz)]) + 1e-3)
+    noise = np.median(decibels, axis=1, keepdims=True)
+    return decibels - np.maximum((noise + np.median(noise)) / 2, noise - 6), top_hz

@@ -12,12 +12,11 @@ from ..common.logging import log
 from ..common.machine import usable_cores
 from ..common.species import Species, folded
 from ..errors import UserError
+from ..formats.species_list import read_text_labels
 from ..schema import Device, PostProcess
-from .cache import checksum, made_once, model_fingerprint, unpacked
-from .kind import Bundled, Companions, Description, StoredModel
-from .labels import read_text_labels
-from .predictor import Prediction, Predictor, sigmoid
-from .published import BIRDNET_2
+from .base import Bundled, Companions, Description, Prediction, Predictor, StoredModel, sigmoid
+from .download import checksum, made_once, model_fingerprint, unpacked
+from .pretrained import BIRDNET_2
 
 LICENCE = "BirdNET's weights are under CC BY-NC-SA 4.0 (non-commercial, share alike)"
 SOURCE = "BirdNET_v2.4_tflite.zip from Zenodo record 15050749"
@@ -27,7 +26,7 @@ NETWORK_NAMES = (NETWORK.name, "BirdNET_*_Model_FP32.tflite", "audio-model-*.tfl
 ZIP_MEMBERS = ("*.tflite", "*_Labels.txt", "labels/*.txt")
 
 
-class Network(Protocol):
+class BirdNetRuntime(Protocol):
     window_samples: int
     classes: int
 
@@ -43,7 +42,7 @@ class SharedBatches:
         self._threads = threads or usable_cores()
         self._pool = ThreadPoolExecutor(self._threads)
 
-    def predict(self, network: Network, waveforms: np.ndarray) -> Prediction:
+    def predict(self, network: BirdNetRuntime, waveforms: np.ndarray) -> Prediction:
         if (parts := min(self._threads, len(waveforms))) > 1:
             results = self._pool.map(network, np.array_split(waveforms, parts))
             logits, embeddings = map(np.concatenate, zip(*results, strict=True))
@@ -52,7 +51,7 @@ class SharedBatches:
         return Prediction(sigmoid(logits), np.nan_to_num(embeddings, copy=False))
 
 
-class BirdNet:
+class BirdNet(Predictor):
     name = "BirdNET"
     licence = LICENCE
     rate_hz = 48_000
@@ -172,9 +171,9 @@ def _network_in(folder: Path) -> Path | None:
     return trained[0] if len(trained) == 1 else None
 
 
-def _open_network(path: Path, providers: Sequence[str]) -> tuple[Network, str]:
+def _open_network(path: Path, providers: Sequence[str]) -> tuple[BirdNetRuntime, str]:
     """The network, and what runs it."""
-    from .fast_birdnet.network import FORMAT_VERSION, BirdNetNetwork
+    from .fast_birdnet import FORMAT_VERSION, BirdNetNetwork
     from .onnx_session import UnusableNetwork, device_name
 
     try:

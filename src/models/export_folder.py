@@ -9,9 +9,15 @@ from ..common.species import Species
 from ..common.storage import Format, fingerprint, read_json, write_json
 from ..errors import UserError, some
 from ..schema import FrontEnd, PostProcess
-from .fast_birdnet import EARLY_FILE, LATE_FILE
 
 MANIFEST = "export.json"
+
+# The two halves of a BirdNET network:
+EARLY_FILE = "early_layers.onnx"  # audio to small feature maps
+
+
+LATE_FILE = "late_layers.onnx"  # those to logits and embeddings
+
 FILTERS = "mel_filters.npz"
 # Of an audiovisual export, and of its run:
 SOUND = "sound"

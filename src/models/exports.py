@@ -10,24 +10,23 @@ from ..common.boxes import Boxes, Decoding, boxes_from_queries, fitted_size
 from ..common.logging import log
 from ..common.storage import read_arrays
 from ..errors import UserError
-from ..media.numpy_spectrogram import MelSpectrogram
+from ..media.numpy_spectrogram import NumpySpectrogram
 from ..schema import Device, Precision
 from . import export_folder
+from .base import Bundled, Companions, Description, Detector, Prediction, Predictor, StoredModel, format_metrics
 from .birdnet import SharedBatches, companions_of_birdnet
 from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export, open_intact_export
-from .kind import Bundled, Companions, Description, StoredModel, format_metrics
-from .predictor import Detector, Prediction, Predictor
 from .runs import bundled_folder
 
 if TYPE_CHECKING:
     from PIL import Image
 
-    from .image_model import ImageModel
+    from .vision.image_model import ImageModel
 
 BATCH_SIZE = 2  # more only leave the processor's cache
 
 
-class ExportPredictor:
+class ExportPredictor(Predictor):
     def __init__(self, export: Export, threads: int = 0) -> None:
         self.path = export.folder
         self.name = export.name
@@ -50,7 +49,7 @@ class _MelNetworks:
 
     def __init__(self, export: Export, threads: int) -> None:
         filters = read_arrays(export.folder / FILTERS, FILTERS_FORMAT)["filters"]
-        self._front_end = MelSpectrogram(export.front_end, filters)
+        self._front_end = NumpySpectrogram(export.front_end, filters)
         self._sessions = [_open_session(file, threads) for file in export.network_files]
 
     def __call__(self, waveforms: np.ndarray, networks: int) -> Prediction:
@@ -68,7 +67,7 @@ class _BirdNetNetworks:
     """Networks that started from BirdNET. They take waveforms, and run as BirdNET itself does."""
 
     def __init__(self, export: Export, threads: int) -> None:
-        from .fast_birdnet.network import BirdNetNetwork
+        from .fast_birdnet import BirdNetNetwork
 
         self._networks = [BirdNetNetwork(folder) for folder in export.network_folders]
         self._batches = SharedBatches(threads)
@@ -156,7 +155,7 @@ class AudiovisualExport(_StoredExport):
         return AudioExport(self.path / export_folder.SOUND).open_audio_model(device, threads)
 
     def open_image_model(self, device: Device) -> "ImageModel":
-        from .image_export import ExportImageModel
+        from .vision.image_model import ExportImageModel
 
         return ExportImageModel(self._open(device))
 

@@ -7,12 +7,11 @@ from pathlib import Path
 from ..common.logging import log
 from ..common.species import Species, match
 from ..errors import UserError, did_you_mean
+from ..formats.species_list import read_label_table, read_text_labels, species_in
 from ..formats.tables import Table, has_columns
 from .birdnet import ZIP_MEMBERS
-from .cache import unpacked
-from .fetching import fetch, is_cached
-from .labels import read_label_table, read_text_labels, species_in
-from .published import BIRDNET_2, BIRDNET_2_ZIP, BIRDNET_3, BIRDNET_3_LABELS, PUBLISHED
+from .download import fetch, is_cached, unpacked
+from .pretrained import BIRDNET_2, BIRDNET_2_ZIP, BIRDNET_3, BIRDNET_3_LABELS, PUBLISHED
 from .registry import companions_of
 
 COLUMN_PREFIX = "common_name_"

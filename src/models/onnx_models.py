@@ -1,7 +1,7 @@
 """BirdNET+ V3.0 and Perch 2, from their .onnx files. Each holds its own spectrogram."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,12 +10,11 @@ import numpy as np
 from ..common.logging import log
 from ..common.species import Species
 from ..errors import UserError, first_line
+from ..formats.species_list import read_label_table, read_perch_labels, species_in
 from ..schema import Device, PostProcess
-from .cache import model_fingerprint
-from .kind import Bundled, Companions, Description, StoredModel
-from .labels import read_label_table, read_perch_labels, species_in
-from .predictor import Prediction, Predictor, sigmoid
-from .published import BIRDNET_3, PERCH_2, PUBLISHED
+from .base import Bundled, Companions, Description, Prediction, Predictor, StoredModel, sigmoid
+from .download import model_fingerprint
+from .pretrained import BIRDNET_3, PERCH_2, PUBLISHED
 
 CPU_BATCH_SIZE = 2  # more only leave the processor's cache
 GPU_BATCH_SIZE = 16
@@ -27,7 +26,7 @@ PERCH_SLOPE = 0.97
 PERCH_INTERCEPT = -10.0
 
 
-class _OnnxPredictor(ABC):
+class _OnnxPredictor(Predictor):
     name: str
     weights_licence: str
     window_s: float

@@ -10,13 +10,12 @@ from numpy.typing import ArrayLike
 
 from ..common.species import Species, match
 from ..errors import UserError, first_line
+from ..formats.species_list import read_label_table, read_text_labels, species_in
 from ..formats.tables import has_columns
 from . import birdnet, onnx_models
-from .cache import unpacked
-from .fetching import fetch, is_cached
-from .kind import Companions
-from .labels import read_label_table, read_text_labels, species_in
-from .published import BIRDNET_2, BIRDNET_2_ZIP, BIRDNET_3, BIRDNET_3_LABELS, GEOMODEL, PUBLISHED
+from .base import Companions
+from .download import fetch, is_cached, unpacked
+from .pretrained import BIRDNET_2, BIRDNET_2_ZIP, BIRDNET_3, BIRDNET_3_LABELS, GEOMODEL, PUBLISHED
 from .registry import companions_of
 
 WEEKS = 48  # four to a month

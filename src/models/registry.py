@@ -1,21 +1,141 @@
 """The kinds of model that `--model` names. torch is imported only to open one that needs it."""
 
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-from ..errors import UserError, did_you_mean
+from ..common.logging import log
+from ..errors import UserError, did_you_mean, some
 from ..schema import Device, Precision
-from .adapted import AdaptedModel
+from . import adapted as adapted_folder
+from .adapted import Adapted, AdaptedPredictor, read_adapted, read_head
+from .base import Bundled, Companions, Description, Detector, Head, Predictor, StoredModel, Task
 from .birdnet import BirdNetFile
+from .download import address_of, fetch, place_of
 from .exports import AudioExport, AudiovisualExport, DetectorExport
-from .hub_detector import HubDetector
-from .kind import Companions, StoredModel, Task
-from .named import NamedModel
 from .onnx_models import OnnxFile
-from .predictor import Detector, Predictor
-from .published import DEFAULT_MODEL as DEFAULT_MODEL
-from .published import PUBLISHED
+from .pretrained import PUBLISHED
 from .run_folder import no_run_in
-from .runs import AudioRun, AudiovisualRun, DetectorRun
+from .runs import AudioRun, AudiovisualRun, DetectorRun, HubDetector, bundled_folder
+
+
+class AdaptedModel(StoredModel):
+    task = "audio"
+    noun = "an adapted model"
+    keeps_results = True
+
+    @classmethod
+    def recognise(cls, path: Path) -> Self | None:
+        return cls(path) if (path / adapted_folder.MANIFEST).is_file() else None
+
+    @classmethod
+    def with_base_at(cls, path: Path) -> Self | None:
+        """The adapted model in whose copy of its base `path` lies."""
+        folders = (each.parent for each in (path, path.parent) if each.name == adapted_folder.BASE)
+        return next(filter(None, map(cls.recognise, folders)), None)
+
+    @cached_property
+    def adapted(self) -> Adapted:
+        return read_adapted(self.path)
+
+    @cached_property
+    def head(self) -> Head:
+        return read_head(self.path, self.adapted)
+
+    @cached_property
+    def base(self) -> StoredModel:
+        if (self.path / adapted_folder.BASE).is_dir():
+            return find_model(self.path / adapted_folder.BASE)
+        if Path(self.adapted.base_source).is_absolute():
+            raise UserError(
+                f"The adapted model in {self.path} has lost its folder '{adapted_folder.BASE}'. Copy the whole folder."
+            )
+        return find_model(self.adapted.base_source)
+
+    @property
+    def origin(self) -> str:
+        return self.adapted.base_source
+
+    @property
+    def learnt_from(self) -> tuple[str, ...]:
+        return self.adapted.learnt_from
+
+    def describe(self) -> Description:
+        adapted = self.adapted
+        return Description(
+            title=f"{adapted.name}, {adapted.base_name} adapted for {len(self.head.columns):,} species",
+            kind="adapted audio",
+            network=adapted.base_name,
+            species=adapted.species,
+            facts={
+                "learnt from": "; then ".join(adapted.learnt_from),
+                "adapted": some((adapted.species[column] for column in self.head.columns), 80),
+            },
+            held_out=adapted.held_out,
+            licence=adapted.licence,
+            fingerprint=adapted.fingerprint,
+        )
+
+    def companions(self) -> Companions:
+        """The copy of a base lacks what lay beside it, so the original is asked while it is there."""
+        original = Path(self.adapted.base_source)
+        return find_model(original).companions() if original.exists() else self.base.companions()
+
+    def open_audio_model(self, device: Device, threads: int) -> AdaptedPredictor:
+        head = self.head
+        base = self.base.open_audio_model(device, threads)
+        if base.fingerprint != self.adapted.base_fingerprint:
+            raise UserError(
+                f"{self.path} was adapted from other weights ({self.adapted.base_name}, "
+                f"{self.adapted.base_fingerprint[:8]}) than those of {self.base.path} ({base.fingerprint[:8]}). "
+                "Put those back, or adapt again."
+            )
+        log.info(f"{self.adapted.name}: adapted for {len(head.columns):,} species")
+        return AdaptedPredictor(self.path, self.adapted, head, base)
+
+    def bundled(self) -> Bundled:
+        base = self.base.bundled()
+        files = [self.path / adapted_folder.MANIFEST, *self.adapted.correction_files(self.path)]
+        own = bundled_folder(self.path, files)
+        of_base = {adapted_folder.BASE / relative: file for relative, file in base.files.items()}
+        return replace(base, name=own.name, files=own.files | of_base)
+
+
+class NamedModel(StoredModel):
+    """`path` is the name."""
+
+    task = "audio"
+
+    @classmethod
+    def recognise(cls, path: Path) -> Self | None:
+        name = str(path).casefold()
+        return cls(Path(name)) if name in PUBLISHED and not path.exists() else None
+
+    @property
+    def source(self) -> str:
+        return self.path.name
+
+    def describe(self) -> Description:
+        return replace(self._fetched().describe(), title=f"{self.source}, {PUBLISHED[self.source].title}")
+
+    def companions(self) -> Companions:
+        return Companions(published=self.source)
+
+    def open_audio_model(self, device: Device, threads: int) -> Predictor:
+        return self._fetched().open_audio_model(device, threads)
+
+    def bundled(self) -> Bundled:
+        return replace(self._fetched().bundled(), name=self.source)
+
+    def _fetched(self) -> StoredModel:
+        published = PUBLISHED[self.source]
+        way_out = "If you have a copy elsewhere, give its path in place of the name."
+        if (ranges := published.range_file) and ranges not in published.files and not place_of(ranges).exists():
+            way_out = f"For a scan with coordinates, also:\n  {address_of(ranges)}\n{way_out}"
+        network, *_ = fetch(published.files, published.title, way_out)
+        return OnnxFile(network) if network.suffix == ".onnx" else BirdNetFile(network)
+
 
 # The first to recognise a path has it.
 KINDS: list[type[StoredModel]] = [

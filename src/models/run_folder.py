@@ -1,7 +1,7 @@
 """A run on disk. It describes itself, so it can be moved and used with no network and no configs.py."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from ..common.logging import log
 from ..common.settings import AnyConfig, build
-from ..common.species import Species
-from ..common.storage import Format, fingerprint, read_arrays, read_json, write_arrays, write_json
+from ..common.species import Species, from_label, match
+from ..common.storage import Format, fingerprint, read_arrays, read_json, set_aside, write_arrays, write_json
 from ..common.window_scores import Scores
 from ..errors import UserError, did_you_mean, some
-from ..schema import CONFIGS, PURPOSES, AudioConfig, Config, Paths
+from ..schema import CONFIGS, PURPOSES, AudioConfig, Config, Paths, PostProcess
 from .export_folder import FUSION, KNOWN_PHOTOS, SOUND, is_export
 
 MANIFEST = "run.json"  # written last: a run is finished once it exists
@@ -167,3 +167,61 @@ def read_curves(folder: Path) -> dict[str, np.ndarray]:
     arrays = read_arrays(folder / CONFIDENCE, CONFIDENCE_FORMAT)
     curves: Sequence[np.ndarray] = np.split(arrays["probabilities"], np.cumsum(arrays["lengths"])[:-1])
     return dict(zip(arrays["recordings"].tolist(), curves, strict=True))
+
+
+def is_tuned(model: Path, fingerprint: str) -> bool:
+    """Whether the run or export `model` holds settings that were fitted for these weights."""
+    return (model / TUNED).is_file() and fingerprint.encode() in (model / TUNED).read_bytes()
+
+
+def set_aside_stale_tuning(model: Path, fingerprint: str) -> None:
+    if (model / TUNED).is_file() and not is_tuned(model, fingerprint):
+        set_aside(model / TUNED, "was fitted for the earlier weights and no longer applies")
+
+
+def _add_species(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 knew each species by its code alone."""
+    entries = [
+        {**entry, "species": [asdict(from_label(code)) for code in entry.get("thresholds", {})]}
+        for entry in content.get("entries", [])
+    ]
+    return {**content, "entries": entries}
+
+
+TUNED_FORMAT = Format("tuned settings", [_add_species])
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`weights` has each model's weight by its fingerprint; `thresholds` has, by code, the `species` with their own."""
+
+    postprocess: PostProcess
+    weights: dict[str, float]
+    thresholds: dict[str, float] = field(default_factory=dict)
+    report: dict[str, float | str] = field(default_factory=dict)
+    species: tuple[Species, ...] = ()
+
+    def thresholds_for(self, species: Sequence[Species]) -> dict[str, float]:
+        """The thresholds by the codes of `species`, which may be another list's than the one that was tuned on."""
+        named = {each.code: each for each in self.species}
+        positions = match([named.get(code) or from_label(code) for code in self.thresholds], species)
+        pairs = zip(positions, self.thresholds.values(), strict=True)
+        return {species[at].code: threshold for at, threshold in pairs if at is not None}
+
+
+def find_tuning(models: Sequence[Path], fingerprints: Sequence[str]) -> Tuning | None:
+    """The entry for just these models, in any order, from the first of them that has one."""
+    stored = (tuning for model in models for tuning in _read(model))
+    return next((tuning for tuning in stored if tuning.weights.keys() == set(fingerprints)), None)
+
+
+def store_tuning(run: Path, tuning: Tuning) -> None:
+    others = [each for each in _read(run) if each.weights.keys() != tuning.weights.keys()]
+    write_json(run / TUNED, TUNED_FORMAT, {"entries": [asdict(each) for each in (*others, tuning)]})
+
+
+def _read(model: Path) -> list[Tuning]:
+    path = model / TUNED
+    return (
+        [build(Tuning, entry) for entry in read_json(path, TUNED_FORMAT).get("entries", [])] if path.is_file() else []
+    )

@@ -9,11 +9,11 @@ from ..common.hardware import Hardware
 from ..common.logging import log
 from ..media.spectrogram import Spectrogram
 from ..model_zoo import Network, build_network, load_into, read_weights
-from .predictor import Prediction
+from .base import Prediction, Predictor
 from .run_folder import Run, check_weights
 
 
-class RunPredictor:
+class RunPredictor(Predictor):
     def __init__(self, run: Run, hardware: Hardware, networks: Sequence[Network]) -> None:
         self.path = run.folder
         self.name = run.name

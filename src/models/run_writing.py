@@ -1,17 +1,42 @@
 """Writing a run: one command at a time, and never at the cost of a finished run or of the user's files in it."""
 
+import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from ..common.folder_swap import SWAP, files_named, remove_files, set_aside, swap_in, undo_unfinished_swap
-from ..common.logging import log
-from ..common.storage import FILE_LIST
-from ..errors import UserError, first_line
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from ..common import distributed, plots
+from ..common.logging import log, logging_to
+from ..common.settings import build, changes_between
+from ..common.storage import (
+    FILE_LIST,
+    SWAP,
+    Format,
+    clear_drafts,
+    files_named,
+    read_json,
+    remove_files,
+    replacing,
+    swap_in,
+    undo_unfinished_swap,
+    write_json,
+)
+from ..errors import UserError, first_line, some
+from ..formats.tables import write_table
+from ..model_zoo import read_weights, write_weights
 from ..schema import Config
 from . import run_folder
-from .run_folder import CHECKPOINTS, MANIFEST, SOUND, SOUND_BEFORE_VIDEOS, STARTED, TUNED, WEIGHTS
+from .export_folder import SOUND
+from .run_folder import CHECKPOINTS, MANIFEST, SOUND_BEFORE_VIDEOS, STARTED, TUNED, WEIGHTS, set_aside_stale_tuning
 
 LOCK = ".fieldmark-lock"
 REPLACEMENT = ".fieldmark-replacement"  # in a finished run: the run that replaces it, until that is finished too
@@ -72,7 +97,7 @@ def place_to_write(folder: Path) -> Path:
 
 
 @contextmanager
-def replacing(folder: Path, *, overwrite: bool) -> Iterator[Path]:
+def replacing_finished_run(folder: Path, *, overwrite: bool) -> Iterator[Path]:
     """Yield where to write a run for `folder`. A finished run there stays usable until the block has finished."""
     check_free(folder, overwrite=overwrite)
     if (place := place_to_write(folder)) == folder:
@@ -91,16 +116,6 @@ def complete_replacement(folder: Path) -> None:
             undo_unfinished_swap(folder)
             if (folder / REPLACEMENT / MANIFEST).is_file():
                 _promote(folder)
-
-
-def is_tuned(model: Path, fingerprint: str) -> bool:
-    """Whether the run or export `model` holds settings that were fitted for these weights."""
-    return (model / TUNED).is_file() and fingerprint.encode() in (model / TUNED).read_bytes()
-
-
-def set_aside_stale_tuning(model: Path, fingerprint: str) -> None:
-    if (model / TUNED).is_file() and not is_tuned(model, fingerprint):
-        set_aside(model / TUNED, "was fitted for the earlier weights and no longer applies")
 
 
 def _promote(folder: Path) -> None:
@@ -124,3 +139,198 @@ def _promote(folder: Path) -> None:
 
 def _our_files(folder: Path) -> list[str]:
     return files_named(folder, [re.compile(stage + name) for stage in STAGES for name in OUR_FILES])
+
+
+# --- Checkpoints: weights, optimiser and position. Random state follows from the position
+
+
+EVERY_S = 60.0  # within an epoch
+TRAINING_PER_SAVING = 20  # so that large weights or a slow disk cost at most a twentieth of the time
+History = list[dict[str, float]]
+CHECKPOINT_FORMAT = Format("checkpoint")
+
+
+def _forget_soundscape_data(plan: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 digested the labels of soundscapes in another form, so such a run's data cannot be compared."""
+    config = plan["config"]
+    has_soundscapes = config.get("data_kind") == "soundscapes" or config.get("labelled") or config.get("unlabelled")
+    return plan | {"data": None} if has_soundscapes else plan
+
+
+PLAN_FORMAT = Format("training plan", [_forget_soundscape_data])
+HISTORY_FORMAT = Format("training history")
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch_loss: float = 0.0  # summed over the epoch's steps so far
+    history: History = field(default_factory=list)
+    scaler: dict[str, Any] = field(default_factory=dict)  # of fp16 gradients
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._saved_at = time.monotonic()
+        self._took_s = 0.0
+
+    def is_due(self, *, epoch_ended: bool) -> bool:
+        return time.monotonic() - self._saved_at >= max(
+            TRAINING_PER_SAVING * self._took_s, 0 if epoch_ended else EVERY_S
+        )
+
+    def save(self, modules: nn.Module, optimizer: torch.optim.Optimizer, position: Progress) -> None:
+        """Weights that are no longer finite never replace good ones."""
+        began = time.monotonic()
+        tensors = dict(modules.state_dict())
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            return
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in state.items()}
+        # Copies, because networks may share one tensor under two names.
+        tensors = {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+        }
+        with replacing(self.path, durable=True) as draft:
+            try:
+                save_file(
+                    tensors,
+                    draft,
+                    {"format_version": str(CHECKPOINT_FORMAT.version), "position": json.dumps(asdict(position))},
+                )
+            except SafetensorError as error:
+                raise UserError(f"{self.path} cannot be written ({first_line(error)}). Is the disk full?") from None
+        self._saved_at = time.monotonic()
+        self._took_s = time.monotonic() - began
+
+    def restore(self, modules: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
+        if not self.path.exists():
+            return Progress()
+        try:
+            with safe_open(self.path, "pt") as file:
+                notes = file.metadata()
+            tensors = load_file(self.path)
+        except SafetensorError:
+            raise UserError(f"{self.path} is damaged. Delete it, and that network starts again.") from None
+        tensors, notes = CHECKPOINT_FORMAT.migrated(self.path, int(notes["format_version"]), (tensors, notes))
+        modules.load_state_dict({name: tensors[name] for name in modules.state_dict()})
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        states: dict[int, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            if name.startswith("optimizer."):
+                _, index, part = name.split(".")
+                # The fused optimiser walks raw memory, so moments must be laid out like their parameter.
+                like = torch.empty_like(parameters[int(index)] if tensor.ndim else tensor)
+                states.setdefault(int(index), {})[part] = like.copy_(tensor)
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
+        return Progress(**json.loads(notes["position"]))
+
+
+# --- Resuming an unfinished run
+
+
+PLAN = "plan.json"
+# They decide where and how fast a run trains, and not what it learns, so they may change when it moves.
+FREE_FIELDS = ("device", "precision", "workers", "accumulate")
+
+
+def check_can_train(out: Path, config: Config, *, overwrite: bool) -> None:
+    """The refusals of `training`, for asking before long preparation."""
+    distributed.silence_other_ranks()
+    if distributed.is_rank_zero():
+        complete_replacement(out)
+        check_free(out, overwrite=overwrite)
+        if (out / run_folder.STARTED).exists():
+            with locked(out):
+                _resumes(out, config, None, overwrite=overwrite)
+
+
+@contextmanager
+def replacing_run(out: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Around `training`, which gets the folder that this yields. A finished run in `out` stays until the end."""
+    distributed.barrier()
+    if distributed.is_rank_zero():
+        with replacing_finished_run(out, overwrite=overwrite) as folder:
+            yield folder
+    else:
+        yield place_to_write(out)
+    distributed.barrier()
+
+
+@contextmanager
+def training(out: Path, config: Config, data_id: str, *, overwrite: bool) -> Iterator[None]:
+    """Hold `out` while the block trains and finishes the run. `data_id` stands for what it trains on."""
+    began = time.perf_counter()
+    began_cpu = time.process_time()
+    with ExitStack() as held:
+        if distributed.is_rank_zero():
+            held.enter_context(locked(out))
+            check_free(out, overwrite=overwrite)
+            if not (resumes := _resumes(out, config, data_id, overwrite=overwrite)):
+                start(out)
+                write_json(
+                    out / run_folder.CHECKPOINTS / PLAN, PLAN_FORMAT, {"config": asdict(config), "data": data_id}
+                )
+            for folder in (out, out / run_folder.CHECKPOINTS, out / run_folder.WEIGHTS):
+                clear_drafts(folder)
+            held.enter_context(logging_to(out / run_folder.LOG))
+            if resumes:
+                log.info(f"Resuming the unfinished run in {out}")
+        distributed.barrier()
+        yield
+        distributed.barrier()
+        if distributed.is_rank_zero():
+            remove_checkpoints(out)
+            log.info(
+                f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
+                f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): "
+                f"{out.parent if out.name == REPLACEMENT else out}"
+            )
+
+
+def train_once(out: Path, name: str, network: nn.Module, train: Callable[[Checkpoint], History]) -> History:
+    """Call `train`, unless an earlier command finished this network. Either way `network` ends up trained."""
+    stem = out / run_folder.CHECKPOINTS / name.replace(" ", "_")
+    if not re.fullmatch(NETWORK_NAMES, stem.name):
+        raise ValueError(f"Add {stem.name} to NETWORK_NAMES, or a new start would take over its old checkpoint.")
+    done = stem.with_suffix(".json")
+    weights = stem.with_suffix(".finished.safetensors")
+    if done.exists():
+        log.info(f"Finished before, and not trained again: {name}")
+        network.load_state_dict(read_weights(weights))
+        return read_json(done, HISTORY_FORMAT)["history"]
+    checkpoint = Checkpoint(stem.with_suffix(".safetensors"))
+    history = train(checkpoint)
+    if distributed.is_rank_zero():
+        write_weights(weights, network)
+        write_json(done, HISTORY_FORMAT, {"history": history})
+        checkpoint.path.unlink(missing_ok=True)
+    return history
+
+
+def write_histories(out: Path, histories: dict[str, History]) -> None:
+    epochs = [{"network": name, **row} for name, history in histories.items() for row in history]
+    columns = list(dict.fromkeys(name for row in epochs for name in row))
+    write_table(out / run_folder.HISTORY, columns, [[row.get(name, "") for name in columns] for row in epochs])
+    plots.learning_curves(histories).save(out / run_folder.LEARNING_CURVES)
+
+
+def _resumes(out: Path, config: Config, data_id: str | None, *, overwrite: bool) -> bool:
+    """Whether `out` holds unfinished work of this very run. Other unfinished work is given up only when asked."""
+    plan_file = out / run_folder.CHECKPOINTS / PLAN
+    if (out / run_folder.MANIFEST).exists() or not plan_file.exists() or not any(out.rglob("[!.]*.safetensors")):
+        return False
+    plan = read_json(plan_file, PLAN_FORMAT)
+    changes = changes_between(build(type(config), plan["config"]), config)
+    differences = [
+        f"{name} was {old} and is now {new}" for name, old, new in changes if name.split(".")[-1] not in FREE_FIELDS
+    ]
+    if data_id and plan["data"] and data_id != plan["data"]:
+        differences.append("the training data has changed")
+    if differences and not overwrite:
+        raise UserError(
+            f"{out} holds an unfinished run that differs: {some(differences)}. "
+            "Resume it as it was, choose another --out, or add --overwrite to start again."
+        )
+    return not differences

@@ -1,19 +1,24 @@
-"""Runs as kinds of model. Their networks, and torch, are imported when they are opened."""
+"""Runs and pretrained detectors as kinds of model. They import torch only when they are opened."""
 
+import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from ..common.boxes import Decoding
 from ..common.settings import differences
+from ..common.species import Species
 from ..errors import UserError
 from ..schema import HEADS, AudioConfig, AudiovisualConfig, Config, DetectorConfig, Device, Precision
 from . import run_folder
+from .base import Bundled, Companions, Description, Detector, Predictor, StoredModel, Task
 from .birdnet import companions_of_birdnet
-from .kind import Bundled, Companions, Description, StoredModel
-from .predictor import Detector, Predictor
-from .run_folder import Run, open_run_of
+from .run_folder import Run, no_run_in, open_run_of
 
 if TYPE_CHECKING:
-    from .image_model import ImageModel
+    from .vision.image_model import ImageModel
+
+DETECTOR_NAMES = re.compile(r"ForObjectDetection|detr|d_fine|yolos")  # in a config's architectures or model type
 
 
 class _StoredRun(StoredModel):
@@ -82,7 +87,7 @@ class AudiovisualRun(_StoredRun):
     def open_image_model(self, device: Device) -> "ImageModel":
         run = open_run_of(AudiovisualConfig, self.path)
         from ..common.hardware import choose_hardware
-        from .image_predictor import ImagePredictor
+        from .vision.image_predictor import ImagePredictor
 
         return ImagePredictor(run, choose_hardware(device))
 
@@ -95,7 +100,7 @@ class DetectorRun(_StoredRun):
 
     def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
         run = open_run_of(DetectorConfig, self.path)
-        from .torch_detector import decoding_of, open_torch_detector
+        from .vision.detector import decoding_of, open_torch_detector
 
         return open_torch_detector(self.path, run.name, device, size_px, precision, decoding_of(run.config))
 
@@ -108,3 +113,41 @@ def bundled_folder(folder: Path, files: list[Path], requirements: tuple[str, ...
         files={file.relative_to(folder): file for file in present},
         requirements=requirements,
     )
+
+
+class HubDetector(StoredModel):
+    task = "detector"
+
+    @classmethod
+    def recognise(cls, path: Path) -> Self | None:
+        """`owner/name` is a name on the model hub, unless `owner` is a folder here: then it is a mistyped path."""
+        if path.exists():
+            config = _read_config(path)
+            is_one = bool(DETECTOR_NAMES.search(f"{config.get('architectures')} {config.get('model_type')}"))
+        else:
+            is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix())
+            is_one = bool(is_name) and path.parts[0] != "output" and not path.parent.exists()
+        return cls(path) if is_one else None
+
+    def describe(self) -> Description:
+        if not self.path.exists():
+            raise no_run_in(self.path)
+        config = _read_config(self.path)
+        network = str(config.get("model_type"))
+        categories = tuple(Species(str(name)) for name in config.get("id2label", {}).values())
+        return Description(title=f"{self.path.name}, {network}", kind=self.task, network=network, species=categories)
+
+    def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
+        from .vision.detector import open_torch_detector
+
+        return open_torch_detector(self.path, self.path.as_posix(), device, size_px, precision, Decoding())
+
+    def not_for(self, task: Task) -> UserError:
+        return super().not_for(task) if self.path.exists() else no_run_in(self.path)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

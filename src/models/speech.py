@@ -13,9 +13,9 @@ from scipy.signal import istft, stft
 
 from ..common.logging import log
 from ..errors import UserError
-from .fetching import fetch
+from .download import fetch
 from .onnx_session import open_session
-from .published import SPEECH_NETWORK
+from .pretrained import SPEECH_NETWORK
 
 RATE_HZ = 16_000
 HEARD_S = 0.33  # over which the probability of speech is averaged

@@ -1,30 +1,28 @@
 """The `clips` job: the best few clips of each species at each site, in folders that a client can browse."""
 
 import heapq
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from pathvalidate import sanitize_filename
 
-from ..common.file_search import RESULT_MARK
 from ..common.logging import log, progress
 from ..common.species import folded
 from ..common.storage import check_folder_free, replacing_folder
 from ..errors import UserError, plural, some
 from ..formats.tables import write_table
-from ..media.audio import UnreadableAudio, stem_of
+from ..media.audio import stem_of
 from ..media.clips import write_clip
-from ..scan.findings import Findings
+from ..scan.detections import Findings
 from ..scan.records import ScannedFile
 from ..scan.store import open_store
 from ..scan.tables import warn_if_unfinished
-from .excerpts import RATE_HZ
-from .speech_guard import SpeechGuard
+from .clip_cutter import RATE_HZ, ClipCutter
 
 INDEX = "clips.csv"
 COLUMNS = (
@@ -33,7 +31,6 @@ COLUMNS = (
 )  # fmt: skip
 SPARES = 20  # of each species and site, to take the place of clips with speech
 MAX_NAME_BYTES = 48  # of each part of a name, as Windows ends a path at 260 characters
-RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|(com|lpt)[\d¹²³]) *(\..*)?", re.IGNORECASE)
 
 
 class Candidate(NamedTuple):
@@ -74,9 +71,9 @@ def write_clips(
         The folder, in which `clips.csv` lists the clips.
 
     Example:
-        from fieldmark.review.best_clips import write_clips
+        import fieldmark
 
-        folder = write_clips("season", per_species=5)
+        folder = fieldmark.write_clips("season", per_species=5)
     """
     out = Path(out) if out else Path(scan, "unlikely_clips" if unlikely else "clips")
     if per_species < 1:
@@ -91,15 +88,16 @@ def write_clips(
         raise UserError(
             f"{scan} has no {'unlikely ' if unlikely else ''}detection of a species, so there are no clips."
         )
-    guard = SpeechGuard(keep_speech=keep_speech, channel=settings.channel)
-    with replacing_folder(out, (), manifest=INDEX) as draft:
-        (draft / RESULT_MARK).touch()
-        cutter = Cutter(findings, guard, draft)
-        cutter.cut(candidates, per_species)
-        _check_lost(cutter, out, overwrite=overwrite)
-        write_table(draft / INDEX, COLUMNS, sorted(cutter.rows))
-    guard.report()
-    log.info(f"Wrote {plural(len(cutter.rows), 'clip')} of {len(cutter.folders):,} species to {out}")
+    cutter = ClipCutter(settings, keep_speech=keep_speech)
+    with replacing_folder(out, manifest=INDEX) as draft:
+        writer = _ClipWriter(findings, draft)
+        for group, candidate, samples in _cut_in_rounds(cutter, candidates, per_species):
+            writer.write(group, candidate, samples)
+        if cutter.lost:
+            _refuse_or_warn(cutter.lost, out, has_clips=bool(writer.rows), overwrite=overwrite)
+        write_table(draft / INDEX, COLUMNS, sorted(writer.rows))
+    cutter.log_withheld()
+    log.info(f"Wrote {plural(len(writer.rows), 'clip')} of {len(writer.folders):,} species to {out}")
     return out
 
 
@@ -122,46 +120,39 @@ def _best(findings: Findings, most: int, *, unlikely: bool) -> dict[Group, list[
     return {group: sorted(heap) for group, heap in heaps.items()}
 
 
-class Cutter:
-    """Writes clips into `folder`, and gathers the `rows` of their index and the names of `lost` recordings."""
+def _cut_in_rounds(
+    cutter: ClipCutter, candidates: dict[Group, list[Candidate]], per_group: int
+) -> Iterator[tuple[Group, Candidate, np.ndarray]]:
+    """Cut each group's best clips. A round opens each recording once, and the next round replaces clips that failed."""
+    missing = dict.fromkeys(candidates, per_group)
+    while True:
+        by_file: dict[str, list[tuple[Group, Candidate]]] = defaultdict(list)
+        for group, waiting in candidates.items():
+            for _ in range(min(missing[group], len(waiting))):
+                candidate = waiting.pop()
+                by_file[candidate.file.name].append((group, candidate))
+        if not by_file:
+            return
+        for name in progress(sorted(by_file.keys() - cutter.lost), what="Cutting clips", unit="file"):
+            wanted = by_file[name]
+            clips = cutter.cut(wanted[0][1].file, [candidate.start_s for _, candidate in wanted])
+            for group, candidate in wanted:
+                if candidate.start_s in clips:
+                    missing[group] -= 1
+                    yield group, candidate, clips[candidate.start_s]
 
-    def __init__(self, findings: Findings, guard: SpeechGuard, folder: Path) -> None:
+
+class _ClipWriter:
+    """Names clips and writes them into `folder`. It gathers the `rows` of their index."""
+
+    def __init__(self, findings: Findings, folder: Path) -> None:
         self.findings = findings
-        self.guard = guard
         self.folder = folder
         self.rows: list[tuple[object, ...]] = []
-        self.lost: set[str] = set()
         self.folders: dict[int, str] = {}
         self._taken = {INDEX}
 
-    def cut(self, candidates: dict[Group, list[Candidate]], per_group: int) -> None:
-        """In rounds, each of which opens a recording once. The next best take the place of those that failed."""
-        missing = dict.fromkeys(candidates, per_group)
-        while True:
-            by_file: dict[str, list[tuple[Group, Candidate]]] = defaultdict(list)
-            for group, waiting in candidates.items():
-                for _ in range(min(missing[group], len(waiting))):
-                    candidate = waiting.pop()
-                    by_file[candidate.file.name].append((group, candidate))
-            if not by_file:
-                return
-            for name in progress(sorted(by_file.keys() - self.lost), what="Cutting clips", unit="file"):
-                for group in self._cut_file(by_file[name]):
-                    missing[group] -= 1
-
-    def _cut_file(self, wanted: list[tuple[Group, Candidate]]) -> Iterator[Group]:
-        file = wanted[0][1].file
-        try:
-            clips = self.guard.excerpts(file, [each.start_s for _, each in wanted], self.findings.model.window_s)
-        except UnreadableAudio:
-            self.lost.add(file.name)
-            return
-        for group, candidate in wanted:
-            if candidate.start_s in clips:
-                self._write(group, candidate, clips[candidate.start_s])
-                yield group
-
-    def _write(self, group: Group, clip: Candidate, samples: np.ndarray) -> None:
+    def write(self, group: Group, clip: Candidate, samples: np.ndarray) -> None:
         column, site = group
         species = self.findings.species[column]
         if column not in self.folders:
@@ -186,19 +177,17 @@ class Cutter:
 
 
 def portable_name(text: str) -> str:
-    """A name that every system accepts and shows."""
-    name = " ".join(re.sub(r'[\x00-\x1f<>:"/\\|?*]', " ", text).split())
-    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore").replace("?", "_").strip(". ")
-    return f"_{name}" if not name or RESERVED_ON_WINDOWS.fullmatch(name) else name
+    """Turn text into a file name that every system accepts and shows."""
+    name = sanitize_filename(text.encode(errors="replace").decode(), " ", max_len=MAX_NAME_BYTES, fs_encoding="utf-8")
+    return " ".join(name.split()).strip(". ") or "_"
 
 
-def _check_lost(cutter: Cutter, out: Path, *, overwrite: bool) -> None:
-    if not cutter.lost:
-        return
-    lost = f"{plural(len(cutter.lost), 'recording has', 'recordings have')} moved or changed since the scan"
-    lost += f" ({some(sorted(cutter.lost), 3)})"
+def _refuse_or_warn(names: Collection[str], out: Path, *, has_clips: bool, overwrite: bool) -> None:
+    """Report the recordings that cannot be read, and refuse to replace earlier clips unless that was asked for."""
+    lost = f"{plural(len(names), 'recording has', 'recordings have')} moved or changed since the scan"
+    lost += f" ({some(sorted(names), 3)})"
     way_out = "Plug the drive in, or scan them where they are now"
-    if not cutter.rows:
+    if not has_clips:
         raise UserError(f"No clip was cut, and nothing was replaced: {lost}. {way_out}.")
     if (out / INDEX).exists() and not overwrite:
         raise UserError(f"The clips in {out} stay as they are: {lost}. {way_out}, or add --overwrite to do without.")

@@ -13,9 +13,9 @@ from scipy.special import betaincinv
 from ..common.logging import log, progress
 from ..common.window_scores import FLOOR
 from ..errors import plural, some
-from ..scan.findings import Findings, JudgedWindow
+from ..scan.detections import Findings, JudgedWindow
+from ..scan.options import NEVER
 from ..scan.store import DamagedScores
-from ..scan.thresholds import NEVER
 
 STEPS = 1000  # of scores
 BAND_STEPS = 100

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment
 
-from ..common.sound_types import is_species
-from ..media.sonogram import TOP_HZ
+from ..common.species import is_species
+from ..media.numpy_spectrogram import TOP_HZ
 from ..scan.judging import Opinion, Outcome, Spot, overlap_step_s
-from .catalogue import BELOW, SCORE_STEPS, STATES, UNHEARD, UNLIKELY, Catalogue
-from .filters import Axes, in_tables
+from .detection_index import BELOW, SCORE_STEPS, STATES, UNHEARD, UNLIKELY, Axes, DetectionIndex, in_tables
 
 MAX_PROBLEMS = 500
 # In the order in which they build on each other. One of the two sources comes after the first.
@@ -37,7 +36,7 @@ def render_page(source: str, data: Json, nonce: str = "") -> str:
     return template.render(data=data, source=source, style=part("page.css"), scripts=scripts, nonce=nonce)
 
 
-def facts(catalogue: Catalogue) -> Json:
+def facts(catalogue: DetectionIndex) -> Json:
     """What no verdict changes."""
     model = catalogue.model
     settings = catalogue.stored_settings
@@ -71,12 +70,12 @@ def facts(catalogue: Catalogue) -> Json:
     }
 
 
-def places(catalogue: Catalogue) -> Json:
+def places(catalogue: DetectionIndex) -> Json:
     names = Axes(catalogue).names
     return names | {"day": [day.isoformat() for day in names["day"]]}
 
 
-def tally(catalogue: Catalogue) -> Json:
+def tally(catalogue: DetectionIndex) -> Json:
     """Each species that has a detection or a verdict, the commonest first, with how far the listening has come."""
     columns = catalogue.columns
     verdicts = columns["verdict"]
@@ -111,14 +110,14 @@ def tally(catalogue: Catalogue) -> Json:
     return {"species": species, "rules": rules, "verdicts": catalogue.n_verdicts}
 
 
-def card_of_row(catalogue: Catalogue, row: int) -> Json:
+def card_of_row(catalogue: DetectionIndex, row: int) -> Json:
     cells = {name: int(column[row]) for name, column in catalogue.columns.items()}
     aside = {UNLIKELY: "unlikely here and now", BELOW: "under the threshold"}.get(cells["standing"], "")
     card = card_of(catalogue, cells["file"], (cells["window"], cells["species"]), cells["score"] / SCORE_STEPS)
     return card | {"remark": "ruled out here" if catalogue.ruled_out[row] else aside}
 
 
-def card_of(catalogue: Catalogue, number: int, spot: Spot, score: float) -> Json:
+def card_of(catalogue: DetectionIndex, number: int, spot: Spot, score: float) -> Json:
     """A species in a window of the file with that number."""
     found = catalogue.found[number]
     window, column = spot
@@ -138,7 +137,7 @@ def card_of(catalogue: Catalogue, number: int, spot: Spot, score: float) -> Json
     }
 
 
-def said_of(catalogue: Catalogue, outcome: Outcome | None) -> Json | None:
+def said_of(catalogue: DetectionIndex, outcome: Outcome | None) -> Json | None:
     """Describe an outcome for a card, with each listener's opinion."""
     if outcome is None:
         return None
@@ -149,7 +148,7 @@ def said_of(catalogue: Catalogue, outcome: Outcome | None) -> Json | None:
     }
 
 
-def opinion_of(catalogue: Catalogue, opinion: Opinion) -> Json:
+def opinion_of(catalogue: DetectionIndex, opinion: Opinion) -> Json:
     verdict = opinion.verdict
     return {
         "verdict": opinion.word,

@@ -4,36 +4,41 @@ import json
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ..common.file_search import RESULT_MARK
+from ..common.file_search import is_result
 from ..common.logging import log, progress
 from ..common.species import Species
 from ..common.storage import digest, replacing_folder, write_text
-from ..errors import UserError, plural, some
-from ..media.audio import UnreadableAudio
+from ..errors import UserError, plural
 from ..media.clips import write_clip
+from ..scan.file_identity import is_hashed
 from ..scan.judging import Spot
 from ..scan.options import check_min_score
-from ..scan.records import UNHASHED, ScannedFile
 from ..scan.store import ScanStore, open_store
 from ..scan.tables import warn_if_unfinished
-from .catalogue import BELOW, DETECTED, SCORE_STEPS, UNHEARD, Catalogue
-from .earlier_clips import read_earlier_clip
-from .excerpts import RATE_HZ
-from .filters import BANDS, Axes, Filter, band_of, in_tables
+from .clip_cutter import RATE_HZ, ClipCutter, spectrogram_jpeg
+from .detection_index import (
+    BANDS,
+    BELOW,
+    DETECTED,
+    SCORE_STEPS,
+    UNHEARD,
+    Axes,
+    DetectionIndex,
+    Filter,
+    band_of,
+    in_tables,
+)
 from .page_data import Json, card_of, card_of_row, facts, opinion_of, places, render_page, tally
-from .spectrogram_image import spectrogram_jpeg
-from .speech_guard import SpeechGuard
-from .verdict_table import COLUMNS, VERDICTS_FORMAT
+from .verdict_import import COLUMNS, VERDICTS_FORMAT
 
 FOLDER = "report"
 PAGE = "index.html"
 CLIPS = "clips"
-RELEASED_FILES = (RESULT_MARK, PAGE, re.compile(rf"{CLIPS}/(\d+|[0-9a-f]{{20}})\.(mp3|jpg)"))
 BAND_ORDER = (9, 0, 5, 2, 7, 4, 8, 1, 6, 3)  # so that even a few clips span the scores
 PAGE_DATA = re.compile(r'<script id="data" type="application/json">(.*?)</script>', re.DOTALL)
 Window = tuple[str, int]  # a recording and a window's number
@@ -62,9 +67,9 @@ def write_report(
     folder = Path(scan) / FOLDER
     check_min_score(min_score)
     with open_store(Path(scan), exclusive=True) as store:
-        if folder.exists() and not (folder / RESULT_MARK).exists():
+        if folder.exists() and not is_result(folder):
             raise UserError(f"{folder} is no report of ours. Move it away.")
-        catalogue = Catalogue(store, min_score=min_score)
+        catalogue = DetectionIndex(store, min_score=min_score)
         settings = catalogue.stored_settings
         warn_if_unfinished(store, settings)
         earlier = _read_earlier(folder / PAGE)
@@ -72,13 +77,13 @@ def write_report(
         sampled = [row for rows in by_species.values() for row in _sample(catalogue, rows, per_species)]
         cards = [card_of_row(catalogue, row) for row in sampled]
         carried = list(_carried_over(store, catalogue, earlier))
-        guard = SpeechGuard(keep_speech=keep_speech, channel=settings.channel)
-        with replacing_folder(folder, RELEASED_FILES, manifest=PAGE) as draft:
-            (draft / RESULT_MARK).touch()
+        cutter = ClipCutter(settings, keep_speech=keep_speech)
+        with replacing_folder(folder, manifest=PAGE) as draft:
             paths = {_window(card): folder / CLIPS / f"{card['clip']}.mp3" for card in carried}
             was_guarded = not earlier.get("keep_speech", True)
-            clips = _Clips(catalogue, guard, draft / CLIPS, paths, was_guarded=was_guarded)
-            cards = clips.write(cards, [] if fresh else carried)
+            kept = [] if fresh else carried
+            names = _write_clips([*kept, *cards], catalogue, cutter, draft / CLIPS, paths, was_guarded=was_guarded)
+            cards = _with_clips(cards, kept, names, catalogue, cutter)
             data = {
                 "id": earlier.get("id") or digest(settings.root, str(store.folder.resolve())),
                 "format_version": VERDICTS_FORMAT.version,
@@ -92,7 +97,8 @@ def write_report(
                 "verdicts": list(_verdicts_on(cards, catalogue)),
             }
             write_text(draft / PAGE, render_page("sample", data))
-    guard.report()
+    cutter.warn_of_lost()
+    cutter.log_withheld()
     n_clips = len({card["clip"] for card in cards if card["clip"] and not card.get("earlier")})
     address = (folder / PAGE).absolute().as_uri()
     log.info(f"Wrote {plural(n_clips, 'clip')} of {len(by_species):,} species. Open {address}")
@@ -100,14 +106,14 @@ def write_report(
     return folder / PAGE
 
 
-def _rows_by_species(catalogue: Catalogue) -> dict[int, np.ndarray]:
+def _rows_by_species(catalogue: DetectionIndex) -> dict[int, np.ndarray]:
     species = catalogue.columns["species"]
     rows = np.argsort(species, kind="stable")
     ends = np.cumsum(np.bincount(species))
     return {column: own for column, own in enumerate(np.split(rows, ends[:-1])) if len(own)}
 
 
-def _sample(catalogue: Catalogue, rows: np.ndarray, count: int) -> list[int]:
+def _sample(catalogue: DetectionIndex, rows: np.ndarray, count: int) -> list[int]:
     """Of one species. Bands of scores take turns, so that rare scores are heard as often as common ones.
 
     As many judged clips are added, whatever their score.
@@ -130,7 +136,7 @@ def _sample(catalogue: Catalogue, rows: np.ndarray, count: int) -> list[int]:
     return np.union1d(chosen, judged).tolist()
 
 
-def _charts(catalogue: Catalogue, by_species: dict[int, np.ndarray]) -> Json:
+def _charts(catalogue: DetectionIndex, by_species: dict[int, np.ndarray]) -> Json:
     """The hours recorded, and each species' counts as pairs of a place and a number, without the zeros."""
     axes = Axes(catalogue)
     everywhere = axes.passing(Filter())
@@ -147,7 +153,7 @@ def _charts(catalogue: Catalogue, by_species: dict[int, np.ndarray]) -> Json:
     return {"hours": {axis: chart["hours"] for axis, chart in recorded.items()}, "counts": counts}
 
 
-def _verdicts_on(cards: Sequence[Json], catalogue: Catalogue) -> Iterator[Json]:
+def _verdicts_on(cards: Sequence[Json], catalogue: DetectionIndex) -> Iterator[Json]:
     """Yield each listener's verdict on any species in the cards' windows, for the page to weigh with its own."""
     windows = defaultdict[str, set[int]](set)
     for card in cards:
@@ -179,16 +185,16 @@ def _read_earlier(page: Path) -> Json:
     return data
 
 
-def _carried_over(store: ScanStore, catalogue: Catalogue, earlier: Json) -> Iterator[Json]:
+def _carried_over(store: ScanStore, catalogue: DetectionIndex, earlier: Json) -> Iterator[Json]:
     """The earlier page's cards with today's scores, as far as the scan still has their files and species."""
     numbers = {found.file.name: number for number, found in enumerate(catalogue.found) if found.file.seconds}
     by_number = defaultdict[int, dict[Spot, Json]](dict)
     for card in earlier.get("cards", ()):
-        content = card.get("recording", UNHASHED)
+        content = card.get("recording", "")
         number = numbers.get(card["file"])
         if content in catalogue.copies and number not in catalogue.copies[content]:
             number = catalogue.copies[content][0]
-        elif content not in catalogue.copies and not content.startswith(UNHASHED):
+        elif content not in catalogue.copies and is_hashed(content):
             continue
         column = catalogue.column_of(Species(*card["species"]))
         is_wanted = column >= len(catalogue.wanted) or catalogue.wanted[column]
@@ -201,84 +207,67 @@ def _carried_over(store: ScanStore, catalogue: Catalogue, earlier: Json) -> Iter
             yield card | {"clip": str(own[spot]["clip"]), "earlier": bool(own[spot].get("earlier"))}
 
 
-class _Clips:
-    """A clip is named after its audio, so a page that is left open never plays another in its place."""
+def _write_clips(
+    cards: Sequence[Json],
+    catalogue: DetectionIndex,
+    cutter: ClipCutter,
+    folder: Path,
+    earlier: Mapping[Window, Path],
+    *,
+    was_guarded: bool,
+) -> dict[Window, str]:
+    """Write each card's clip and spectrogram, and return their names. `earlier` clips stand in for lost recordings.
 
-    def __init__(
-        self,
-        catalogue: Catalogue,
-        guard: SpeechGuard,
-        folder: Path,
-        earlier: dict[Window, Path],
-        *,
-        was_guarded: bool,
-    ) -> None:
-        self._catalogue = catalogue
-        self._guard = guard
-        self._folder = folder
-        self._earlier = earlier
-        self._was_guarded = was_guarded
-        self._names: dict[Window, str] = {}
-        self._lost: set[str] = set()
-
-    def write(self, sampled: Sequence[Json], carried: Sequence[Json]) -> list[Json]:
-        """Returns the cards. Those marked `earlier` are shown only to a browser that has judged them."""
-        self._folder.mkdir()
-        cards = {_key(card): card for card in carried} | {_key(card): card for card in sampled}
-        in_sample = set(map(_key, sampled))
-        by_content = defaultdict(set)
-        for card in cards.values():
-            by_content[card["recording"]].add(card["window"])
-        for content, windows in progress(by_content.items(), what="Cutting clips", unit="file"):
-            self._write_recording(content, windows)
-        finished = []
-        for key, card in cards.items():
-            file = self._file(card["recording"])
-            card = card | {"clip": self._names.get(_window(card))}
-            if not card["clip"]:
-                card["withheld"] = (file.name, card["start_s"]) in self._guard.withheld
-            if key not in in_sample and file.name not in self._lost:
-                card["earlier"] = True
-            if card["clip"] or key in in_sample:
-                finished.append(card)
-        if self._lost:
-            kept = sum(self._file(content).name in self._lost for content, _ in self._names)
-            log.warning(
-                f"moved or changed since the scan, so no new clip is cut from {some(sorted(self._lost), 4)}. "
-                f"Kept {plural(kept, 'earlier clip')}. Plug the drive in, or scan the files where they are now."
-            )
-        return finished
-
-    def _file(self, content: str) -> ScannedFile:
-        return self._catalogue.found[self._catalogue.copies[content][0]].file
-
-    def _write_recording(self, content: str, windows: set[int]) -> None:
-        file = self._file(content)
-        seconds = self._catalogue.model.window_s
-        starts_s = {window: self._catalogue.span(file, window)[0] for window in windows}
-        try:
-            cut = self._guard.excerpts(file, starts_s.values(), seconds)
-        except UnreadableAudio:
-            self._lost.add(file.name)
-            cut = {}
+    A clip is named after its audio, so a page that is left open never plays another in its place.
+    """
+    folder.mkdir()
+    by_content = defaultdict(set)
+    for card in cards:
+        by_content[card["recording"]].add(card["window"])
+    names = {}
+    for content, windows in progress(by_content.items(), what="Cutting clips", unit="file"):
+        file = catalogue.file_of(content)
+        starts_s = {window: catalogue.span(file, window)[0] for window in windows}
+        cut = cutter.cut(file, starts_s.values())
         for window, start_s in starts_s.items():
-            path = self._folder / f"{digest(content, start_s, seconds, self._guard.channel)}.mp3"
-            earlier = self._earlier.get((content, window)) if file.name in self._lost else None
-            samples = read_earlier_clip(earlier, self._guard, was_guarded=self._was_guarded) if earlier else None
-            if earlier and samples is not None:
-                shutil.copyfile(earlier, path)
-                _copy_or_draw(earlier.with_suffix(".jpg"), path.with_suffix(".jpg"), samples)
-            elif start_s in cut:
-                write_clip(path, cut[start_s], RATE_HZ)
-                path.with_suffix(".jpg").write_bytes(spectrogram_jpeg(cut[start_s]))
-            else:
+            path = folder / f"{digest(content, start_s, cutter.seconds, cutter.channel)}.mp3"
+            old = earlier.get((content, window)) if file.name in cutter.lost else None
+            samples = cutter.reuse(old, was_guarded=was_guarded) if old else cut.get(start_s)
+            if samples is None:
                 continue
-            self._names[content, window] = path.stem
+            if old:  # encoding it again would lose quality
+                shutil.copyfile(old, path)
+            else:
+                write_clip(path, samples, RATE_HZ)
+            picture = old.with_suffix(".jpg") if old else None
+            is_there = picture and picture.is_file() and not picture.is_symlink()
+            path.with_suffix(".jpg").write_bytes(
+                picture.read_bytes() if picture and is_there else spectrogram_jpeg(samples)
+            )
+            names[content, window] = path.stem
+    return names
 
 
-def _copy_or_draw(earlier: Path, path: Path, samples: np.ndarray) -> None:
-    is_there = earlier.is_file() and not earlier.is_symlink()
-    path.write_bytes(earlier.read_bytes() if is_there else spectrogram_jpeg(samples))
+def _with_clips(
+    sampled: Sequence[Json],
+    carried: Sequence[Json],
+    names: Mapping[Window, str],
+    catalogue: DetectionIndex,
+    cutter: ClipCutter,
+) -> list[Json]:
+    """Give the cards their clips' names. A card that is marked `earlier` is shown only to a browser that judged it."""
+    in_sample = set(map(_key, sampled))
+    cards = []
+    for key, card in {_key(card): card for card in (*carried, *sampled)}.items():
+        file = catalogue.file_of(card["recording"])
+        card = card | {"clip": names.get(_window(card))}
+        if not card["clip"]:
+            card["withheld"] = (file.name, card["start_s"]) in cutter.withheld
+        if key not in in_sample and file.name not in cutter.lost:
+            card["earlier"] = True
+        if card["clip"] or key in in_sample:
+            cards.append(card)
+    return cards
 
 
 def _window(card: Json) -> Window:

@@ -22,13 +22,12 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 from ..common.logging import log
 from ..errors import UserError, first_line
-from ..media.audio import UnreadableAudio
+from ..media.audio_file import UnreadableAudio
 from ..scan.options import check_min_score
-from .excerpts import RATE_HZ
-from .filters import Filter
+from .clip_cutter import RATE_HZ, spectrogram_jpeg
+from .detection_index import Filter
 from .page_data import Json, render_page
-from .session import AROUND_S, Names, Said, Session
-from .spectrogram_image import spectrogram_jpeg
+from .session import AROUND_S, Names, Session, VerdictRequest
 
 LOOPBACK = "127.0.0.1"
 MAX_BODY_BYTES = 20_000
@@ -159,7 +158,7 @@ def _routes(session: Session) -> Blueprint:
 
     @routes.post("/verdict")
     def verdict() -> Json:
-        return session.judge(_field("said", Said))
+        return session.judge(_field("said", VerdictRequest))
 
     @routes.post("/rule")
     def rule() -> Json:

@@ -15,18 +15,17 @@ from ..common.logging import log
 from ..common.species import Species
 from ..common.storage import digest
 from ..errors import UserError, first_line
-from ..media.audio import UnreadableAudio
+from ..media.audio_file import UnreadableAudio
 from ..scan.database import DATABASE
 from ..scan.judging import overlap_step_s
 from ..scan.records import ScannedFile
 from ..scan.store import ScanStore, open_store
 from ..scan.tables import LAST_TABLES
 from ..scan.verdicts import NeverHere, Verdict, Word, listener, login_name, time_after
-from .catalogue import Catalogue
-from .excerpts import excerpts
-from .filters import Filter, Filtered
-from .following import REST_FACTOR, Follower
+from .clip_cutter import cut_scanned
+from .detection_index import DetectionIndex, Filter, Filtered
 from .page_data import Json, card_of, card_of_row, facts, places, said_of, tally
+from .table_refresh import REST_FACTOR, Follower
 
 PAGE_CARDS = 24
 QUEUE_CARDS = 12
@@ -40,7 +39,7 @@ Names = tuple[str, str, str]  # a species' code, scientific name and common name
 
 
 @dataclass(frozen=True)
-class Said:
+class VerdictRequest:
     """A verdict as the page sends it. With a `span` it is on those seconds, and not on the window's."""
 
     recording: str
@@ -149,7 +148,7 @@ class Session:
         with open_store(self.scan) as store:
             store.write_document(PLACE, place)
 
-    def judge(self, said: Said) -> Json:
+    def judge(self, said: VerdictRequest) -> Json:
         """Store the owner's verdict, and return the outcomes that it has changed."""
         file = self._file(said.recording, said.window)
         if said.corrected and said.verdict != "wrong":
@@ -191,7 +190,7 @@ class Session:
                 raise UserError(f"The scan has no site '{site}'.")
             when = time_after(rule.when for rule in store.verdicts.rule_history())
             rule = NeverHere(self._as_in_model(catalogue, species), site, active, when=when)
-            store.verdicts.add_rule(catalogue.anchored(rule))
+            store.verdicts.add_rule(catalogue.anchor_rule(rule))
             self.follower.notice(store.verdicts.revision())
 
     def start_adapting(self, *, undo: bool) -> None:
@@ -228,14 +227,14 @@ class Session:
 
     def _reread(self, store: ScanStore, state: int) -> None:
         if state != self._state:
-            catalogue = Catalogue(store, min_score=self._min_score)
+            catalogue = DetectionIndex(store, min_score=self._min_score)
             with self._lock:
                 self._catalogue = catalogue
                 self.version += 1
             self._state = state
 
     @contextmanager
-    def _current(self) -> Iterator[tuple[ScanStore, Catalogue]]:
+    def _current(self) -> Iterator[tuple[ScanStore, DetectionIndex]]:
         with self._lock, open_store(self.scan) as store:
             self._catalogue.follow(store)
             self.follower.notice(self._catalogue.revision)
@@ -248,7 +247,7 @@ class Session:
                 return catalogue.found[number].file
         raise UserError("This clip is not in the scan. Load the page again.")
 
-    def _as_in_model(self, catalogue: Catalogue, names: Names) -> Species:
+    def _as_in_model(self, catalogue: DetectionIndex, names: Names) -> Species:
         if not names[0].strip():
             raise UserError("A species needs a name.")
         return catalogue.judge.species[catalogue.column_of(Species(*names))]
@@ -278,7 +277,7 @@ class Session:
 
 
 def _cut(file: ScannedFile, start_s: float, seconds: float, channel: int | None) -> np.ndarray:
-    if (samples := excerpts(file, [start_s], seconds, channel).get(start_s)) is None:
+    if (samples := cut_scanned(file, [start_s], seconds, channel).get(start_s)) is None:
         raise UnreadableAudio("it ends before the clip")
     return samples
 

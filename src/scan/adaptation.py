@@ -8,14 +8,15 @@ import numpy as np
 from ..common.logging import log, progress
 from ..common.window_scores import sparse
 from ..errors import UserError, some
-from ..models.adapted import AdaptedModel, AdaptedPredictor
-from .packing import in_blocks
+from ..models.base import Predictor
+from ..models.registry import recognise
+from .records import in_blocks
 from .settings import BASE, ScanSettings, describe
 from .store import DamagedScores, ScanStore, open_store
 from .tables import write_tables
 
 
-def adapt_scan(scan: Path | str, predictor: AdaptedPredictor) -> None:
+def adapt_scan(scan: Path | str, predictor: Predictor) -> None:
     """From now on the tables of `scan` hold the scores of `predictor`. No audio is read."""
     with open_store(Path(scan), exclusive=True) as store:
         settings = store.read_settings()
@@ -39,7 +40,7 @@ def undo_adaptation(scan: Path | str) -> None:
         write_tables(store, replace(store.read_settings(), adapted=None, layer=BASE))
 
 
-def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: AdaptedPredictor) -> ScanSettings:
+def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: Predictor) -> ScanSettings:
     """Another model gets an empty layer, so the scan stays as it was until those settings are stored."""
     adapted = describe(predictor, str(predictor.path.absolute()), settings.model.step_s)
     if (base := Path(settings.model.source)).is_absolute() and not base.exists():
@@ -50,13 +51,13 @@ def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: Adapted
     return replace(settings, adapted=adapted, layer=settings.layer + 1)
 
 
-def open_adapted(settings: ScanSettings, scan: Path) -> AdaptedPredictor:
+def open_adapted(settings: ScanSettings, scan: Path) -> Predictor:
     """The model that the scan was adapted with. One in the scan's folder, or beside it, may have moved with that."""
     assert settings.adapted
     source = Path(settings.adapted.source)
     for folder in (source, scan / source.name, scan.resolve().parent / source.name):
-        stored = AdaptedModel.recognise(folder)
-        if stored and stored.adapted.fingerprint == settings.adapted.fingerprint:
+        stored = recognise(folder)
+        if stored and stored.learnt_from and stored.describe().fingerprint == settings.adapted.fingerprint:
             return stored.open_audio_model("auto", 1)
     raise UserError(
         f"{scan} was adapted with {source}, which has moved or changed. Name it with --model, "
@@ -64,7 +65,7 @@ def open_adapted(settings: ScanSettings, scan: Path) -> AdaptedPredictor:
     )
 
 
-def add_adapted_scores(store: ScanStore, settings: ScanSettings, predictor: AdaptedPredictor) -> None:
+def add_adapted_scores(store: ScanStore, settings: ScanSettings, predictor: Predictor) -> None:
     """For the recordings that lack them, and have embeddings."""
     done = store.recordings_in(settings.layer)
     files = {file.recording: file for file in store.files() if file.embedded and file.recording not in done}

@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from ..common.settings import build
-from ..common.storage import Format, digest
+from ..common.storage import Format, digest, fingerprint, fingerprints_in, read_file_list, read_json, write_file_list
 from ..common.window_scores import FLOOR, SPARSE
-from .clock import corrected_clock
-from .packing import in_blocks, packed_scores
-from .records import UNHASHED, Placement, Recording, Root, Stamp
+from ..errors import UserError
+from .file_identity import UNHASHED
+from .origin import corrected_clock
+from .records import FileEntry, Root, Stamp, StoredRecording, in_blocks, packed_scores
 from .settings import BASE, ScanSettings
 from .sites import Sites, anchors_of
 
@@ -73,13 +74,13 @@ def _split_files_into_recordings_and_placements(database: sqlite3.Connection) ->
         content = UNHASHED + digest(path, size, modified_ns, probe)
         scores = _first_scores(blob, windows, species)
         if scores is None:
-            recording = Recording(number, content, size, probe, "skipped", "its stored scores were damaged")
+            recording = StoredRecording(number, content, size, probe, "skipped", "its stored scores were damaged")
         else:
             if message.startswith("its rate of") and "holds nothing above" in message and ";" not in message:
                 status = "ok"
             retry = status == "skipped" or "could not be read" in message or "read up to the damage" in message
             dead = windows if "only digital silence" in message else 0
-            recording = Recording(
+            recording = StoredRecording(
                 number, content, size, probe, status, message, seconds, windows, dead, FLOOR, retry=retry
             )
             for block in in_blocks(scores, windows):
@@ -129,7 +130,7 @@ def _anchor_rules(database: sqlite3.Connection, site_of: Sites) -> None:
     """
     places = []
     for name, root, label, card, content in database.execute(query).fetchall() if sites else ():
-        file = Placement(name, Path(), Root(Path(os.fsdecode(root)), label, card), Stamp())
+        file = FileEntry(name, Path(), Root(Path(os.fsdecode(root)), label, card), Stamp())
         places.append((site_of(file).name, name if "/" in name else f"{file.root.path.name}/{name}", content))
     for site in sites:
         database.execute("UPDATE rules SET anchors = ? WHERE site = ?", [json.dumps(anchors_of(site, places)), site])
@@ -159,3 +160,19 @@ def _keep_order_within_seconds(database: sqlite3.Connection, table: str) -> None
 
 
 SCAN_FORMAT = Format("scan", (_split_files_into_recordings_and_placements, _tell_listeners_apart))
+
+
+def migrate_record_of_tables(folder: Path) -> None:
+    """Turn the `.as-written.json` of earlier releases into file lists, for the tables that still match it."""
+    if not (record := folder / ".as-written.json").is_file():
+        return
+    with suppress(UserError, TypeError):  # without a sound record, every table counts as edited
+        digests = read_json(record, Format("as-written"))
+        for path in [path for path in folder.iterdir() if path.name in digests]:
+            files = [path] if path.is_file() else sorted(file for file in path.rglob("[!.]*") if file.is_file())
+            if digest([file.relative_to(path).as_posix() for file in files], fingerprint(files)) in digests[path.name]:
+                if path.is_dir():
+                    write_file_list(path, fingerprints_in(path))
+                else:
+                    write_file_list(folder, read_file_list(folder) | {path.name: fingerprint([path])})
+    record.unlink()

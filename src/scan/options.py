@@ -1,23 +1,23 @@
 """The options of the tables. A scan remembers each until it is given anew or forgotten."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, from_label, match, match_typed, suggestion
+from ..common.species import Species, described_misses, folded, from_label, match, match_typed, suggestion
 from ..common.window_scores import FAINT_FLOOR
 from ..errors import UserError, did_you_mean, some
-from ..formats.species_list import read_species_list, species_on_list
+from ..formats.species_list import NAME_COLUMNS, name_column, read_species_list, species_in_table, species_on_list
+from ..formats.tables import has_columns, read_table
 from ..models.languages import common_names
-from .positions import Position, checked_position
-from .settings import EVERY_SPECIES, ScanSettings, Selection
+from .origin import Position, checked_position
+from .outputs import FORMATS
+from .settings import EVERY_SPECIES, ScanSettings, TableSettings
 from .sites import read_sites
-from .thresholds import read_thresholds
-from .writers import FORMATS
 
-# By the name of its flag: the field of Selection that keeps it, and that of TableOptions that gives it.
+# By the name of its flag: the field of TableSettings that keeps it, and that of TableOptions that gives it.
 REMEMBERED = {
     "min-score": ("min_score", "min_score"),
     "thresholds": ("thresholds", "thresholds"),
@@ -31,6 +31,14 @@ REMEMBERED = {
     "exact-coordinates": ("exact_coordinates", "exact_coordinates"),
     "withhold": ("withheld", "withhold"),
 }
+
+NEVER = "never"
+ABOVE_ANY_SCORE = 2.0
+VALUE_COLUMNS = ("threshold", "confidence_threshold", "min_confidence", "min_conf", "min_score", "cutoff", "confidence")
+COLUMNS = (
+    "species_code", "threshold", "estimated_precision", "right", "wrong", "common_name", "note", "scientific_name",
+    "precision_low", "precision_high", "share_lost", "clips_needed",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +83,7 @@ class TableOptions:
         self.format_names()
         check_min_score(self.min_score)
         forgotten = _chosen(self.forget, [*REMEMBERED, "sites"], "remembered option")
-        defaults = {kept: getattr(Selection(), kept) for flag, (kept, _) in REMEMBERED.items() if flag in forgotten}
+        defaults = {kept: getattr(TableSettings(), kept) for flag, (kept, _) in REMEMBERED.items() if flag in forgotten}
         selection = replace(settings.selection, **defaults)
         if repeated := [
             f"--{flag}"
@@ -124,7 +132,7 @@ def check_min_score(min_score: float | None) -> None:
         raise UserError(f"--min-score lies between {FAINT_FLOOR}, the lowest score that a scan keeps, and 1.")
 
 
-def _in_language(selection: Selection, language: str | None, settings: ScanSettings) -> Selection:
+def _in_language(selection: TableSettings, language: str | None, settings: ScanSettings) -> TableSettings:
     # An adapted model may have brought new classes since the names were looked up.
     if not language or (language == selection.language and not settings.adapted):
         return selection if selection.language else replace(selection, common_names={})
@@ -134,18 +142,18 @@ def _in_language(selection: Selection, language: str | None, settings: ScanSetti
     return replace(selection, language=language, common_names=changed)
 
 
-def _translated(selection: Selection) -> list[Species]:
+def _translated(selection: TableSettings) -> list[Species]:
     return [Species(code, common_name=name) for code, name in selection.common_names.items()]
 
 
-def _untranslated(asked: Sequence[Species], selection: Selection) -> list[Species]:
+def _untranslated(asked: Sequence[Species], selection: TableSettings) -> list[Species]:
     """People name a species as the tables do, in their language."""
     offered = _translated(selection)
     found = match(asked, offered, synonyms=False)
     return [each if at is None else Species(offered[at].code) for each, at in zip(asked, found, strict=True)]
 
 
-def _moved(selection: Selection, position: Position) -> Selection:
+def _moved(selection: TableSettings, position: Position) -> TableSettings:
     if (earlier := selection.position) and earlier != position:
         log.warning(
             f"--lat and --lon were {earlier[0]:g}, {earlier[1]:g}, and the new ones hold for the earlier files too. "
@@ -154,16 +162,16 @@ def _moved(selection: Selection, position: Position) -> Selection:
     return replace(selection, position=(position.latitude, position.longitude))
 
 
-def _allowing(selection: Selection, typed: Sequence[str], known: Sequence[Species]) -> Selection:
+def _allowing(selection: TableSettings, typed: Sequence[str], known: Sequence[Species]) -> TableSettings:
     return replace(selection, allowed=tuple(sorted({*selection.allowed, *allowed_codes(typed, known, selection)})))
 
 
-def allowed_codes(typed: Sequence[str], known: Sequence[Species], selection: Selection | None = None) -> set[str]:
+def allowed_codes(typed: Sequence[str], known: Sequence[Species], selection: TableSettings | None = None) -> set[str]:
     """What `--allow` names. A scan's `selection` has the names in its language."""
-    return _codes(typed, known, selection or Selection(), "--allow")
+    return _codes(typed, known, selection or TableSettings(), "--allow")
 
 
-def _codes(typed: Sequence[str], known: Sequence[Species], selection: Selection, flag: str) -> set[str]:
+def _codes(typed: Sequence[str], known: Sequence[Species], selection: TableSettings, flag: str) -> set[str]:
     names = [name.strip() for part in ([typed] if isinstance(typed, str) else typed) for name in part.split(",")]
     asked = _untranslated(list(map(from_label, names)), selection)
     codes = set()
@@ -187,3 +195,32 @@ def _chosen(typed: Iterable[str], choices: Collection[str], what: str) -> list[s
                 f"There is no {what} '{name}'.{did_you_mean(name, choices)} There are: {some(choices, 20)}."
             )
     return list(choices) if "all" in names else names
+
+
+def read_thresholds(
+    path: Path, known: Sequence[Species], untranslated: Callable[[list[Species]], list[Species]] = list
+) -> dict[str, float]:
+    """Return each species' threshold by its code in `known`. One with an empty cell keeps the common threshold."""
+    key = name_column(path) or "species_code"
+    title = next((title for title in VALUE_COLUMNS if has_columns(path, key, title)), VALUE_COLUMNS[0])
+    table = read_table(path, key, title)
+    table.unique(key)
+    table.warn_of_unknown(*dict.fromkeys([*COLUMNS, title, *filter(table.title, NAME_COLUMNS)]))
+    listed = untranslated(list(filter(None, species_in_table(table, key))))
+    columns = match_typed(listed, known)
+    if unknown := [species for species, column in zip(listed, columns, strict=True) if column is None]:
+        if len(unknown) == len(listed):
+            raise UserError(f"The model knows no species of {path}, such as {some(unknown, 3)}.")
+        log.warning(f"in {path}, but not in the model: {described_misses(unknown, known)}")
+    thresholds: dict[str, float] = {}
+    for row, (column, cell) in enumerate(zip(columns, table.optional(title), strict=True)):
+        if column is None or cell in ("", "NA"):
+            continue
+        threshold = ABOVE_ANY_SCORE
+        if folded(cell) != NEVER:
+            threshold = table.number(row, cell.removesuffix("%")) / (100 if cell.endswith("%") else 1)
+            if not FAINT_FLOOR <= threshold <= 1:
+                raise table.error(row, f"a threshold lies between {FAINT_FLOOR} and 1, or is '{NEVER}', not {cell}")
+        if thresholds.setdefault(known[column].code, threshold) != threshold:
+            raise table.error(row, f"an earlier line gives {known[column]} another threshold")
+    return thresholds

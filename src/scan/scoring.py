@@ -1,30 +1,42 @@
 """Score many files on many threads. Reading and scoring are separate tasks, so one long file fills cores too."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..common.logging import log
+from ..common.machine import usable_cores
 from ..common.window_scores import sparse
 from ..errors import first_line
 from ..infer import batches, predict
-from ..media.audio import SHORTEST_TAIL_S, Decoder, ReadFailure, UnreadableAudio, regular_starts
+from ..media.audio import SHORTEST_TAIL_S, Decoder, regular_starts
+from ..media.audio_file import ReadFailure, UnreadableAudio, stated_seconds
 from ..media.dead_microphone import dead_message, dead_windows
-from ..models.predictor import Predictor
-from .identity import Probe, content_of, probe_of, stamp_of
-from .packing import BLOCK_WINDOWS, Block, Embedded, joined
-from .planning import with_origin
-from .records import UNHASHED, Placement, Recording
+from ..models.base import Predictor
+from ..models.pretrained import BIRDNET_2, BIRDNET_3, PERCH_2, PUBLISHED
+from .file_identity import Probe, content_of, is_hashed, probe_of, stamp_of
+from .inventory import with_origin
+from .records import BLOCK_WINDOWS, Block, Embedded, FileEntry, StoredRecording, joined
 from .settings import ScanSettings
 from .store import ScanStore
 
 FULL_RATE_HZ = 32_000  # holds all that birds sing, whatever rate a model takes
 NOTE_OF_RETRY = "the next scan tries again"
+
+MIN_AUDIO_S = 3600  # less is not worth a trial
+LONG_SCAN_S = 120
+SAMPLED_FILES = 20
+TRIAL_WINDOWS = 8
+SLOW_MODELS = (PUBLISHED[BIRDNET_3].title, PUBLISHED[PERCH_2].title)
+SLOWNESS = 10  # their multiplications for a second of audio, against those of BirdNET v2.4
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,12 @@ class _Reading:
     """A recording on its way through. At most one thread reads it at a time."""
 
     def __init__(
-        self, file: Placement, recording: Recording, done: Sequence[int], predictor: Predictor, settings: ScanSettings
+        self,
+        file: FileEntry,
+        recording: StoredRecording,
+        done: Sequence[int],
+        predictor: Predictor,
+        settings: ScanSettings,
     ) -> None:
         """`done` has the number of dead windows in each block that is stored already."""
         self.file = file
@@ -123,7 +140,7 @@ class _Reading:
         fresh_s = self.decoder.seconds - (model.window_s - model.step_s) - SHORTEST_TAIL_S
         return max(min(self.windows, max(int(fresh_s / model.step_s + 1e-6) + 1, 1)), self.stored)
 
-    def outcome(self) -> Recording:
+    def outcome(self) -> StoredRecording:
         """Once all blocks are stored."""
         decoder = self.decoder
         model = self.settings.model
@@ -150,7 +167,7 @@ class _Reading:
         )
 
 
-class Scorer:
+class ScanScheduler:
     """Only the thread that calls `run` uses the store."""
 
     def __init__(self, store: ScanStore, settings: ScanSettings, predictor: Predictor, threads: int) -> None:
@@ -159,23 +176,23 @@ class Scorer:
         self.predictor = predictor
         self.threads = threads
         self.scored_s = 0.0
-        self.unread: list[Placement] = []  # files that the system could not read to their end
+        self.unread: list[FileEntry] = []  # files that the system could not read to their end
         self._recordings = {each.id: each for each in store.recordings()}
         self._by_content = {each.content: each.id for each in self._recordings.values()}
         self._unhashed = {
-            (each.size, each.probe): each for each in self._recordings.values() if each.content.startswith(UNHASHED)
+            (each.size, each.probe): each for each in self._recordings.values() if not is_hashed(each.content)
         }
         self._last_id = max(self._recordings, default=0)
         self._begun = set[int]()
 
-    def run(self, files: Sequence[Placement], tell: Callable[[float, float], None]) -> None:
+    def run(self, files: Sequence[FileEntry], tell: Callable[[float, float], None]) -> None:
         """`tell` gets the seconds of audio scored so far, and an estimate of all."""
         waiting = deque(files)
         all_bytes = sum(file.stamp.size for file in files)
         opened_s = 0.0
         opened_bytes = 1
         idle: deque[_Reading] = deque()
-        pending: dict[Future[Any], tuple[_Reading | Placement, int]] = {}
+        pending: dict[Future[Any], tuple[_Reading | FileEntry, int]] = {}
 
         def submit(reading: _Reading, task: Callable[..., object], *arguments: object) -> None:
             reading.tasks += 1
@@ -193,7 +210,7 @@ class Scorer:
                 done = wait(pending, return_when=FIRST_COMPLETED).done
                 for task in [task for task in pending if task in done]:
                     reading, first = pending.pop(task)
-                    if isinstance(reading, Placement):
+                    if isinstance(reading, FileEntry):
                         idle.extend(self._begin(reading, task))
                         continue
                     reading.tasks -= 1
@@ -217,7 +234,7 @@ class Scorer:
                 self.store.save_if_due()
         self.store.save()
 
-    def _begin(self, file: Placement, task: "Future[tuple[Placement, str, Probe]]") -> list[_Reading]:
+    def _begin(self, file: FileEntry, task: "Future[tuple[FileEntry, str, Probe]]") -> list[_Reading]:
         """Nothing if the file cannot be opened, or is a copy of one that needs no more reading."""
         try:
             file, content, probe = task.result()
@@ -241,7 +258,7 @@ class Scorer:
 
     def _add_recording(self, content: str, size: int, probe: Probe) -> int:
         self._last_id += 1
-        self._recordings[self._last_id] = Recording(self._last_id, content, size, probe.digest)
+        self._recordings[self._last_id] = StoredRecording(self._last_id, content, size, probe.digest)
         self._by_content[content] = self._last_id
         self.store.put_recording(self._recordings[self._last_id])
         if probe.telling and (same := self._unhashed.get((size, probe.digest))):  # but for its date
@@ -270,5 +287,49 @@ class Scorer:
         self.store.put_recording(recording)
 
 
-def _identified(file: Placement) -> tuple[Placement, str, Probe]:
+def _identified(file: FileEntry) -> tuple[FileEntry, str, Probe]:
     return with_origin(file), "" if file.recording else content_of(file.path), probe_of(file.path)
+
+
+def say_duration(sizes: Sequence[tuple[Path, int]], predictor: Predictor, step_s: float, threads: int) -> None:
+    """`sizes` has each file to scan and its bytes. It says nothing of a short scan."""
+    audio_s = _audio_seconds(sizes)
+    if audio_s < MIN_AUDIO_S:
+        return
+    threads = min(threads, usable_cores())
+    scan_s = audio_s / step_s * _seconds_per_window(predictor) / threads
+    if scan_s < LONG_SCAN_S:
+        return
+    log.info(
+        f"About {_duration(audio_s)} of audio: at this computer's pace the model needs about {_duration(scan_s)}. "
+        "The scan can be stopped at any time, and the same command resumes it."
+    )
+    if predictor.name in SLOW_MODELS:
+        log.info(
+            f"--model {BIRDNET_2} would need about {_duration(scan_s / SLOWNESS)}, in a new --out. "
+            "It is less accurate, and for non-commercial use only."
+        )
+
+
+def _audio_seconds(sizes: Sequence[tuple[Path, int]]) -> float:
+    """From the headers of a few files, spread over all."""
+    sample = [(stated_seconds(path), size) for path, size in sizes[:: len(sizes) // SAMPLED_FILES + 1]]
+    sampled_bytes = sum(size for seconds, size in sample if seconds)
+    all_bytes = sum(size for _, size in sizes)
+    return sum(seconds for seconds, _ in sample) * all_bytes / sampled_bytes if sampled_bytes else 0.0
+
+
+def _seconds_per_window(predictor: Predictor) -> float:
+    samples = round(predictor.window_s * predictor.rate_hz)
+    noise = np.random.default_rng(0).random((TRIAL_WINDOWS, samples), np.float32) - 0.5
+    predictor.predict(noise[:1])  # the first call pays for starting
+    began = time.perf_counter()
+    predictor.predict(noise)
+    return (time.perf_counter() - began) / TRIAL_WINDOWS
+
+
+def _duration(seconds: float) -> str:
+    for unit, unit_s, most in (("seconds", 1, 100), ("minutes", 60, 100), ("hours", 3600, 72)):
+        if seconds < most * unit_s:
+            return f"{seconds / unit_s:.0f} {unit}"
+    return f"{seconds / 86_400:,.0f} days"

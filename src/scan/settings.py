@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from ..common.species import Species
 from ..common.window_scores import FAINT_FLOOR
-from ..models.predictor import Predictor
-from ..models.tuned_settings import find_tuning
+from ..models.base import Predictor
+from ..models.run_folder import find_tuning
 from .sites import Site
 
 BASE = 0  # the layer of the scores that came from the audio
@@ -35,7 +35,7 @@ class ScanModel:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class TableSettings:
     """Which scores the tables count as detections, and what they call them. Species are given by code.
 
     `common_names` are those in `language`, kept here so that the tables need no label files later.
@@ -73,7 +73,7 @@ class ScanSettings:
     adapted: ScanModel | None = None
     layer: int = BASE
     sites: tuple[Site, ...] = ()
-    selection: Selection = Selection()
+    selection: TableSettings = TableSettings()
 
     @property
     def shown(self) -> ScanModel:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ..common.logging import progress
 from ..errors import UserError, some
+from . import check_same_scoring, check_scan_folder
 from .adaptation import add_adapted_scores, open_adapted, with_adaptation
 from .database import DATABASE
-from .job import check_same_scoring, check_scan_folder
+from .inventory import beside_earlier
 from .options import TableOptions
-from .placing import beside_earlier
-from .records import Placement, Recording
+from .records import FileEntry, StoredRecording
 from .settings import BASE, ScanSettings
 from .store import ScanStore, open_store
 from .tables import write_tables
@@ -54,7 +54,7 @@ def merge_shards(sources: Sequence[Path | str], out: Path | str, options: TableO
         write_tables(store, settings, options.format_names())
 
 
-def _copy(shard: ScanStore, store: ScanStore, held: dict[str, Recording]) -> list[Placement]:
+def _copy(shard: ScanStore, store: ScanStore, held: dict[str, StoredRecording]) -> list[FileEntry]:
     """Add a shard's recordings, verdicts and rules to those `held`, by content. Returns its files."""
     ids = {}
     last_id = max((each.id for each in held.values()), default=0)

@@ -12,9 +12,8 @@ from ..common.logging import log
 from ..common.species import folded
 from ..errors import UserError, plural, some
 from ..formats.tables import read_table
-from .clock import clock_in_name, parse_zone
-from .positions import Position, checked_position, parse_degrees, zone_at
-from .records import Placement, Root, ScannedFile
+from .origin import Position, checked_position, clock_in_name, parse_degrees, parse_zone, zone_at
+from .records import FileEntry, Root, ScannedFile
 
 COLUMNS = (
     ("site",), ("time_zone", "tz", "zone"), ("clock_zone",), ("latitude", "lat"), ("longitude", "lon", "long", "lng"),
@@ -101,7 +100,7 @@ class Sites:
         self._rows = {_key(site.folder): site for site in sites}
         self.unused = {site.folder for site in sites}
 
-    def __call__(self, file: ScannedFile | Placement) -> Site:
+    def __call__(self, file: ScannedFile | FileEntry) -> Site:
         """Coordinates are the row's, or else the file's own, or else the default."""
         own = default_site(file.root, file.name)
         site = Site(own, own)

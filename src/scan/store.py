@@ -19,13 +19,24 @@ from ..common.window_scores import FLOOR, SPARSE
 from ..errors import UserError, first_line
 from .database import DATABASE, damaged, open_database, transaction
 from .migrations import insert
-from .packing import BLOCK_WINDOWS, FAINT, STRONG, Block, Embedded, packed_scores, unpacked_scores
-from .records import Placement, Recording, Root, ScannedFile, Stamp
+from .records import (
+    BLOCK_WINDOWS,
+    FAINT,
+    STRONG,
+    Block,
+    Embedded,
+    FileEntry,
+    Root,
+    ScannedFile,
+    Stamp,
+    StoredRecording,
+    packed_scores,
+    unpacked_scores,
+)
 from .settings import BASE, ScanSettings
 from .verdicts import Verdicts
 
 COMMIT_EVERY_S = 2.0
-MEAN_BLOCKS = 400
 FILES_QUERY = """
 SELECT name, path, root, label, card, clock, latitude, longitude, gaps, gone, p.message, id, content, r.size,
     probe, status, r.message, seconds, windows, dead_windows, floor, embedded
@@ -105,21 +116,21 @@ class ScanStore:
         with self._checking_rows():
             return _file(rows[0]) if rows else None
 
-    def recordings(self) -> list[Recording]:
-        return [Recording(*row) for row in self._rows("SELECT * FROM recordings")]
+    def recordings(self) -> list[StoredRecording]:
+        return [StoredRecording(*row) for row in self._rows("SELECT * FROM recordings")]
 
-    def placements(self) -> list[Placement]:
+    def placements(self) -> list[FileEntry]:
         with self._checking_rows():
             return list(map(_placement, self._rows("SELECT * FROM placements")))
 
-    def put_recording(self, recording: Recording) -> None:
+    def put_recording(self, recording: StoredRecording) -> None:
         self._add("recordings", *astuple(recording))
 
-    def put_placement(self, placement: Placement) -> None:
+    def put_placement(self, placement: FileEntry) -> None:
         self._unsaved.append(("DELETE FROM placements WHERE listed AND name = ?", [placement.name]))
         self._add("placements", *_placement_row(placement))
 
-    def replace_placements(self, placements: Iterable[Placement]) -> None:
+    def replace_placements(self, placements: Iterable[FileEntry]) -> None:
         self._unsaved.append(("DELETE FROM placements", ()))
         for placement in placements:
             self._add("placements", *_placement_row(placement))
@@ -151,27 +162,6 @@ class ScanStore:
             embedded = self._embedded(file, first)
             if embedded.codes.size:
                 yield first, embedded
-
-    def embeddings(self, file: ScannedFile) -> np.ndarray:
-        """(windows, features), with zeros for dead windows. A file with none has no features."""
-        blocks = list(self.embedded_blocks(file))
-        values = np.zeros((file.windows, blocks[0][1].codes.shape[1] if blocks else 0), np.float32)
-        for first, embedded in blocks:
-            values[first : first + len(embedded)] = embedded.values()
-        return values
-
-    def mean_embedding(self) -> np.ndarray | None:
-        """Of blocks spread evenly over the files in the tables."""
-        files = [file for file in self.files() if file.embedded and not file.dead]
-        blocks = [(file, first) for file in files for first in range(0, file.windows, BLOCK_WINDOWS)]
-        total: Any = 0.0
-        windows = 0
-        for file, first in blocks[:: len(blocks) // MEAN_BLOCKS + 1]:
-            embedded = self._embedded(file, first)
-            if embedded.codes.size:
-                total = total + embedded.values().sum(axis=0, dtype=float)
-                windows += int(np.count_nonzero(embedded.scale))
-        return (total / windows).astype(np.float32) if windows else None
 
     def put_block(self, recording: int, block: Block, layer: int = BASE) -> None:
         strong, faint = packed_scores(block)
@@ -312,13 +302,13 @@ def _file(row: Sequence[Any]) -> ScannedFile:
     )
 
 
-def _placement(row: Sequence[Any]) -> Placement:
+def _placement(row: Sequence[Any]) -> FileEntry:
     listed, name, path, root, label, card, *stamp, recording, message, clock, latitude, longitude, gaps, gone = row
     place = (name, Path(os.fsdecode(path)), _root(root, label, card), Stamp(*stamp))
-    return Placement(*place, recording, message, clock, _position(latitude, longitude), gaps, bool(listed), bool(gone))
+    return FileEntry(*place, recording, message, clock, _position(latitude, longitude), gaps, bool(listed), bool(gone))
 
 
-def _placement_row(file: Placement) -> tuple[object, ...]:
+def _placement_row(file: FileEntry) -> tuple[object, ...]:
     place = (file.name, os.fsencode(file.path), os.fsencode(file.root.path), file.root.label, file.root.card)
     origin = (file.clock, *(file.position or (None, None)), file.gaps)
     return file.listed, *place, *file.stamp, file.recording, file.message, *origin, file.gone

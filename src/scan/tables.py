@@ -1,20 +1,31 @@
 """The `tables` job, with which every scan ends: stored scores to tables and a summary. It reads no audio."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 
 from ..common.logging import log, progress
-from ..common.storage import clear_drafts, digest
+from ..common.storage import (
+    clear_drafts,
+    digest,
+    fingerprint,
+    fingerprints_in,
+    is_as_written,
+    read_file_list,
+    replacing,
+    replacing_folder,
+    write_file_list,
+)
 from ..errors import UserError
-from .edits import is_as_written, replacing_unless_edited
-from .findings import Findings
+from .detections import Findings
+from .migrations import migrate_record_of_tables
 from .options import TableOptions
+from .outputs import DISAGREEMENTS, FORMATS, TABLES, TABLES_VERSION, UNLIKELY, write_disagreements, write_unlikely
 from .records import ScannedFile
 from .settings import ScanSettings
 from .store import ScanStore, open_store
 from .summary import summarise
-from .writers import DISAGREEMENTS, FORMATS, TABLES, TABLES_VERSION, UNLIKELY, write_disagreements, write_unlikely
 
 LAST_TABLES = "tables"  # the store's document of what they were made from, and of their summary
 
@@ -43,6 +54,7 @@ def write_tables(
     """
     folder = store.folder
     clear_drafts(folder)
+    migrate_record_of_tables(folder)
     writers = dict(TABLES)
     for name, files in FORMATS.items():
         if name in formats or (folder / next(iter(files))).exists():
@@ -60,7 +72,7 @@ def write_tables(
 
     last = store.read_document(LAST_TABLES) if only_if_changed else None
     unchanged = isinstance(last, dict) and last.get("state") == state(findings.files)
-    if last and unchanged and all(is_as_written(folder / file) for file in writers):
+    if last and unchanged and all(_is_unedited(folder / file) for file in writers):
         summary = last["summary"]
         outcome = f"The tables in {folder} are up to date"
     else:
@@ -72,7 +84,7 @@ def write_tables(
         store.write_document(LAST_TABLES, None)
         with ExitStack() as drafts:
             for file, write in progress(writers.items(), what="Writing results", unit="table"):
-                write(findings, drafts.enter_context(replacing_unless_edited(folder / file)))
+                write(findings, drafts.enter_context(_replacing_unless_edited(folder / file)))
             summary = summarise(findings)
         if not unfiltered:  # or the next command would not try again
             store.write_document(LAST_TABLES, {"state": state(found.file for found in findings), "summary": summary})
@@ -82,3 +94,25 @@ def write_tables(
     for level, text in summary:
         log.log(level, text)
     log.info(outcome)
+
+
+@contextmanager
+def _replacing_unless_edited(path: Path) -> Iterator[Path]:
+    """Yield a draft of a table, or of a folder of tables if `path` has no suffix. One that was edited is set aside."""
+    with replacing(path) if path.suffix else replacing_folder(path) as draft:
+        yield draft
+        new = _contents(draft)
+        if path.exists() and not _is_unedited(path) and _contents(path) != new:
+            places = (path.with_stem(f"{path.stem}-edited-{number}") for number in count(1))
+            aside = path.rename(next(place for place in places if not place.exists()))
+            log.warning(f"{path} was edited, so it is kept as {aside}")
+    if path.suffix:
+        write_file_list(path.parent, read_file_list(path.parent) | {path.name: fingerprint([path])})
+
+
+def _is_unedited(path: Path) -> bool:
+    return read_file_list(path) == fingerprints_in(path) if path.is_dir() else is_as_written(path.parent, path.name)
+
+
+def _contents(path: Path) -> object:
+    return fingerprints_in(path) if path.is_dir() else fingerprint([path])

@@ -10,20 +10,21 @@ import torch
 
 from ..birdnet_network import FEATURES, BirdNetClassifier
 from ..common.species import Species, match
-from ..data import Corpus, CropDataset, Labelled, Negative, Seed
+from ..corpus.features import prepare_teacher
+from ..corpus.recordings import Corpus, Labelled, Negative
+from ..corpus.scan_targets import SHIFT, SLOPE
+from ..corpus.soundscapes import SoundscapeCorpus, Track
+from ..data import CropDataset, Seed, WaveformDataset
 from ..errors import UserError
+from ..formats.species_list import read_text_labels
 from ..model_zoo import RARE_LOGIT, Weights, read_weights, write_weights
 from ..models import birdnet
-from ..models.labels import read_text_labels
 from ..models.registry import find_model, open_model
 from ..models.run_folder import Run
 from ..schema import AudioConfig
-from . import scan_targets, teacher
-from .losses import Anchor, BirdNetLoss
+from ..train import Anchor, BirdNetLoss, DatasetAndLoss
 from .pruning import pruned
-from .recipes import CropRecipe, DatasetAndLoss, windows_to_train_on
-from .soundscape_corpus import SoundscapeCorpus
-from .soundscape_windows import Track, WaveformDataset
+from .recipes import CropRecipe, windows_to_train_on
 
 SAMPLE_SIZE = 192  # of the examples that a network is pruned or rescaled on
 BATCH_SIZE = 16
@@ -97,7 +98,7 @@ class BirdNetRecipe:
         if corpus.items and (config.crops_by_backbone or config.negative_share):
             model = open_model(config.backbone, config.device)
             sounds = [item.sound for item in corpus.items]
-            self._scores = teacher.prepare(model, sounds, corpus.species, config.front_end.rate_hz, cache)
+            self._scores = prepare_teacher(model, sounds, corpus.species, config.front_end.rate_hz, cache)
 
     def starting_weights(self) -> Weights:
         """Return BirdNET's weights for the run's species, pruned on its audio if the network is slim."""
@@ -155,10 +156,10 @@ class BirdNetRecipe:
     def _examples(
         self, config: AudioConfig, items: Sequence[Labelled], seed: Seed, tracks: Sequence[Track]
     ) -> WaveformDataset | CropDataset:
-        if config.soundscapes_only:
+        if config.recipe == "soundscapes":
             # What BirdNET knows of a species without a label is worth more than the labellers' silence on it.
             unlabelled = ~self._is_labelled(tracks)
-            tracks = [replace(track, labels=track.labels.silent_on(unlabelled)) for track in tracks]
+            tracks = [replace(track, labels=track.labels.with_unknown(unlabelled)) for track in tracks]
             return WaveformDataset(windows_to_train_on(config, tracks), config.front_end, seed)
         negatives = [each for item in items if self._scores and (each := self._negative_in(item))]
         if config.crops_by_backbone:
@@ -169,7 +170,7 @@ class BirdNetRecipe:
         slope = torch.ones(len(self.soundscapes.species))
         shift = torch.zeros_like(slope)
         if any(track.scan for track in tracks):
-            slope[:], shift[:] = scan_targets.SLOPE, scan_targets.SHIFT
+            slope[:], shift[:] = SLOPE, SHIFT
         # Verdicts lie among a scan's targets, so they share that scale. Complete labels have their own.
         complete = self._is_labelled([track for track in tracks if track.file.spans])
         slope[complete], shift[complete] = 1, 0 if self.config.slim else LABEL_SHIFT
@@ -180,7 +181,7 @@ class BirdNetRecipe:
         """Flag the species that are labelled as present in any of `tracks`."""
         flags = np.zeros(len(self.soundscapes.species), bool)
         for track in tracks:
-            flags[track.labels.columns[track.labels.present]] = True
+            flags[track.labels.present_columns] = True
         return flags
 
     def _curve(self, item: Labelled) -> np.ndarray | None:

@@ -54,7 +54,7 @@ def import_weights(
     folds = tuple(numbers if len(set(numbers)) == len(files) else range(len(files)))
     networks = [_read_network(file, config, len(species)) for file in files]
     note = f"Imported from {some((file.name for file in files), len(files))}"
-    with run_writing.replacing(out, overwrite=overwrite) as folder, run_writing.locked(folder):
+    with run_writing.replacing_finished_run(out, overwrite=overwrite) as folder, run_writing.locked(folder):
         run = Run(folder, name, config, tuple(species), folds, notes=(note,))
         run_writing.start(folder)
         for fold, network in zip(folds, networks, strict=True):

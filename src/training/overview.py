@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from ..common.plots import Plot, as_text
 from ..errors import plural
 from ..formats.training_data import read_collection
-from ..media.audio import Decoder, UnreadableAudio, windows
-from ..media.sonogram import RANGE_DB, sonogram
+from ..media.audio_file import UnreadableAudio
+from ..media.clips import cut_clips
+from ..media.numpy_spectrogram import RANGE_DB, sonogram
 from ..schema import Paths
 
 EXAMPLES = 4
@@ -29,10 +30,9 @@ def show_recordings(paths: Paths) -> Plot:
         A figure, which a notebook shows and `save(path)` writes.
 
     Example:
-        from fieldmark.project import load_paths
-        from fieldmark.training.overview import show_recordings
+        import fieldmark
 
-        show_recordings(load_paths("my_birds")).save("recordings.png")
+        fieldmark.show_recordings(fieldmark.load_paths("my_birds")).save("recordings.png")
     """
     collection = read_collection(paths, extra="auto", needs_noise=False)
     found = [(each.code, each.path) for each in collection.recordings if each.path]
@@ -59,7 +59,7 @@ def show_recordings(paths: Paths) -> Plot:
 
 def _draw_start(axes: Axes, file: Path) -> None:
     try:
-        ((_, samples),) = windows(Decoder(file, RATE_HZ), [0], EXAMPLE_S * RATE_HZ, RATE_HZ)
+        samples = cut_clips(file, [0], EXAMPLE_S, RATE_HZ)[0]
     except UnreadableAudio:
         axes.text(0.5, 0.5, as_text(f"{file.name}\ncannot be read"), ha="center", transform=axes.transAxes)
         return

@@ -18,8 +18,8 @@ from ..birdnet_network import (
     SLIM_STEM_FILTERS,
     STEM_CHANNELS,
     BirdNetClassifier,
-    Block,
     Convolution,
+    InvertedResidual,
     Stem,
 )
 from ..common.logging import progress
@@ -28,7 +28,7 @@ RIDGE = 0.03  # pulls the fitted weights toward BirdNET's own, as a share of eac
 
 
 @dataclass(frozen=True)
-class Regression:
+class ChannelRegression:
     """A ridge regression from the channels of some feature maps to those of others, as its normal equations."""
 
     covariance: Tensor  # (inputs, inputs)
@@ -37,7 +37,7 @@ class Regression:
     output_mean: Tensor
 
     @classmethod
-    def of(cls, pairs: Iterable[tuple[Tensor, Tensor]], prior: Tensor) -> "Regression":
+    def of(cls, pairs: Iterable[tuple[Tensor, Tensor]], prior: Tensor) -> "ChannelRegression":
         """Sum over batches of inputs and outputs. `prior` (outputs, inputs, 1, 1) is what the ridge pulls toward."""
         squares = products = torch.zeros((), dtype=torch.float64)
         for inputs, outputs in pairs:
@@ -99,27 +99,31 @@ def _fit_stem(slim: Stem, full: Stem, spectrograms: Sequence[Tensor], wanted: Se
     every_filter.convolution.assign(full.convolution.weight.unflatten(3, (-1, 2)).sum(dim=4), full.convolution.bias)
     of_maxima, of_means = full.merge.weight.chunk(2, dim=1)
     means = (every_filter.pooled(batch)[:, STEM_CHANNELS:] for batch in spectrograms)
-    kept = Regression.of(zip(means, wanted, strict=True), of_maxima + of_means).best_inputs(SLIM_STEM_FILTERS)
+    kept = ChannelRegression.of(zip(means, wanted, strict=True), of_maxima + of_means).best_inputs(SLIM_STEM_FILTERS)
     slim.convolution.assign(every_filter.convolution.weight[kept], every_filter.convolution.bias[kept])
     prior = torch.cat([of_maxima[:, kept], of_means[:, kept]], dim=1)
-    Regression.of(zip(map(slim.pooled, spectrograms), wanted, strict=True), prior).solve_into(slim.merge)
+    ChannelRegression.of(zip(map(slim.pooled, spectrograms), wanted, strict=True), prior).solve_into(slim.merge)
     return [slim(batch) for batch in spectrograms]
 
 
-def _fit_block(slim: Block, full: Block, inputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
+def _fit_block(
+    slim: InvertedResidual, full: InvertedResidual, inputs: Sequence[Tensor], wanted: Sequence[Tensor]
+) -> list[Tensor]:
     """Give `slim` its weights, and return its outputs."""
     residuals = wanted if full.halves else [after - before for before, after in zip(inputs, wanted, strict=True)]
     hidden = [full.filtered(batch) for batch in inputs]
-    regression = Regression.of(zip(map(full.gated, hidden), residuals, strict=True), full.project.weight)
+    regression = ChannelRegression.of(zip(map(full.gated, hidden), residuals, strict=True), full.project.weight)
     kept = regression.best_inputs(len(slim.expand.bias))
     for own, source in ((slim.expand, full.expand), (slim.depthwise, full.depthwise), (slim.excite, full.excite)):
         if own and source:
             own.assign(source.weight[kept], source.bias[kept])
     if slim.squeeze and full.squeeze:
         means = torch.cat([batch.mean(dim=(2, 3), keepdim=True) for batch in hidden])
-        Regression.of([(means[:, kept], full.squeeze(means))], full.squeeze.weight[:, kept]).solve_into(slim.squeeze)
+        ChannelRegression.of([(means[:, kept], full.squeeze(means))], full.squeeze.weight[:, kept]).solve_into(
+            slim.squeeze
+        )
     gated = (slim.gated(batch[:, kept]) for batch in hidden)
-    Regression.of(zip(gated, residuals, strict=True), full.project.weight[:, kept]).solve_into(slim.project)
+    ChannelRegression.of(zip(gated, residuals, strict=True), full.project.weight[:, kept]).solve_into(slim.project)
     return [slim(batch) for batch in inputs]
 
 

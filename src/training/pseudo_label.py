@@ -1,9 +1,8 @@
 """The `pseudo-label` job: unlabelled soundscapes in, model-labelled clips to train on out."""
 
 import heapq
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import groupby
 from pathlib import Path
 
@@ -18,20 +17,15 @@ from ..formats import clip_folders
 from ..formats.competition import is_test_audio
 from ..formats.tables import write_table
 from ..infer import Ensemble, open_ensemble
-from ..media.audio import Decoder, UnreadableAudio, find_audio, windows
-from ..media.clips import write_clip
-from ..postprocess import in_context
+from ..media.audio import find_audio
+from ..media.audio_file import UnreadableAudio
+from ..media.clips import cut_clips, write_clip
+from ..postprocess import smooth
 from ..schema import Device
 
 CLIP_RATE_HZ = 32_000
 MAX_PER_FILE = 5  # of one species, so that one singer does not fill its quota
 ALSO_HEARD_SCORE = 0.1  # training neither rewards nor punishes such species
-# Ours in a folder that has no list of its files.
-UNLISTED_FILES = (
-    clip_folders.PSEUDO_MANIFEST,
-    clip_folders.PSEUDO_TABLE,
-    re.compile(rf"{clip_folders.PSEUDO_CLIPS}/model_\d{{6,}}\.flac"),
-)
 
 
 @dataclass(frozen=True, order=True)
@@ -71,7 +65,7 @@ def write_pseudo_labels(
     if not clips:
         raise UserError(f"No window of {plural(len(files), 'file')} scores {min_score:g} or more. Lower --min-score.")
 
-    with replacing_folder(out, UNLISTED_FILES, manifest=clip_folders.PSEUDO_MANIFEST) as draft:
+    with replacing_folder(out, manifest=clip_folders.PSEUDO_MANIFEST) as draft:
         rows = list(_write_clips(clips, ensemble, draft))
         if not rows:
             raise UserError(f"The audio could not be read again to cut the clips, so {out} is left as it was.")
@@ -112,7 +106,7 @@ def _clips_of(file: Path, ensemble: Ensemble, min_score: float) -> Iterator[Clip
     if file_scores is None:
         return
     scores = blend(file_scores.scores, ensemble.species, ensemble.weights)
-    values = in_context(scores.values, ensemble.postprocess)
+    values = smooth(scores.values, ensemble.postprocess)
     best = values.max(axis=1)
     columns = values.argmax(axis=1)
     for column in np.unique(columns[best >= min_score]).tolist():
@@ -127,25 +121,15 @@ def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Ite
     (folder / clip_folders.PSEUDO_CLIPS).mkdir()
     numbered = enumerate(progress(clips, what="Cutting", unit="clip"))
     for file, group in groupby(numbered, key=lambda pair: pair[1].file):
-        wanted = {round(clip.start_s * CLIP_RATE_HZ): (number, clip) for number, clip in group}
+        numbers, own = zip(*group, strict=True)
         try:
-            for start, samples in windows(
-                Decoder(file, CLIP_RATE_HZ), wanted, round(ROW_S * CLIP_RATE_HZ), CLIP_RATE_HZ
-            ):
-                number, clip = wanted[start]
-                name = f"{clip_folders.PSEUDO_CLIPS}/model_{number:06d}.flac"
-                species = ensemble.species[clip.column]
-                write_clip(folder / name, samples * (0.99 / max(np.abs(samples).max(), 1e-9)), CLIP_RATE_HZ)
-                also = clip_folders.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
-                yield (
-                    name,
-                    species.code,
-                    species.scientific_name,
-                    species.common_name,
-                    clip.score,
-                    also,
-                    file,
-                    clip.start_s,
-                )
+            cut = cut_clips(file, [clip.start_s for clip in own], ROW_S, CLIP_RATE_HZ)
         except UnreadableAudio as error:
             log.warning(f"{file}: {error}; it is left out")
+            continue
+        for number, clip in zip(numbers, own, strict=True):
+            if clip.start_s in cut:
+                name = f"{clip_folders.PSEUDO_CLIPS}/model_{number:06d}.flac"
+                write_clip(folder / name, cut[clip.start_s], CLIP_RATE_HZ)
+                also = clip_folders.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
+                yield name, *astuple(ensemble.species[clip.column]), clip.score, also, file, clip.start_s

@@ -2,33 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
-from torch import nn
-from torch.utils.data import Dataset
 
 from ..augment import Noise
-from ..data import Corpus, CropDataset, Example, Labelled, Negative, Seed
+from ..corpus.features import Mel, TeacherOutputs, mean_embedding, prepare_mels, prepare_teacher
+from ..corpus.recordings import Corpus, Labelled, Negative
+from ..corpus.soundscapes import SoundscapeCorpus, Track
+from ..data import CropDataset, MixedDataset, SceneDataset, Seed, Source, WindowDataset, WindowSampler
 from ..errors import UserError
-from ..media.audio_cache import Sound
-from ..models.predictor import Predictor
+from ..media.cache import Sound
+from ..models.base import Predictor
 from ..schema import AudioConfig, Scenes
-from . import mel_cache, teacher
-from .losses import CropLoss, SceneLoss
-from .mel_cache import Mel
-from .scenes import SceneDataset, Source
-from .soundscape_corpus import SoundscapeCorpus
-from .soundscape_windows import MixedDataset, Track, WindowDataset, Windows
-from .teacher import TeacherOutputs
-
-DatasetAndLoss = tuple[Dataset[Example], int, nn.Module]  # the examples, how many an epoch has, and the loss
-
-
-class Recipe(Protocol):
-    def dataset_and_loss(
-        self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
-    ) -> DatasetAndLoss: ...
+from ..train import CropLoss, DatasetAndLoss, SceneLoss, TrainingRecipe
 
 
 class CropRecipe:
@@ -69,9 +55,9 @@ class SceneRecipe:
         self.corpus = corpus
         sounds = [item.sound for item in corpus.items]
         others = [*corpus.noise, *(item.sound for item in corpus.negatives)]
-        self.mels = mel_cache.prepare([*sounds, *others], config.front_end, cache) | dict(soundscape_mels)
+        self.mels = prepare_mels([*sounds, *others], config.front_end, cache) | dict(soundscape_mels)
         self.teacher_outputs = (
-            teacher.prepare(teacher_model, sounds, corpus.species, config.front_end.rate_hz, cache)
+            prepare_teacher(teacher_model, sounds, corpus.species, config.front_end.rate_hz, cache)
             if teacher_model
             else {}
         )
@@ -81,14 +67,10 @@ class SceneRecipe:
     ) -> DatasetAndLoss:
         sources = [self._source(item, self.mels[item.sound], self.teacher_outputs.get(item.sound)) for item in items]
         noise = [self.mels[sound] for sound in self.corpus.noise]
-        centre = (
-            teacher.mean_embedding([self.teacher_outputs[item.sound] for item in items])
-            if self.teacher_outputs
-            else None
-        )
+        centre = mean_embedding([self.teacher_outputs[item.sound] for item in items]) if self.teacher_outputs else None
         negatives = [Source(self.mels[item.sound], item.label) for item in self.corpus.negatives]
         n_species = len(self.corpus.species)
-        places = Windows(tracks, self.front_end.window_s, self.config.soundscapes)
+        places = WindowSampler(tracks, self.front_end.window_s, self.config.soundscapes)
         windows = WindowDataset(places, self.mels, self.front_end, seed, centre) if places.places else None
         scenes = SceneDataset(
             sources, noise, n_species, self.front_end, self.settings, seed, centre, negatives, windows
@@ -112,7 +94,7 @@ class SoundscapeRecipe:
         self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
     ) -> DatasetAndLoss:
         taught = [track.teacher.outputs for track in tracks if track.teacher]
-        centre = teacher.mean_embedding(taught) if taught else None
+        centre = mean_embedding(taught) if taught else None
         examples = WindowDataset(
             windows_to_train_on(self.config, tracks), self.mels, self.config.front_end, seed, centre
         )
@@ -121,17 +103,17 @@ class SoundscapeRecipe:
 
 def recipe_of(
     config: AudioConfig, corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predictor | None, cache: Path
-) -> Recipe:
+) -> TrainingRecipe:
     """Choose the recipe of a network on mel spectrograms. BirdNET's is in `finetuning`."""
-    if config.soundscapes_only:
+    if config.recipe == "soundscapes":
         return SoundscapeRecipe(config, soundscapes.mels)
     if config.scenes:
         return SceneRecipe(config, config.scenes, corpus, teacher_model, cache, soundscapes.mels)
     return CropRecipe(config, corpus)
 
 
-def windows_to_train_on(config: AudioConfig, tracks: Sequence[Track]) -> Windows:
-    windows = Windows(tracks, config.front_end.window_s, config.soundscapes)
+def windows_to_train_on(config: AudioConfig, tracks: Sequence[Track]) -> WindowSampler:
+    windows = WindowSampler(tracks, config.front_end.window_s, config.soundscapes)
     if not windows.places:
         raise UserError("No window of the soundscapes is labelled for these species. Add labels, or a teacher.")
     return windows

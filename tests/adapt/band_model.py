@@ -9,8 +9,7 @@ import numpy as np
 from helpers import rows_of, write, write_sound
 
 from fieldmark.common.species import Species
-from fieldmark.models.kind import Bundled, Description, StoredModel
-from fieldmark.models.predictor import Prediction
+from fieldmark.models.base import Bundled, Description, Prediction, Predictor, StoredModel
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import Verdict
 from fieldmark.schema import PostProcess
@@ -25,7 +24,7 @@ PITCHES_HZ = {"b": 1050, "p": 1350, "r": 2050, "a": 2450, "t": 3050, "f": 3650}
 TRUTH = {"b": "Turdus merula", "r": "European Robin", "a": "European Robin", "t": "gretit1", "f": "frog"}
 
 
-class BandModel:
+class BandModel(Predictor):
     name = "bands"
     licence = "for tests only"
     species = (BLACKBIRD, ROBIN, TIT)

@@ -10,14 +10,13 @@ from band_model import BLACKBIRD, RATE_HZ, ROBIN, TIT, detected, record, record_
 from helpers import rows_of, write
 
 from fieldmark.adapt.examples import Classes, Examples, window_labels, window_starts
-from fieldmark.adapt.fitting import ABSENT_LOGIT, PRESENT_LOGIT, Regression
-from fieldmark.adapt.gains import fit_and_measure
-from fieldmark.adapt.labels import Label, LabelledFile
+from fieldmark.adapt.fitting import ABSENT_LOGIT, PRESENT_LOGIT, Regression, fit_and_measure
 from fieldmark.common.species import Species
-from fieldmark.formats.class_folders import classes_of_folder
-from fieldmark.models.adapted import directions, kernel, logits_of
+from fieldmark.formats.annotations import AnnotatedFile, Annotation
+from fieldmark.formats.clip_folders import classes_of_folder
+from fieldmark.models.base import directions, kernel, logits_of
 from fieldmark.models.registry import open_model
-from fieldmark.models.tuned_settings import Tuning, find_tuning, store_tuning
+from fieldmark.models.run_folder import Tuning, find_tuning, store_tuning
 from fieldmark.schema import PostProcess
 
 MENDED = {0: {"eurbla"}, 2: {"eurrob1"}, 3: {"eurrob1"}, 4: {"gretit1"}, 5: {"frog"}}
@@ -101,16 +100,16 @@ def test_the_fit_is_kernel_ridge_on_each_species_own_rows(windows):
 
 
 def test_marks_become_window_labels():
-    marks = [Label(TIT, 2.9, 5.0), Label(ROBIN, 4.45, 4.5)]
-    file = LabelledFile(path=Path(), recording="", spans=[(0, 7.0)], labels=marks, exact=True)
+    marks = (Annotation(2.9, 5.0, TIT), Annotation(4.45, 4.5, ROBIN))
+    file = AnnotatedFile(Path(), marks, ((0, 7.0),))
     start_s = window_starts(file, 3.0, 1.5)
     assert start_s.tolist() == [0, 1.5, 3, 4.5, 6]
     labels = window_labels(file, start_s, 3.0, np.zeros((5, 2)), {TIT: 0, ROBIN: 1})
-    assert labels.T.tolist() == [[0, 1, 1, 1, 0], [0, 1, 1, 0, 0]]
+    np.testing.assert_array_equal(labels.T, [[np.nan, 1, 1, 1, 0], [0, 1, 1, 0, 0]])  # the tit grazes the first
 
 
 def test_a_loose_label_goes_to_its_likeliest_windows():
-    file = LabelledFile(path=Path(), recording="", spans=[(10, 16.0)], labels=[Label(TIT, 10, 16)])
+    file = AnnotatedFile(Path(), (Annotation(10, 16, TIT, exact=False),), ((10, 16.0),))
     start_s = window_starts(file, 3.0, 1.5)
     assert start_s.tolist() == [10, 11.5, 13]
     labels = window_labels(file, start_s, 3.0, np.array([[0.8, 0], [0.5, 0], [0.1, 0]]), {TIT: 0, ROBIN: 1})

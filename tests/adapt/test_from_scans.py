@@ -219,7 +219,7 @@ def test_the_queue_passes_over_a_species_out_of_range_until_it_is_confirmed(run,
         likely = np.array([[each != TIT for each in species]], float)
         return SimpleNamespace(name="ranges", known=np.ones(len(species), bool), probabilities=lambda *_: likely)
 
-    monkeypatch.setattr("fieldmark.scan.range_filter.open_ranges", without_tits)
+    monkeypatch.setattr("fieldmark.scan.detections.open_ranges", without_tits)
     run("tables", scan, "--lat", 53, "--lon", -7)
     assert {each.species for each in queue(42)} == {BLACKBIRD, ROBIN}
     judge("site0/0.wav", 4, TIT, "right")
@@ -253,7 +253,7 @@ def test_a_killed_first_scan_resumes_with_the_adapted_model(run, adapted, monkey
     record("audio/a.wav", "bpraf" * 120)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(BandModel, "predict", kill_after_a_block)
-        patch.setattr("fieldmark.scan.job.say_duration", lambda *_: None)
+        patch.setattr("fieldmark.scan.say_duration", lambda *_: None)
         scan_audio(["audio"], adapted, "scan", threads=1)
     run("scan", "audio", "--out", "scan")
     assert detected()["a.wav"][599] == {"frog"}

@@ -6,9 +6,8 @@ import pytest
 from band_model import record
 from helpers import rows_of, write
 
-from fieldmark.adapt.search import similar_windows
-from fieldmark.adapt.similarity import Likeness
-from fieldmark.scan.packing import Embedded
+from fieldmark.adapt.search import Likeness, similar_windows
+from fieldmark.scan.records import Embedded
 from fieldmark.scan.store import open_store
 
 
@@ -83,7 +82,7 @@ def test_a_scan_without_embeddings_says_how_to_get_them(run, refused, base):
 
 @pytest.mark.parametrize("part_windows", [50, 50_000])
 def test_long_and_short_files_keep_their_places(run, base, monkeypatch, part_windows):
-    monkeypatch.setattr("fieldmark.adapt.similarity.PART_WINDOWS", part_windows)
+    monkeypatch.setattr("fieldmark.adapt.search.PART_WINDOWS", part_windows)
     record("audio/long.wav", "-" * 270 + "f" + "-" * 9)
     record("audio/short.wav", "-f")
     record("audio/shorter.wav", "--f")

@@ -1,7 +1,6 @@
 """Replacing a result loses nothing of the user's, whatever goes wrong and whenever."""
 
 import json
-import re
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from fieldmark.errors import UserError, plural
 OLD = {"done.json": b"old", "clips/1.wav": b"old 1", "clips/2.wav": b"old 2", "gone/3.wav": b"old 3"}
 NEW = {"done.json": b"new", "clips/1.wav": b"new 1", "more/4.wav": b"new 4"}
 USERS = {"verdicts.csv": b"hours of work", "clips/1 copy.wav": b"mine", "clips/best/2.wav": b"mine too"}
-OURS = ("done.json", re.compile(r"(clips|gone)/\d\.wav"))
 
 
 def fill(folder, files):
@@ -24,16 +22,15 @@ def fill(folder, files):
 
 
 def replace_with(folder, files):
-    with replacing_folder(folder, OURS, manifest="done.json") as draft:
+    with replacing_folder(folder, manifest="done.json") as draft:
         fill(draft, files)
 
 
-@pytest.mark.parametrize("earlier", [fill, replace_with], ids=["no list of files", "listed"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_at_any_step_leaves_the_old_result_or_the_new(tmp_path, earlier, fault):
+def test_a_fault_at_any_step_leaves_the_old_result_or_the_new(tmp_path, fault):
     for step in count():
         out = tmp_path / str(step) / "out"
-        earlier(out, OLD)
+        replace_with(out, OLD)
         fill(out, USERS | {"more": b"in the way"})
         old = OLD | USERS | {"more": b"in the way"}
         new = NEW | USERS | {"more-kept-1": b"in the way"}
@@ -91,7 +88,15 @@ def test_a_damaged_list_of_files_costs_nothing():
     replace_with(out := Path("out"), OLD)
     fill(out, USERS | {".fieldmark-files.json": b"{"})
     replace_with(out, NEW)
-    assert visible_files(out) == NEW | USERS
+    found = visible_files(out)
+    assert (NEW | USERS).items() <= found.items()
+    assert set(OLD.values()) <= set(found.values())
+
+
+def test_a_folder_without_a_list_of_files_is_the_users():
+    fill(out := Path("out"), OLD)
+    replace_with(out, NEW)
+    assert set(visible_files(out).values()) == {*OLD.values(), *NEW.values()}
 
 
 def test_a_journal_moves_nothing_outside_its_folder():

@@ -2,14 +2,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import tone, write_sound
+from helpers import predictor_of, tone, write_sound
 
 from fieldmark.common.recordings import Soundscape
 from fieldmark.common.species import Species, match
 from fieldmark.common.window_scores import Scores, blend
 from fieldmark.infer import Scorer
-from fieldmark.models.deadline import Deadline
-from fieldmark.models.predictor import Prediction
+from fieldmark.models.base import Prediction
+from fieldmark.submit import Deadline
 
 A, B, C = map(Species, "abc")
 
@@ -40,7 +40,7 @@ def test_short_windows_do_not_leak_into_the_next_row_and_silence_scores_nothing(
     def predict(waveforms):
         return Prediction(0.1 + np.abs(waveforms).max(axis=1, keepdims=True), waveforms[:, :1])
 
-    model = SimpleNamespace(species=(A,), rate_hz=32_000, window_s=3.0, networks=1, predict=predict)
+    model = predictor_of(predict, species=(A,), rate_hz=32_000, window_s=3.0)
     sound = write_sound("a.wav", np.concatenate([np.zeros(160_000), tone(0.5), np.zeros(304_000), tone(1)]))
     heard = Scorer([model], (A,), frozenset([A])).predict_file(sound)
     assert heard.scores[0].values.ravel() == pytest.approx([0, 0.6, 0, 0.6], abs=1e-3)

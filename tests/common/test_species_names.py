@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import write
 
-from fieldmark.common.sound_types import is_species, sound_type
-from fieldmark.common.species import Species, ebird_names, from_label, match, suggestion, union
+from fieldmark.common.species import Species, ebird_names, from_label, is_species, match, sound_type, suggestion, union
 from fieldmark.formats import species_list
 
 OLD_LABELS = [
@@ -125,7 +124,7 @@ def test_ebird_names_keep_to_the_checklist_that_named_the_bird():
 
 def test_exact_matches_do_not_load_the_table():
     program = (
-        "from fieldmark.common import bird_names; from fieldmark.common.species import *; bird_names.TABLE = None;"
+        "from fieldmark.common import species; from fieldmark.common.species import *; species.TABLE = None;"
         "assert union([[Species('a')], [Species('A')]]) == (Species('a'),)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from fieldmark.common.threads import in_order
+from fieldmark.common.machine import in_order
 
 
 def test_items_are_worked_on_together_and_come_back_in_order():

@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 from fieldmark.common.boxes import Boxes, Decoding, boxes_from_queries
 from fieldmark.data import Seed
-from fieldmark.detect import field_effects
+from fieldmark.detect import datasets, find_in_tiles
 from fieldmark.detect.datasets import NO_BOX, BoxDataset, with_field_effects
 from fieldmark.detect.evaluation import bird_rows, coco_metrics
-from fieldmark.detect.tiles import find_in_tiles
 from fieldmark.errors import UserError
 from fieldmark.formats import coco
 from fieldmark.schema import BoxAugment
@@ -80,10 +79,10 @@ def test_blur_and_branches_are_seeded_and_change_no_pixel_far_from_a_bird(seed, 
 def test_the_published_kernel_colour_and_size_limit():
     pixels, rng = np.zeros((9, 9, 3), np.uint8), np.random.default_rng(0)
     pixels[4, 4] = 225
-    assert (field_effects.blurred(pixels, field_effects.Blur((0, 0, 9, 9), (3, 3)))[3:6, 3:6] == 25).all()
-    assert field_effects.draw_branches(rng, np.array([0, 0, 25, 90]), "grey") == []
-    branches = field_effects.draw_branches(rng, np.array([0, 0, 200, 200]), "grey")
-    drawn = field_effects.with_branches(np.zeros((200, 200, 3), np.uint8), branches)
+    assert (datasets.blurred(pixels, datasets.Blur((0, 0, 9, 9), (3, 3)))[3:6, 3:6] == 25).all()
+    assert datasets.draw_branches(rng, np.array([0, 0, 25, 90]), "grey") == []
+    branches = datasets.draw_branches(rng, np.array([0, 0, 200, 200]), "grey")
+    drawn = datasets.with_branches(np.zeros((200, 200, 3), np.uint8), branches)
     assert drawn[drawn.any(axis=2)].mean(axis=0) == pytest.approx([87.35, 89.24, 82.97], abs=0.3)
     assert drawn[drawn.any(axis=2)].std(axis=0) == pytest.approx([2.5] * 3, abs=0.2)
 

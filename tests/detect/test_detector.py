@@ -9,7 +9,7 @@ from helpers import rows_of, write
 from PIL import Image
 
 from fieldmark.models.registry import open_detector
-from fieldmark.models.torch_detector import TorchDetector
+from fieldmark.models.vision.detector import TorchDetector
 
 BIRD = photo(COLOURS["booming"], (10, 20, 50, 60))
 
@@ -124,7 +124,7 @@ def test_batches_give_the_boxes_of_single_photos(monkeypatch, run):
     for tiling in ((), ("--tile-px", 128)):
         for batch_size in (1, 4):
             sizes.clear()
-            monkeypatch.setattr("fieldmark.models.torch_detector.batch_size_for", lambda *_, size=batch_size: size)
+            monkeypatch.setattr("fieldmark.models.vision.detector.batch_size_for", lambda *_, size=batch_size: size)
             run(*command, *tiling, "--out", batch_size, "--overwrite")
             assert max(sizes) == batch_size
         assert rows_of("1/files.csv") == rows_of("4/files.csv")
@@ -136,7 +136,7 @@ def test_batches_give_the_boxes_of_single_photos(monkeypatch, run):
 
 def test_detect_needs_no_model(monkeypatch, fused_run, run):
     write_detector("hub", "detr")
-    monkeypatch.setattr("fieldmark.detect.job.DEFAULT_DETECTOR", "hub")
+    monkeypatch.setattr("fieldmark.detect.DEFAULT_DETECTOR", "hub")
     command = ("detect", save(BIRD, "bird.png"), "--min-score", 0, "--size", 64, "--out")
     assert "so this uses hub" in run(*command, "plain")
     run(*command, "named", "--model", fused_run)

@@ -11,11 +11,11 @@ from generated_media import COLOURS, photo, write_detector
 from torch import nn
 from torchvision.ops import box_convert, generalized_box_iou
 
-from fieldmark.detect.losses import GIOU_WEIGHT, L1_WEIGHT, aligned_loss
 from fieldmark.detect.starting_network import starting_network
 from fieldmark.errors import UserError
-from fieldmark.models.detector_network import load_detector
 from fieldmark.models.registry import open_detector
+from fieldmark.models.vision.detector import load_detector
+from fieldmark.run_detector import GIOU_WEIGHT, L1_WEIGHT, aligned_loss
 from fieldmark.schema import DetectorConfig
 
 SMALL = DetectorConfig(weights=None, backbone="test_resnet", pretrained=False, width=32, queries=10, size_px=64)

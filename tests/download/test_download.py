@@ -13,7 +13,7 @@ import pytest
 import soundfile
 from helpers import RATE_HZ, SMALL_SCENES, chorus, rows_of, write
 
-from fieldmark.download import allowance, services, web
+from fieldmark.download import services, web
 
 KEY = "a-secret-key"
 TAXA = [
@@ -184,13 +184,13 @@ def test_a_synonym_that_inaturalist_resolves_is_downloaded(server, run, name):
 
 def test_the_limits_on_media_hold_across_commands(server, run, refused, monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    clock.time = lambda: clock.now
+    clock.time = clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(allowance, "time", clock)
+    monkeypatch.setattr(web, "time", clock)
     size = 5 * RATE_HZ * 2  # of a file of 5 s in 16 bits
     monkeypatch.setattr(web, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(web, "MAX_FILE_BYTES", size + 1000)
-    limits = allowance.Allowance("media", per_hour=3.1 * size, per_day=5.3 * size)
+    limits = web.Allowance("media", per_hour=3.1 * size, per_day=5.3 * size)
     monkeypatch.setattr(services, "INATURALIST_MEDIA", limits)
     # Each command fetches two such files, and one of 1 s that it finds too short.
     command = ("download", write("list.txt", "Great Tit"), "--source", "inaturalist", "--out")
@@ -205,7 +205,7 @@ def test_the_limits_on_media_hold_across_commands(server, run, refused, monkeypa
 
 
 def test_the_daily_limit_on_requests_stops_and_keeps_what_came(server, refused, monkeypatch):
-    monkeypatch.setattr(services, "INATURALIST_REQUESTS", allowance.Allowance("requests", per_day=2))
+    monkeypatch.setattr(services, "INATURALIST_REQUESTS", web.Allowance("requests", per_day=2))
     assert "daily limit" in refused("download", write("list.txt", "Great Tit"), "--source", "inaturalist", "--out", "b")
     assert sum(times for path, times in server.seen.items() if not path.startswith("/file")) == 2
     assert len(rows_of("b/train.csv")) == 1

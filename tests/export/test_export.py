@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import rows_of, tone
 
-from fieldmark.media.numpy_spectrogram import MelSpectrogram
+from fieldmark.media.numpy_spectrogram import NumpySpectrogram
 from fieldmark.media.spectrogram import Spectrogram
 from fieldmark.project import load_config
 
@@ -25,7 +25,7 @@ def test_the_numpy_front_end_is_the_torch_one(name):
     waveforms[0, 9000 : 9000 + settings.rate_hz] += tone(1, 3000, settings.rate_hz)
     waveforms[1, 30_000:], waveforms[2] = 0, 0
     spectrogram = Spectrogram(settings)
-    pictures = MelSpectrogram(settings, spectrogram.filters.numpy())(waveforms)
+    pictures = NumpySpectrogram(settings, spectrogram.filters.numpy())(waveforms)
     assert pictures.dtype == np.float32
     assert np.abs(pictures - spectrogram(torch.from_numpy(waveforms)).numpy()).max() < 0.005
 

@@ -4,10 +4,10 @@ import pytest
 from helpers import tone, write, write_sound
 
 from fieldmark.common.species import Species
+from fieldmark.corpus.soundscape_files import find_soundscapes
 from fieldmark.errors import UserError
-from fieldmark.formats.soundscape_labels import read_labelled
+from fieldmark.formats.annotations import read_labelled
 from fieldmark.project import load_config
-from fieldmark.training.soundscape_files import find_soundscapes
 
 DATA = Path("data")
 
@@ -22,9 +22,11 @@ def table(columns, *rows):
     write(DATA / "all.selections.txt", "\n".join(lines).replace("|", "\t"))
 
 
-def marks(**options):
-    labelled = read_labelled(DATA, **options)
-    return {name: [(mark.start_s, mark.end_s, mark.label) for mark in own] for name, own in labelled.marks.items()}
+def marks(species=()):
+    return {
+        file.path.relative_to(DATA).as_posix(): [(own.start_s, own.end_s, own.species.code) for own in file.annotations]
+        for file in read_labelled(DATA).files(species)
+    }
 
 
 @pytest.mark.parametrize("folder", ["{}/", "D:\\Survey\\{}\\", "/Volumes/old/{}/"])
@@ -77,7 +79,7 @@ def test_a_mark_runs_from_one_file_into_the_next(columns, rows):
     table(columns, *rows)
     found = marks()
     assert (found["a.wav"], found["b.wav"][0]) == ([(4, 5, "x")], (0, 2, "x"))
-    assert read_labelled(DATA).labels["b.wav_5"] == {"x"}
+    assert read_labelled(DATA).labels()["b.wav_5"] == {"x"}
 
 
 def test_a_mark_past_either_end_of_a_single_file_stays_in_it():
@@ -95,13 +97,20 @@ def test_the_column_that_names_the_models_species_is_used():
     assert marks(species=[Species("zzztit")]) == {"a.wav": [(0, 3, "zzztit")]}
 
 
+def test_a_mark_labels_the_windows_that_hold_enough_of_it():
+    record(a=20)
+    table("Begin File|File Offset (s)|Species", "4.9|7|a.wav|4.9|a", "9|11|a.wav|9|b", "15|15|a.wav|15|point")
+    assert list(read_labelled(DATA).labels().values()) == [set(), {"a", "b"}, {"b"}, {"point"}]
+
+
 def test_a_competitions_rows_are_marks_too():
     record(train_soundscapes__a=20)
     rows = "filename,start,end,primary_label\na.wav,0,5,x;y\na.wav,5,10,\na.wav,15,20,y\n"
     write(DATA / "train_soundscapes_labels.csv", rows)
-    assert marks() == {"a": [(0, 5, "x"), (0, 5, "y"), (15, 20, "y")]}
-    labelled = read_labelled(DATA)
-    assert (labelled.exact, labelled.spans(labelled.soundscapes[0])) == (False, [(0, 10), (15, 20)])
+    assert marks() == {"train_soundscapes/a.wav": [(0, 5, "x"), (0, 5, "y"), (15, 20, "y")]}
+    (file,) = read_labelled(DATA).files()
+    assert file.spans == ((0, 10), (15, 20))
+    assert not any(annotation.exact for annotation in file.annotations)
 
 
 def test_rejected_unchecked_and_unnamed_marks_are_no_labels_and_no_species():
@@ -109,10 +118,13 @@ def test_rejected_unchecked_and_unnamed_marks_are_no_labels_and_no_species():
     cells = [("robin", 1), ("pipit", 0), ("wren", ""), ("unknown", 1), ("?", 1)]
     rows = [f"{5 * at + 1}\t{5 * at + 4}\t{label}\t0.5\t{valid}" for at, (label, valid) in enumerate(cells)]
     write("data/a.txt", "\n".join(["Begin Time (s)\tEnd Time (s)\tSpecies\tConfidence\tValid", *rows]))
-    assert list(read_labelled(Path("data")).labels.values()) == [{"robin"}, set(), set(), set(), set()]
+    assert list(read_labelled(Path("data")).labels().values()) == [{"robin"}, set(), set(), set(), set()]
     (file,) = find_soundscapes(load_config("laptop_field"), Path("data"))
-    assert [(claim.species.code, claim.present) for claim in file.claims] == [("robin", True), ("pipit", False)]
-    assert file.spans == ((0, 11), (14, 25))
+    assert ([bird.code for bird in file.species()], [bird.code for bird in file.species(present=False)]) == (
+        ["robin"],
+        ["pipit"],
+    )
+    assert [own.start_s for own in file.annotations if own.present is None] == [11]
 
     write("data/a.txt", "Begin Time (s)\tEnd Time (s)\tSpecies\tValid\n1\t2\trobin\tperhaps")
     with pytest.raises(UserError, match="'perhaps' in the column Valid"):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark.errors import UserError
-from fieldmark.formats import table_text, tables
+from fieldmark.formats import tables
 from fieldmark.formats.birdclef import read_probabilities
 from fieldmark.formats.tables import has_columns, read_chunks, read_results, read_table, write_table
 
@@ -79,8 +79,8 @@ def test_unknown_columns_are_named_with_a_suggestion(warnings):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
 def test_chunks_hold_the_wanted_cells_of_a_table_past_the_limits(monkeypatch, encoding):
     monkeypatch.setattr(tables, "CHUNK_CELLS", 20)
-    monkeypatch.setattr(table_text, "BLOCK_BYTES", 64)
-    monkeypatch.setattr(table_text, "MAX_LINES", 10)
+    monkeypatch.setattr(tables, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(tables, "MAX_LINES", 10)
     path = write("t.csv", "file;x;Verdict;n\n" + "a;1; ;2\n" * 50 + "é;1;right;3\n", encoding)
     assert has_columns(path, "verdict")
     assert in_chunks(path, "file", "verdict", keep=["n", "absent"], only_filled="verdict") == [
@@ -93,7 +93,7 @@ def test_chunks_hold_the_wanted_cells_of_a_table_past_the_limits(monkeypatch, en
 
 def test_the_memory_for_chunks_does_not_grow_with_the_table(monkeypatch):
     monkeypatch.setattr(tables, "CHUNK_CELLS", 2000)
-    monkeypatch.setattr(table_text, "BLOCK_BYTES", 2**14)
+    monkeypatch.setattr(tables, "BLOCK_BYTES", 2**14)
     path = write("t.csv", "file,verdict\n" + f"{'a' * 100},\n" * 50_000)
     read_table(write("first.csv", "a\n"), "a")
     tracemalloc.start()

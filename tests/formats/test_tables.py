@@ -10,8 +10,7 @@ from fieldmark.common.species import Species
 from fieldmark.errors import UserError
 from fieldmark.formats import birdclef, cornell, raven
 from fieldmark.formats.cornell import read_birds
-from fieldmark.formats.raven import Mark
-from fieldmark.formats.soundscape_labels import window_labels
+from fieldmark.formats.raven import Selection
 from fieldmark.formats.species_list import read_species_list
 from fieldmark.formats.tables import read_table, write_table
 from fieldmark.formats.training_data import listed_species, read_collection
@@ -75,15 +74,10 @@ def test_raven_counts_a_selection_once_and_audacity_passes_over_frequencies():
     table = (
         "Selection\tView\tBegin Time (s)\tEnd Time (s)\tBird\n1\tWaveform 1\t1,5\t2\ta\n1\tSpectrogram 1\t1,5\t2\ta\n"
     )
-    assert raven.read_marks(write("r.txt", table), "bird") == [Mark(1.5, 2, "a")]
+    assert raven.read_marks(write("r.txt", table), "bird") == [Selection(1.5, 2, "a")]
     with pytest.raises(UserError, match="--label-column"):
         raven.read_marks(Path("r.txt"))
-    assert raven.read_marks(write("a.txt", "1.5\t2\ta\n\\\t100\t900\n")) == [Mark(1.5, 2, "a")]
-
-
-def test_a_mark_labels_the_windows_that_hold_enough_of_it():
-    marks = [Mark(4.9, 7, "a"), Mark(9, 11, "b"), Mark(15, 15, "point"), Mark(99, 100, "late")]
-    assert window_labels(marks, 4) == [set(), {"a", "b"}, {"b"}, {"point"}]
+    assert raven.read_marks(write("a.txt", "1.5\t2\ta\n\\\t100\t900\n")) == [Selection(1.5, 2, "a")]
 
 
 def test_birdclef_labels_are_text_and_repeats_count_once():

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from fieldmark import run_audiovisual
 from fieldmark.formats.media_sets import Ssw60
-from fieldmark.identify import training
 from fieldmark.identify.fusion import Fusion, fit_fusion
-from fieldmark.media.crops import bird_box, squared
+from fieldmark.media.images import bird_box, squared
 from fieldmark.model_zoo import Backbone
 from fieldmark.models.run_folder import kind_of
 from fieldmark.schema import Sight
@@ -44,7 +44,7 @@ def test_the_published_stages_run_and_finished_ones_are_not_trained_again(ssw60,
     small = ("sound.backbone=test_vit", "sound.pretrained=false", "sound.epochs=1", "finetune_epochs=1")
     command = ("--config", "ssw60_vit_b", *SMALL_SIGHT, *small, "train_on_frames=true", "--data", ssw60, "--out", "run")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(training, "_has_sound", lambda video: 1 / 0)
+        patch.setattr(run_audiovisual, "_has_sound", lambda video: 1 / 0)
         run(*command)
     printed = run(*command)
     assert printed.count("Finished before") == 3

@@ -15,10 +15,10 @@ from fieldmark.common.boxes import Boxes
 from fieldmark.common.species import Species
 from fieldmark.identify.fusion import Fusion
 from fieldmark.identify.identifier import open_identifier
-from fieldmark.identify.place import Place
 from fieldmark.media.images import UnreadableImage
-from fieldmark.models.known_photos import fit_known_photos
-from fieldmark.scan.positions import Position
+from fieldmark.models.vision.image_model import fit_known_photos
+from fieldmark.scan.origin import Position
+from fieldmark.scan.outputs.plots import Place
 
 RED = photo(COLOURS["booming"], (18, 10, 68, 60))
 STRANGER = Image.new("RGB", RED.size, (240, 240, 255))
@@ -83,7 +83,7 @@ def test_detect_names_no_species_for_a_stranger(fused_run, run, monkeypatch):
         def find_each(self, images):
             return [Boxes(np.array([[18.0, 10, 68, 60]]), np.array([0.9]), np.array([0]), ("bird",))] * len(images)
 
-    monkeypatch.setattr("fieldmark.detect.job.open_detector", lambda *arguments, **options: OneBox())
+    monkeypatch.setattr("fieldmark.detect.open_detector", lambda *arguments, **options: OneBox())
     save(RED, "feeder/known.jpg")
     save(STRANGER, "feeder/stranger.jpg")
     run("detect", "feeder", "--model", "some/detector", "--model", fused_run, "--out", "found")

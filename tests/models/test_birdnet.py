@@ -7,7 +7,7 @@ from helpers import write
 from tflite_models import Editor, append_head, litert_results, tiny_birdnet
 
 from fieldmark.common.storage import fingerprint
-from fieldmark.models.predictor import sigmoid
+from fieldmark.models.base import sigmoid
 from fieldmark.models.registry import open_model
 
 NOISE = np.random.default_rng(0).normal(0, 0.1, (3, 144_000)).astype(np.float32)
@@ -45,7 +45,7 @@ def test_a_cut_zip_gets_a_message(refused):
     assert "cut short" in refused("info", "model.zip")
 
 
-@pytest.mark.parametrize("name", ["late_layers.onnx", "contents.json"])
+@pytest.mark.parametrize("name", ["late_layers.onnx", ".fieldmark-files.json"])
 def test_a_damaged_conversion_is_made_again(name, folder, capsys):
     open_model(folder)
     (file,) = Path("cache").rglob(name)

@@ -18,9 +18,9 @@ from tflite_models import (
     to_fp16,
 )
 
-from fieldmark.models.fast_birdnet import network as birdnet_network
+from fieldmark.models import fast_birdnet
+from fieldmark.models.fast_birdnet import BirdNetNetwork
 from fieldmark.models.fast_birdnet.convert import check, check_audio, convert
-from fieldmark.models.fast_birdnet.network import BirdNetNetwork
 from fieldmark.models.fast_birdnet.tflite_graph import UnrecognisedGraph
 
 FIELD_RECORDING = Path(__file__).resolve().parents[3] / "shared/data/birds34/field/SSW52.mp3"
@@ -86,7 +86,7 @@ def test_a_window_that_is_not_finite_spoils_no_other(tiny, noise):
 
 def test_whole_batches_as_a_gpu_gets_them(tiny, noise, monkeypatch):
     expected, _ = BirdNetNetwork(tiny)(noise)
-    monkeypatch.setattr(birdnet_network, "CPU", "another")
+    monkeypatch.setattr(fast_birdnet, "CPU", "another")
     np.testing.assert_allclose(BirdNetNetwork(tiny, ["CPUExecutionProvider"])(noise)[0], expected, atol=1e-5)
 
 
@@ -100,7 +100,7 @@ def test_shapes_and_types_of_input(tiny, noise):
 
 def test_running_imports_neither_litert_nor_onnx(tiny):
     code = (
-        "import sys, pathlib; from fieldmark.models.fast_birdnet.network import BirdNetNetwork;"
+        "import sys, pathlib; from fieldmark.models.fast_birdnet import BirdNetNetwork;"
         "BirdNetNetwork(pathlib.Path(sys.argv[1]));"
         "print({'onnx', 'ai_edge_litert', 'torch', 'scipy'} & set(sys.modules))"
     )

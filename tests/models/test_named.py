@@ -13,8 +13,9 @@ from helpers import rows_of, tone, write, write_sound
 
 from fieldmark.common.species import Species
 from fieldmark.errors import UserError
-from fieldmark.models import fetching, published
-from fieldmark.models.published import BIRDNET_3_LABELS, BIRDNET_3_NETWORK, GEOMODEL, PUBLISHED
+from fieldmark.models import download as fetching
+from fieldmark.models import pretrained
+from fieldmark.models.pretrained import BIRDNET_3_LABELS, BIRDNET_3_NETWORK, GEOMODEL, PUBLISHED
 from fieldmark.models.registry import find_model, open_model
 
 
@@ -110,7 +111,7 @@ def test_a_file_with_the_published_checksum_needs_no_list_and_gets_no_warning(mi
 
 
 def test_the_publisher_cannot_state_another_checksum(mirror, monkeypatch):
-    itself = published.Publisher(os.environ[published.ZENODO.variable], published.ZENODO.variable)
+    itself = pretrained.Publisher(os.environ[pretrained.ZENODO.variable], pretrained.ZENODO.variable)
     monkeypatch.delenv("HF_HUB_OFFLINE")
     with pytest.raises(UserError, match="corrupt"):
         fetching.fetch([replace(BIRDNET_3_LABELS, publisher=itself)], "labels")
@@ -149,7 +150,7 @@ def test_commands_that_fetch_at_once_download_once(mirror):
 
 
 def test_with_no_network_the_message_says_which_files_go_where(mirror, refused, monkeypatch):
-    monkeypatch.delenv(published.ZENODO.variable)
+    monkeypatch.delenv(pretrained.ZENODO.variable)
     message = refused("info", "birdnet-3")
     assert str(Path("cache/birdnet-3").absolute()) in message
     for download in (*PUBLISHED["birdnet-3"].files, GEOMODEL):

@@ -10,7 +10,7 @@ from helpers import write_sound
 from fieldmark.common.species import Species
 from fieldmark.errors import UserError
 from fieldmark.models.languages import common_names
-from fieldmark.models.published import BIRDNET_2_ZIP, BIRDNET_3_LABELS, BIRDNET_3_NETWORK, GEOMODEL, ZENODO
+from fieldmark.models.pretrained import BIRDNET_2_ZIP, BIRDNET_3_LABELS, BIRDNET_3_NETWORK, GEOMODEL, ZENODO
 from fieldmark.models.ranges import ALL_YEAR, MIN_PROBABILITY, open_ranges, week_of
 from fieldmark.models.registry import open_model
 

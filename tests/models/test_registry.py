@@ -9,14 +9,13 @@ from helpers import RATE_HZ, chorus, rows_of, write, write_sound
 from fieldmark.common.hardware import Hardware
 from fieldmark.common.species import Species
 from fieldmark.models import registry
-from fieldmark.models.kind import Bundled, Description, StoredModel
-from fieldmark.models.predictor import Prediction
+from fieldmark.models.base import Bundled, Description, Prediction, Predictor, StoredModel
 from fieldmark.models.run_folder import open_run
 from fieldmark.models.run_predictor import RunPredictor
 from fieldmark.schema import PostProcess
 
 
-class AlwaysRising:
+class AlwaysRising(Predictor):
     name = fingerprint = "always"
     licence = ""
     species = (Species("rising"),)

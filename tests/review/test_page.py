@@ -20,10 +20,10 @@ from tiny_scans import detected, record, use_model
 from adapt import band_model
 from fieldmark.common.species import Species
 from fieldmark.models import registry
-from fieldmark.review.filters import Filter
+from fieldmark.review.clip_cutter import ClipCutter
+from fieldmark.review.detection_index import Filter
 from fieldmark.review.server import serving
 from fieldmark.review.session import Session
-from fieldmark.review.speech_guard import SpeechGuard
 from fieldmark.scan.store import open_store
 
 QUIET = (
@@ -556,7 +556,7 @@ def test_the_search_prefers_whole_words_and_species_in_range(run, monkeypatch, v
 
 def test_a_withheld_clip_takes_no_verdict_and_a_report_counts_the_whole_scan(scanned, run, visit, monkeypatch):
     by_colleagues(run, *((at, "eurbla", "right", "", "Ann") for at in range(4)))
-    monkeypatch.setattr(SpeechGuard, "refuses", lambda *_: True)
+    monkeypatch.setattr(ClipCutter, "refuses", lambda *_: True)
     run("report", "out", "--per-species", 1)
     page = visit(Path("out/report/index.html").absolute().as_uri())
     expect(page.locator("#totals")).to_contain_text("4judged")

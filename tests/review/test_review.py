@@ -14,7 +14,7 @@ from tiny_scans import ToneModel, add_file, detected, record, use_model
 
 from fieldmark.common.species import Species
 from fieldmark.common.window_scores import sparse
-from fieldmark.review import report as report_job
+from fieldmark.review import report
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere
 
@@ -38,7 +38,7 @@ def stored(out="out"):
 
 
 def page_data():
-    return json.loads(report_job.PAGE_DATA.findall(Path("out/report/index.html").read_text("utf-8"))[0])
+    return json.loads(report.PAGE_DATA.findall(Path("out/report/index.html").read_text("utf-8"))[0])
 
 
 def test_review_stores_verdicts_and_the_tables_follow(scanned, run, refused):
@@ -208,7 +208,7 @@ def test_ctrl_c_while_clips_are_cut_ends_the_report_and_keeps_the_old_one(scanne
     before = visible_files("out/report")
     monkeypatch.setattr(soundfile, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        report_job.write_report("out")
+        report.write_report("out")
     assert visible_files("out/report") == before
 
 
@@ -240,7 +240,7 @@ def test_the_report_stays_small_and_spreads_its_sample_over_the_scores(scanned):
         for number in range(40):
             clock = f"2024-05-{number % 28 + 1:02}T{number % 24:02}:00:00"
             add_file(store, f"site{number % 9}/{number}.wav", sparse(rng.beta(9, 3, (2500, 3)), 0), 2500, clock)
-    page = report_job.write_report("out")
+    page = report.write_report("out")
     assert page.stat().st_size < 120_000
     assert sum(each["detections"] for each in page_data()["tally"]["species"]) > 299_000
     scores = [card["score"] for card in page_data()["cards"] if card["species"][0] == "eurbla"]
@@ -248,7 +248,7 @@ def test_the_report_stays_small_and_spreads_its_sample_over_the_scores(scanned):
 
 
 def test_verdicts_become_thresholds_and_training_clips(demo_export, data, run, refused, monkeypatch):
-    from fieldmark.training import scenes
+    from fieldmark import data as scenes
 
     write_sound("drive/=dawn.wav", chorus([0] * 8), RATE_HZ)
     run("scan", "drive", "--model", demo_export, "--out", "out")

@@ -20,13 +20,13 @@ from stand_ins import publisher
 from tiny_scans import BIRDS, add_file, detected, record
 
 from fieldmark.common.window_scores import sparse
-from fieldmark.review import following
-from fieldmark.review.filters import Filter, Filtered, in_tables
-from fieldmark.review.importing import gather
+from fieldmark.review import table_refresh
+from fieldmark.review.detection_index import Filter, Filtered, in_tables
 from fieldmark.review.server import serving
-from fieldmark.review.session import Said, Session
+from fieldmark.review.session import Session, VerdictRequest
+from fieldmark.review.verdict_import import gather
 from fieldmark.scan import judging, verdicts
-from fieldmark.scan.findings import Findings
+from fieldmark.scan.detections import Findings
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere, Verdict
 
@@ -122,7 +122,7 @@ def test_verdicts_are_stored_while_a_scan_writes_and_the_page_sees_its_new_files
 
     def listen():
         model.before_batch = lambda: None
-        session.judge(Said(card["recording"], card["window"], card["species"], "right"))
+        session.judge(VerdictRequest(card["recording"], card["window"], card["species"], "right"))
         session.follower.write()
 
     model.before_batch = listen
@@ -132,9 +132,9 @@ def test_verdicts_are_stored_while_a_scan_writes_and_the_page_sees_its_new_files
     session.reread_if_changed()
     assert session.detections(Filter(species="gretit1"), 0)["total"] == 4
 
-    monkeypatch.setattr(following, "QUIET_S", 0)
+    monkeypatch.setattr(table_refresh, "QUIET_S", 0)
     session = Session(Path("out"))
-    session.judge(Said(card["recording"], card["window"], card["species"], "wrong"))
+    session.judge(VerdictRequest(card["recording"], card["window"], card["species"], "wrong"))
     assert ("right",) in detected("out", "verdict")
     session.keep_up()
     assert session.status()["tables"] == "current"
@@ -219,7 +219,7 @@ def test_an_unlikely_detection_can_be_reached_and_confirmed(scanned, run, tmp_pa
     assert session.detections(Filter(species="eurbla"), 0)["total"] == 0
     cards = session.detections(Filter(verdict="unlikely"), 0)["cards"]
     assert [card["species"][0] for card in cards] == ["eurbla"] * 6
-    session.judge(Said(cards[0]["recording"], cards[0]["window"], cards[0]["species"], "right"))
+    session.judge(VerdictRequest(cards[0]["recording"], cards[0]["window"], cards[0]["species"], "right"))
     (blackbird,) = (each for each in session.tally()["species"] if each["names"][0] == "eurbla")
     assert (blackbird["detections"], blackbird["unlikely"]) == (1, 5)
 
@@ -236,7 +236,9 @@ def test_any_order_of_files_merges_and_undoing_gives_the_same_tables_and_page(mo
         (content,) = session._catalogue.copies
         for word in rng.choices(["right", "wrong", "cleared"], k=6):
             overrules = tuple(rng.sample(["Ann", "Bo", "Cy"], rng.randrange(4)))
-            session.judge(Said(content, rng.randrange(4), (rng.choice(CODES), "", ""), word, overrules=overrules))
+            session.judge(
+                VerdictRequest(content, rng.randrange(4), (rng.choice(CODES), "", ""), word, overrules=overrules)
+            )
 
     results = []
     for number in range(3):
@@ -283,9 +285,9 @@ def test_work_grows_no_faster_than_the_verdicts(scanned, monkeypatch):
         content = store.find(POND).content
         store.verdicts.add(Verdict(content, at / 100, 6, BIRDS[at % 3], "wrong") for at in range(300))
     session = Session(Path("out"))
-    session.judge(Said(content, 0, ("eurbla", "", ""), "right"))
+    session.judge(VerdictRequest(content, 0, ("eurbla", "", ""), "right"))
     monkeypatch.setattr(judging, "match", None)
     read = []
     monkeypatch.setattr(verdicts, "_verdict", lambda row, parse=verdicts._verdict: read.append(row) or parse(row))
-    session.judge(Said(content, 1, ("eurbla", "", ""), "right"))
+    session.judge(VerdictRequest(content, 1, ("eurbla", "", ""), "right"))
     assert len(read) == 1

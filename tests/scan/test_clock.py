@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from fieldmark.errors import UserError
-from fieldmark.scan.clock import clock_in_name, corrected_clock, read_origin
-from fieldmark.scan.positions import Position, position_in_name
-from fieldmark.scan.records import Placement, Root, Stamp
+from fieldmark.scan.origin import Position, clock_in_name, corrected_clock, position_in_name, read_origin
+from fieldmark.scan.records import FileEntry, Root, Stamp
 from fieldmark.scan.sites import Site, Sites, read_sites
 
 DAWN = "2024-05-01T05:30:00"
@@ -216,7 +215,7 @@ def test_coordinates_give_the_zone_where_none_is_stated():
     sites = [Site("row", latitude=-27.5, longitude=153), Site("stated", time_zone="UTC")]
 
     def find(name, position=None):
-        return Sites(sites, (53, -7.5))(Placement(name, Path(), Root(Path("/data")), Stamp(), position=position))
+        return Sites(sites, (53, -7.5))(FileEntry(name, Path(), Root(Path("/data")), Stamp(), position=position))
 
     paris = Position(48.85, 2.35)
     zones = [find("row/x", paris), find("other/x", paris), find("other/x"), find("stated/x")]

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 from helpers import rows_of, write
-from tiny_scans import BIRDS, detected, record
+from tiny_scans import BIRDS, detected, record, stored_embeddings
 
-from fieldmark.media.audio import Decoder, ReadFailure
-from fieldmark.scan import planning, recognising, scan_audio, scoring
+from fieldmark.media.audio import Decoder
+from fieldmark.media.audio_file import ReadFailure
+from fieldmark.scan import file_identity, inventory, scan_audio, scoring
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere, Verdict
 
@@ -34,8 +35,8 @@ def birds_by_site(out="out"):
 def any_drive(request, monkeypatch):
     """On a card, files of one date and size share their whole stamp."""
     if request.param == "memory card":
-        stamp_of = planning.stamp_of
-        monkeypatch.setattr(planning, "stamp_of", lambda path: stamp_of(path)._replace(changed_ns=0, inode="7"))
+        stamp_of = inventory.stamp_of
+        monkeypatch.setattr(inventory, "stamp_of", lambda path: stamp_of(path)._replace(changed_ns=0, inode="7"))
 
 
 @pytest.mark.parametrize("song", ["{}{}", "  {}      "])
@@ -123,7 +124,7 @@ def test_a_change_between_the_probed_places_is_noticed(scan_tones):
 def test_a_rescan_of_unchanged_files_opens_none(scan_tones, monkeypatch):
     record("drive/x.wav", "b")
     scan_tones("drive")
-    monkeypatch.delattr(recognising, "probe_of")
+    monkeypatch.delattr(file_identity, "probe_of")
     written = Path("out/detections.csv").stat().st_ino
     printed = scan_tones("drive")
     assert "1 file: 1 scanned before" in printed
@@ -407,7 +408,9 @@ def test_a_long_file_resumes_near_where_it_was_killed(model, overlap_s):
     for table in ("detections.csv", "files.csv"):
         assert rows_of(f"out/{table}") == rows_of(f"fresh/{table}")
     with open_store(Path("out")) as store, open_store(Path("fresh")) as fresh:
-        assert store.embeddings(store.files()[0]).tolist() == fresh.embeddings(fresh.files()[0]).tolist()
+        assert (
+            stored_embeddings(store, store.files()[0]).tolist() == stored_embeddings(fresh, fresh.files()[0]).tolist()
+        )
 
 
 @needs_links

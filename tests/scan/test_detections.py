@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark.common.window_scores import sparse
-from fieldmark.postprocess import in_context
+from fieldmark.postprocess import smooth
 from fieldmark.scan import detections
-from fieldmark.scan.packing import Embedded
+from fieldmark.scan.records import Embedded
 from fieldmark.schema import PostProcess
 
 
@@ -16,17 +16,17 @@ from fieldmark.schema import PostProcess
 def test_sparse_smoothing_is_the_dense_one(seed, windows, weight):
     rng = np.random.default_rng(seed)
     values = (rng.uniform(0.02, 1, (windows, 4)) * (rng.random((windows, 4)) < 0.5)).astype(np.float32)
-    scores = detections.smoothed(sparse(values, 0), windows, weight, 1)
+    scores = detections.smooth_scores(sparse(values, 0), windows, weight, 1)
     dense = np.zeros_like(values)
     dense[scores["window"], scores["species"]] = scores["score"]
-    assert dense == pytest.approx(in_context(values, PostProcess(smoothing=weight)), abs=1e-6)
+    assert dense == pytest.approx(smooth(values, PostProcess(smoothing=weight)), abs=1e-6)
 
 
 @given(st.integers(0, 999), st.sampled_from([1, 2, 5]))
 def test_merging_covers_the_same_seconds_with_runs_that_do_not_touch(seed, step_s):
     scores = sparse(np.random.default_rng(seed).uniform(-2, 1, (20, 3)), 0)
-    rows = detections.in_seconds(scores, step_s, 5, 200)
-    runs = detections.merged(rows)
+    rows = detections.windows_to_seconds(scores, step_s, 5, 200)
+    runs = detections.merge_adjacent(rows)
 
     def seconds(found):
         return {(species, at) for start, end, species, *_ in found.tolist() for at in range(int(start), int(end))}

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import tone, write, write_sound
 
-from fieldmark.scan import estimate
+from fieldmark.scan import scoring
 
 
 def said(name, files, capsys, monkeypatch):
@@ -13,10 +13,10 @@ def said(name, files, capsys, monkeypatch):
     def predict(waveforms):
         clock.now += len(waveforms) / 10
 
-    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(estimate, "usable_cores", lambda: 2)
+    monkeypatch.setattr(scoring, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(scoring, "usable_cores", lambda: 2)
     model = SimpleNamespace(name=name, window_s=3.0, rate_hz=8000, predict=predict)
-    estimate.say_duration([(file, file.stat().st_size) for file in files], model, 3.0, 16)
+    scoring.say_duration([(file, file.stat().st_size) for file in files], model, 3.0, 16)
     return capsys.readouterr().out
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import rows_of
-from tiny_scans import BIRDS, detected, record
+from tiny_scans import BIRDS, detected, record, stored_embeddings
 
 from fieldmark.common.window_scores import sparse
-from fieldmark.scan import database, recognising
-from fieldmark.scan.identity import probe_of
+from fieldmark.scan import database, file_identity
+from fieldmark.scan.file_identity import probe_of
 from fieldmark.scan.settings import describe
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import Verdict
@@ -54,7 +54,7 @@ def scores():
 
 
 def test_it_follows_swapped_folders_with_no_audio_read(first_format, scan_tones, model, monkeypatch):
-    monkeypatch.delattr(recognising, "content_of")
+    monkeypatch.delattr(file_identity, "content_of")
     scan_tones("drive")
     assert scores() == STORED
     shutil.move("drive/hill", "aside")
@@ -70,7 +70,7 @@ def test_it_gains_embeddings_and_faint_scores_on_request(first_format, scan_tone
     assert "2 to scan" in scan_tones("drive", "--embeddings")
     assert [row[1:] for row in scores()] == [("0.0", "0.5"), ("1.0", "0.004")] * 2
     with open_store(Path("out")) as store:
-        assert [store.embeddings(file).shape for file in store.files()] == [(2, 4)] * 2
+        assert [stored_embeddings(store, file).shape for file in store.files()] == [(2, 4)] * 2
 
 
 def test_a_copy_that_lost_the_dates_takes_the_drives_place(first_format, scan_tones):

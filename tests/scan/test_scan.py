@@ -11,6 +11,7 @@ import crowsetta
 import numpy as np
 import pytest
 from helpers import RATE_HZ, chorus, rows_of, write, write_sound
+from tiny_scans import stored_embeddings
 
 from fieldmark.scan import scoring, store
 
@@ -165,7 +166,7 @@ def test_three_shards_merged_equal_one_scan(scan, run, refused):
     assert "0 to scan" in scan(out="whole")[2]
     with store.open_store(Path("whole")) as whole, store.open_store(Path("out")) as one:
         for merged, file in zip(whole.files(), one.files(), strict=True):
-            assert whole.embeddings(merged).tolist() == one.embeddings(file).tolist() != [[], []]
+            assert stored_embeddings(whole, merged).tolist() == stored_embeddings(one, file).tolist() != [[], []]
 
 
 def test_other_programs_read_the_formats_and_edits_are_kept(scan, run):

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import rows_of, write, write_sound
-from tiny_scans import BIRDS, RATE_HZ, detected, record, song
+from tiny_scans import BIRDS, RATE_HZ, detected, record, song, stored_embeddings
 
 from fieldmark.common.species import Species
 from fieldmark.models.adapted import AdaptedPredictor
-from fieldmark.postprocess import in_context
-from fieldmark.scan import TableOptions, adaptation, scan_audio, writers
+from fieldmark.postprocess import smooth
+from fieldmark.scan import adaptation, outputs, scan_audio
 from fieldmark.scan import store as stores
+from fieldmark.scan.options import TableOptions
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere, Verdict
 from fieldmark.schema import PostProcess
@@ -60,7 +61,7 @@ def test_a_command_that_fails_keeps_none_of_its_options(scan_tones, run, refused
     before = rows_of("out/detections.csv")
     options = ("--min-score", 0.7, "--sites", write("sites.csv", "folder,site\n.,Pond\n"), "--format", "occupancy")
     with monkeypatch.context() as patch:
-        patch.setitem(writers.FORMATS, "occupancy", {"occupancy.csv": full_disk})
+        patch.setitem(outputs.FORMATS, "occupancy", {"occupancy.csv": full_disk})
         assert "No space" in refused("tables", "out", *options)
         assert "No space" in refused("scan", "drive", "--out", "out", *options)
     assert rows_of("out/detections.csv") == before
@@ -82,7 +83,7 @@ def test_smoothing_is_that_of_evaluate_in_every_cell(scan_tones, model):
     model.postprocess = PostProcess(smoothing=0.6)
     record("drive/x.wav", notes)
     scan_tones("drive", "--min-score", 0.001)
-    expected = in_context(model.predict(song(notes).reshape(-1, RATE_HZ)).probabilities, model.postprocess)
+    expected = smooth(model.predict(song(notes).reshape(-1, RATE_HZ)).probabilities, model.postprocess)
     table = np.zeros_like(expected)
     for start_s, code, score in detected("out", "start_s", "species_code", "score"):
         table[int(float(start_s)), [bird.code for bird in BIRDS].index(code)] = score
@@ -153,12 +154,11 @@ def test_embeddings_are_kept_left_out_or_added_later(scan_tones):
     scan_tones("drive", "--no-embeddings")
     assert "0 to scan" in scan_tones("drive")
     with open_store(Path("out")) as store:
-        assert store.mean_embedding() is None
+        assert not list(store.embedded_blocks(store.files()[0]))
     assert "1 to scan" in scan_tones("drive", "--embeddings")
     with open_store(Path("out")) as store:
         expected = np.array([[0.5, 0, 0, 0.5], [0, 0, 0, 0], [0, 0.8, 0, 0.8]])
-        assert store.embeddings(store.files()[0]) == pytest.approx(expected, abs=0.003)
-        assert store.mean_embedding() == pytest.approx([0.25, 0.4, 0, 0.65], abs=0.003)
+        assert stored_embeddings(store, store.files()[0]) == pytest.approx(expected, abs=0.003)
 
 
 def test_verdicts_reach_every_table_and_outlive_a_renamed_folder(scan_tones, run):

@@ -11,7 +11,7 @@ from survey_scans import BLACKBIRD, PITCHES_HZ, judge, record, song, table
 from tiny_scans import RATE_HZ
 
 from fieldmark.media.audio import Decoder
-from fieldmark.review import best_clips, speech_guard
+from fieldmark.review import best_clips
 from fieldmark.review.best_clips import portable_name
 
 
@@ -71,7 +71,7 @@ def test_speech_that_begins_at_the_very_end_of_a_clip_counts(survey, run, monkey
     record_with_speech("drive/x.wav", "-B---", 1.95)
     survey("drive")
     assert "Withheld 1 clip" in run("clips", "out")
-    monkeypatch.setattr(speech_guard, "MARGIN_S", 0)
+    monkeypatch.setattr("fieldmark.review.clip_cutter.MARGIN_S", 0)
     assert "Withheld" not in run("clips", "out")
 
 
@@ -110,7 +110,7 @@ def test_names_that_differ_only_in_case_or_signs_keep_their_clips(survey, run):
 
 
 @pytest.mark.parametrize(
-    ("text", "name"), [("CON", "_CON"), ("aux.1", "_aux.1"), ("..", "_"), ("a/b: c.", "a b c"), ("Čížek", "Čížek")]
+    ("text", "name"), [("CON", "CON_"), ("aux.1", "aux_.1"), ("..", "_"), ("a/b: c.", "a b c"), ("Čížek", "Čížek")]
 )
 def test_portable_names(text, name):
     assert portable_name(text) == name

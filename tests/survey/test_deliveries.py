@@ -20,13 +20,13 @@ from stand_ins import CLASSES, label_table
 from survey_scans import BLACKBIRD, SWALLOW, TOAD, judge, record, table
 
 from fieldmark.common.species import Species
+from fieldmark.formats.species_list import read_label_table, species_in
 from fieldmark.models import languages
-from fieldmark.models.kind import Companions
-from fieldmark.models.labels import read_label_table, species_in
-from fieldmark.scan import ebird, plots
-from fieldmark.scan.activity import BEFORE_SUNRISE, Activity, since_sunrise
-from fieldmark.scan.findings import Findings
-from fieldmark.scan.positions import Position
+from fieldmark.models.base import Companions
+from fieldmark.scan.detections import Findings
+from fieldmark.scan.origin import Position
+from fieldmark.scan.outputs import databases, plots
+from fieldmark.scan.outputs.plots import BEFORE_SUNRISE, Activity, since_sunrise
 from fieldmark.scan.store import open_store
 
 IRELAND = ("--lat", 53, "--lon", -7.5)
@@ -149,7 +149,7 @@ def test_ebird_gets_a_checklist_of_birds_for_each_site_and_day(survey, run, monk
         (19, "Barn Swallow", "06/02/2024"),
     ]
 
-    monkeypatch.setattr(ebird, "MAX_BYTES", 600)
+    monkeypatch.setattr(databases, "MAX_BYTES", 600)
     run("tables", "out")
     assert len(Path("out/ebird_import/ebird-2.csv").read_bytes().splitlines()) == 2
     assert ebird_rows() == [first, *others]

@@ -8,8 +8,8 @@ import pytest
 from helpers import rows_of, write
 from survey_scans import BLACKBIRD, ROBIN, judge, record, table
 
-from fieldmark.models import published
-from fieldmark.scan import options, range_filter
+from fieldmark.models import pretrained
+from fieldmark.scan import detections, options
 
 IRELAND = ("--lat", 53, "--lon", -7.5)
 WITH_GPS = "20240601T053000+0100_REC [53.1234 -7.5678].wav"
@@ -21,7 +21,7 @@ def codes(name):
 
 @pytest.fixture
 def offline(mirror):
-    mirror.file(published.GEOMODEL).unlink()
+    mirror.file(pretrained.GEOMODEL).unlink()
 
 
 def test_a_species_out_of_range_or_season_is_set_aside_and_nothing_is_lost(survey, run):
@@ -115,12 +115,12 @@ def test_without_a_range_model_the_flags_stop_a_scan_before_it_starts(survey, si
 
 def test_coordinates_in_the_files_never_cost_the_tables_and_the_next_scan_tries_again(survey, mirror):
     record(f"drive/{WITH_GPS}", "br")
-    archive = mirror.file(published.GEOMODEL).rename("away")
+    archive = mirror.file(pretrained.GEOMODEL).rename("away")
     printed = survey("drive")
     assert "no species will be set aside" in printed
     assert codes("detections") == ["eurbla", "amerob"]
     assert not Path("out/unlikely.csv").exists()
-    archive.rename(mirror.file(published.GEOMODEL))
+    archive.rename(mirror.file(pretrained.GEOMODEL))
     survey("drive")
     assert codes("unlikely") == ["amerob"]
 
@@ -128,7 +128,7 @@ def test_coordinates_in_the_files_never_cost_the_tables_and_the_next_scan_tries_
 def test_a_rescan_with_nothing_new_opens_no_range_model(survey, monkeypatch):
     record("drive/x.wav", "br")
     survey("drive", *IRELAND, "--language", "de", "--format", "darwin-core")
-    monkeypatch.setattr(range_filter, "open_ranges", None)
+    monkeypatch.setattr(detections, "open_ranges", None)
     monkeypatch.setattr(options, "common_names", None)
     printed = survey("drive", *IRELAND, "--language", "de")
     assert "up to date" in printed

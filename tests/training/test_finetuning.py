@@ -17,28 +17,29 @@ from tiny_scans import BIRDS, ToneModel, record, use_model
 
 from fieldmark.birdnet_network import BirdNetClassifier
 from fieldmark.common.species import Species, match
-from fieldmark.data import Corpus, Labelled, Seed
+from fieldmark.corpus.recordings import Corpus, Labelled
+from fieldmark.corpus.scan_targets import targets_of
+from fieldmark.corpus.soundscape_files import find_soundscapes, teaching_scans
+from fieldmark.corpus.soundscapes import SoundscapeCorpus, prepare_soundscapes
+from fieldmark.data import Seed, WaveformDataset, WindowSampler
 from fieldmark.errors import UserError
 from fieldmark.export.birdnet import write_birdnet
-from fieldmark.media import audio_cache
+from fieldmark.media.cache import prepare_sounds
+from fieldmark.models.base import Prediction, Predictor, sigmoid
+from fieldmark.models.fast_birdnet import BirdNetNetwork
 from fieldmark.models.fast_birdnet.convert import check_audio
-from fieldmark.models.fast_birdnet.network import BirdNetNetwork
 from fieldmark.models.fast_birdnet.to_torch import read_network
-from fieldmark.models.predictor import Prediction, sigmoid
 from fieldmark.models.ranges import RangeModel, Ranges
 from fieldmark.models.registry import open_model
 from fieldmark.models.run_folder import open_run
 from fieldmark.project import load_config
-from fieldmark.scan import TableOptions, range_filter, scan_audio
+from fieldmark.scan import detections, scan_audio
+from fieldmark.scan.options import TableOptions
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere, Verdict
 from fieldmark.training import finetuning
 from fieldmark.training.finetuning import BirdNetRecipe, matching_scale, open_birdnet
-from fieldmark.training.pruning import Regression, pruned
-from fieldmark.training.scan_targets import targets_of
-from fieldmark.training.soundscape_corpus import SoundscapeCorpus, prepare_soundscapes
-from fieldmark.training.soundscape_files import find_soundscapes, teaching_scans
-from fieldmark.training.soundscape_windows import WaveformDataset, Windows
+from fieldmark.training.pruning import ChannelRegression, pruned
 
 WREN = "Troglodytes troglodytes"
 FEW_STEPS = ("batch_size=4", "soundscapes.per_epoch=8", "epochs=1")
@@ -146,7 +147,7 @@ def test_a_regression_finds_the_channels_that_make_the_output():
     inputs = torch.randn(8, 6, 5, 5, generator=torch.Generator().manual_seed(0))
     inputs[:, 5] = inputs[:, 4]  # a copy adds nothing
     outputs = 3 * inputs[:, [4]] + inputs[:, [1]] + 7
-    first, second = Regression.of([(inputs, outputs)], torch.zeros(1, 6, 1, 1)).best_inputs(2)
+    first, second = ChannelRegression.of([(inputs, outputs)], torch.zeros(1, 6, 1, 1)).best_inputs(2)
     assert first in (4, 5)
     assert second == 1
 
@@ -164,7 +165,7 @@ def test_a_pruned_network_follows_the_full_one_and_exports(birdnet, tmp_path):
 # --- Recordings
 
 
-class HeardAt:
+class HeardAt(Predictor):
     """In place of BirdNET: it hears the first species in a window that holds a loud sample, and lacks the second."""
 
     name = fingerprint = "heard"
@@ -182,7 +183,7 @@ def test_crops_follow_the_backbones_scores_and_negatives_avoid_them(birdnet, mon
     samples = np.random.default_rng(0).normal(0, 0.01, 30 * 48_000)
     samples[20 * 48_000 : 22 * 48_000] = 0.9
     paths = [write_sound(f"{name}.wav", samples, 48_000) for name in ("known", "new")]
-    sounds, _ = audio_cache.prepare(paths, 48_000, tmp_path)
+    sounds, _ = prepare_sounds(paths, 48_000, tmp_path)
     items = [Labelled(sounds[path], label) for label, path in enumerate(paths)]
     species = (Species("known"), Species("new"))
     monkeypatch.setattr(finetuning, "open_model", lambda *_: HeardAt())
@@ -249,8 +250,8 @@ def test_its_export_gives_the_runs_scores_and_has_the_range_model(field_run, fie
     np.testing.assert_allclose(exported.probabilities, ours.probabilities, atol=0.002)
     np.testing.assert_allclose(exported.embeddings, ours.embeddings, atol=0.01)
     assert "CC BY-NC-SA" in run("info", field_export)
-    filtered = range_filter.RangeFilter([Species("Goldcrest"), Species("Wrentit")], str(field_export), ())
-    assert filtered.likely(range_filter.Position(53, -7.5), 18).tolist() == [True, False]
+    filtered = detections.RangeFilter([Species("Goldcrest"), Species("Wrentit")], str(field_export), ())
+    assert filtered.likely(detections.Position(53, -7.5), 18).tolist() == [True, False]
 
 
 def test_its_export_is_bundled_and_adapted(field_export, run):
@@ -312,7 +313,7 @@ def test_a_waveform_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_p
     write_two_calls()
     config = load_config("finetune_field")
     corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, tmp_path)
-    dataset = WaveformDataset(Windows(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))
+    dataset = WaveformDataset(WindowSampler(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))
     examples = [dataset[0, index] for index in range(100)]
     spectra = np.abs(np.fft.rfft([each["waveform"] for each in examples]))
     loud = np.stack([spectra[:, round(2.7 * hz) : round(3.3 * hz)].max(axis=1) > 8000 for hz in (5000, 1000)], axis=1)
@@ -326,7 +327,7 @@ def test_a_waveform_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_p
 def test_decoys_are_whole_windows_of_which_nothing_is_known(invented_share, tmp_path):
     config = load_config("finetune_field", ["soundscapes.decoy_p=1", f"soundscapes.invented_share={invented_share}"])
     corpus = prepare_soundscapes(config, find_soundscapes(config, write_sites(Path("sites"))), (), None, tmp_path)
-    dataset = WaveformDataset(Windows(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))
+    dataset = WaveformDataset(WindowSampler(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))
     for example in (dataset[0, index] for index in range(20)):
         assert (example["waveform"].shape, example["waveform"].dtype) == ((144_000,), np.float32)
         assert 0 < example["waveform"].std() < np.inf
@@ -345,9 +346,9 @@ def test_targets_from_scores_context_and_range():
 
 @given(st.lists(st.floats(-7, 7), min_size=1, max_size=30), st.integers(0, 5), st.floats(0.03, 1))
 def test_context_never_lowers_a_target_or_lifts_one_above_the_best_window(logits, reach, in_range):
-    alone, in_context = (targets_of(np.array(logits)[:, None], np.array([in_range]), each) for each in (0, reach))
-    assert (in_context >= alone).all()
-    assert in_context.max() == pytest.approx(alone.max())
+    alone, smooth = (targets_of(np.array(logits)[:, None], np.array([in_range]), each) for each in (0, reach))
+    assert (smooth >= alone).all()
+    assert smooth.max() == pytest.approx(alone.max())
 
 
 @pytest.fixture
@@ -355,7 +356,7 @@ def scan(monkeypatch):
     """A blackbird and a robin are in range. The Great Tit, which scores highest, is not."""
     use_model(monkeypatch, ToneModel())
     model = RangeModel("ranges", "", BIRDS, lambda *_: np.array([0.9, 0.9, 0.001]))
-    monkeypatch.setattr(range_filter, "open_ranges", lambda species, _: Ranges(model, species))
+    monkeypatch.setattr(detections, "open_ranges", lambda species, _: Ranges(model, species))
     record("archive/pond/a.wav", "---bbb---TTT---TTT")
     record("archive/ridge/b.wav", "rrr---", seed=1)
     scan_audio(["archive"], "tones", "scan", TableOptions(latitude=53, longitude=-7.5))

@@ -7,20 +7,19 @@ from helpers import tone, write_sound
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fieldmark import augment as effects
-from fieldmark.data import Seed
+from fieldmark import augment
+from fieldmark.corpus.features import prepare_mels
+from fieldmark.data import SceneDataset, Seed, Source, source_odds
 from fieldmark.errors import UserError
-from fieldmark.media import audio_cache
+from fieldmark.media.cache import prepare_sounds
 from fieldmark.media.spectrogram import Spectrogram, without_cliffs
 from fieldmark.model_zoo import AudioNetwork
 from fieldmark.project import load_config
 from fieldmark.schema import FrontEnd, Scenes
-from fieldmark.training import mel_cache
-from fieldmark.training.losses import softmax_loss
-from fieldmark.training.scenes import SceneDataset, Source, source_odds
+from fieldmark.train import softmax_loss
 
 FRONT_END = FrontEnd(rate_hz=32_000, n_fft=1024, hop=1000, n_mels=64, fmin_hz=200, fmax_hz=10_000, scaling="median")
-CENTRES_HZ = effects.band_centres_hz(FRONT_END)
+CENTRES_HZ = augment.band_centres_hz(FRONT_END)
 PLAIN = Scenes(birds=(1, 1), snr_db=(20, 20), pitch=0, mask_p=0, decoy_p=0, quiet_p=0, bandwidth_p=0)
 
 
@@ -30,8 +29,8 @@ def hiss(seconds):
 
 def mels_of(folder, *waveforms):
     paths = [write_sound(folder / f"{at}.wav", waveform) for at, waveform in enumerate(waveforms)]
-    sounds = list(audio_cache.prepare(paths, 32_000, folder)[0].values())
-    return list(mel_cache.prepare(sounds, FRONT_END, folder).values())
+    sounds = list(prepare_sounds(paths, 32_000, folder)[0].values())
+    return list(prepare_mels(sounds, FRONT_END, folder).values())
 
 
 def test_a_scene_holds_the_bird_that_it_is_labelled_with_however_brief_the_call(tmp_path):
@@ -73,9 +72,9 @@ def test_species_weigh_as_the_square_root_of_their_recordings():
 def test_effects_have_known_answers():
     power = np.zeros((50, 64), np.float32)
     power[0, 30] = 1
-    assert CENTRES_HZ[effects.pitched(power, CENTRES_HZ, 2)[0].argmax()] == pytest.approx(2 * CENTRES_HZ[30], rel=0.03)
-    assert effects.reverberant(power, 3, 0.5).sum() == pytest.approx(1.5, rel=1e-3)
-    assert effects.gain_for_snr(np.array([1, 4]), np.array([0, 1]), np.array([99, 2]), 10) == pytest.approx(5, 1e-3)
+    assert CENTRES_HZ[augment.pitched(power, CENTRES_HZ, 2)[0].argmax()] == pytest.approx(2 * CENTRES_HZ[30], rel=0.03)
+    assert augment.reverberant(power, 3, 0.5).sum() == pytest.approx(1.5, rel=1e-3)
+    assert augment.gain_for_snr(np.array([1, 4]), np.array([0, 1]), np.array([99, 2]), 10) == pytest.approx(5, 1e-3)
 
 
 def test_the_median_front_end_ignores_gain():

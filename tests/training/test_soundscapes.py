@@ -9,20 +9,19 @@ from hypothesis import strategies as st
 from tiny_scans import BIRDS, ToneModel, record, use_model
 
 from fieldmark.common.species import Species
-from fieldmark.data import Seed
+from fieldmark.corpus import folds
+from fieldmark.corpus.soundscape_files import find_soundscapes
+from fieldmark.corpus.soundscapes import blended_target, prepare_soundscapes
+from fieldmark.data import Seed, WindowDataset, WindowSampler, window_odds
 from fieldmark.errors import UserError
 from fieldmark.formats import synthetic
+from fieldmark.formats.annotations import AnnotatedFile, Annotation, WindowTargets
 from fieldmark.models.run_folder import open_run
 from fieldmark.project import load_config
 from fieldmark.scan import scan_audio
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import Verdict
 from fieldmark.schema import Soundscapes
-from fieldmark.training import leaks
-from fieldmark.training.soundscape_corpus import prepare_soundscapes
-from fieldmark.training.soundscape_files import Claim, SoundscapeFile, find_soundscapes
-from fieldmark.training.soundscape_targets import Labels, blended_target
-from fieldmark.training.soundscape_windows import WindowDataset, Windows, window_odds
 
 NAN = np.nan
 NAMES = list(synthetic.VOICES)
@@ -44,14 +43,18 @@ def sites():
     return Path("sites")
 
 
-def labels_of(*claims, spans=()):
+def labels_of(*annotations, spans=()):
     species = [Species("a"), Species("b")]
-    file = SoundscapeFile(Path("x"), tuple(Claim(*claim[:2], Species("a"), *claim[2:]) for claim in claims), spans)
-    return Labels(file, {each: at for at, each in enumerate(species)}, 2)
+    file = AnnotatedFile(
+        Path("x"),
+        tuple(Annotation(*annotation[:2], Species("a"), *annotation[2:]) for annotation in annotations),
+        spans,
+    )
+    return WindowTargets(file, {each: at for at, each in enumerate(species)}, 2)
 
 
 @pytest.mark.parametrize(
-    ("claim", "spans", "expected"),
+    ("annotation", "spans", "expected"),
     [
         ((2, 4), [(0, 9)], [1, 0]),
         ((2.9, 4), [(0, 9)], [NAN, 0]),  # grazed
@@ -64,8 +67,8 @@ def labels_of(*claims, spans=()):
         ((0, 3, False, False), [], [0, NAN]),
     ],
 )
-def test_the_labels_of_the_first_three_seconds(claim, spans, expected):
-    np.testing.assert_array_equal(labels_of(claim, spans=spans).of_stretch(0, 3), expected)
+def test_the_labels_of_the_first_three_seconds(annotation, spans, expected):
+    np.testing.assert_array_equal(labels_of(annotation, spans=spans).of_window(0, 3), expected)
 
 
 def test_a_target_is_the_mean_of_label_and_teacher_and_either_stands_in_for_the_other():
@@ -90,7 +93,7 @@ def test_a_window_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_pat
     config = load_config("laptop_field", ["soundscapes.pitch=0", "soundscapes.denoise_p=0"])
     corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, tmp_path)
     windows = WindowDataset(
-        Windows(corpus.tracks, 3, config.soundscapes), corpus.mels, config.front_end, Seed(0, None), None
+        WindowSampler(corpus.tracks, 3, config.soundscapes), corpus.mels, config.front_end, Seed(0, None), None
     )
     bands = [np.abs(windows.centres_hz - hz).argmin() for hz in (5000, 1000)]
     examples = [windows[0, index] for index in range(150)]
@@ -162,10 +165,10 @@ def test_labels_alone_train_by_site_in_two_rounds_and_the_leak_is_named(sites, r
     assert [row["network"] for row in rows_of("a/history.csv")] == ["fold 0", "fold 0 round 2"]
     assert list(open_run("a").metrics)[:2] == ["macro_auc", "cmap"]
     assert [each.code for each in open_run("a").species] == sorted(NAMES[:3])
-    monkeypatch.setattr(leaks.log, "warning", (warnings := []).append)
-    leaks.warn_if_trained_on([Path("a")], sorted(sites.rglob("*.wav")))
+    monkeypatch.setattr(folds.log, "warning", (warnings := []).append)
+    folds.warn_if_trained_on([Path("a")], sorted(sites.rglob("*.wav")))
     assert "trained on 6 files of these" in warnings[0]
-    monkeypatch.delattr(leaks.log, "warning")
+    monkeypatch.delattr(folds.log, "warning")
     assert "trained on 2 of the 2" in run(*FIELD, "n_folds=3", "folds=0", "teacher=a", "--data", sites, "--out", "b")
 
 

@@ -6,14 +6,14 @@ import pytest
 from helpers import SMALL_SCENES, rows_of, tone, write, write_sound
 
 from fieldmark.common.species import Species
-from fieldmark.media import audio_cache
-from fieldmark.models.predictor import Prediction
+from fieldmark.corpus.features import prepare_teacher, species_that_teacher_lacks
+from fieldmark.media.cache import prepare_sounds
+from fieldmark.models.base import Prediction, Predictor
 from fieldmark.models.registry import open_model
 from fieldmark.models.run_folder import open_run
-from fieldmark.training import teacher
 
 
-class LevelMeter:
+class LevelMeter(Predictor):
     """A teacher whose second species is as likely as the window is loud."""
 
     name, fingerprint, rate_hz, window_s = "meter", "1", 8_000, 3.0
@@ -26,14 +26,14 @@ class LevelMeter:
 
 def test_lessons_line_up_with_the_recording_and_match_species_by_name(tmp_path):
     path = write_sound(tmp_path / "a.wav", np.concatenate([np.zeros(32_000 * 10), tone(1), np.zeros(32_000 * 9)]))
-    (sound,) = audio_cache.prepare([path], 32_000, tmp_path)[0].values()
+    (sound,) = prepare_sounds([path], 32_000, tmp_path)[0].values()
     species = [Species("loud", "Avis loud"), Species("unknown")]
-    lesson = teacher.prepare(LevelMeter(), [sound], species, 32_000, tmp_path)[sound]
+    lesson = prepare_teacher(LevelMeter(), [sound], species, 32_000, tmp_path)[sound]
     curve = lesson.curve(0, 5, 16)
     assert curve[7:10] == pytest.approx(0.5, abs=0.06)
     assert max(*curve[:5], *curve[12:]) < 0.01
     assert np.isnan(lesson.curve(1, 5, 16)).all()
-    assert "unknown" in teacher.check_species(LevelMeter(), species)
+    assert "unknown" in species_that_teacher_lacks(LevelMeter(), species)
 
 
 def test_a_run_teaches_species_folders_and_its_lessons_are_cached(demo_run, data, run):

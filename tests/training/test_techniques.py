@@ -12,15 +12,16 @@ from helpers import SMALL_SCENES, write, write_sound
 from fieldmark.augment import spec_augment
 from fieldmark.common.hardware import Hardware
 from fieldmark.common.recordings import Recording
-from fieldmark.data import Batches, Loader, Seed, prepare_corpus
+from fieldmark.common.settings import warn_of_unused_fields
+from fieldmark.corpus.folds import sitting_out
+from fieldmark.corpus.recordings import prepare_corpus
+from fieldmark.data import Batches, Loader, Seed
 from fieldmark.formats.training_data import read_collection
 from fieldmark.model_zoo import RESNEST, AttentionHead, AudioNetwork, starting_weights
+from fieldmark.models.run_writing import Checkpoint
 from fieldmark.project import load_config, load_paths
 from fieldmark.schema import AudioConfig
-from fieldmark.train import Checkpoint, Schedule, fit
-from fieldmark.training import preflight
-from fieldmark.training.leaks import sitting_out
-from fieldmark.training.losses import bce_loss, focal_loss, soft_auc_loss, softened_loss, softmax_and_bce_loss
+from fieldmark.train import Schedule, bce_loss, fit, focal_loss, soft_auc_loss, softened_loss, softmax_and_bce_loss
 
 OWN_CODE = """
 from torch import nn
@@ -157,9 +158,9 @@ def test_resnest_is_fetched_from_its_authors_release(monkeypatch):
     ],
 )
 def test_a_field_that_has_no_effect_is_warned_of(name, change, monkeypatch):
-    monkeypatch.setattr(preflight.log, "warning", (warnings := []).append)
-    preflight.warn_of_unused_fields(load_config(name))
-    preflight.warn_of_unused_fields(load_config(name, [change]))
+    monkeypatch.setattr("fieldmark.common.logging.log.warning", (warnings := []).append)
+    warn_of_unused_fields(load_config(name))
+    warn_of_unused_fields(load_config(name, [change]))
     assert [each.rpartition(": ")[2] for each in warnings] == [change.partition("=")[0]]
 
 

@@ -9,11 +9,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from ...errors import first_line
+from ..export_folder import EARLY_FILE, LATE_FILE
 from ..onnx_session import UnusableNetwork
-from . import EARLY_FILE, LATE_FILE
-from .layers import GraphWriter, LayerWriter, Tensor, data_inputs
-from .network import BirdNetNetwork
-from .onnx_builder import OnnxBuilder
+from . import BirdNetNetwork
+from .layers import GraphWriter, LayerWriter, OnnxBuilder, OnnxTensor, data_inputs
 from .spectrogram import add_spectrograms, read_spectrogram
 from .tflite_graph import Operation, TfliteGraph, UnrecognisedGraph, require
 
@@ -104,7 +103,7 @@ def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
 
     early = OnnxBuilder("audio", [samples])
     name, (channels, bands, frames) = add_spectrograms(early, "audio", samples, spectrograms)
-    spectrogram = Tensor(name, channels, channels, bands, frames)
+    spectrogram = OnnxTensor(name, channels, channels, bands, frames)
     writer = GraphWriter(graph, LayerWriter(early, fixed_batch=True), {stack.output: spectrogram})
     while True:
         layer = layers.pop(0)

@@ -1,4 +1,4 @@
-"""The layers of an EfficientNet as ONNX nodes, in the forms that ONNX Runtime runs fastest.
+"""Write the layers of an EfficientNet as ONNX nodes, in the forms that ONNX Runtime runs fastest.
 
 On x86 it keeps tensors in a blocked layout (NCHWc) for as long as every node supports that. The odd-looking
 choices here avoid the nodes that would make it convert back and forth.
@@ -7,12 +7,16 @@ choices here avoid the nodes that would make it convert back and forth.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType, Padding
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
-from .onnx_builder import OnnxBuilder
 from .tflite_graph import Operation, TfliteGraph, require
+
+OPSET = 17
+IR_VERSION = 8
 
 CHANNEL_STEP = 4  # blocked convolutions need a multiple of this many channels
 POOLED_CHANNEL_STEP = 16  # and blocked pooling of this many
@@ -22,8 +26,44 @@ ACTIVATIONS = {"LOGISTIC": "Sigmoid", "RELU": "Relu"}
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 
+class OnnxBuilder:
+    """Shapes leave out the batch, which can have any size."""
+
+    def __init__(self, input_name: str, input_shape: Sequence[int]) -> None:
+        graph = helper.make_graph([], "fieldmark", [_batch_of(input_name, input_shape)], [])
+        self._model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+
+    def add(self, kind: str, *inputs: str | np.ndarray | float | list[int], **attributes: Any) -> str:
+        """Add a node, and return its output's name. Inputs that are not names become float32 or int64 constants."""
+        names = [value if isinstance(value, str) else self.constant(_usual_type(value)) for value in inputs]
+        output = f"{kind}_{len(self._model.graph.node)}"
+        self._model.graph.node.append(helper.make_node(kind, names, [output], output, **attributes))
+        return output
+
+    def add_output(self, name: str, value: str, shape: Sequence[int]) -> None:
+        self._model.graph.node.append(helper.make_node("Identity", [value], [name]))
+        self._model.graph.output.append(_batch_of(name, shape))
+
+    def serialise(self) -> bytes:
+        return self._model.SerializeToString()
+
+    def constant(self, values: np.ndarray) -> str:
+        name = f"constant_{len(self._model.graph.initializer)}"
+        self._model.graph.initializer.append(numpy_helper.from_array(values, name))
+        return name
+
+
+def _usual_type(value: np.ndarray | float | list[int]) -> np.ndarray:
+    values = np.asarray(value)
+    return values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=False)
+
+
+def _batch_of(name: str, shape: Sequence[int]) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
+
+
 @dataclass(frozen=True)
-class Tensor:
+class OnnxTensor:
     """An ONNX value of shape (batch, stored_channels, height, width).
 
     Channels past `channels` are filler, which the next convolution gives no weight.
@@ -48,7 +88,7 @@ class Geometry:
     strides: Sequence[int] = (1, 1)
     pads: Sequence[int] = (0, 0, 0, 0)
 
-    def result_size(self, source: Tensor) -> tuple[int, int]:
+    def result_size(self, source: OnnxTensor) -> tuple[int, int]:
         padded = np.add([source.height, source.width], np.add(self.pads[:2], self.pads[2:]))
         height, width = ((padded - self.kernel_shape) // self.strides + 1).tolist()
         return height, width
@@ -63,13 +103,13 @@ class LayerWriter:
 
     def convolution(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[OnnxTensor],
         weights: np.ndarray,
         bias: np.ndarray,
         geometry: Geometry,
         *,
         pooled: bool = False,
-    ) -> Tensor:
+    ) -> OnnxTensor:
         """Convolve `parts`, joined along the channels. It is the sum of a convolution of each, which saves the copy."""
         channels = len(weights)
         require(weights.shape[1] == sum(part.channels for part in parts), "it has a grouped convolution")
@@ -87,9 +127,9 @@ class LayerWriter:
                 total = self._full_height_convolution(part, kernel, bias, geometry.strides[1])
             else:
                 total = self.add("Conv", part.name, kernel, bias, **vars(geometry))
-        return Tensor(total, channels, stored, height, width)
+        return OnnxTensor(total, channels, stored, height, width)
 
-    def _full_height_convolution(self, source: Tensor, kernel: np.ndarray, bias: np.ndarray, stride: int) -> str:
+    def _full_height_convolution(self, source: OnnxTensor, kernel: np.ndarray, bias: np.ndarray, stride: int) -> str:
         """With large weights and few positions, one product for the whole batch is faster than Conv."""
         kernel_width = kernel.shape[3]
         positions = np.arange(0, source.width - kernel_width + 1, stride)
@@ -100,7 +140,7 @@ class LayerWriter:
         rows = self.add("Reshape", product, [-1, 1, len(positions), len(kernel)])
         return self.add("Transpose", rows, perm=[0, 3, 1, 2])
 
-    def depthwise(self, source: Tensor, weights: np.ndarray, bias: np.ndarray, geometry: Geometry) -> Tensor:
+    def depthwise(self, source: OnnxTensor, weights: np.ndarray, bias: np.ndarray, geometry: Geometry) -> OnnxTensor:
         require(len(weights) == source.channels, "it has a depth multiplier")
         stored = source.stored_channels
         height, width = geometry.result_size(source)
@@ -109,17 +149,17 @@ class LayerWriter:
         )
         return replace(source, name=name, height=height, width=width)
 
-    def pool(self, kind: str, source: Tensor, geometry: Geometry) -> Tensor:
+    def pool(self, kind: str, source: OnnxTensor, geometry: Geometry) -> OnnxTensor:
         height, width = geometry.result_size(source)
         return replace(source, name=self.add(kind, source.name, **vars(geometry)), height=height, width=width)
 
-    def arithmetic(self, kind: str, *operands: Tensor | np.ndarray) -> Tensor:
+    def arithmetic(self, kind: str, *operands: OnnxTensor | np.ndarray) -> OnnxTensor:
         """Combine tensors, of which one may be a gate of a single position, or a constant for each channel."""
-        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+        tensors = [operand for operand in operands if isinstance(operand, OnnxTensor)]
         largest = max(tensors, key=lambda tensor: tensor.height * tensor.width)
         return replace(largest, name=self.add(kind, *(self._operand(operand, largest) for operand in operands)))
 
-    def _operand(self, operand: Tensor | np.ndarray, like: Tensor) -> str | np.ndarray:
+    def _operand(self, operand: OnnxTensor | np.ndarray, like: OnnxTensor) -> str | np.ndarray:
         if isinstance(operand, np.ndarray):
             require(operand.shape[-1:] in ((), (operand.size,)), "it has a constant that is not one for each channel")
             return _filled(np.broadcast_to(operand.ravel(), like.channels), like.stored_channels).reshape(-1, 1, 1)
@@ -133,17 +173,17 @@ class LayerWriter:
         nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
         return self.add("Resize", operand.name, "", scales, **nearest)
 
-    def activation(self, kind: str, source: Tensor) -> Tensor:
+    def activation(self, kind: str, source: OnnxTensor) -> OnnxTensor:
         return replace(source, name=self.add(kind, source.name))
 
-    def mean(self, source: Tensor) -> Tensor:
-        return Tensor(self.add("GlobalAveragePool", source.name), source.channels, source.stored_channels)
+    def mean(self, source: OnnxTensor) -> OnnxTensor:
+        return OnnxTensor(self.add("GlobalAveragePool", source.name), source.channels, source.stored_channels)
 
-    def dense(self, source: Tensor, weights: np.ndarray, bias: np.ndarray) -> Tensor:
+    def dense(self, source: OnnxTensor, weights: np.ndarray, bias: np.ndarray) -> OnnxTensor:
         product = self.add("Gemm", self.vector(source), weights, bias, transB=1)
-        return Tensor(self.add("Unsqueeze", product, [2, 3]), len(weights), len(weights))
+        return OnnxTensor(self.add("Unsqueeze", product, [2, 3]), len(weights), len(weights))
 
-    def vector(self, tensor: Tensor) -> str:
+    def vector(self, tensor: OnnxTensor) -> str:
         """Flatten to (batch, channels), without filler."""
         require(tensor.height == tensor.width == 1, "it has a feature map where a vector is expected")
         flat = self.add("Flatten", tensor.name)
@@ -172,12 +212,12 @@ def data_inputs(graph: TfliteGraph, operation: Operation) -> list[int]:
 class GraphWriter:
     """Writes a .tflite's operations in their order. `tensors` holds what each of its tensors has become."""
 
-    def __init__(self, graph: TfliteGraph, layers: LayerWriter, inputs: Mapping[int, Tensor]) -> None:
+    def __init__(self, graph: TfliteGraph, layers: LayerWriter, inputs: Mapping[int, OnnxTensor]) -> None:
         self.tensors = dict(inputs)
         self._graph = graph
         self._layers = layers
         self._pooled = {operation.inputs[0] for operation in graph.operations if operation.kind in POOLS}
-        self._writers: dict[str, Callable[..., Tensor]] = {
+        self._writers: dict[str, Callable[..., OnnxTensor]] = {
             **dict.fromkeys(POOLS, self._pool),
             **dict.fromkeys(ARITHMETIC, self._arithmetic),
             **dict.fromkeys(ACTIVATIONS, self._activation),
@@ -198,22 +238,22 @@ class GraphWriter:
             result = self._layers.activation("Relu", result)
         self.tensors[operation.output] = result
 
-    def _convolution(self, operation: Operation, *parts: Tensor) -> Tensor:
+    def _convolution(self, operation: Operation, *parts: OnnxTensor) -> OnnxTensor:
         weights = self._graph.constant(operation.inputs[1]).transpose(0, 3, 1, 2)
         geometry = self._geometry(operation, parts[0], weights.shape[2:])
         bias = self._bias(operation, len(weights))
         return self._layers.convolution(parts, weights, bias, geometry, pooled=operation.output in self._pooled)
 
-    def _depthwise(self, operation: Operation, source: Tensor) -> Tensor:
+    def _depthwise(self, operation: Operation, source: OnnxTensor) -> OnnxTensor:
         weights = self._graph.constant(operation.inputs[1]).transpose(3, 0, 1, 2)
         geometry = self._geometry(operation, source, weights.shape[2:])
         return self._layers.depthwise(source, weights, self._bias(operation, source.channels), geometry)
 
-    def _pool(self, operation: Operation, source: Tensor) -> Tensor:
+    def _pool(self, operation: Operation, source: OnnxTensor) -> OnnxTensor:
         kernel_shape = (operation.options.filterHeight, operation.options.filterWidth)
         return self._layers.pool(POOLS[operation.kind], source, self._geometry(operation, source, kernel_shape))
 
-    def _geometry(self, operation: Operation, source: Tensor, kernel_shape: tuple[int, ...]) -> Geometry:
+    def _geometry(self, operation: Operation, source: OnnxTensor, kernel_shape: tuple[int, ...]) -> Geometry:
         options = operation.options
         sizes = np.array([source.height, source.width])
         strides = np.array([options.strideH, options.strideW])
@@ -229,32 +269,32 @@ class GraphWriter:
             pads += np.column_stack([missing // 2, missing - missing // 2])
         return Geometry(kernel_shape, strides.tolist(), pads.T.ravel().tolist())
 
-    def _arithmetic(self, operation: Operation, *_: Tensor) -> Tensor:
+    def _arithmetic(self, operation: Operation, *_: OnnxTensor) -> OnnxTensor:
         graph = self._graph
         operands = [graph.constant(at) if graph.is_constant(at) else self.tensors[at] for at in operation.inputs]
         return self._layers.arithmetic(ARITHMETIC[operation.kind], *operands)
 
-    def _activation(self, operation: Operation, source: Tensor) -> Tensor:
+    def _activation(self, operation: Operation, source: OnnxTensor) -> OnnxTensor:
         return self._layers.activation(ACTIVATIONS[operation.kind], source)
 
-    def _mean(self, operation: Operation, source: Tensor) -> Tensor:
+    def _mean(self, operation: Operation, source: OnnxTensor) -> OnnxTensor:
         require(self._graph.constant(operation.inputs[1]).tolist() == [1, 2], "it averages over other axes")
         return self._layers.mean(source)
 
-    def _reshape(self, operation: Operation, source: Tensor) -> Tensor:
+    def _reshape(self, operation: Operation, source: OnnxTensor) -> OnnxTensor:
         is_vector = source.height == source.width == 1
         require(is_vector and self._graph.shape(operation.output)[-1] == source.channels, "it reshapes features")
         return source
 
-    def _dense(self, operation: Operation, source: Tensor) -> Tensor:
+    def _dense(self, operation: Operation, source: OnnxTensor) -> OnnxTensor:
         weights = self._graph.constant(operation.inputs[1])
         return self._layers.dense(source, weights, self._bias(operation, len(weights)))
 
-    def _concatenation(self, operation: Operation, *parts: Tensor) -> Tensor:
+    def _concatenation(self, operation: Operation, *parts: OnnxTensor) -> OnnxTensor:
         require(len(parts) == len(operation.inputs), "it joins a constant to its scores")
         joined = self._layers.add("Concat", *map(self._layers.vector, parts), axis=1)
         channels = sum(part.channels for part in parts)
-        return Tensor(self._layers.add("Unsqueeze", joined, [2, 3]), channels, channels)
+        return OnnxTensor(self._layers.add("Unsqueeze", joined, [2, 3]), channels, channels)
 
     def _bias(self, operation: Operation, channels: int) -> np.ndarray:
         if len(operation.inputs) < 3 or operation.inputs[2] < 0:

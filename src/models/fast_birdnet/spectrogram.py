@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from onnx import TensorProto
 
-from .onnx_builder import OnnxBuilder
+from .layers import OnnxBuilder
 from .tflite_graph import TfliteGraph, require
 
 MAX_BASIS_ERROR = 2e-7  # relative, and about as much as float32 rounds
@@ -22,7 +22,7 @@ MIN_POWER = 1e-36  # keeps the logarithm finite
 
 
 @dataclass(frozen=True)
-class Spectrogram:
+class SpectrogramWeights:
     """(((frames * hann) @ matrix) ** 2) ** exponent, of audio that is scaled to -1 to 1."""
 
     hann: np.ndarray  # (samples in a frame,)
@@ -41,7 +41,7 @@ class Spectrogram:
         return 1 + (samples - len(self.matrix)) // (self.hop * self.step)
 
 
-def read_spectrogram(graph: TfliteGraph, tensor: int) -> Spectrogram:
+def read_spectrogram(graph: TfliteGraph, tensor: int) -> SpectrogramWeights:
     """`tensor` is one channel of the network's input: (batch, bands, frames, 1)."""
     tensor, order = graph.with_constant(tensor, "TRANSPOSE")
     require(order.tolist() == [0, 2, 1], "its spectrogram is transposed in another way")
@@ -58,11 +58,11 @@ def read_spectrogram(graph: TfliteGraph, tensor: int) -> Spectrogram:
     blocks, indices = graph.producer(tensor, "GATHER").inputs
     hop = _hop_in_blocks(graph, indices) * graph.shape(blocks)[-1]
     epsilon = _scaling_epsilon(graph, graph.producer(blocks, "STRIDED_SLICE").inputs[0])
-    return Spectrogram(hann.ravel(), filters[::-1].T.copy(), hop, exponent.item(), epsilon)
+    return SpectrogramWeights(hann.ravel(), filters[::-1].T.copy(), hop, exponent.item(), epsilon)
 
 
 def add_spectrograms(
-    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram], *, exact: bool = True
+    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[SpectrogramWeights], *, exact: bool = True
 ) -> tuple[str, tuple[int, ...]]:
     """From audio as (batch, samples), the network's input and its shape: (channels, bands, frames).
 
@@ -82,7 +82,7 @@ def add_spectrograms(
 
 
 def _add_exact_bands(
-    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram], epsilon: float
+    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[SpectrogramWeights], epsilon: float
 ) -> Iterator[str]:
     # The graph's own steps, so that faint audio is rounded as it is there. Its doubling is left to the matrix.
     lowest = builder.add("ReduceMin", audio, axes=[1])
@@ -101,7 +101,7 @@ def _add_exact_bands(
 
 
 def _add_quick_bands(
-    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[Spectrogram], epsilon: float
+    builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[SpectrogramWeights], epsilon: float
 ) -> Iterator[str]:
     """Scale the bands in place of the audio, which has six times as many values."""
     lowest = builder.add("Unsqueeze", builder.add("ReduceMin", audio, axes=[1]), [2, 3])
@@ -114,7 +114,7 @@ def _add_quick_bands(
         yield builder.add("Add", mel, builder.add("Mul", level, response[:, None, None]))
 
 
-def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogram) -> str:
+def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: SpectrogramWeights) -> str:
     """The bands of a constant frame, as (batch, bands, 1, 1). LiteRT windows in float32 and transforms in float64.
 
     Only what the windowing rounds off has to pass through the matrix, and for that float32 is enough.
@@ -128,7 +128,7 @@ def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogr
     return builder.add("Unsqueeze", response, [2, 3])
 
 
-def _add_frame_product(builder: OnnxBuilder, audio: str, samples: int, spectrogram: Spectrogram) -> str:
+def _add_frame_product(builder: OnnxBuilder, audio: str, samples: int, spectrogram: SpectrogramWeights) -> str:
     """Each frame times twice the Hann window and the matrix, as (batch, bands, 1, frames)."""
     matrix = 2 * spectrogram.hann[:, None] * spectrogram.matrix
     frames = spectrogram.frames(samples)

@@ -1,0 +1,122 @@
+"""Cross-validation folds, and checks that held-out audio has not leaked into training."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..common.file_search import site_name
+from ..common.logging import log
+from ..common.recordings import Recording
+from ..common.species import folded
+from ..errors import UserError, plural, some
+from ..formats.annotations import AnnotatedFile
+from ..formats.tables import has_columns, read_table
+from ..models import run_folder
+from ..models.base import Predictor
+from ..schema import AudioConfig
+from .soundscape_files import identity
+
+NEVER_VALIDATED = -1
+
+SOURCE_COLUMN = "soundscape_id"  # of folds.csv, in a run that trained on soundscapes or on clips of them
+
+
+def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by_recordist: bool) -> np.ndarray:
+    """Each recording's fold, stratified by species.
+
+    Extra recordings are never validated on. Nor is a species' only recording, or only recordist, so that
+    every network has trained on every species.
+    """
+    codes = np.array([recording.code for recording in recordings])
+    groups = np.array([(by_recordist and folded(each.recordist)) or each.key for each in recordings])
+    main = np.flatnonzero([not recording.extra for recording in recordings])
+    folds = np.full(len(recordings), NEVER_VALIDATED)
+    if len(set(groups[main])) >= n_folds:
+        if by_recordist and len(set(groups[main])) < len(main):
+            folds[main] = _by_group(codes[main], groups[main], n_folds, seed)
+        else:
+            folds[main] = dealt_folds(codes[main], n_folds, seed)
+    for code in np.unique(codes):
+        if len(set(folds[codes == code])) == 1:
+            folds[codes == code] = NEVER_VALIDATED
+    if not set(range(n_folds)) <= set(folds):
+        what = "recordists" if by_recordist else "recordings"
+        raise UserError(f"There are too few {what} for {n_folds} folds. Lower n_folds, or --set folds=none.")
+    return folds
+
+
+def dealt_folds(codes: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    """Dealt like cards. scikit-learn's splitter refuses a collection in which every species is small."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(codes)), codes))
+    return np.argsort(order) % n_folds
+
+
+def _by_group(codes: np.ndarray, groups: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    from sklearn.model_selection import StratifiedGroupKFold  # slow to import
+
+    if np.unique(codes, return_counts=True)[1].max() < n_folds:
+        return np.unique(groups, return_inverse=True)[1] % n_folds
+    folds = np.empty(len(codes), int)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        splits = StratifiedGroupKFold(n_folds, shuffle=True, random_state=seed).split(codes, codes, groups)
+        for fold, (_, held_out) in enumerate(splits):
+            folds[held_out] = fold
+    return folds
+
+
+def soundscape_folds(files: Sequence[AnnotatedFile], config: AudioConfig) -> np.ndarray:
+    """Whole recordings or sites, dealt out by their rarest species."""
+    folds = np.full(len(files), NEVER_VALIDATED)
+    if config.folds is None:
+        return folds
+    by_site = config.soundscapes.group_by == "site"
+    groups = [folded(site_name(file.path.absolute().parent)) if by_site else str(file.path) for file in files]
+    codes: dict[str, set[str]] = {}
+    for group, file in zip(groups, files, strict=True):
+        if file.is_labelled:
+            codes.setdefault(group, set()).update(species.code for species in file.species())
+    if len(codes) < config.n_folds:
+        count = f"{plural(len(codes), f'labelled {config.soundscapes.group_by}')} cannot fill {config.n_folds} folds"
+        if config.recipe == "soundscapes" and config.refit_epochs is None:
+            raise UserError(f"{count}. Lower n_folds, or --set folds=none.")
+        if codes:
+            log.warning(f"{count}, so the soundscapes are trained on and not validated on")
+        return folds
+    counts = Counter(code for present in codes.values() for code in present)
+    rarest = [min(sorted(present), key=counts.__getitem__, default="") for present in codes.values()]
+    of_group = dict(zip(codes, dealt_folds(np.array(rarest), config.n_folds, config.seed), strict=True))
+    return np.array([of_group.get(group, NEVER_VALIDATED) for group in groups])
+
+
+def sitting_out(recordings: Sequence[Recording], folds: np.ndarray, fold: int | None) -> np.ndarray:
+    """The extra recordings by a recordist whom this fold validates on."""
+    held_out = {folded(each.recordist) for each, at in zip(recordings, folds, strict=True) if at == fold} - {""}
+    return np.array([each.extra and folded(each.recordist) in held_out for each in recordings], bool)
+
+
+def teacher_leak(teacher: Predictor, held_out: Collection[str]) -> str:
+    """A note on a teacher that may know what is validated on; empty if it cannot. `held_out` are names in folds.csv."""
+    if not held_out:
+        return ""
+    flatters = "the out-of-fold metrics are too high"
+    if not (table := Path(teacher.path) / run_folder.FOLDS).is_file():
+        return f"the teacher does not list its training data: if that held the recordings validated on here, {flatters}"
+    if seen := set(read_table(table, "recording").filled("recording")) & set(held_out):
+        return f"the teacher trained on {len(seen):,} of the {len(held_out):,} recordings validated on, so {flatters}"
+    return ""
+
+
+def warn_if_trained_on(models: Iterable[Path], files: Sequence[Path]) -> None:
+    """For jobs that measure `models` on `files`. A copy of a file counts as that file."""
+    for model in models:
+        if (table := Path(model) / run_folder.FOLDS).is_file() and has_columns(table, SOURCE_COLUMN):
+            sources = set(read_table(table, SOURCE_COLUMN).optional(SOURCE_COLUMN)) - {""}
+            if seen := [file.name for file in files if identity(file) in sources]:
+                log.warning(
+                    f"{model} trained on {plural(len(seen), 'file')} of these, or on clips cut from them "
+                    f"({some(seen, 3)}), so the metrics are too high. Measure on other recordings."
+                )

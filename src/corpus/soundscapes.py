@@ -1,0 +1,224 @@
+"""Soundscapes, decoded and ready to train on, with targets that combine labels and teachers' scores."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ..common.logging import log
+from ..common.species import Species, is_species, lacking, match, union
+from ..common.window_scores import take_columns
+from ..errors import UserError, plural, some
+from ..formats.annotations import AnnotatedFile, WindowTargets
+from ..formats.species_list import read_species_list
+from ..media.cache import Sound
+from ..models.base import Predictor
+from ..schema import AudioConfig, Soundscapes
+from .features import HOP_S, Mel, TeacherOutputs, prepare_mels, prepare_teacher
+from .folds import soundscape_folds
+from .recordings import decode
+from .scan_targets import ScanTargets, found_species, read_targets
+from .soundscape_files import with_excerpts
+
+MIN_PRESENT = 0.1  # a teacher's fainter scores rank nothing
+
+# What the teacher must find in unlabelled audio for a species to get an output:
+MIN_FOUND_SCORE = 0.5
+MIN_FOUND_WINDOWS = 5
+
+
+@dataclass(frozen=True)
+class TeacherScores:
+    """A teacher's outputs for one file. `columns` has the place of each of our species among them."""
+
+    outputs: TeacherOutputs
+    columns: Sequence[int | None]
+
+    def of_stretch(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
+        """Its scores, NaN for a species that it lacks, and its embedding."""
+        scores, embedding = self.outputs.of_stretch(start_s, end_s)
+        return take_columns(scores[None], self.columns)[0], embedding
+
+
+def blended_target(labels: np.ndarray, scores: Sequence[np.ndarray], settings: Soundscapes) -> np.ndarray:
+    """Labels and the mean of the teachers' scores, each standing in where the other is NaN. NaN where both are."""
+    if not scores:
+        return labels
+    votes = np.isfinite(scores).sum(axis=0)
+    taught = np.where(votes > 0, np.nansum(scores, axis=0) / np.maximum(votes, 1), np.nan).astype(np.float32)
+    # Without a cap, rounds of self-training drift toward naming everything.
+    taught *= settings.max_label_sum / max(float(np.nansum(taught)), settings.max_label_sum)
+    both = labels + settings.teacher_share * (taught - labels)
+    return np.where(np.isnan(both), np.fmax(labels, taught), both)
+
+
+@dataclass(frozen=True)
+class Track:
+    """A soundscape made ready to train on. Only `teacher` gives embeddings; `earlier` is the last round's network."""
+
+    file: AnnotatedFile
+    sound: Sound
+    labels: WindowTargets
+    seconds: float
+    teacher: TeacherScores | None = None
+    earlier: TeacherScores | None = None
+    scan: ScanTargets | None = None
+
+    def target(self, start_s: float, end_s: float, settings: Soundscapes) -> tuple[np.ndarray, np.ndarray | None]:
+        """For each species, NaN where nothing is known; and the teacher's embedding."""
+        outputs = [each.of_stretch(start_s, end_s) for each in (self.teacher, self.earlier) if each]
+        votes = [scores for scores, _ in outputs] + ([self.scan.of_stretch(start_s, end_s)] if self.scan else [])
+        labels = self.labels.of_window(start_s, min(end_s, self.seconds))
+        target = blended_target(labels, votes, settings)
+        # A labeller may miss a bird that the teacher finds, but a verdict was given on that very find.
+        ruled_out = self.labels.ruled_out(start_s, end_s)
+        target[ruled_out] = labels[ruled_out]
+        return target, outputs[0][1] if self.teacher else None
+
+    @property
+    def has_fixed_windows(self) -> bool:
+        """Whether its targets hold only for a scan's own windows."""
+        return self.scan is not None and not self.file.spans
+
+    def starts_s(self, window_s: float) -> list[float]:
+        if self.scan and self.has_fixed_windows:
+            # An excerpt's end cuts a window short, and its target may be for the part that is lost.
+            latest_s = self.seconds - window_s if self.file.excerpt else self.seconds
+            return [start_s for start_s in self.scan.start_s.tolist() if 0 <= start_s <= latest_s]
+        return [step * HOP_S for step in range(round(max(self.seconds - window_s, 0) / HOP_S) + 1)]
+
+
+@dataclass(frozen=True)
+class SoundscapeCorpus:
+    """`folds` lines up with `tracks`. An unlabelled track has one only to sit out with its site."""
+
+    species: tuple[Species, ...]
+    tracks: list[Track]
+    folds: np.ndarray
+    problems: list[tuple[str, str, str]]
+    mels: Mapping[Sound, Mel] = field(default_factory=dict)
+
+    def training(self, fold: int | None) -> list[Track]:
+        return [track for track, each in zip(self.tracks, self.folds, strict=True) if each != fold]
+
+    def held_out(self, fold: int | None) -> list[Track]:
+        pairs = zip(self.tracks, self.folds, strict=True)
+        return [track for track, each in pairs if each == fold and track.file.is_labelled]
+
+    def summary(self) -> str:
+        parts = []
+        for labelled, word in ((True, "labelled"), (False, "unlabelled")):
+            if seconds := [track.seconds for track in self.tracks if track.file.is_labelled == labelled]:
+                parts.append(f"{plural(len(seconds), f'{word} soundscape')} ({sum(seconds) / 60:,.0f} min)")
+        return " and ".join(parts)
+
+
+def prepare_soundscapes(
+    config: AudioConfig,
+    files: Sequence[AnnotatedFile],
+    species: Sequence[Species],
+    teacher_model: Predictor | None,
+    cache: Path,
+    scans: Sequence[Path] = (),
+    known: Sequence[Species] = (),
+) -> SoundscapeCorpus:
+    """Decode the files, and give each its labels and the targets of the teacher or of `scans`.
+
+    Without `species`, they are the config's list, or else those that the labels, the teacher and the scans name.
+    `known` are the backbone's classes.
+    """
+    rate_hz = config.front_end.rate_hz
+    listed = read_species_list(Path(config.species).expanduser()) if config.species and not species else ()
+    paths = {file.path.resolve() for file in files}
+    scanned = {path: targets for scan in scans for path, targets in read_targets(scan, paths, listed).items()}
+    found = _found_in_scans(scanned.values(), config, is_guided=bool(listed) or any(f.is_labelled for f in files))
+    files = with_excerpts(files, cache)
+    sounds, problems = decode([file.audio for file in files], rate_hz, cache)
+    files = [file for file in files if file.audio in sounds]
+    if config.recipe == "soundscapes" and not files:
+        raise UserError("None of the soundscapes could be read.")
+    folds = soundscape_folds(files, config)
+    mels = {} if config.is_birdnet else prepare_mels(list(sounds.values()), config.front_end, cache)
+    asked = species or (teacher_model.species if teacher_model else ())
+    outputs: dict[Sound, TeacherOutputs] = {}
+    if teacher_model and files:
+        outputs = prepare_teacher(teacher_model, list(sounds.values()), asked, rate_hz, cache)
+    if not species:
+        unlabelled = [outputs[sounds[file.audio]] for file in files if outputs and not file.spans]
+        if config.all_classes:  # its own output for a rejected species is then taught to be lower
+            rejected = list({each for file in files for each in file.species(present=False)})
+            found = union(
+                [found, [known[at] for at in sorted({at for at in match(rejected, known) if at is not None})]]
+            )
+        species = _choose_species(files, listed, asked, unlabelled, found, known)
+
+    columns = _label_columns(files, species)
+    taught = match(species, asked)
+    tracks = []
+    for file in files:
+        sound = sounds[file.audio]
+        labels = WindowTargets(file, columns, len(species))
+        by_teacher = TeacherScores(outputs[sound], taught) if outputs else None
+        targets = scanned.get(file.path.resolve())
+        seconds = sound.samples / rate_hz
+        by_scan = targets.for_track(species, file.excerpt_start_s, seconds) if targets else None
+        tracks.append(Track(file, sound, labels, seconds, by_teacher, scan=by_scan))
+    return SoundscapeCorpus(tuple(species), tracks, folds, problems, mels)
+
+
+def _found_in_scans(targets: Collection[ScanTargets], config: AudioConfig, *, is_guided: bool) -> Sequence[Species]:
+    """List the species to teach from stored scores. With `is_guided`, labels or a list name species too."""
+    if targets and not config.species and not any(each.is_placed for each in targets):
+        way_out = (
+            "Give the scan its place with `fieldmark tables SCAN --lat LAT --lon LON`, or list the species that "
+            "live there with --set species=FILE."
+        )
+        if not is_guided:
+            raise UserError(f"The scan has no coordinates, so the model would learn its false species too. {way_out}")
+        log.warning(f"the scan has no coordinates, so only the species that have labels are taught. {way_out}")
+    # A network that keeps all classes loses nothing by also training a rare one.
+    return found_species(targets, 1 if config.all_classes else MIN_FOUND_WINDOWS)
+
+
+def _choose_species(
+    files: Sequence[AnnotatedFile],
+    listed: Sequence[Species],
+    teacher_species: Sequence[Species],
+    unlabelled: Sequence[TeacherOutputs],
+    in_scans: Sequence[Species],
+    known: Sequence[Species],
+) -> list[Species]:
+    counts = Counter(species for file in files for species in file.species())
+    chosen = union([each] for each in listed or [species for species, _ in counts.most_common()])
+    if not listed:
+        chosen = union([chosen, in_scans])
+    if listed and (unknown := lacking(lacking(chosen, list(counts)), [*teacher_species, *known])):
+        log.warning(f"no labels and no teacher for these, so the model will not learn them: {some(unknown)}")
+    if unlabelled and not listed:
+        found = sum((each.file.read()[:, : each.n_species] >= MIN_FOUND_SCORE).sum(axis=0) for each in unlabelled)
+        often = [teacher_species[at] for at in np.flatnonzero(found >= MIN_FOUND_WINDOWS).tolist()]
+        if more := lacking([each for each in often if is_species(each)], chosen):
+            log.info(
+                f"The teacher adds {plural(len(more), 'species', 'species')} (--set species=FILE chooses): {some(more)}"
+            )
+        chosen = (*chosen, *more)
+    if not chosen:
+        raise UserError("Neither labels nor a teacher name a species in this audio. List some with --set species=FILE.")
+    names = [*teacher_species, *known]
+    places = match(chosen, names)
+    named = [each if at is None else _with_names(each, names[at]) for each, at in zip(chosen, places, strict=True)]
+    return sorted(named, key=lambda each: each.code)
+
+
+def _with_names(species: Species, known: Species) -> Species:
+    return species if species.scientific_name else Species(species.code, known.scientific_name, known.common_name)
+
+
+def _label_columns(files: Sequence[AnnotatedFile], species: Sequence[Species]) -> dict[Species, int]:
+    labels = list(dict.fromkeys(each for file in files for each in (*file.species(), *file.species(present=False))))
+    columns = {label: at for label, at in zip(labels, match(labels, species), strict=True) if at is not None}
+    if others := [label for label in labels if label not in columns]:
+        log.warning(f"labels that are not among the species, and count as other sounds: {some(others)}")
+    return columns

@@ -1,0 +1,343 @@
+"""Download published models into the cache, and keep unpacked and converted copies there.
+
+A file's checksum is verified whenever it is used, however it came there.
+"""
+
+import atexit
+import hashlib
+import os
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..common.logging import log, progress
+from ..common.storage import (
+    DRAFT,
+    clear_drafts,
+    digest,
+    files_in,
+    read_file_list,
+    replacing,
+    write_file_list,
+    write_text,
+)
+from ..errors import UserError, first_line
+from .pretrained import PUBLISHED, Download
+
+CACHE_VARIABLE = "FIELDMARK_CACHE"
+MAX_UNPACKED_BYTES = 2_000_000_000
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)  # the last is for a password, or a rare method
+
+CHECKSUMS = "SHA256SUMS"  # as `sha256sum` writes it; a mirror's, and in the cache what was taken from that
+OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
+TIMEOUTS_S = (5, 30)  # to connect, and between two blocks
+MAX_SIZE_RATIO = 3  # of a download to the published size
+MIN_SIZE_LIMIT_BYTES = 50_000_000
+
+_warned_of: set[Path] = set()  # a scan opens the labels several times
+
+
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path  # a scan with an export has no use for it
+
+    chosen = os.environ.get(CACHE_VARIABLE)
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("fieldmark", appauthor=False)
+
+
+def checksum(path: Path, algorithm: str = "sha256") -> str:
+    """A model is checked and then fingerprinted, so the answer is kept for as long as its file is unchanged."""
+    status = path.stat()
+    return _checksum(path.absolute(), algorithm, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+@cache
+def _checksum(path: Path, algorithm: str, *_state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+
+def model_fingerprint(network: Path, labels: Path) -> str:
+    """Equal to `storage.fingerprint` of the two."""
+    return digest(checksum(network), checksum(labels))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One command at a time writes in `folder`. Raises OSError if none may."""
+    from filelock import FileLock, Timeout  # slow to import
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        log.info(f"Waiting for another command that writes in {folder}")
+        lock.acquire()
+    try:
+        clear_drafts(folder)
+        yield
+    finally:
+        lock.release()
+
+
+def made_once(kind: str, name: str, make: Callable[[Path], None]) -> Path:
+    """The folder that `make` fills. It is made again if a file in it has changed since."""
+    folder = cache_folder() / kind / name
+    if _is_intact(folder):
+        return folder
+    try:
+        with locked(folder.parent), TemporaryDirectory(prefix=DRAFT, dir=folder.parent) as scratch:
+            if not _is_intact(folder):
+                (draft := Path(scratch, "result")).mkdir()
+                make(draft)
+                write_file_list(draft, _crc_of_files(draft))
+                if folder.exists():
+                    folder.rename(Path(scratch, "damaged"))
+                draft.rename(folder)
+    except OSError as error:
+        log.warning(
+            f"{folder.parent} cannot be written ({error.strerror or first_line(error)}), so the model is {kind} anew "
+            f"for each command. Set {CACHE_VARIABLE} to a folder that can."
+        )
+        folder = Path(mkdtemp(prefix="fieldmark-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        make(folder)
+    return folder
+
+
+def unpacked(archive: Path, patterns: Sequence[str]) -> Path:
+    """A folder with the members that match `patterns`, such as `labels/*.txt`, however deep they lay."""
+
+    def unpack(folder: Path) -> None:
+        with zipfile.ZipFile(archive) as source:
+            members = members_of(source, patterns)
+            if sum(member.file_size for member in members.values()) > MAX_UNPACKED_BYTES:
+                raise UserError(f"{archive} unpacks to more than {MAX_UNPACKED_BYTES / 1e9:g} GB, the limit.")
+            for place, member in members.items():
+                (folder / place).parent.mkdir(exist_ok=True)
+                with source.open(member) as packed, (folder / place).open("wb") as file:
+                    shutil.copyfileobj(packed, file)
+
+    try:
+        with zipfile.ZipFile(archive) as source:
+            listing = [(place, member.CRC, member.file_size) for place, member in members_of(source, patterns).items()]
+        return made_once("unpacked", digest(*listing), unpack)
+    except ZIP_ERRORS as error:
+        raise UserError(f"{archive} is cut short or damaged ({first_line(error)}). Download it again.") from None
+
+
+def members_of(archive: zipfile.ZipFile, patterns: Sequence[str]) -> dict[str, zipfile.ZipInfo]:
+    """By their place once unpacked, which is made of a pattern's folder and a plain file name."""
+    found = {}
+    for member in archive.infolist():
+        path = PurePosixPath(member.filename.replace("\\", "/"))
+        if not member.is_dir() and not path.name.startswith(".") and ":" not in path.name:
+            for pattern in filter(path.match, patterns):
+                found[str(PurePosixPath(pattern).with_name(path.name))] = member
+    return found
+
+
+def _is_intact(folder: Path) -> bool:
+    with suppress(OSError):
+        return bool(listed := read_file_list(folder)) and listed == _crc_of_files(folder)
+    return False
+
+
+def _crc_of_files(folder: Path) -> dict[str, str]:
+    """Checksum each file. Every scan starts with this, and a CRC is several times as fast as a fingerprint."""
+    found = {}
+    for name in files_in(folder):
+        if not Path(name).name.startswith("."):
+            crc = 0
+            with (folder / name).open("rb") as file:
+                while block := file.read(2**20):
+                    crc = zlib.crc32(block, crc)
+            found[name] = f"{crc:08x}"
+    return found
+
+
+class _Failed(Exception):
+    """The message is the cause, in plain words."""
+
+
+def place_of(download: Download) -> Path:
+    return cache_folder() / download.model / download.name
+
+
+def address_of(download: Download) -> str:
+    """At its publisher."""
+    return _address(download, download.publisher.address)
+
+
+def is_cached(download: Download) -> bool:
+    path = place_of(download)
+    return path.is_file() and _is_whole(path, download, _recorded(path.parent).get(download.name))
+
+
+def megabytes(downloads: Sequence[Download]) -> str:
+    return f"{max(sum(each.size_bytes for each in downloads) / 1e6, 1):,.0f} MB"
+
+
+def fetch(downloads: Sequence[Download], what: str, way_out: str = "") -> list[Path]:
+    """The files, which are of one model, in the cache. `what` names them in messages."""
+    paths = [place_of(each) for each in downloads]
+    folder = paths[0].parent
+    if not all(map(is_cached, downloads)):
+        try:
+            with locked(folder):
+                _fetch_missing([each for each in downloads if not is_cached(each)], what, way_out)
+        except OSError as error:
+            raise UserError(
+                f"{what} cannot be stored in {folder}: {error.strerror or first_line(error)}. "
+                f"Set {CACHE_VARIABLE} to a folder that can be written, and has {megabytes(downloads)} free."
+            ) from None
+    others = [each.name for each in downloads if each.checksum and not _is_published(place_of(each), each)]
+    if others and folder not in _warned_of:
+        _warned_of.add(folder)
+        log.warning(
+            f"this is not the publisher's {what}: only {folder / CHECKSUMS} vouches for {', '.join(others)}. "
+            "Delete that folder to fetch the publisher's."
+        )
+    return paths
+
+
+def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None:
+    if not missing:
+        return
+    first = missing[0]
+    folder = place_of(first).parent
+    for path in filter(Path.exists, map(place_of, missing)):
+        log.warning(
+            f"{path} is cut short, damaged or not the publisher's file, so it is not used. "
+            f"If it is meant to be another, give its path as the model, or list it in {folder / CHECKSUMS}."
+        )
+    host = urlsplit(_base(first)).hostname
+    if _may_ask(first):
+        licence = first.licence or PUBLISHED[first.model].licence
+        log.info(f"Fetching {what} ({megabytes(missing)}, {licence}) from {host} into {folder}")
+    for at, download in enumerate(missing):
+        try:
+            _download(download)
+        except _Failed as cause:
+            listing = "".join(f"\n  {address_of(each)}" for each in missing[at:])
+            raise UserError(
+                f"{what} could not be fetched from {host}: {cause}. Try again, or put these files, as they are, "
+                f"in {folder}:{listing}" + (f"\n{way_out}" if way_out else "")
+            ) from None
+
+
+def _download(download: Download) -> None:
+    import pooch  # these two are slow to import, and seldom needed
+    import requests
+
+    if not _may_ask(download):
+        raise _Failed(f"{OFFLINE_VARIABLE} is set")
+    mirror = _mirror(download)
+    path = place_of(download)
+    with replacing(path, durable=True) as draft:
+        try:
+            stated = _stated_by(mirror).get(download.name) if mirror else None
+            with progress(what=download.name, unit="B", total=download.size_bytes, unit_scale=True) as bar:
+                downloader = pooch.HTTPDownloader(_Progress(bar, draft, download), 2**18, timeout=TIMEOUTS_S)
+                downloader(_address(download, _base(download)), str(draft), None)
+        except requests.HTTPError as error:
+            status = getattr(error.response, "status_code", "unknown")
+            raise _Failed(f"it answers with status {status} for {download.name}") from None
+        except requests.exceptions.ChunkedEncodingError:
+            raise _Failed(f"the download of {download.name} was cut short") from None
+        except requests.exceptions.SSLError:
+            raise _Failed("its certificate is not trusted (behind a proxy, set REQUESTS_CA_BUNDLE)") from None
+        except (requests.ConnectionError, requests.Timeout):
+            raise _Failed("there is no connection") from None
+        except (requests.RequestException, ValueError) as error:
+            raise _Failed(f"the request cannot be made ({type(error).__name__})") from None
+        if not _is_whole(draft, download, stated):
+            hint = f" (a mirror of other files lists them in {CHECKSUMS})" if mirror and not stated else ""
+            raise _Failed(f"{download.name} arrived cut short or corrupt, and was thrown away{hint}")
+        # Before the file, so that the file is never there without it.
+        recorded = _recorded(path.parent) | {download.name: checksum(draft)}
+        write_text(path.with_name(CHECKSUMS), "".join(f"{value}  {name}\n" for name, value in recorded.items()))
+
+
+class _Progress:
+    """A bar as pooch drives it, which counts bytes as they are stored and ends a download that has no end."""
+
+    def __init__(self, bar: Any, draft: Path, download: Download) -> None:
+        self.total = 0  # pooch sets it, to 0 if the server does not say
+        self._bar = bar
+        self._draft = draft
+        self._download = download
+
+    def update(self, _: int) -> None:
+        stored = self._draft.stat().st_size
+        if stored > max(MAX_SIZE_RATIO * self._download.size_bytes, MIN_SIZE_LIMIT_BYTES):
+            raise _Failed(f"{self._download.name} is far larger than the published file")
+        self._bar.total = max(self.total or self._download.size_bytes, stored)
+        self._bar.update(stored - self._bar.n)
+
+    def reset(self) -> None:
+        """pooch ends with this, an update and `close`. The bar's owner closes it."""
+
+    close = reset
+
+
+def _is_whole(path: Path, download: Download, stated_sha256: str | None) -> bool:
+    if download.checksum:
+        return _is_published(path, download) or (bool(stated_sha256) and checksum(path) == stated_sha256)
+    if stated_sha256:
+        return checksum(path) == stated_sha256
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return len(members_of(archive, download.members)) == len(download.members) and archive.testzip() is None
+    except (*ZIP_ERRORS, OSError):
+        return False
+
+
+def _is_published(path: Path, download: Download) -> bool:
+    algorithm, _, value = download.checksum.partition(":")
+    return path.stat().st_size == download.size_bytes and checksum(path, algorithm) == value
+
+
+def _mirror(download: Download) -> str:
+    """The address that the user chose in the publisher's place, if any. Only that may state checksums of its own."""
+    address = os.environ.get(download.publisher.variable, "").strip().rstrip("/")
+    if address and not re.match(r"https?://[\w\[]", address, re.IGNORECASE):
+        raise UserError(f"{download.publisher.variable} must be an address that starts with http:// or https://.")
+    return "" if address == download.publisher.address else address
+
+
+def _may_ask(download: Download) -> bool:
+    return bool(_mirror(download)) or os.environ.get(OFFLINE_VARIABLE, "").lower() not in ("1", "true", "yes", "on")
+
+
+def _base(download: Download) -> str:
+    return _mirror(download) or download.publisher.address
+
+
+def _address(download: Download, base: str) -> str:
+    return f"{base}/{download.folder}/{download.name}"
+
+
+def _stated_by(mirror: str) -> dict[str, str]:
+    import requests
+
+    response = requests.get(f"{mirror}/{CHECKSUMS}", timeout=TIMEOUTS_S)
+    return _parse_checksums(response.text) if response.ok else {}
+
+
+def _recorded(folder: Path) -> dict[str, str]:
+    path = folder / CHECKSUMS
+    return _parse_checksums(path.read_text("utf-8-sig", "replace")) if path.is_file() else {}
+
+
+def _parse_checksums(text: str) -> dict[str, str]:
+    lines = re.findall(r"^([0-9a-fA-F]{64}) +\*?(\S.*?)\r?$", text, re.MULTILINE)
+    return {PurePosixPath(name).name: value.lower() for value, name in lines}

@@ -1,0 +1,1 @@
+"""Models for photos and videos: image classifiers and detectors."""

@@ -1,0 +1,144 @@
+"""The image model of a run: its network, how it finds the bird to look closer, and its predictions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.models import VisionTransformer
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from ...common.hardware import Hardware
+from ...common.logging import log
+from ...errors import UserError
+from ...model_zoo import Backbone, load_into, read_weights
+from ...schema import AudiovisualConfig, Sight
+from ..export_folder import ImageSettings
+from ..run_folder import Run, check_weights
+from .image_model import ImageModel, bird_views
+
+COSINE_SCALE = 16.0  # unit-length features would need large weights, which Adam is slow to reach
+GPU_BATCH_SIZE = 32
+
+
+class FeatureHead(nn.Module):
+    """A linear layer on frozen features, less their mean over the training images."""
+
+    centre: Tensor
+
+    def __init__(self, features: int, n_species: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(features))
+        self.linear = nn.Linear(features, n_species, bias=False)
+
+    def reset(self, centre: np.ndarray) -> None:
+        self.centre.copy_(torch.from_numpy(centre))
+        nn.init.zeros_(self.linear.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.linear(COSINE_SCALE * (features - self.centre))
+
+
+class ImageNetwork(nn.Module):
+    """Bytes (images, 3, size, size) to logits (images, species)."""
+
+    FEATURES_VERSION = 1  # names cached features: raise it when `features` changes
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, settings: Sight, n_species: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.backbone: Any = backbone_of(settings).build()
+        if settings.zoom and not isinstance(self.backbone, VisionTransformer):
+            raise UserError(
+                f"sight.zoom needs a vision transformer, which {settings.backbone} is not. Set it to false."
+            )
+        for name, key in (("mean", "mean"), ("deviation", "std")):
+            values = getattr(self.backbone, "pretrained_cfg", {}).get(key, (0.5, 0.5, 0.5))
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1))
+        with torch.no_grad():
+            features = self.backbone.eval()(torch.zeros(1, 3, settings.size_px, settings.size_px)).shape[1]
+        self.head: Any = FeatureHead(features, n_species) if settings.frozen else nn.Linear(features, n_species)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(self._scaled(images)))
+
+    def embed(self, images: Tensor) -> Tensor:
+        """What the head takes."""
+        return self._for_head(self.backbone(self._scaled(images)))
+
+    def attend(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What `embed` gives, the class token's attention in the last block, and the patches, as `Attend` has them."""
+        block = self.backbone.blocks[-1].attn
+        grid = self.backbone.patch_embed.grid_size
+        seen: list[Tensor] = []
+        with block.qkv.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+            tokens = self.backbone.forward_features(self._scaled(images))
+        queries, keys, _ = seen[0].float().unflatten(2, (3, block.num_heads, block.head_dim)).unbind(2)
+        first = self.backbone.num_prefix_tokens
+        attention = ((keys[:, first:] * queries[:, :1]).sum(dim=3) * block.scale).softmax(dim=1).mean(dim=2)
+        return (
+            self._for_head(self.backbone.forward_head(tokens)),
+            attention.reshape(-1, *grid),
+            tokens[:, first:].float().reshape(-1, *grid, self.backbone.embed_dim),
+        )
+
+    @torch.no_grad()
+    def features(self, image: Image.Image) -> np.ndarray:
+        """Of the bird in a training image."""
+        pixels, _ = bird_views([image], [False], self.settings.size_px, self.attention if self.settings.zoom else None)
+        return self.embed(self.on_device(pixels))[0].cpu().numpy()
+
+    def attention(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        _, attention, patches = self.attend(self.on_device(pixels))
+        return attention.cpu().numpy(), patches.cpu().numpy()
+
+    def on_device(self, pixels: np.ndarray) -> Tensor:
+        return torch.from_numpy(pixels).to(self.mean.device)
+
+    def _for_head(self, features: Tensor) -> Tensor:
+        return normalize(features.float(), dim=1) if self.settings.frozen else features.float()
+
+    def _scaled(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.deviation
+
+
+def backbone_of(settings: Sight) -> Backbone:
+    return Backbone(settings.backbone, 3, (settings.size_px, settings.size_px), "sight.")
+
+
+class ImagePredictor(ImageModel):
+    def __init__(self, run: Run[AudiovisualConfig], hardware: Hardware) -> None:
+        check_weights(run)
+        config = run.config
+        settings = ImageSettings(
+            size_px=config.sight.size_px,
+            zoom=config.sight.zoom,
+            tells_unknown=config.sight.unknown_share is not None,
+            frames=config.frames,
+            fusion=config.fusion,
+            has_audio_model=config.sound is not None,
+            trained_on=run.trained_on,
+            pretrained_weights=run.pretrained_weights,
+        )
+        super().__init__(run.folder, run.species, settings)
+        self.batch_size = 1 if hardware.device == "cpu" else GPU_BATCH_SIZE
+        self.network = ImageNetwork(config.sight, len(run.species))
+        self._hardware = hardware
+        load_into(self.network, read_weights(run.weights(None)), run.weights(None), config.sight.backbone)
+        self.network.to(hardware.device).eval()
+        log.info(f"{run.name}: {config.sight.backbone} on {hardware}")
+
+    @torch.no_grad()
+    def _attend(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with self._hardware.exclusive(), self._hardware.autocast():
+            return self.network.attention(pixels)
+
+    @torch.no_grad()
+    def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with self._hardware.exclusive():
+            with self._hardware.autocast():
+                features = self.network.embed(self.network.on_device(pixels))
+            return self.network.head(features).cpu().numpy(), features.cpu().numpy()

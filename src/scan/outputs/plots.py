@@ -1,0 +1,281 @@
+"""A survey's plots, as pages to print: species by site, through the season, and against sunrise.
+
+Each cell is detections for each hour recorded there, so a recorder that ran for longer does not look richer.
+"""
+
+import unicodedata
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, timedelta, timezone
+from functools import lru_cache, partial
+from math import ceil
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from astral import Observer
+from astral.sun import sunrise
+from matplotlib import colormaps, font_manager
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.colors import ListedColormap, PowerNorm
+
+from ...common.logging import log
+from ...common.plots import Plot, as_text
+from ...common.species import Species
+from ..detections import FileDetections, Findings
+from ..origin import Position
+from .species import without_gaps
+
+WIDTH_IN = 7.5  # and the rows of a page make at most 10.5, which fits A4 and Letter
+ROW_IN = 0.16
+SPECIES_ON_PAGE = 45
+SITES_ON_PAGE = 16
+MAX_SPECIES = 4 * SPECIES_ON_PAGE
+MAX_SITES = 8 * SITES_ON_PAGE
+MAX_DAYS = 150  # beyond which a column is a week
+MIN_EFFORT = 0.1  # of the median column's
+MAX_LABEL = 32  # characters
+COLOURS = ListedColormap(colormaps["YlGnBu"](np.linspace(0.15, 1, 256))).with_extremes(under="white", bad="0.88")
+HOUR = timedelta(hours=1)
+
+BIN = timedelta(minutes=30)
+BEFORE_SUNRISE = timedelta(hours=4)  # where the day is cut, so that the dawn chorus stays in one piece
+BINS = timedelta(days=1) // BIN
+Place = TypeVar("Place")
+
+
+@dataclass
+class Counts(Generic[Place]):
+    """The seconds recorded at each place along an axis, and each species' detections there."""
+
+    seconds: dict[Place, float] = field(default_factory=lambda: defaultdict(float))
+    detections: dict[Place, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def add(self, place: Place, seconds: float, species: np.ndarray) -> None:
+        self.seconds[place] += seconds
+        self.detections[place].update(species.tolist())
+
+
+class Activity:
+    """`sun` counts bins from BEFORE_SUNRISE, and has only the days on which a sunrise is known."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.site = Counts[str]()
+        self.day = Counts[date]()
+        self.hour = Counts[int]()
+        self.sun = Counts[int]()
+        for found in findings:
+            if found.live_share:
+                self._add(found)
+
+    def _add(self, found: FileDetections) -> None:
+        live = found.live_share
+        self.site.add(found.site, live * found.file.seconds, found.detections["species"])
+        for time, seconds, species in found.hours():
+            self.day.add(time.date(), live * seconds, species)
+            self.hour.add(time.hour, live * seconds, species)
+        for number, seconds, species in _sun_bins(found):
+            self.sun.add(number, live * seconds, species)
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Each of `columns` sums some places of `counts`. `ticks` are labels by their distance from the left edge."""
+
+    name: str
+    title: str
+    counts: Counts[Any]
+    columns: Sequence[Sequence[object]]
+    ticks: dict[float, str]
+    axis_label: str = ""
+    line_at: float | None = None
+
+
+def draw_plots(findings: Findings, folder: Path) -> None:
+    activity = Activity(findings)
+    totals = sum(activity.site.detections.values(), Counter[int]())
+    species = [column for column, _ in totals.most_common() if findings.is_species[column]]
+    if not species:
+        log.warning("no species was found, so there is nothing to plot")
+        return
+    if len(species) > MAX_SPECIES:
+        log.warning(f"the plots show the {MAX_SPECIES} commonest of {len(species):,} species. Choose with --species.")
+    hours = sum(activity.site.seconds.values()) / 3600
+    with warnings.catch_warnings(), PdfPages(folder / "plots.pdf", metadata={"CreationDate": None}) as document:
+        warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
+        for chart in charts(activity):
+            for page, columns in enumerate(_in_parts(species[:MAX_SPECIES], SPECIES_ON_PAGE), 1):
+                plot = _draw(chart, findings, columns, hours)
+                plot.savefig(folder / f"{chart.name}{f'_page_{page}' if page > 1 else ''}.png", dpi=200)
+                plot.set_layout_engine("none")  # it is laid out now, which takes most of the time
+                document.savefig(plot)
+
+
+def charts(activity: Activity) -> Iterator[Chart]:
+    sites = sorted(activity.site.seconds)
+    if len(sites) > MAX_SITES:
+        log.warning(f"the plots show the first {MAX_SITES} of {len(sites):,} sites. Group folders with --sites.")
+    for part, names in enumerate(_in_parts(sites[:MAX_SITES], SITES_ON_PAGE), 1):
+        ticks = {at + 0.5: _shortened(name) for at, name in enumerate(names)}
+        name = "species_by_site" + (f"_{part}" if part > 1 else "")
+        yield Chart(name, "Species by site", activity.site, [[each] for each in names], ticks)
+    if not activity.day.seconds:
+        log.warning("no file has a clock time, so there is no plot of the season or the time of day")
+        return
+    yield _season(activity.day)
+    if activity.sun.seconds:
+        ticks = {(BEFORE_SUNRISE + hours * HOUR) / BIN: f"{hours:+d}" for hours in range(-4, 21, 2)}
+        ticks[BEFORE_SUNRISE / BIN] = "sunrise"
+        columns = [[number] for number in range(BINS)]
+        title = "Activity against sunrise"
+        yield Chart("sunrise", title, activity.sun, columns, ticks, "hours after sunrise", BEFORE_SUNRISE / BIN)
+    if sum(activity.sun.seconds.values()) < sum(activity.hour.seconds.values()) - 1:
+        log.info("Where there are no coordinates, or the sun does not rise and set, activity is plotted by the clock")
+        ticks = {float(hour): f"{hour:02d}:00" for hour in range(0, 25, 3)}
+        columns = [[hour] for hour in range(24)]
+        yield Chart("time_of_day", "Activity by the clock", activity.hour, columns, ticks, "local time")
+
+
+def _season(counts: Counts[date]) -> Chart:
+    days = without_gaps(counts.seconds)
+    weekly = len(days) > MAX_DAYS
+    groups: dict[date, list[date]] = {}
+    for day in days:
+        groups.setdefault(day - timedelta(day.weekday()) if weekly else day, []).append(day)
+    step = ceil(len(groups) / 7)
+    ticks = {at + 0.5: f"{day.day} {day:%b}\n{day.year}" for at, day in enumerate(groups) if at % step == 0}
+    return Chart("season", "The season", counts, list(groups.values()), ticks, "weeks" if weekly else "days")
+
+
+def rates(chart: Chart, species: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The hours of each column; then, as (species, columns), detections and their rate, NaN where none was recorded."""
+    counts = chart.counts
+    hours = np.array([sum(counts.seconds.get(place, 0) for place in places) / 3600 for places in chart.columns])
+    sums = [
+        sum((counts.detections.get(place, Counter()) for place in places), Counter[int]()) for places in chart.columns
+    ]
+    detections = np.array([[each[column] for each in sums] for column in species])
+    return hours, detections, detections / np.where(hours > 0, hours, np.nan)
+
+
+def share_of_peak(hours: np.ndarray, per_hour: np.ndarray) -> np.ndarray:
+    """A column with a few seconds in it sets no peak, as one call there would make all the rest look quiet."""
+    well_recorded = hours >= MIN_EFFORT * np.median(hours[hours > 0])
+    peaks = per_hour[:, well_recorded].max(axis=1, keepdims=True)
+    return np.minimum(per_hour / peaks.clip(1e-9), 1)
+
+
+def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: float) -> Plot:
+    hours, detections, per_hour = rates(chart, species)
+    by_site = chart.name.startswith("species_by_site")
+    rows_in = ROW_IN * max(len(species), 6)
+    plot = Plot(WIDTH_IN, rows_in + (3.3 if by_site else 2.6))
+    effort, cells = plot.subplots(2, sharex=True, height_ratios=[0.55, rows_in])
+    plot.suptitle(chart.title, fontweight="bold")
+    effort.bar(np.arange(len(hours)) + 0.5, hours, width=0.85, color="0.45")
+    effort.set_ylabel("hours\nrecorded", rotation=0, ha="right", va="center", fontsize=8)
+    effort.spines[["top", "right"]].set_visible(False)
+    effort.tick_params(labelsize=7, bottom=False)
+    if by_site:
+        shown = per_hour
+        scale = "detections for each hour recorded"
+    else:
+        shown = share_of_peak(hours, per_hour)
+        scale = "detections for each hour recorded, as a share of the species' peak"
+    norm = PowerNorm(0.5 if by_site else 1, 0, max(np.nanmax(shown), 1e-9))
+    mesh = cells.pcolormesh(np.where(shown == 0, -1, shown), cmap=COLOURS, norm=norm)
+    bar = plot.colorbar(mesh, ax=cells, location="bottom", fraction=0.12 / rows_in, aspect=40, pad=0.1 / rows_in)
+    bar.set_label(scale, fontsize=8)
+    bar.ax.tick_params(labelsize=7)
+    names = [
+        f"{_name(findings.species[column])} ({total:,})"
+        for column, total in zip(species, detections.sum(axis=1), strict=True)
+    ]
+    _label(cells, chart, names, slanted=by_site)
+    for row, column in zip(*detections.nonzero(), strict=True) if by_site else ():
+        colour = "white" if norm(shown[row, column]) > 0.55 else "black"
+        cells.text(column + 0.5, row + 0.55, detections[row, column], ha="center", va="center", size=6, color=colour)
+    plot.supxlabel(_caption(chart, findings, all_hours), fontsize=7, color="0.3")
+    return plot
+
+
+def _label(cells: Axes, chart: Chart, names: Sequence[str], *, slanted: bool) -> None:
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    cells.set_xticks(list(chart.ticks), list(chart.ticks.values()), fontsize=8, **slant)
+    cells.set_yticks(np.arange(len(names)) + 0.5, names, fontsize=8)
+    cells.set(xlim=(0, len(chart.columns)), ylim=(len(names), 0))
+    cells.set_xlabel(chart.axis_label, fontsize=8)
+    cells.tick_params(left=False)
+    cells.hlines(range(1, len(names)), 0, len(chart.columns), color="0.8", linewidth=0.4)
+    if chart.line_at is not None:
+        cells.axvline(chart.line_at, color="tab:orange", linewidth=1.2)
+
+
+def _caption(chart: Chart, findings: Findings, all_hours: float) -> str:
+    hours = sum(chart.counts.seconds.values()) / 3600
+    share = f"{hours:,.1f} of {all_hours:,.1f}" if hours < all_hours - 0.05 else f"{hours:,.1f}"
+    return as_text(
+        f"{share} hours of audio, identified by {_shortened(findings.model.name, 60)}. Grey: not recorded. "
+        "White: recorded, and not detected.\n"
+        "Numbers are detections, which measure how much a species is heard, and not how many birds there are."
+    )
+
+
+def _name(species: Species) -> str:
+    """The scientific name stands in for a script that matplotlib would draw as boxes, or back to front."""
+    letters = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
+    drawable = all(
+        ord(each) in letters and unicodedata.bidirectional(each) not in ("R", "AL") for each in species.common_name
+    )
+    return _shortened((species.common_name if drawable else "") or species.scientific_name or species.code)
+
+
+def _shortened(name: str, length: int = MAX_LABEL) -> str:
+    name = " ".join(name.split())
+    return as_text(name if len(name) <= length else f"{name[: length // 2 - 1]}…{name[-length // 2 :]}")
+
+
+def _in_parts(items: list[Any], size: int) -> list[list[Any]]:
+    """Of nearly equal length, so that no last page holds a single row."""
+    size = ceil(len(items) / ceil(len(items) / size))
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+def since_sunrise(time: datetime, position: Position) -> timedelta | None:
+    """Negative within BEFORE_SUNRISE of the next one. None where the sun does not rise or set that day."""
+    day = time.astimezone(_solar_zone(position.longitude)).date()
+    for offset in (1, 0, -1):
+        rise = _sunrise(round(position.latitude, 2), round(position.longitude, 2), day + timedelta(offset))
+        if rise and rise - BEFORE_SUNRISE <= time:
+            return time - rise if time - rise < timedelta(days=1) else None
+    return None
+
+
+def _sun_bins(found: FileDetections) -> Iterator[tuple[int, float, np.ndarray]]:
+    position = found.place.position
+    if position is None or found.began is None or found.began.tzinfo is None:
+        return
+    for time, seconds, species in found.spans(partial(_rest_of_bin, position)):
+        if (since := since_sunrise(time, position)) is not None:
+            yield min((since + BEFORE_SUNRISE) // BIN, BINS - 1), seconds, species
+
+
+def _rest_of_bin(position: Position, time: datetime) -> timedelta:
+    return BIN - (since_sunrise(time, position) or timedelta()) % BIN
+
+
+@lru_cache(maxsize=4096)
+def _sunrise(latitude: float, longitude: float, day: date) -> datetime | None:
+    try:
+        time = sunrise(Observer(latitude, longitude), day, _solar_zone(longitude))
+    except ValueError:  # polar day or night
+        return None
+    return time.astimezone(UTC).replace(microsecond=0)
+
+
+def _solar_zone(longitude: float) -> timezone:
+    """In it a day has its sunrise between its two midnights, whatever the country's clocks say."""
+    return timezone(timedelta(minutes=round(4 * longitude)))
