@@ -469,6 +469,7 @@ class FoldTrainer:
             _log_curves(items, config.confidence_from)
 
         examples, per_epoch, criterion = self.recipe.dataset_and_loss(items, seed, network.features, tracks)
+        log.info(f"Examples from data.{type(examples).__name__}, loss from train.{type(criterion).__name__}")
         batches = Batches(per_epoch, config.batch_size, config.epochs, seed, config.accumulate)
 
         def train(checkpoint: Checkpoint) -> History:

@@ -10,7 +10,10 @@ from helpers import rows_of, tone
 
 from fieldmark.media.numpy_spectrogram import NumpySpectrogram
 from fieldmark.media.spectrogram import Spectrogram
+from fieldmark.models.registry import find_model
+from fieldmark.models.run_folder import Tuning, store_tuning
 from fieldmark.project import load_config
+from fieldmark.schema import PostProcess
 
 
 def scores_of(run, model, data):
@@ -44,10 +47,11 @@ def test_weights_leave_room_for_the_sums_of_processors_without_vnni(demo_export)
 
 def test_a_float_export_keeps_the_scores_and_the_tuning(demo_run, data, run, fp32):
     shutil.copytree(demo_run, "run")
-    run("tune", "--model", "run", "--data", data)
+    weights = {find_model("run").describe().fingerprint: 1.0}
+    store_tuning(Path("run"), Tuning(PostProcess(threshold=0.35), weights, report={"labels": ""}))
     assert "Against the run" in run("export", "--model", "run", "--out", "fast", "--float")
     assert scores_of(run, "fast", data) == pytest.approx(scores_of(run, "run", data), abs=0.003)
-    assert "(tuned)" in run("submit", "--model", "fast", "--data", data)
+    assert "(tuned): threshold 0.35" in run("submit", "--model", "fast", "--data", data)
 
 
 def test_an_export_is_bundled_and_never_replaced_unasked(demo_run, demo_export, data, run, refused):
