@@ -1,1 +1,1 @@
-"""Checking a scan by ear: the page, verdicts and what follows from them."""
+"""Review of a scan by ear: the listening page, verdicts, calibrated thresholds and exported clips."""

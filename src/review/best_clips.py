@@ -1,4 +1,4 @@
-"""The `clips` job: the best few clips of each species at each site, in folders that a client can browse."""
+"""The `clips` command: export the best few clips of each species at each site, in a folder for each species."""
 
 import heapq
 from collections import defaultdict
@@ -29,16 +29,16 @@ COLUMNS = (
     "clip", "site", "species_code", "common_name", "scientific_name", "time", "score", "verdict", "file", "start_s",
     "end_s",
 )  # fmt: skip
-SPARES = 20  # of each species and site, to take the place of clips with speech
-MAX_NAME_BYTES = 48  # of each part of a name, as Windows ends a path at 260 characters
+SPARES = 20  # extra candidates for each species and site, to replace clips with speech
+MAX_NAME_BYTES = 48  # for each part of a name, because Windows limits a path to 260 characters
 
 
 class Candidate(NamedTuple):
-    """The greater is the better."""
+    """A detection that may become a clip. The fields are ordered so that a better candidate compares greater."""
 
     confirmed: bool
     score: float
-    rank: int  # falls as the scan goes on, so that the first of equals wins
+    rank: int  # decreases through the scan, so that the earlier candidate wins a tie
     start_s: float
     end_s: float
     time: str
@@ -61,8 +61,8 @@ def write_clips(
 
     Args:
         scan: The folder of a scan. The options of its latest tables apply.
-        out: Where the clips go. By default `clips` in the scan's folder, or `unlikely_clips`.
-        per_species: How many of each species at each site.
+        out: The output folder. The default is `clips` in the scan's folder, or `unlikely_clips` with `unlikely`.
+        per_species: The number of clips for each species at each site.
         unlikely: Take the detections of `unlikely.csv`, to check for rarities.
         keep_speech: Also take clips that hold speech.
         overwrite: Replace earlier clips even though some recordings cannot be read now.
@@ -77,13 +77,13 @@ def write_clips(
     """
     out = Path(out) if out else Path(scan, "unlikely_clips" if unlikely else "clips")
     if per_species < 1:
-        raise UserError("--per-species is at least 1.")
+        raise UserError("--per-species must be at least 1.")
     with open_store(Path(scan)) as store:
         check_folder_free(out, INDEX, overwrite=True)
         settings = store.read_settings()
         warn_if_unfinished(store, settings)
         findings = Findings(store, replace(settings, selection=replace(settings.selection, merge=False)))
-        candidates = _best(findings, per_species + SPARES, unlikely=unlikely)
+        candidates = _top_candidates(findings, per_species + SPARES, unlikely=unlikely)
     if not candidates:
         raise UserError(
             f"{scan} has no {'unlikely ' if unlikely else ''}detection of a species, so there are no clips."
@@ -94,36 +94,36 @@ def write_clips(
         for group, candidate, samples in _cut_in_rounds(cutter, candidates, per_species):
             writer.write(group, candidate, samples)
         if cutter.lost:
-            _refuse_or_warn(cutter.lost, out, has_clips=bool(writer.rows), overwrite=overwrite)
+            _report_unreadable(cutter.lost, out, has_clips=bool(writer.rows), overwrite=overwrite)
         write_table(draft / INDEX, COLUMNS, sorted(writer.rows))
     cutter.log_withheld()
     log.info(f"Wrote {plural(len(writer.rows), 'clip')} of {len(writer.folders):,} species to {out}")
     return out
 
 
-def _best(findings: Findings, most: int, *, unlikely: bool) -> dict[Group, list[Candidate]]:
-    """The best last."""
+def _top_candidates(findings: Findings, top_k: int, *, unlikely: bool) -> dict[Group, list[Candidate]]:
+    """Return each group's `top_k` detections in ascending order of merit, skipping any that overlaps a better one."""
     heaps: dict[Group, list[Candidate]] = defaultdict(list)
     ranks = count(0, -1)
-    for found in progress(findings, what="Choosing clips", unit="file", total=len(findings.files)):
-        rows = found.unlikely if unlikely else findings.of_species(found)
+    for result in progress(findings, what="Choosing clips", unit="file", total=len(findings.files)):
+        rows = result.unlikely if unlikely else findings.of_species(result)
         taken: dict[int, list[Candidate]] = defaultdict(list)
         for start_s, end_s, column, score, right in rows[np.lexsort((-rows["score"], ~rows["right"]))].tolist():
-            heap = heaps[column, found.site]
-            if len(heap) == most and (right, score) <= heap[0][:2]:
+            heap = heaps[column, result.site]
+            if len(heap) == top_k and (right, score) <= heap[0][:2]:
                 continue
             if any(start_s < other.end_s and other.start_s < end_s for other in taken[column]):
                 continue
-            candidate = Candidate(right, score, next(ranks), start_s, end_s, found.iso_time_at(start_s), found.file)
+            candidate = Candidate(right, score, next(ranks), start_s, end_s, result.iso_time_at(start_s), result.file)
             taken[column].append(candidate)
-            (heapq.heappush if len(heap) < most else heapq.heapreplace)(heap, candidate)
+            (heapq.heappush if len(heap) < top_k else heapq.heapreplace)(heap, candidate)
     return {group: sorted(heap) for group, heap in heaps.items()}
 
 
 def _cut_in_rounds(
     cutter: ClipCutter, candidates: dict[Group, list[Candidate]], per_group: int
 ) -> Iterator[tuple[Group, Candidate, np.ndarray]]:
-    """Cut each group's best clips. A round opens each recording once, and the next round replaces clips that failed."""
+    """Cut each group's best clips. Each round opens a recording once, and the next round replaces failed clips."""
     missing = dict.fromkeys(candidates, per_group)
     while True:
         by_file: dict[str, list[tuple[Group, Candidate]]] = defaultdict(list)
@@ -143,7 +143,7 @@ def _cut_in_rounds(
 
 
 class _ClipWriter:
-    """Names clips and writes them into `folder`. It gathers the `rows` of their index."""
+    """A writer that names clips, saves them in `folder`, and collects the `rows` of `clips.csv`."""
 
     def __init__(self, findings: Findings, folder: Path) -> None:
         self.findings = findings
@@ -156,20 +156,20 @@ class _ClipWriter:
         column, site = group
         species = self.findings.species[column]
         if column not in self.folders:
-            self.folders[column] = self._unused(portable_name(self.findings.name_of(column)))
+            self.folders[column] = self._unique_name(portable_name(self.findings.name_of(column)))
             (self.folder / self.folders[column]).mkdir()
         folder = self.folders[column]
         when = clip.time[:19].replace("T", " ").replace(":", "-")
         when = when or f"{portable_name(stem_of(clip.file.name))} at {clip.start_s:g} s"
         quality = "confirmed" if clip.confirmed else f"score {clip.score:.2f}"
-        name = self._unused(f"{folder}/{folder}, {portable_name(site)}, {when}, {quality}") + ".wav"
+        name = self._unique_name(f"{folder}/{folder}, {portable_name(site)}, {when}, {quality}") + ".wav"
         write_clip(self.folder / name, samples, RATE_HZ)
         names = (species.code, species.common_name, species.scientific_name)
         verdict = "right" if clip.confirmed else ""
         self.rows.append((name, site, *names, clip.time, clip.score, verdict, clip.file.name, clip.start_s, clip.end_s))
 
-    def _unused(self, name: str) -> str:
-        """Also on a disk that knows no letter case."""
+    def _unique_name(self, name: str) -> str:
+        """Reserve and return a name that is unique even on a case-insensitive disk, adding a number if needed."""
         choices = (name if number == 1 else f"{name} ({number})" for number in count(1))
         choice = next(choice for choice in choices if folded(choice) not in self._taken)
         self._taken.add(folded(choice))
@@ -182,13 +182,13 @@ def portable_name(text: str) -> str:
     return " ".join(name.split()).strip(". ") or "_"
 
 
-def _refuse_or_warn(names: Collection[str], out: Path, *, has_clips: bool, overwrite: bool) -> None:
-    """Report the recordings that cannot be read, and refuse to replace earlier clips unless that was asked for."""
-    lost = f"{plural(len(names), 'recording has', 'recordings have')} moved or changed since the scan"
-    lost += f" ({some(sorted(names), 3)})"
-    way_out = "Plug the drive in, or scan them where they are now"
+def _report_unreadable(names: Collection[str], out: Path, *, has_clips: bool, overwrite: bool) -> None:
+    """Warn of unreadable recordings. Raise instead if no clip was cut, or if earlier clips need --overwrite."""
+    problem = f"{plural(len(names), 'recording has', 'recordings have')} moved or changed since the scan"
+    problem += f" ({some(sorted(names), 3)})"
+    advice = "Plug the drive in, or scan them where they are now"
     if not has_clips:
-        raise UserError(f"No clip was cut, and nothing was replaced: {lost}. {way_out}.")
+        raise UserError(f"No clip was cut, and nothing was replaced: {problem}. {advice}.")
     if (out / INDEX).exists() and not overwrite:
-        raise UserError(f"The clips in {out} stay as they are: {lost}. {way_out}, or add --overwrite to do without.")
-    log.warning(f"{lost}, so their clips are missing. {way_out}.")
+        raise UserError(f"The clips in {out} were kept: {problem}. {advice}, or add --overwrite to leave them out.")
+    log.warning(f"{problem}, so their clips are missing. {advice}.")

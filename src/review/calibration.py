@@ -1,4 +1,4 @@
-"""The threshold from which a species' detections can be trusted to reach a precision, from its judged clips."""
+"""Calibration of a score threshold for each species from its judged clips, to reach a target precision."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +17,9 @@ from ..scan.detections import Findings, JudgedWindow
 from ..scan.options import NEVER
 from ..scan.store import DamagedScores
 
-STEPS = 1000  # of scores
+STEPS = 1000  # scores are binned in thousandths
 BAND_STEPS = 100
-DOUBT = 0.05  # the chance that the precision lies under its lower bound, and likewise above its upper one
+ALPHA = 0.05  # the chance that the true precision is below its lower bound, and likewise above its upper bound
 MIN_TO_SWITCH_OFF = 5  # judged clips
 MOSTLY_RIGHT = 0.5
 MAX_NEEDED = 2000  # clips; a precision that would take more to prove is too close to the wanted one
@@ -27,7 +27,7 @@ MAX_NEEDED = 2000  # clips; a precision that would take more to prove is too clo
 
 @dataclass(frozen=True)
 class Sample:
-    """A species' fairly judged clips, and the scan's windows.
+    """An unbiased sample of one species' judged clips, with the histogram of that species' scores in the scan.
 
     Attributes:
         steps: Each clip's score, in thousandths.
@@ -42,19 +42,20 @@ class Sample:
     counts: np.ndarray
 
     def weights(self, lowest: int) -> np.ndarray:
-        """Return how many of the scan's windows from the score `lowest` up each clip stands for.
+        """Return each clip's weight: how many of the scan's windows scoring at least `lowest` it represents.
 
-        Listeners hear each band of scores about equally often, and the scan has far more low scores. A band without a
-        judged clip counts as the nearest one below it.
+        Listeners judge each score band about equally often, but the scan has far more low scores. A band without a
+        judged clip is merged into the nearest judged band below it.
         """
         above = self.steps >= lowest
-        bands, of_clip, sizes = np.unique(self.steps[above] // BAND_STEPS, return_inverse=True, return_counts=True)
+        bands, band_of_clip, sizes = np.unique(self.steps[above] // BAND_STEPS, return_inverse=True, return_counts=True)
         windows = np.add.reduceat(self.counts, np.maximum(bands * BAND_STEPS, lowest))
         weights = np.zeros(len(self.steps))
-        weights[above] = (np.maximum(windows, sizes) / sizes)[of_clip]
+        weights[above] = (np.maximum(windows, sizes) / sizes)[band_of_clip]
         return weights
 
     def estimate(self, lowest: int) -> "Estimate":
+        """Estimate the precision at the threshold `lowest`, and the effective sample size behind it."""
         weights = self.weights(lowest)
         weights /= weights.sum()
         precision = float(np.clip(weights @ self.right, 0, 1))
@@ -66,18 +67,18 @@ class Sample:
         return Estimate(lowest, precision, float(size), int((self.steps >= lowest).sum()))
 
     def has_windows(self, estimate: "Estimate", more: int) -> bool:
-        """Say whether the scan has so many more windows to judge, from the estimate's lowest score up."""
+        """Check that the scan has at least `more` windows left to judge at or above the estimate's threshold."""
         return bool(self.counts[estimate.lowest :].sum() >= estimate.clips + more)
 
     def share_lost(self, lowest: int) -> float:
-        """Estimate the share of the true detections, from the lowest judged score up, that lie under `lowest`."""
+        """Estimate the share of true detections that score below `lowest`, counting from the lowest judged score."""
         true = self.weights(self.steps.min()) * self.right
         return float(true[self.steps < lowest].sum() / true.sum())
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The precision from the score `lowest` up. Its `clips` weigh unequally, and are worth `size` equal ones."""
+    """The precision at the threshold `lowest`, from `clips` weighted clips whose effective sample size is `size`."""
 
     lowest: int
     precision: float
@@ -93,30 +94,31 @@ class Estimate:
         return 1 - _lower_bound(1 - self.precision, self.size)
 
     def clips_needed(self, wanted: float) -> int | None:
-        """Count the further clips that would prove `wanted`, if they turned out like these."""
+        """Return how many more clips like these would prove the `wanted` precision, or None if it takes too many."""
         sizes = np.arange(1, MAX_NEEDED)
-        proven = betaincinv(self.precision * sizes, (1 - self.precision) * sizes + 1, DOUBT) >= wanted
+        proven = betaincinv(self.precision * sizes, (1 - self.precision) * sizes + 1, ALPHA) >= wanted
         return max(ceil(self.clips * (sizes[proven][0] / self.size - 1) - 1e-6), 1) if proven.any() else None
 
 
-def step_of(scores: np.ndarray) -> np.ndarray:
+def score_steps(scores: np.ndarray) -> np.ndarray:
+    """Convert scores to whole thousandths, from 0 to `STEPS - 1`."""
     return (scores * STEPS + 1e-6).astype(int).clip(0, STEPS - 1)
 
 
 def best_estimate(sample: Sample, wanted: float) -> Estimate:
-    """Find the lowest threshold whose lower bound reaches `wanted`, or else the one that is nearest to that."""
+    """Return the estimate at the lowest threshold proven to reach `wanted`, or else the one closest to proof."""
     lowest_steps = np.unique(sample.steps[sample.right]) if sample.right.any() else [sample.steps.min()]
     estimates = [sample.estimate(int(lowest)) for lowest in lowest_steps]
     if proven := [estimate for estimate in estimates if estimate.low >= wanted]:
         return proven[0]
     needed = {estimate: estimate.clips_needed(wanted) for estimate in estimates if estimate.precision > wanted}
     if provable := {estimate: clips for estimate, clips in needed.items() if clips}:
-        return min(provable, key=lambda each: (not sample.has_windows(each, provable[each]), provable[each]))
+        return min(provable, key=lambda option: (not sample.has_windows(option, provable[option]), provable[option]))
     return max(estimates, key=lambda estimate: estimate.low)
 
 
 def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: float) -> Iterator[Sequence[object]]:
-    """Log and yield a row of `thresholds.csv` for each of the model's species that has fairly judged clips."""
+    """Log and yield a row of `thresholds.csv` for each model species that has an unbiased sample of judged clips."""
     by_column = defaultdict[int, list[JudgedWindow]](list)
     for judged in decided:
         is_ruled_out = judged.column in findings.never_at(findings.site_of(judged.file).name)
@@ -124,17 +126,17 @@ def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: 
             by_column[judged.column].append(judged)
     counts, sites = _count_windows(findings) if by_column else (np.zeros(0), {})
     files = {judged.file: number for number, judged in enumerate(decided)}
-    scores = _scores(decided, findings)
-    log.info(f"Thresholds for a precision of {wanted:g}, with {1 - DOUBT:.0%} confidence:")
+    scores = _judged_scores(decided, findings)
+    log.info(f"Thresholds for a precision of {wanted:g}, with {1 - ALPHA:.0%} confidence:")
     for column, clips in sorted(by_column.items()):
-        steps = step_of(np.array([scores[judged.file.content, judged.window, column] for judged in clips]))
+        steps = score_steps(np.array([scores[judged.file.content, judged.window, column] for judged in clips]))
         right = np.array([judged.outcome.word == "right" for judged in clips])
         sample = Sample(steps, right, np.array([files[judged.file] for judged in clips]), counts[column])
-        heard = np.array([findings.site_of(judged.file).name for judged in clips])
-        unheard = sorted(sites.get(column, set()) - set(heard))
-        shares = {site: right[heard == site].mean() for site in sorted(set(heard.tolist()))}
+        clip_sites = np.array([findings.site_of(judged.file).name for judged in clips])
+        unjudged = sorted(sites.get(column, set()) - set(clip_sites))
+        shares = {site: right[clip_sites == site].mean() for site in sorted(set(clip_sites.tolist()))}
         estimate = best_estimate(sample, wanted)
-        threshold, lost, needed, note = _decision(sample, estimate, wanted, unheard, shares)
+        threshold, lost, needed, note = _choose_threshold(sample, estimate, wanted, unjudged, shares)
         species = findings.species[column]
         hits = int(right.sum())
         log.info(f"  {species.common_name or species.code:<28} {threshold!s:<6} {hits} of {len(clips)} right; {note}")
@@ -144,23 +146,23 @@ def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: 
             species.common_name, note, species.scientific_name, low, high, lost, needed,
         )  # fmt: skip
     if sought := sum(judged.outcome.is_sought for judged in decided):
-        log.info(f"  Left out, as a search, the queue or a correction is no fair sample: {plural(sought, 'verdict')}")
+        log.info(f"  Left out as biased (from a search, the queue or a correction): {plural(sought, 'verdict')}")
 
 
-def _decision(
-    sample: Sample, estimate: Estimate, wanted: float, unheard_sites: Sequence[str], shares: Mapping[str, float]
+def _choose_threshold(
+    sample: Sample, estimate: Estimate, wanted: float, unjudged_sites: Sequence[str], shares: Mapping[str, float]
 ) -> tuple[float | str, float | str, int | str, str]:
-    """Return the threshold, the share of true detections that it loses, the clips that are needed, and a note.
+    """Return a species' threshold, the share of true detections it loses, the clips still needed, and a note.
 
-    `shares` has the share of right clips at each site that was heard.
+    `shares` holds the share of right clips at each site that has judged clips.
     """
     lowest = max(estimate.lowest / STEPS, FLOOR)
     interval = f"{estimate.low:.2f} to {estimate.high:.2f}"
-    unheard = f"; nothing was judged at {some(unheard_sites, 3)}" if unheard_sites else ""
+    unjudged = f"; nothing was judged at {some(unjudged_sites, 3)}" if unjudged_sites else ""
     if estimate.low >= wanted:
         lost = sample.share_lost(estimate.lowest)
-        cost = f"loses {lost:.0%} of the true ones" if estimate.lowest > sample.steps.min() else "a lower one may do"
-        return lowest, round(lost, 3), 0, f"precision {interval}; {cost}{unheard}"
+        cost = f"loses {lost:.0%} of true calls" if estimate.lowest > sample.steps.min() else "a lower score may work"
+        return lowest, round(lost, 3), 0, f"precision {interval}; {cost}{unjudged}"
     if needed := estimate.clips_needed(wanted):
         advice = f"about {plural(needed, 'more clip')} from {lowest:g} up would settle it"
         if not sample.has_windows(estimate, needed):
@@ -174,14 +176,14 @@ def _decision(
             f"mostly wrong at {some(bad, 3)} and right elsewhere; say 'never here' there, and review again",
         )
     has_best = sample.steps.max() + BAND_STEPS > np.flatnonzero(sample.counts).max(initial=0)
-    if estimate.high < wanted and len(sample.steps) >= MIN_TO_SWITCH_OFF and has_best and not unheard:
+    if estimate.high < wanted and len(sample.steps) >= MIN_TO_SWITCH_OFF and has_best and not unjudged:
         return NEVER, 1.0, 0, f"no score reaches the precision, which is {interval} at best"
-    advice = unheard or ("; judge more of its best clips" if wanted < 1 else "; no sample can prove a precision of 1")
+    advice = unjudged or ("; judge more of its best clips" if wanted < 1 else "; no sample can prove a precision of 1")
     return "", "", "", f"cannot say yet, with a precision of {interval} at best{advice}"
 
 
-def _scores(decided: Sequence[JudgedWindow], findings: Findings) -> dict[tuple[str, int, int], float]:
-    """Take the scores from the scan, so that verdicts that were given on another model serve as well."""
+def _judged_scores(decided: Sequence[JudgedWindow], findings: Findings) -> dict[tuple[str, int, int], float]:
+    """Look up each judged window's score in this scan, so that verdicts given with another model can be used too."""
     score_of = lru_cache(maxsize=1)(findings.score_of)
     return {
         (judged.file.content, judged.window, judged.column): score_of(judged.file)((judged.window, judged.column))
@@ -198,12 +200,12 @@ def _count_windows(findings: Findings) -> tuple[np.ndarray, dict[int, set[str]]]
             site = findings.site_of(file).name
             windows = findings.windows(file)
             windows = windows[~np.isin(windows["species"], findings.never_at(site))]
-            np.add.at(counts, (windows["species"], step_of(windows["score"])), 1)
+            np.add.at(counts, (windows["species"], score_steps(windows["score"])), 1)
             for column in set(windows["species"][windows["score"] >= findings.thresholds[windows["species"]]].tolist()):
                 sites[column].add(site)
     return counts, sites
 
 
 def _lower_bound(precision: float, size: float) -> float:
-    """Return Clopper and Pearson's bound."""
-    return float(betaincinv(precision * size, (1 - precision) * size + 1, DOUBT)) if precision > 1e-9 else 0.0
+    """Return the Clopper-Pearson lower confidence bound of a precision measured on `size` clips."""
+    return float(betaincinv(precision * size, (1 - precision) * size + 1, ALPHA)) if precision > 1e-9 else 0.0

@@ -1,4 +1,4 @@
-"""Cut clips out of a scan's recordings, and keep people's speech out of those that leave the scan."""
+"""Clips and spectrograms from a scan's recordings. Clips that contain human speech are withheld from exports."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -33,14 +33,14 @@ COLOURS = np.array([(250, 249, 244), (214, 224, 216), (104, 156, 150), (28, 82, 
 def cut_scanned(
     file: ScannedFile, starts_s: Iterable[float], seconds: float, channel: int | None
 ) -> dict[float, np.ndarray]:
-    """Cut clips as `cut_clips` does. Raises UnreadableAudio if the file is no longer the one that was scanned."""
+    """Cut clips from a scanned file with `cut_clips`. Raise UnreadableAudio if the file has moved or changed."""
     if not is_at(file, file.path):
         raise UnreadableAudio("it has changed or moved since the scan")
     return cut_clips(file.path, starts_s, seconds, RATE_HZ, channel)
 
 
 class ClipCutter:
-    """Cuts the clips for `clips`, `report` and `review`, each as long as one of the scan's windows.
+    """A cutter of window-length clips for the `clips`, `report` and `review` commands.
 
     Attributes:
         withheld: The file name and start of each clip that was held back for speech.
@@ -56,52 +56,50 @@ class ClipCutter:
         self._reused = 0
 
     def cut(self, file: ScannedFile, starts_s: Iterable[float]) -> dict[float, np.ndarray]:
-        """Return the clips by their start, without those that hold speech. A file that is lost gives none."""
-        early = {start_s: max(start_s - MARGIN_S, 0) for start_s in sorted(starts_s)}
+        """Return a file's clips by start time, omitting those with speech. An unreadable file is added to `lost`."""
+        padded_starts = {start_s: max(start_s - MARGIN_S, 0) for start_s in sorted(starts_s)}
         try:
-            wide = cut_scanned(file, early.values(), self.seconds + 2 * MARGIN_S, self.channel)
+            padded = cut_scanned(file, padded_starts.values(), self.seconds + 2 * MARGIN_S, self.channel)
         except UnreadableAudio:
             self.lost.add(file.name)
             return {}
         clips = {}
-        for start_s, early_s in early.items():
-            if early_s not in wide:
+        for start_s, padded_s in padded_starts.items():
+            if padded_s not in padded:
                 continue
-            first = round((start_s - early_s) * RATE_HZ)
+            first = round((start_s - padded_s) * RATE_HZ)
             stop = first + round(self.seconds * RATE_HZ)
-            if self.refuses(wide[early_s][: stop + round(MARGIN_S * RATE_HZ)]):
+            if self.refuses(padded[padded_s][: stop + round(MARGIN_S * RATE_HZ)]):
                 self.withheld.add((file.name, start_s))
             else:
-                clips[start_s] = at_full_volume(wide[early_s][first:stop])
+                clips[start_s] = at_full_volume(padded[padded_s][first:stop])
         return clips
 
-    def reuse(self, path: Path, *, was_guarded: bool) -> np.ndarray | None:
-        """Read a clip that was cut before its file was lost. Return None if it is unreadable or has speech."""
+    def reuse(self, path: Path, *, speech_checked: bool) -> np.ndarray | None:
+        """Load an earlier clip of a file that is now unreadable. Return None if the clip is unusable or has speech."""
         try:
             blocks = list(Decoder(path, RATE_HZ)) if path.is_file() and not path.is_symlink() else []
         except UnreadableAudio:
             return None
-        if not blocks or (not was_guarded and self.refuses(np.concatenate(blocks))):
+        if not blocks or (not speech_checked and self.refuses(np.concatenate(blocks))):
             return None
         self._reused += 1
         return np.concatenate(blocks)
 
     def refuses(self, samples: np.ndarray) -> bool:
-        """Say whether a clip must be withheld for speech."""
+        """Return whether a clip must be withheld because it contains speech."""
         return not self._keep_speech and self._detector.holds_speech(samples, RATE_HZ)
 
     def warn_of_lost(self) -> None:
         if self.lost:
             log.warning(
-                f"moved or changed since the scan, so no new clip is cut from {some(sorted(self.lost), 4)}. "
+                f"no clips are cut from files moved or changed since the scan: {some(sorted(self.lost), 4)}. "
                 f"Kept {plural(self._reused, 'earlier clip')}. Plug the drive in, or scan the files where they are now."
             )
 
     def log_withheld(self) -> None:
         if self.withheld:
-            log.info(
-                f"Withheld {plural(len(self.withheld), 'clip')} with speech. To have those too, add --keep-speech."
-            )
+            log.info(f"Withheld {plural(len(self.withheld), 'clip')} with speech. To include them, add --keep-speech.")
 
     @cached_property
     def _detector(self) -> "SpeechDetector":

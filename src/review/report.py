@@ -1,4 +1,4 @@
-"""The `report` job: the page to send to someone, with a sample of each species to judge."""
+"""The `report` command: a self-contained page to send to someone, with a sample of each species to judge."""
 
 import json
 import re
@@ -33,7 +33,7 @@ from .detection_index import (
     band_of,
     in_tables,
 )
-from .page_data import Json, card_of, card_of_row, facts, opinion_of, places, render_page, tally
+from .page_data import Json, axis_labels, card_of, card_of_row, opinion_json, render_page, scan_facts, tally
 from .verdict_import import COLUMNS, VERDICTS_FORMAT
 
 FOLDER = "report"
@@ -52,49 +52,49 @@ def write_report(
     keep_speech: bool = False,
     fresh: bool = False,
 ) -> Path:
-    """Write `scan`/report, by the options of the scan's latest tables.
+    """Write a page of sampled clips to `scan`/report, using the options of the scan's latest tables.
 
     Args:
         scan: The folder that `scan` wrote.
         per_species: How many detections of each species to offer, spread over its scores.
-        min_score: A threshold for the report alone.
+        min_score: A threshold that applies to the report only.
         keep_speech: Also write the clips that hold speech.
         fresh: Drop the clips of earlier reports. They are kept otherwise, as someone may have judged them.
 
     Returns:
-        The page.
+        The path of the page.
     """
     folder = Path(scan) / FOLDER
     check_min_score(min_score)
     with open_store(Path(scan), exclusive=True) as store:
         if folder.exists() and not is_result(folder):
-            raise UserError(f"{folder} is no report of ours. Move it away.")
-        catalogue = DetectionIndex(store, min_score=min_score)
-        settings = catalogue.stored_settings
+            raise UserError(f"{folder} exists, but is not a fieldmark report. Move or rename it.")
+        index = DetectionIndex(store, min_score=min_score)
+        settings = index.stored_settings
         warn_if_unfinished(store, settings)
-        earlier = _read_earlier(folder / PAGE)
-        by_species = _rows_by_species(catalogue)
-        sampled = [row for rows in by_species.values() for row in _sample(catalogue, rows, per_species)]
-        cards = [card_of_row(catalogue, row) for row in sampled]
-        carried = list(_carried_over(store, catalogue, earlier))
+        earlier = _read_earlier_page(folder / PAGE)
+        by_species = _rows_by_species(index)
+        sampled = [row for rows in by_species.values() for row in _sample_rows(index, rows, per_species)]
+        cards = [card_of_row(index, row) for row in sampled]
+        carried = list(_earlier_cards(store, index, earlier))
         cutter = ClipCutter(settings, keep_speech=keep_speech)
         with replacing_folder(folder, manifest=PAGE) as draft:
-            paths = {_window(card): folder / CLIPS / f"{card['clip']}.mp3" for card in carried}
-            was_guarded = not earlier.get("keep_speech", True)
+            paths = {_window_key(card): folder / CLIPS / f"{card['clip']}.mp3" for card in carried}
+            speech_checked = not earlier.get("keep_speech", True)
             kept = [] if fresh else carried
-            names = _write_clips([*kept, *cards], catalogue, cutter, draft / CLIPS, paths, was_guarded=was_guarded)
-            cards = _with_clips(cards, kept, names, catalogue, cutter)
+            names = _write_clips([*kept, *cards], index, cutter, draft / CLIPS, paths, speech_checked=speech_checked)
+            cards = _with_clips(cards, kept, names, index, cutter)
             data = {
                 "id": earlier.get("id") or digest(settings.root, str(store.folder.resolve())),
                 "format_version": VERDICTS_FORMAT.version,
                 "columns": COLUMNS,
                 "keep_speech": keep_speech,
-                "facts": facts(catalogue),
-                "places": places(catalogue),
-                "tally": tally(catalogue),
-                "charts": _charts(catalogue, by_species),
+                "facts": scan_facts(index),
+                "places": axis_labels(index),
+                "tally": tally(index),
+                "charts": _charts(index, by_species),
                 "cards": [card | {"said": None} for card in cards],
-                "verdicts": list(_verdicts_on(cards, catalogue)),
+                "verdicts": list(_verdicts_on(cards, index)),
             }
             write_text(draft / PAGE, render_page("sample", data))
     cutter.warn_of_lost()
@@ -106,27 +106,27 @@ def write_report(
     return folder / PAGE
 
 
-def _rows_by_species(catalogue: DetectionIndex) -> dict[int, np.ndarray]:
-    species = catalogue.columns["species"]
+def _rows_by_species(index: DetectionIndex) -> dict[int, np.ndarray]:
+    species = index.columns["species"]
     rows = np.argsort(species, kind="stable")
     ends = np.cumsum(np.bincount(species))
-    return {column: own for column, own in enumerate(np.split(rows, ends[:-1])) if len(own)}
+    return {column: group for column, group in enumerate(np.split(rows, ends[:-1])) if len(group)}
 
 
-def _sample(catalogue: DetectionIndex, rows: np.ndarray, count: int) -> list[int]:
-    """Of one species. Bands of scores take turns, so that rare scores are heard as often as common ones.
+def _sample_rows(index: DetectionIndex, rows: np.ndarray, count: int) -> list[int]:
+    """Sample `count` of one species' rows, taking score bands in turn so that rare scores are equally represented.
 
-    As many judged clips are added, whatever their score.
+    Up to `count` rows that are already judged are added, whatever their score.
     """
-    columns = catalogue.columns
+    columns = index.columns
     judged = rows[columns["verdict"][rows] != UNHEARD]
     judged = judged[np.argsort(columns["luck"][judged], kind="stable")[:count]]
-    rows = rows[(columns["standing"][rows] != BELOW) & ~catalogue.ruled_out[rows]]
+    rows = rows[(columns["standing"][rows] != BELOW) & ~index.ruled_out[rows]]
     if (likely := columns["standing"][rows] == DETECTED).any():
         rows = rows[likely]
     if not len(rows):
         return judged.tolist()
-    lowest = catalogue.thresholds[columns["species"][rows[0]]]
+    lowest = index.thresholds[columns["species"][rows[0]]]
     bands = ((columns["score"][rows] / SCORE_STEPS - lowest) / max(1 - lowest, 1e-9) * BANDS).astype(int)
     bands = bands.clip(0, BANDS - 1)
     order = np.lexsort((columns["luck"][rows], bands))
@@ -136,48 +136,48 @@ def _sample(catalogue: DetectionIndex, rows: np.ndarray, count: int) -> list[int
     return np.union1d(chosen, judged).tolist()
 
 
-def _charts(catalogue: DetectionIndex, by_species: dict[int, np.ndarray]) -> Json:
-    """The hours recorded, and each species' counts as pairs of a place and a number, without the zeros."""
-    axes = Axes(catalogue)
-    everywhere = axes.passing(Filter())
-    listed = in_tables(catalogue)
+def _charts(index: DetectionIndex, by_species: dict[int, np.ndarray]) -> Json:
+    """Return the hours recorded along each axis, and each species' non-zero counts as (position, count) pairs."""
+    axes = Axes(index)
+    everywhere = axes.cell_masks(Filter())
+    listed = in_tables(index)
     counts = {}
     for column, rows in by_species.items():
         rows = rows[listed[rows]]
-        in_cells = np.bincount(catalogue.columns["cell"][rows], minlength=len(catalogue.cells))
+        in_cells = np.bincount(index.columns["cell"][rows], minlength=len(index.cells))
         numbers = {axis: chart["counts"] for axis, chart in axes.charts(in_cells, everywhere).items()}
-        numbers["score"] = np.bincount(band_of(catalogue.columns["score"][rows])).tolist()
-        pairs = {axis: [pair for pair in enumerate(each) if pair[1]] for axis, each in numbers.items()}
-        counts[catalogue.names(column)[0]] = pairs
-    recorded = axes.charts(np.zeros(len(catalogue.cells)), everywhere)
+        numbers["score"] = np.bincount(band_of(index.columns["score"][rows])).tolist()
+        pairs = {axis: [pair for pair in enumerate(values) if pair[1]] for axis, values in numbers.items()}
+        counts[index.names(column)[0]] = pairs
+    recorded = axes.charts(np.zeros(len(index.cells)), everywhere)
     return {"hours": {axis: chart["hours"] for axis, chart in recorded.items()}, "counts": counts}
 
 
-def _verdicts_on(cards: Sequence[Json], catalogue: DetectionIndex) -> Iterator[Json]:
-    """Yield each listener's verdict on any species in the cards' windows, for the page to weigh with its own."""
+def _verdicts_on(cards: Sequence[Json], index: DetectionIndex) -> Iterator[Json]:
+    """Yield the stored verdicts on any species in the cards' windows, which the page combines with its own."""
     windows = defaultdict[str, set[int]](set)
     for card in cards:
         windows[card["recording"]].add(card["window"])
-    for content, own in windows.items():
-        for (window, column), outcome in catalogue.outcomes.get(content, {}).items():
-            for opinion in outcome.opinions if window in own else ():
+    for content, card_windows in windows.items():
+        for (window, column), outcome in index.outcomes.get(content, {}).items():
+            for opinion in outcome.opinions if window in card_windows else ():
                 if not opinion.instead_of or opinion.instead_of[0] != window:
-                    place = {"recording": content, "window": window, "species": catalogue.names(column)}
+                    place = {"recording": content, "window": window, "species": index.names(column)}
                     word = "unsure" if opinion.is_partial else opinion.word
-                    yield opinion_of(catalogue, opinion) | place | {"verdict": word, "instead_of": None}
+                    yield opinion_json(index, opinion) | place | {"verdict": word, "instead_of": None}
 
 
-def _read_earlier(page: Path) -> Json:
-    """The `id` and the `cards` of the page that is there, also if the first release wrote it."""
+def _read_earlier_page(page: Path) -> Json:
+    """Return the data of an existing report page, with its `id` and `cards`. The first release's format works too."""
     if not page.is_file():
         return {}
     try:
         data = json.loads(PAGE_DATA.findall(page.read_text("utf-8"))[0])
         if "cards" not in data:
             data["cards"] = [
-                {**each, "species": (species["code"], species["scientific_name"], species["common_name"])}
+                {**card, "species": (species["code"], species["scientific_name"], species["common_name"])}
                 for species in data["species"]
-                for each in species["sample"]
+                for card in species["sample"]
             ]
     except (ValueError, IndexError, KeyError, TypeError):
         log.warning(f"{page} is damaged, so its clips cannot be kept.")
@@ -185,40 +185,40 @@ def _read_earlier(page: Path) -> Json:
     return data
 
 
-def _carried_over(store: ScanStore, catalogue: DetectionIndex, earlier: Json) -> Iterator[Json]:
-    """The earlier page's cards with today's scores, as far as the scan still has their files and species."""
-    numbers = {found.file.name: number for number, found in enumerate(catalogue.found) if found.file.seconds}
+def _earlier_cards(store: ScanStore, index: DetectionIndex, earlier: Json) -> Iterator[Json]:
+    """Yield the earlier page's cards with current scores, skipping files and species that the scan no longer has."""
+    numbers = {result.file.name: number for number, result in enumerate(index.results) if result.file.seconds}
     by_number = defaultdict[int, dict[Spot, Json]](dict)
     for card in earlier.get("cards", ()):
         content = card.get("recording", "")
         number = numbers.get(card["file"])
-        if content in catalogue.copies and number not in catalogue.copies[content]:
-            number = catalogue.copies[content][0]
-        elif content not in catalogue.copies and is_hashed(content):
+        if content in index.copies and number not in index.copies[content]:
+            number = index.copies[content][0]
+        elif content not in index.copies and is_hashed(content):
             continue
-        column = catalogue.column_of(Species(*card["species"]))
-        is_wanted = column >= len(catalogue.wanted) or catalogue.wanted[column]
+        column = index.column_of(Species(*card["species"]))
+        is_wanted = column >= len(index.wanted) or index.wanted[column]
         if number is not None and is_wanted and re.fullmatch(r"[0-9a-f]+", str(card["clip"])):
-            by_number[number][round(card["start_s"] / catalogue.model.step_s), column] = card
-    for number, own in by_number.items():
-        score_of = catalogue.score_of(store, catalogue.found[number].file)
-        for spot in own:
-            card = card_of(catalogue, number, spot, score_of(spot))
-            yield card | {"clip": str(own[spot]["clip"]), "earlier": bool(own[spot].get("earlier"))}
+            by_number[number][round(card["start_s"] / index.model.step_s), column] = card
+    for number, cards in by_number.items():
+        score_of = index.score_of(store, index.results[number].file)
+        for spot in cards:
+            card = card_of(index, number, spot, score_of(spot))
+            yield card | {"clip": str(cards[spot]["clip"]), "earlier": bool(cards[spot].get("earlier"))}
 
 
 def _write_clips(
     cards: Sequence[Json],
-    catalogue: DetectionIndex,
+    index: DetectionIndex,
     cutter: ClipCutter,
     folder: Path,
     earlier: Mapping[Window, Path],
     *,
-    was_guarded: bool,
+    speech_checked: bool,
 ) -> dict[Window, str]:
-    """Write each card's clip and spectrogram, and return their names. `earlier` clips stand in for lost recordings.
+    """Write each card's clip and spectrogram, and return their names. `earlier` clips replace unreadable recordings.
 
-    A clip is named after its audio, so a page that is left open never plays another in its place.
+    A clip is named by a digest of its source, so a page that is left open never plays a different clip by mistake.
     """
     folder.mkdir()
     by_content = defaultdict(set)
@@ -226,13 +226,13 @@ def _write_clips(
         by_content[card["recording"]].add(card["window"])
     names = {}
     for content, windows in progress(by_content.items(), what="Cutting clips", unit="file"):
-        file = catalogue.file_of(content)
-        starts_s = {window: catalogue.span(file, window)[0] for window in windows}
+        file = index.file_of(content)
+        starts_s = {window: index.span(file, window)[0] for window in windows}
         cut = cutter.cut(file, starts_s.values())
         for window, start_s in starts_s.items():
             path = folder / f"{digest(content, start_s, cutter.seconds, cutter.channel)}.mp3"
             old = earlier.get((content, window)) if file.name in cutter.lost else None
-            samples = cutter.reuse(old, was_guarded=was_guarded) if old else cut.get(start_s)
+            samples = cutter.reuse(old, speech_checked=speech_checked) if old else cut.get(start_s)
             if samples is None:
                 continue
             if old:  # encoding it again would lose quality
@@ -240,9 +240,9 @@ def _write_clips(
             else:
                 write_clip(path, samples, RATE_HZ)
             picture = old.with_suffix(".jpg") if old else None
-            is_there = picture and picture.is_file() and not picture.is_symlink()
+            has_picture = picture and picture.is_file() and not picture.is_symlink()
             path.with_suffix(".jpg").write_bytes(
-                picture.read_bytes() if picture and is_there else spectrogram_jpeg(samples)
+                picture.read_bytes() if picture and has_picture else spectrogram_jpeg(samples)
             )
             names[content, window] = path.stem
     return names
@@ -252,15 +252,15 @@ def _with_clips(
     sampled: Sequence[Json],
     carried: Sequence[Json],
     names: Mapping[Window, str],
-    catalogue: DetectionIndex,
+    index: DetectionIndex,
     cutter: ClipCutter,
 ) -> list[Json]:
-    """Give the cards their clips' names. A card that is marked `earlier` is shown only to a browser that judged it."""
-    in_sample = set(map(_key, sampled))
+    """Merge the cards and add their clip names. Cards marked `earlier` show only in a browser that judged them."""
+    in_sample = set(map(_card_key, sampled))
     cards = []
-    for key, card in {_key(card): card for card in (*carried, *sampled)}.items():
-        file = catalogue.file_of(card["recording"])
-        card = card | {"clip": names.get(_window(card))}
+    for key, card in {_card_key(card): card for card in (*carried, *sampled)}.items():
+        file = index.file_of(card["recording"])
+        card = card | {"clip": names.get(_window_key(card))}
         if not card["clip"]:
             card["withheld"] = (file.name, card["start_s"]) in cutter.withheld
         if key not in in_sample and file.name not in cutter.lost:
@@ -270,9 +270,9 @@ def _with_clips(
     return cards
 
 
-def _window(card: Json) -> Window:
+def _window_key(card: Json) -> Window:
     return card["recording"], card["window"]
 
 
-def _key(card: Json) -> tuple[object, ...]:
+def _card_key(card: Json) -> tuple[object, ...]:
     return card["file"], card["window"], card["species"][0]

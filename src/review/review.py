@@ -1,4 +1,4 @@
-"""The `review` job: verdicts into a scan, and from there to a threshold for each species and to clips to train on."""
+"""The `review` command: import verdicts into a scan, then write per-species thresholds and training clips."""
 
 import os
 import re
@@ -44,11 +44,11 @@ def review_verdicts(
     keep_speech: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Store verdicts in a scan, and make thresholds and training clips of all that it then holds.
+    """Import verdicts into a scan, then write thresholds and training clips from all the verdicts that it holds.
 
     Args:
         scan: The folder that `scan` wrote. Its tables are written again.
-        verdict_files: Tables of verdicts, or other scans of the same audio. There may be none.
+        verdict_files: Tables of verdicts, or other scans of the same audio. The list may be empty.
         out: The folder for the thresholds and clips.
         wanted_precision: The share of a species' detections that should be right at its threshold.
         keep_speech: Also write the clips that hold speech.
@@ -66,7 +66,7 @@ def review_verdicts(
         imported = gather(store, sources)
         if not sources and not imported.total:
             raise UserError(f"The scan in {scan} has no verdicts yet. Listen with: fieldmark open {scan}")
-        _store(store, imported)
+        _store_verdicts(store, imported)
         settings = replace(store.read_settings(), selection=TableSettings())
         findings = Findings(store, settings, ranged=False, unstored=imported.verdicts)
         _write_review(findings, out, wanted_precision, keep_speech=keep_speech)
@@ -76,7 +76,7 @@ def review_verdicts(
     log.info(f"Or train on the clips with: --set reviewed={out}")
 
 
-def _store(store: ScanStore, imported: Imported) -> None:
+def _store_verdicts(store: ScanStore, imported: Imported) -> None:
     if not (os.access(store.folder, os.W_OK) and os.access(store.folder / DATABASE, os.W_OK)):
         log.warning(f"{store.folder} is read-only, so no verdict is stored in it and its tables stay as they are.")
         return
@@ -88,6 +88,7 @@ def _store(store: ScanStore, imported: Imported) -> None:
 
 
 def _write_review(findings: Findings, out: Path, precision: float, *, keep_speech: bool) -> None:
+    """Write the thresholds, the training clips, their table and the manifest to `out`."""
     recordings = {file.content: file for file in reversed(findings.files)}  # copies share their verdicts
     decided = [
         judged
@@ -108,7 +109,7 @@ def _write_review(findings: Findings, out: Path, precision: float, *, keep_speec
 
 
 class _EarlierClips:
-    """The clips of the review in `folder`, which stand in for recordings that are out of reach."""
+    """The clips of an earlier review in `folder`, which are reused for recordings that can no longer be read."""
 
     def __init__(self, folder: Path) -> None:
         self._paths: dict[tuple[str, float], Path] = {}
@@ -121,18 +122,19 @@ class _EarlierClips:
                     if CLIP_NAME.fullmatch(clip):
                         self._paths[name, parse_number(start_s)] = folder / clip
         except UserError as error:
-            log.warning(f"the earlier clips cannot be used again: {error}")
+            log.warning(f"the earlier clips cannot be reused: {error}")
         self._contents: dict[str, str] = self._manifest.get("recordings", {})
         self._names = {content: name for name, content in self._contents.items()}
 
     def clips_of(self, file: ScannedFile, starts_s: Iterable[float], cutter: ClipCutter) -> dict[float, np.ndarray]:
+        """Return a file's earlier clips by start time, or none if they were cut from different audio."""
         name = self._names.get(file.content, file.name)
         content = self._contents.get(name, "")
-        was_guarded = not self._manifest.get("keep_speech", True)
+        speech_checked = not self._manifest.get("keep_speech", True)
         clips = {}
         for start_s in starts_s if content == file.content or not is_hashed(content) else ():
             path = self._paths.get((name, start_s))
-            if path and (samples := cutter.reuse(path, was_guarded=was_guarded)) is not None:
+            if path and (samples := cutter.reuse(path, speech_checked=speech_checked)) is not None:
                 clips[start_s] = samples
         return clips
 
@@ -140,6 +142,7 @@ class _EarlierClips:
 def _write_clips(
     decided: Sequence[JudgedWindow], model: ScanModel, cutter: ClipCutter, earlier: _EarlierClips, folder: Path
 ) -> Iterator[Sequence[object]]:
+    """Write each judged clip into `right/` or `wrong/`, and yield its row of the review's table."""
     by_file = defaultdict[ScannedFile, list[tuple[float, Species, str]]](list)
     for judged in decided:
         by_file[judged.file].append(
@@ -163,4 +166,4 @@ def _write_clips(
                 yield clip, species.code, species.scientific_name, species.common_name, word, file.name, start_s
     cutter.warn_of_lost()
     if from_tests:
-        log.warning(f"{some(from_tests, 3)}: test soundscapes. Training on their clips spoils every score on them.")
+        log.warning(f"training on clips of test soundscapes invalidates their scores: {some(from_tests, 3)}")

@@ -1,4 +1,4 @@
-"""The `open` job: a scan's page, served to this computer's user alone."""
+"""The `open` command: a local web server for a scan's listening page, which only its own user can reach."""
 
 import secrets
 import signal
@@ -44,19 +44,19 @@ HEADERS = {
 
 
 def open_scan(scan: Path | str, *, min_score: float | None = None, port: int = 0, browser: bool = True) -> None:
-    """Serve a scan's page until Ctrl-C. Then its tables are brought up to date with the verdicts.
+    """Serve a scan's listening page until Ctrl-C, then update the scan's tables with the verdicts.
 
     Args:
         scan: The folder that `scan` wrote, or is writing.
-        min_score: A threshold for the page alone.
-        port: The port on 127.0.0.1, or 0 for any that is free.
+        min_score: A threshold that applies to the page only.
+        port: The port on 127.0.0.1, or 0 for any free port.
         browser: Whether to start the browser.
     """
     check_min_score(min_score)
     session = Session(Path(scan).expanduser(), min_score)
-    with serving(session, port) as server, _ending_on_sigterm(), suppress(KeyboardInterrupt):
+    with serving(session, port) as server, _sigterm_as_interrupt(), suppress(KeyboardInterrupt):
         log.info(f"Listen at {server.address}")
-        log.info("The address is yours alone. Each verdict is stored at once. Press Ctrl-C here when you are done.")
+        log.info("Keep this address private. Each verdict is stored at once. Press Ctrl-C here when you are done.")
         if browser:
             threading.Thread(target=webbrowser.open, args=(server.ticket_address,), daemon=True).start()
         while True:
@@ -66,7 +66,7 @@ def open_scan(scan: Path | str, *, min_score: float | None = None, port: int = 0
 
 
 class Server:
-    """The secret is part of every path. A cookie would also go to other programs' ports on this computer."""
+    """The HTTP server for a session. Every path holds a secret token, as a cookie would leak to other local ports."""
 
     def __init__(self, session: Session, port: int) -> None:
         self.token = secrets.token_urlsafe(24)
@@ -74,11 +74,11 @@ class Server:
         self._tickets = [secrets.token_urlsafe(24)]
         app = Flask(__name__, static_folder=None)
         app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
-        app.before_request(self._admit)
+        app.before_request(self._check_access)
         app.after_request(_with_headers)
-        app.register_blueprint(_routes(session), url_prefix=f"/{self.token}")
+        app.register_blueprint(_build_routes(session), url_prefix=f"/{self.token}")
         for kind, status in ((UserError, 409), (ValidationError, 400), (UnreadableAudio, 404), (OSError, 500)):
-            app.register_error_handler(kind, _explaining(status))
+            app.register_error_handler(kind, _error_handler(status))
         app.register_error_handler(
             HTTPException, lambda error: (error.description, error.code, {"Content-Type": "text/plain"})
         )
@@ -88,16 +88,17 @@ class Server:
             raise UserError(f"Port {port} cannot be used ({error.strerror}). Choose another --port.") from None
         with listening:
             self.http = make_server(
-                LOOPBACK, port, app, threaded=True, request_handler=_Unlogged, fd=listening.fileno()
+                LOOPBACK, port, app, threaded=True, request_handler=_SilentRequestHandler, fd=listening.fileno()
             )
             origin = f"http://{LOOPBACK}:{listening.getsockname()[1]}"
         self.address = f"{origin}/{self.token}/"
         self.ticket_address = f"{origin}/{self._tickets[0]}"
 
-    def _admit(self) -> Any:
+    def _check_access(self) -> Any:
+        """Refuse requests from other hosts or pages, or without the token. Redirect the one-time address once."""
         host = request.headers.get("Host", "")
         if host.partition(":")[0] not in (LOOPBACK, "localhost"):
-            abort(403, "This page is served to its own computer only.")
+            abort(403, "This page can only be opened on the computer that serves it.")
         is_visit = request.method == "GET" and request.headers.get("Sec-Fetch-Dest") == "document"
         is_foreign = request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin") and not is_visit
         if is_foreign or request.headers.get("Origin", f"http://{host}") != f"http://{host}":
@@ -107,12 +108,13 @@ class Server:
             self._tickets = []
             return redirect(urlsplit(self.address).path)
         if not secrets.compare_digest(secret, self.token.encode()):
-            abort(403, "Use the address that `fieldmark open` printed. It is a new one each time.")
+            abort(403, "Use the address that `fieldmark open` printed. It changes on every run.")
         return None
 
 
 @contextmanager
 def serving(session: Session, port: int = 0) -> Iterator[Server]:
+    """Serve a session's page on a background thread until the `with` block ends."""
     server = Server(session, port)
     threading.Thread(target=server.http.serve_forever, args=(0.05,), daemon=True).start()
     try:
@@ -121,7 +123,7 @@ def serving(session: Session, port: int = 0) -> Iterator[Server]:
         server.http.shutdown()
 
 
-def _routes(session: Session) -> Blueprint:
+def _build_routes(session: Session) -> Blueprint:
     routes = Blueprint("scan", __name__)
 
     @routes.get("/")
@@ -135,19 +137,19 @@ def _routes(session: Session) -> Blueprint:
 
     @routes.post("/detections")
     def detections() -> Json:
-        return session.detections(_field("filter", Filter), _field("from", int | None) or 0)
+        return session.detections(_json_field("filter", Filter), _json_field("from", int | None) or 0)
 
     @routes.post("/similar")
     def similar() -> Json:
-        return session.similar(_field("recording", str), _field("window", int), _field("species", Names))
+        return session.similar(_json_field("recording", str), _json_field("window", int), _json_field("species", Names))
 
     @routes.post("/card")
     def card() -> Json:
-        return session.card(_field("recording", str), _field("window", int), _field("species", Names))
+        return session.card(_json_field("recording", str), _json_field("window", int), _json_field("species", Names))
 
     @routes.post("/queue")
     def queue() -> Json:
-        return session.queue(_field("species", Names | None))
+        return session.queue(_json_field("species", Names | None))
 
     @routes.get("/clips/<recording>/<int:window>/<any(window, around):extent>.<any(wav, jpg):kind>")
     def clip(recording: str, window: int, extent: str, kind: str) -> Response:
@@ -158,16 +160,16 @@ def _routes(session: Session) -> Blueprint:
 
     @routes.post("/verdict")
     def verdict() -> Json:
-        return session.judge(_field("said", VerdictRequest))
+        return session.judge(_json_field("said", VerdictRequest))
 
     @routes.post("/rule")
     def rule() -> Json:
-        session.rule(_field("species", Names), _field("site", str), active=_field("active", bool))
+        session.rule(_json_field("species", Names), _json_field("site", str), active=_json_field("active", bool))
         return {}
 
     @routes.post("/place")
     def place() -> Json:
-        session.write_place(_field("place", Json))
+        session.write_place(_json_field("place", Json))
         return {}
 
     @routes.post("/tables")
@@ -177,18 +179,21 @@ def _routes(session: Session) -> Blueprint:
 
     @routes.post("/adapt")
     def adapt() -> Json:
-        session.start_adapting(undo=_field("undo", bool))
+        session.start_adapting(undo=_json_field("undo", bool))
         return session.status()
 
     return routes
 
 
-def _field(name: str, kind: Any) -> Any:
+def _json_field(name: str, kind: Any) -> Any:
+    """Return a field of the request's JSON body, validated as the type `kind`."""
     body = TypeAdapter(Json).validate_python(request.get_json())
     return TypeAdapter(kind).validate_python(body.get(name))
 
 
-def _explaining(status: int) -> Callable[[Exception], Response]:
+def _error_handler(status: int) -> Callable[[Exception], Response]:
+    """Return a Flask error handler that sends the error's message as plain text with this status."""
+
     def explain(error: Exception) -> Response:
         text = str(error) if isinstance(error, UserError) else first_line(error)
         return Response(text.encode(errors="replace"), status, mimetype="text/plain")
@@ -210,18 +215,18 @@ def _as_wav(samples: np.ndarray) -> BytesIO:
     return buffer
 
 
-class _Unlogged(WSGIRequestHandler):
+class _SilentRequestHandler(WSGIRequestHandler):
     def log(self, *_: Any) -> None:
-        """Every path holds the secret."""
+        """Log nothing, because every request path holds the secret token."""
 
 
 @contextmanager
-def _ending_on_sigterm() -> Iterator[None]:
+def _sigterm_as_interrupt() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)

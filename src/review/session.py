@@ -1,4 +1,4 @@
-"""A scan that is open in a browser: what the page may ask, and what it may change."""
+"""The state behind the served listening page: the queries that it can make and the changes that it can store."""
 
 import threading
 import time
@@ -24,8 +24,8 @@ from ..scan.tables import LAST_TABLES
 from ..scan.verdicts import NeverHere, Verdict, Word, listener, login_name, time_after
 from .clip_cutter import cut_scanned
 from .detection_index import DetectionIndex, Filter, Filtered
-from .page_data import Json, card_of, card_of_row, facts, places, said_of, tally
-from .table_refresh import REST_FACTOR, Follower
+from .page_data import Json, axis_labels, card_of, card_of_row, outcome_json, scan_facts, tally
+from .table_refresh import REST_FACTOR, TableRefresher
 
 PAGE_CARDS = 24
 QUEUE_CARDS = 12
@@ -33,14 +33,14 @@ SIMILAR_CARDS = 48
 MAX_SEARCH_HOURS = 300
 AROUND_S = 3.0
 CACHED_CLIPS = 100
-LOOK_EVERY_S = 2.0
-PLACE = "page"  # the store's document of where the listener is
+POLL_EVERY_S = 2.0
+PLACE = "page"  # the store's document that holds the page's saved position
 Names = tuple[str, str, str]  # a species' code, scientific name and common name
 
 
 @dataclass(frozen=True)
 class VerdictRequest:
-    """A verdict as the page sends it. With a `span` it is on those seconds, and not on the window's."""
+    """A verdict as the page sends it. If `span` is given, it applies to those seconds instead of the window."""
 
     recording: str
     window: int
@@ -54,154 +54,167 @@ class VerdictRequest:
 
 
 class Session:
-    """Any number of threads may call it. `version` changes whenever the scan has to be read again."""
+    """A scan that is open in a browser. It is thread-safe. `version` increases whenever the scan is reloaded."""
 
     def __init__(self, scan: Path, min_score: float | None = None) -> None:
         self.scan = scan
         self.version = 0
         self.adapting: Json = {"state": ""}
         self._min_score = min_score
-        self._lock = threading.Lock()  # over the catalogue
-        self._reading = threading.Lock()
-        self._next_look = 0.0
+        self._lock = threading.Lock()  # guards the index
+        self._reload_lock = threading.Lock()
+        self._next_poll = 0.0
         self._modified_ns = 0
         self._last_command: object = None
         self._state: int | None = None
-        self._cut = lru_cache(CACHED_CLIPS)(_cut)
+        self._cut_clip = lru_cache(CACHED_CLIPS)(_cut_clip)
         self.reread_if_changed()
-        self.follower = Follower(scan, self._catalogue.revision)
+        self.follower = TableRefresher(scan, self._catalogue.revision)
 
     # --- Reading
 
     def overview(self) -> Json:
-        with self._current() as (_, catalogue):
+        """Return what the page needs on loading: the scan's facts, axis labels, version and the listener's name."""
+        with self._synced_index() as (_, index):
             return {
-                "facts": facts(catalogue),
-                "places": places(catalogue),
+                "facts": scan_facts(index),
+                "places": axis_labels(index),
                 "version": self.version,
                 "who": login_name(),
             }
 
     def tally(self) -> Json:
-        with self._current() as (_, catalogue):
-            return tally(catalogue)
+        """Return each species' current counts of detections and verdicts."""
+        with self._synced_index() as (_, index):
+            return tally(index)
 
     def status(self) -> Json:
+        """Return whether the tables are up to date, the session's version, and the state of any adaptation."""
         follower = self.follower
-        tables = "writing" if follower.turn.locked() else "behind" if follower.is_behind else "current"
+        tables = "writing" if follower.lock.locked() else "behind" if follower.is_behind else "current"
         return {"tables": tables, "problem": follower.problem, "version": self.version, "adapting": self.adapting}
 
     def detections(self, wanted: Filter, start: int) -> Json:
-        with self._current() as (_, catalogue):
-            filtered = Filtered(catalogue, wanted)
+        """Return a page of cards that pass the filter, from the sort key `start`, with the charts."""
+        with self._synced_index() as (_, index):
+            filtered = Filtered(index, wanted)
             page = filtered.page(start, PAGE_CARDS)
             pairs = zip(page.rows, page.keys, strict=True)
             return {
-                "cards": [card_of_row(catalogue, row) | {"from": str(key)} for row, key in pairs],
+                "cards": [card_of_row(index, row) | {"from": str(key)} for row, key in pairs],
                 "total": page.total,
                 "before": page.before,
-                "next": None if page.next is None else str(page.next),  # too long a number for JavaScript
+                "next": None if page.next is None else str(page.next),  # too large for a JavaScript number
                 "charts": filtered.charts(),
-                "places": places(catalogue),
+                "places": axis_labels(index),
             }
 
     def similar(self, recording: str, window: int, species: Names) -> Json:
+        """Return cards for the windows whose embeddings are most similar to this window's."""
         from ..adapt.search import similar_windows
 
-        file = self._file(recording, window)
+        file = self._find_file(recording, window)
         with open_store(self.scan) as store:
-            like = [(file.name, self._catalogue.span(file, window)[0])]
-            matches = similar_windows(store, like, top=SIMILAR_CARDS, max_hours=MAX_SEARCH_HOURS)
-        remarks = [(each.file, each.start_s, Species(*species), f"likeness {each.similarity:.2f}") for each in matches]
-        return self._cards(remarks)
+            query = [(file.name, self._catalogue.span(file, window)[0])]
+            matches = similar_windows(store, query, top=SIMILAR_CARDS, max_hours=MAX_SEARCH_HOURS)
+        offers = [
+            (match.file, match.start_s, Species(*species), f"similarity {match.similarity:.2f}") for match in matches
+        ]
+        return self._cards(offers)
 
     def card(self, recording: str, window: int, species: Names) -> Json:
-        file = self._file(recording, window)
+        """Return the card for one species in one window, even if it is not a detection."""
+        file = self._find_file(recording, window)
         return self._cards([(file, self._catalogue.span(file, window)[0], Species(*species), "")])["cards"][0]
 
     def queue(self, species: Names | None) -> Json:
+        """Return cards for the clips that are most useful to judge next, optionally of one species."""
         from ..adapt.queue import listening_queue
 
         with open_store(self.scan) as store:
             suggestions = listening_queue(store, QUEUE_CARDS, species=Species(*species) if species else None)
-        return self._cards([(each.file, each.start_s, each.species, each.reason) for each in suggestions])
+        return self._cards([(item.file, item.start_s, item.species, item.reason) for item in suggestions])
 
     def clip(self, recording: str, window: int, *, around: bool) -> np.ndarray:
-        """Raises UnreadableAudio if no file holds that recording any more."""
-        catalogue = self._catalogue
-        start_s, _ = catalogue.span(self._file(recording, window), window)
+        """Return a window's audio, with context if `around`. Raise UnreadableAudio if no copy of it can be read."""
+        index = self._catalogue
+        start_s, _ = index.span(self._find_file(recording, window), window)
         margin_s = AROUND_S if around else 0
         first_s = max(start_s - margin_s, 0)
-        seconds = start_s - first_s + catalogue.model.window_s + margin_s
-        for number in catalogue.copies[recording]:
+        seconds = start_s - first_s + index.model.window_s + margin_s
+        for number in index.copies[recording]:
             with suppress(UnreadableAudio):
-                return self._cut(catalogue.found[number].file, first_s, seconds, catalogue.stored_settings.channel)
+                return self._cut_clip(index.results[number].file, first_s, seconds, index.stored_settings.channel)
         raise UnreadableAudio("The recording has moved or changed since the scan. Is its drive plugged in?")
 
     def read_place(self) -> Any:
+        """Return the page's saved position, so that the listener can resume there."""
         with open_store(self.scan) as store:
             return store.read_document(PLACE)
 
     # --- Changing
 
     def write_place(self, place: Json) -> None:
+        """Save the page's position in the scan's store."""
         with open_store(self.scan) as store:
             store.write_document(PLACE, place)
 
-    def judge(self, said: VerdictRequest) -> Json:
-        """Store the owner's verdict, and return the outcomes that it has changed."""
-        file = self._file(said.recording, said.window)
-        if said.corrected and said.verdict != "wrong":
+    def judge(self, request: VerdictRequest) -> Json:
+        """Store the local user's verdict, and return the outcomes that it changed."""
+        file = self._find_file(request.recording, request.window)
+        if request.corrected and request.verdict != "wrong":
             raise UserError("Only a wrong detection can be corrected.")
-        with self._current() as (store, catalogue):
-            span = catalogue.span(file, said.window)
-            history = catalogue.judge.history(file.content)
+        with self._synced_index() as (store, index):
+            span = index.span(file, request.window)
+            history = index.judge.history(file.content)
             verdict = Verdict(
                 file.content,
-                *(said.span or span),
-                self._as_in_model(catalogue, said.species),
-                said.verdict,
-                self._as_in_model(catalogue, said.corrected) if said.corrected else None,
-                said.note,
-                when=time_after(each.when for each in history if listener(each.who) == listener(login_name())),
-                sought=said.sought,
-                overrules=said.overrules,
-                step_s=overlap_step_s(catalogue.model) if said.span in (None, span) else 0.0,
+                *(request.span or span),
+                self._resolve_species(index, request.species),
+                request.verdict,
+                self._resolve_species(index, request.corrected) if request.corrected else None,
+                request.note,
+                when=time_after(old.when for old in history if listener(old.who) == listener(login_name())),
+                sought=request.sought,
+                overrules=request.overrules,
+                step_s=overlap_step_s(index.model) if request.span in (None, span) else 0.0,
             )
-            before = catalogue.outcomes.get(file.content, {})
+            before = index.outcomes.get(file.content, {})
             store.verdicts.add([verdict])
-            catalogue.follow(store)
-            self.follower.notice(catalogue.revision)
-            after = catalogue.outcomes[file.content]
+            index.sync_verdicts(store)
+            self.follower.note_revision(index.revision)
+            after = index.outcomes[file.content]
             spots = [spot for spot in before.keys() | after.keys() if before.get(spot) != after.get(spot)]
             changed = [
                 {
                     "window": window,
-                    "code": catalogue.names(column)[0],
-                    "said": said_of(catalogue, after.get((window, column))),
+                    "code": index.names(column)[0],
+                    "said": outcome_json(index, after.get((window, column))),
                 }
                 for window, column in spots
             ]
         return {"changed": changed}
 
     def rule(self, species: Names, site: str, *, active: bool) -> None:
-        with self._current() as (store, catalogue):
-            if active and site and site not in catalogue.sites:
+        """Store or lift a rule that a species is never at a site. An empty `site` means every site."""
+        with self._synced_index() as (store, index):
+            if active and site and site not in index.sites:
                 raise UserError(f"The scan has no site '{site}'.")
             when = time_after(rule.when for rule in store.verdicts.rule_history())
-            rule = NeverHere(self._as_in_model(catalogue, species), site, active, when=when)
-            store.verdicts.add_rule(catalogue.anchor_rule(rule))
-            self.follower.notice(store.verdicts.revision())
+            rule = NeverHere(self._resolve_species(index, species), site, active, when=when)
+            store.verdicts.add_rule(index.anchor_rule(rule))
+            self.follower.note_revision(store.verdicts.revision())
 
     def start_adapting(self, *, undo: bool) -> None:
+        """Start adapting the model to the verdicts, or undoing that, in a thread unless one is running."""
         with self._lock:
             if self.adapting["state"] != "running":
                 self.adapting = {"state": "running"}
                 threading.Thread(target=self._adapt, args=(undo,), daemon=True).start()
 
     def reread_if_changed(self) -> None:
-        """After a scan has added files, or the thresholds or the model have changed."""
-        with self._reading:
+        """Reload the index if a scan has added files, or if the thresholds or the model have changed."""
+        with self._reload_lock:
             modified_ns = (self.scan / DATABASE).stat().st_mtime_ns if self.version else 0
             if self.version and modified_ns == self._modified_ns:
                 return
@@ -210,64 +223,68 @@ class Session:
                 # Verdicts touch the database too. Files change only during a scan, which ends by writing the tables.
                 last_command = (settings, store.read_document(LAST_TABLES))
                 if not settings.finished or last_command != self._last_command:
-                    self._reread(store, hash((digest(settings), *store.files())))
+                    self._rebuild_index(store, hash((digest(settings), *store.files())))
             self._last_command = last_command
             self._modified_ns = modified_ns
 
     def keep_up(self) -> None:
-        """Call it every second or so."""
-        if time.monotonic() >= self._next_look:
+        """Reload the scan if it has changed, and rewrite its tables when due. Call this about once a second."""
+        if time.monotonic() >= self._next_poll:
             began = time.monotonic()
             try:
                 self.reread_if_changed()
             except (UserError, OSError) as error:
                 log.debug(f"the scan cannot be read for now: {error}")  # the page says so at its next request
-            self._next_look = time.monotonic() + max(LOOK_EVERY_S, REST_FACTOR * (time.monotonic() - began))
+            self._next_poll = time.monotonic() + max(POLL_EVERY_S, REST_FACTOR * (time.monotonic() - began))
         self.follower.write_if_due()
 
-    def _reread(self, store: ScanStore, state: int) -> None:
+    def _rebuild_index(self, store: ScanStore, state: int) -> None:
         if state != self._state:
-            catalogue = DetectionIndex(store, min_score=self._min_score)
+            index = DetectionIndex(store, min_score=self._min_score)
             with self._lock:
-                self._catalogue = catalogue
+                self._catalogue = index
                 self.version += 1
             self._state = state
 
     @contextmanager
-    def _current(self) -> Iterator[tuple[ScanStore, DetectionIndex]]:
+    def _synced_index(self) -> Iterator[tuple[ScanStore, DetectionIndex]]:
+        """Lock the index, apply any new verdicts to it, and yield it with an open store."""
         with self._lock, open_store(self.scan) as store:
-            self._catalogue.follow(store)
-            self.follower.notice(self._catalogue.revision)
+            self._catalogue.sync_verdicts(store)
+            self.follower.note_revision(self._catalogue.revision)
             yield store, self._catalogue
 
-    def _file(self, recording: str, window: int) -> ScannedFile:
-        catalogue = self._catalogue
-        for number in catalogue.copies.get(recording, ()):
-            if 0 <= window < catalogue.found[number].file.windows:
-                return catalogue.found[number].file
+    def _find_file(self, recording: str, window: int) -> ScannedFile:
+        """Return a file that holds this window of the recording, or raise UserError."""
+        index = self._catalogue
+        for number in index.copies.get(recording, ()):
+            if 0 <= window < index.results[number].file.windows:
+                return index.results[number].file
         raise UserError("This clip is not in the scan. Load the page again.")
 
-    def _as_in_model(self, catalogue: DetectionIndex, names: Names) -> Species:
+    def _resolve_species(self, index: DetectionIndex, names: Names) -> Species:
+        """Return the species with these names as the scan spells it, adding it if the scan lacks it."""
         if not names[0].strip():
             raise UserError("A species needs a name.")
-        return catalogue.judge.species[catalogue.column_of(Species(*names))]
+        return index.judge.species[index.column_of(Species(*names))]
 
     def _cards(self, offers: Sequence[tuple[ScannedFile, float, Species, str]]) -> Json:
+        """Return a page of cards, marked as sought, for (file, start_s, species, remark) tuples."""
         cards = []
-        with self._current() as (store, catalogue):
+        with self._synced_index() as (store, index):
             for file, start_s, species, remark in offers:
-                spot = (round(start_s / catalogue.model.step_s), catalogue.column_of(species))
-                for number in catalogue.copies.get(file.content, ()):
-                    if catalogue.found[number].file.name == file.name:
-                        card = card_of(catalogue, number, spot, catalogue.score_of(store, file)(spot))
+                spot = (round(start_s / index.model.step_s), index.column_of(species))
+                for number in index.copies.get(file.content, ()):
+                    if index.results[number].file.name == file.name:
+                        card = card_of(index, number, spot, index.score_of(store, file)(spot))
                         cards.append(card | {"remark": remark, "sought": True})
         return {"cards": cards, "total": len(cards), "before": 0, "next": None}
 
     def _adapt(self, undo: bool) -> None:
-        outcome: Json = {"state": "failed", "message": "Something unforeseen went wrong. The terminal says what."}
+        outcome: Json = {"state": "failed", "message": "An unexpected error occurred. See the terminal for details."}
         try:
-            with self.follower.turn:
-                done = _undo_adapting(self.scan) if undo else _adapted(self.scan)
+            with self.follower.lock:
+                done = _undo_adapting(self.scan) if undo else _adapt_scan(self.scan)
             self.reread_if_changed()
             outcome = done
         except (UserError, OSError) as error:
@@ -276,13 +293,14 @@ class Session:
             self.adapting = outcome
 
 
-def _cut(file: ScannedFile, start_s: float, seconds: float, channel: int | None) -> np.ndarray:
+def _cut_clip(file: ScannedFile, start_s: float, seconds: float, channel: int | None) -> np.ndarray:
     if (samples := cut_scanned(file, [start_s], seconds, channel).get(start_s)) is None:
-        raise UnreadableAudio("it ends before the clip")
+        raise UnreadableAudio("the recording ends before this clip")
     return samples
 
 
-def _adapted(scan: Path) -> Json:
+def _adapt_scan(scan: Path) -> Json:
+    """Adapt the scan's model to its verdicts, and return each species' changes for the page."""
     from ..adapt.job import adapt_to_verdicts
 
     changes = adapt_to_verdicts(scan)

@@ -1,4 +1,4 @@
-"""Make a scan's tables follow its verdicts."""
+"""Rewriting of a scan's tables after its verdicts change, either at once or while someone is listening."""
 
 import logging
 import subprocess
@@ -12,8 +12,8 @@ from ..errors import UserError, first_line
 from ..scan.store import open_store
 from ..scan.tables import write_tables
 
-QUIET_S = 5.0  # without a verdict, before the tables are written
-REST_FACTOR = 10  # so a large scan is locked for a tenth of the time at most
+QUIET_S = 5.0  # the tables are written after this long without a new verdict
+REST_FACTOR = 10  # wait this many times as long as a write took, so a large scan is locked 10% of the time at most
 RETRY_S = 30.0
 
 
@@ -23,22 +23,22 @@ def update_tables(scan: Path) -> None:
 
 
 def try_to_update_tables(scan: Path) -> None:
-    """The verdicts are safe whatever happens here, so a failure is only a warning."""
+    """Update the scan's tables, and only warn on failure, because the verdicts are already stored."""
     try:
         update_tables(scan)
     except (UserError, OSError) as error:
         log.warning(f"the verdicts are stored, but are not in the tables until `fieldmark tables {scan}` runs. {error}")
 
 
-class Follower:
-    """Writes the tables during a pause in the listening. `turn` is held by whatever writes them."""
+class TableRefresher:
+    """A scheduler that rewrites the tables during pauses in listening. Whatever writes them must hold `lock`."""
 
     def __init__(self, scan: Path, revision: int) -> None:
         self.scan = scan
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self.problem = ""
         self._wanted = revision
-        self._written = 0  # a page that was killed may have left the tables behind
+        self._written = 0  # a page that was killed may have left the tables out of date
         self._warnings: set[str] = set()
         self._not_before = 0.0
         self._due = time.monotonic() + QUIET_S
@@ -47,7 +47,8 @@ class Follower:
     def is_behind(self) -> bool:
         return self._written != self._wanted
 
-    def notice(self, revision: int) -> None:
+    def note_revision(self, revision: int) -> None:
+        """Record the verdicts' latest revision, and postpone the next write if it is a new one."""
         if revision > self._wanted:
             self._wanted = revision
             self._due = time.monotonic() + QUIET_S
@@ -57,19 +58,19 @@ class Follower:
             self.write()
 
     def write(self) -> None:
-        """In a process of its own, since millions of rows would keep this one from answering."""
-        with self.turn:
+        """Rewrite the tables in a subprocess, because millions of rows would stall the server in this one."""
+        with self.lock:
             revision = self._wanted
             began = time.monotonic()
             command = [sys.executable, "-P", "-m", __name__, str(self.scan.absolute())]
-            ended = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            lines = ended.stderr.strip().splitlines()
+            process = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            lines = process.stderr.strip().splitlines()
             for line in lines:
                 if line.startswith("Warning: ") and line not in self._warnings:
                     self._warnings.add(line)
                     log.warning(line.removeprefix("Warning: "))
-            if ended.returncode:
-                self.problem = lines[-1] if lines else "They could not be written."
+            if process.returncode:
+                self.problem = lines[-1] if lines else "The tables could not be written."
                 self._not_before = time.monotonic() + RETRY_S
             else:
                 self.problem = ""
@@ -77,9 +78,10 @@ class Follower:
                 self._not_before = time.monotonic() + REST_FACTOR * (time.monotonic() - began)
 
     def finish(self) -> None:
-        if self.is_behind or self.turn.locked():
+        """Wait for any write in progress, then update the tables if they are still out of date."""
+        if self.is_behind or self.lock.locked():
             log.info("The verdicts are stored. Bringing the tables up to date")
-        with self.turn:
+        with self.lock:
             if self.is_behind:
                 try_to_update_tables(self.scan)
 

@@ -1,4 +1,4 @@
-"""The table in which verdicts travel, and their import from such tables or from another scan."""
+"""The format of verdict tables, and the import of verdicts from such tables or from another scan."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,7 +41,7 @@ COLUMNS = (
     "corrected_code", "corrected_common_name", "corrected_scientific_name", "note", "who", "when", "site", "sought",
     "recording", "step_s",
 )  # fmt: skip
-OF_DETECTIONS = "sound_type"  # a column by which a copy of detections.csv is known
+DETECTIONS_MARKER = "sound_type"  # this column identifies a copy of detections.csv
 CONFIRMED = "confirmed"  # marks the rows of that table whose `right` the scan itself wrote
 LONG_AGO = datetime(1971, 1, 1)
 
@@ -51,7 +51,7 @@ Key = TypeVar("Key")
 
 
 def _with_optional_columns(table: Table) -> Table:
-    """Version 2 only added columns, and each may be missing."""
+    """Migrate a version 1 table, which needs no change because version 2 only added optional columns."""
     return table
 
 
@@ -60,10 +60,10 @@ VERDICTS_FORMAT = Format("verdicts", (_with_optional_columns,))
 
 @dataclass(frozen=True, slots=True)
 class TableRow:
-    """A verdict in a table. Its `content` is empty where only the name of its `file` is known.
+    """A verdict read from a table. Its `content` is empty if the table gives only the name of its `file`.
 
-    `score` and `step_s` are NaN where the table lacks them. `is_detection` marks a row of a copy of `detections.csv`,
-    and `was_confirmed` says whether it was right before the copy was made, if the copy tells.
+    `score` and `step_s` are NaN if the table lacks them. `is_detection` marks a row from a copy of `detections.csv`.
+    `was_confirmed` says whether the row was already `right` when it was copied, or is None if the copy does not say.
     """
 
     file: str
@@ -75,48 +75,49 @@ class TableRow:
     was_confirmed: bool | None
 
 
-def nameless_listener(path: Path) -> str:
-    """Return the name under which a table's rows count if they name no listener."""
+def default_listener(path: Path) -> str:
+    """Return the listener name for a table's rows that have no `who`, made from the file's name and folder."""
     return f"{path.name} ({digest(path.resolve().parent.as_posix())[:4]})"
 
 
 def read_verdicts(path: Path) -> Iterator[TableRow | NeverHere]:
-    """Read the rows that have a verdict. Those that name no listener count as the words of one: the file itself."""
+    """Yield a table's verdicts and rules. Rows without a `who` all belong to one listener, named after the file."""
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     saved = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
-    nameless = nameless_listener(path)
-    for table in read_chunks(path, *REQUIRED, keep=(*COLUMNS, OF_DETECTIONS, CONFIRMED), only_filled="verdict"):
+    default_who = default_listener(path)
+    for table in read_chunks(path, *REQUIRED, keep=(*COLUMNS, DETECTIONS_MARKER, CONFIRMED), only_filled="verdict"):
         versions = (
             int(table.number(row, cell))
             for row, cell in enumerate(table.optional("format_version"))
             if cell not in ("", MISSING)
         )
         table = VERDICTS_FORMAT.migrated(path, max(versions, default=1), table)
-        is_copy = table.title(OF_DETECTIONS) is not None
+        is_copy = table.title(DETECTIONS_MARKER) is not None
         confirmed = table.optional(CONFIRMED) if table.title(CONFIRMED) else None
         for row, values in enumerate(zip(*map(table.optional, COLUMNS), strict=True)):
             cells = dict(zip(COLUMNS, values, strict=True))
             if cells["verdict"] != MISSING:
                 cells |= {name: "" for name, cell in cells.items() if cell == MISSING and name not in REQUIRED}
-                cells |= {"who": cells["who"] or nameless, "when": _time(cells["when"], saved)}
+                cells |= {"who": cells["who"] or default_who, "when": _parse_when(cells["when"], saved)}
                 was_confirmed = folded(confirmed[row]) in YES if confirmed else None
-                yield _parsed(table, row, cells, saved, is_copy, was_confirmed)
+                yield _parse_row(table, row, cells, saved, is_copy, was_confirmed)
 
 
-def _parsed(
+def _parse_row(
     table: Table, row: int, cells: dict[str, str], saved: str, is_copy: bool, was_confirmed: bool | None
 ) -> TableRow | NeverHere:
+    """Validate one row's cells, and return them as a verdict or a 'never here' rule."""
     word = " ".join(folded(cells["verdict"]).split())
     for name in ("species_code",) if word in RULE_WORDS else REQUIRED:
         if not cells[name]:
             raise table.error(row, f"'{name}' is empty")
-    species = _species(cells["species_code"], cells["scientific_name"], cells["common_name"])
+    species = _parse_species(cells["species_code"], cells["scientific_name"], cells["common_name"])
     if word in RULE_WORDS:
         anchors = ((cells["recording"],),) if cells["recording"] and cells["site"] else ()
         return NeverHere(species, cells["site"], RULE_WORDS[word], cells["who"], cells["when"], anchors)
     if word not in WORDS:
-        raise table.error(row, f"the verdict '{cells['verdict']}' is neither right nor wrong nor unsure")
+        raise table.error(row, f"the verdict '{cells['verdict']}' must be right, wrong or unsure")
     start_s = round(table.number(row, cells["start_s"]), 3)
     end_s = round(table.number(row, cells["end_s"]), 3)
     if end_s <= start_s:
@@ -126,24 +127,24 @@ def _parsed(
     if not is_unnamed(code := cells["corrected_code"] or true_names[0] or true_names[1]):
         if WORDS[word] != "wrong":
             raise table.error(row, f"it is corrected to '{code}', so its verdict must be wrong")
-        corrected = _species(code, *true_names)
-    said = (WORDS[word], corrected, cells["note"], cells["who"], cells["when"], folded(cells["sought"]) in YES)
-    verdict = Verdict(cells["recording"], start_s, end_s, species, *said, saved=saved)
+        corrected = _parse_species(code, *true_names)
+    fields = (WORDS[word], corrected, cells["note"], cells["who"], cells["when"], folded(cells["sought"]) in YES)
+    verdict = Verdict(cells["recording"], start_s, end_s, species, *fields, saved=saved)
     score, step_s = parse_number(cells["score"]), parse_number(cells["step_s"])
     return TableRow(cells["file"], verdict, cells["site"], score, step_s, is_copy, was_confirmed)
 
 
 @lru_cache(maxsize=2**14)
-def _species(code: str, scientific_name: str, common_name: str) -> Species:
+def _parse_species(code: str, scientific_name: str, common_name: str) -> Species:
     return Species(code, scientific_name, common_name) if scientific_name or common_name else from_label(code)
 
 
 @lru_cache(maxsize=2**10)
-def _time(cell: str, saved: str) -> str:
-    """Return a row's time in UTC. Without one, it is the time at which the table was saved.
+def _parse_when(cell: str, saved: str) -> str:
+    """Parse a `when` cell into an ISO time in UTC. An empty cell gives `saved`, the time when the table was saved.
 
-    A spreadsheet may have dropped the zone, or swapped day and month. Such a cell counts as the earliest time that it
-    can mean, so that it never beats a verdict that really came later.
+    A spreadsheet may have dropped the time zone, or swapped day and month. Such a cell gets its earliest possible
+    reading, so that it never overrides a verdict that really came later.
     """
     if not cell:
         return saved
@@ -161,7 +162,7 @@ def _time(cell: str, saved: str) -> str:
 
 @dataclass(frozen=True)
 class Imported:
-    """The `verdicts` and `rules` that a scan lacked, of which `changes` say something new. It then has `total`."""
+    """An import's new `verdicts` and `rules`, how many opinions it `changes`, and the scan's new verdict `total`."""
 
     verdicts: list[Verdict]
     rules: list[NeverHere]
@@ -170,9 +171,9 @@ class Imported:
 
 
 def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
-    """Read tables of verdicts and other scans. Nothing is stored yet."""
+    """Read verdicts and rules from tables and other scans, and return those that the scan lacks. Store nothing."""
     findings = Findings(store, store.read_settings(), ranged=False)
-    files = _Files(findings)
+    files = _FileMatcher(findings)
     verdicts: list[Verdict] = []
     rules: list[NeverHere] = []
     copied = 0
@@ -184,12 +185,12 @@ def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
         else:
             rows = list(read_verdicts(source))
             rules += [row for row in rows if isinstance(row, NeverHere)]
-            placed = files.placed([row for row in rows if isinstance(row, TableRow)])
-            typed = _without_our_own(placed, findings.judge)
-            copied += len(placed) - len(typed)
-            verdicts += _signed(typed, source, findings.judge)
+            matched = files.match_rows([row for row in rows if isinstance(row, TableRow)])
+            typed = _drop_copied_confirmations(matched, findings.judge)
+            copied += len(matched) - len(typed)
+            verdicts += _resolve_listener(typed, source, findings.judge)
     files.warn_of_unknown()
-    verdicts, rules = _respelt(verdicts, rules, findings.own_species)
+    verdicts, rules = _match_species(verdicts, rules, findings.own_species)
     if sources and not (verdicts or rules or copied):
         raise UserError(f"{some(sources)} holds no verdict on a file and species of the scan in {store.folder}.")
     stored = set(store.verdicts.history())
@@ -198,87 +199,90 @@ def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
     return Imported(fresh, _new_rules(rules, findings), changes, len(findings.judge.latest()))
 
 
-class _Files:
-    """Finds the recording of the scan that a verdict from elsewhere is on."""
+class _FileMatcher:
+    """A lookup that matches imported verdicts to this scan's recordings."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._unknown: set[str] = set()
-        # Verdicts on audio that has left the tables are kept for its return.
+        # Include files that are no longer listed, so that their verdicts apply if they come back.
         files = [file for file in (*findings.store.files(listed=False), *findings.files) if file.windows]
         self._by_content = {file.content: file for file in files}
         self._by_name = {file.name: file for file in files}
-        self._by_probe = _grouped(self._by_content.values(), lambda file: (file.size, file.probe))
-        self._namesakes = _grouped(self._by_name.values(), lambda file: _parts(file.name)[-1])
+        self._by_probe = _group_by(self._by_content.values(), lambda file: (file.size, file.probe))
+        self._by_basename = _group_by(self._by_name.values(), lambda file: _path_parts(file.name)[-1])
 
     def verdicts_of(self, other: ScanStore) -> Iterator[Verdict]:
-        """Yield all that another scan holds, withdrawn verdicts too, so that carrying them again changes nothing."""
+        """Yield another scan's verdicts on our recordings, even withdrawn ones, so a repeat import changes nothing."""
         theirs = {file.content: file for file in (*other.files(listed=False), *other.files())}
         for verdict in other.verdicts.history():
             file = theirs.get(verdict.content)
-            if own := self._by_content.get(verdict.content) or (file and self._by_its_probe(file)):
-                yield replace(verdict, content=own.content)
+            if ours := self._by_content.get(verdict.content) or (file and self._match_by_probe(file)):
+                yield replace(verdict, content=ours.content)
             elif file:
                 self._unknown.add(file.name)
 
-    def placed(self, rows: Sequence[TableRow]) -> list[TableRow]:
-        """Return a table's rows with this scan's identity of their recordings, and with their `step_s`."""
+    def match_rows(self, rows: Sequence[TableRow]) -> list[TableRow]:
+        """Return the rows that match a recording of this scan, with their `content` and `step_s` filled in."""
         model = self._findings.settings.model
-        # A table without step_s is from this scan, unless all its rows fit one without overlap.
+        # A table without step_s gets this scan's step, unless all its rows fit windows that do not overlap.
         on_grid = all(abs(remainder(row.verdict.start_s, model.window_s)) < SAME_S for row in rows)
         step_s = 0.0 if on_grid else overlap_step_s(model)
-        placed = []
-        for (name, content), own in _grouped(rows, lambda row: (row.file, row.verdict.content)).items():
-            file = self._by_content.get(content) or self._by_its_name(name, content, own)
-            for row in own:
+        matched = []
+        for (name, content), file_rows in _group_by(rows, lambda row: (row.file, row.verdict.content)).items():
+            file = self._by_content.get(content) or self._match_by_name(name, content, file_rows)
+            for row in file_rows:
                 if file is None:
                     self._unknown.add(name)
                 elif not 0 <= row.verdict.start_s < file.seconds:
                     self._unknown.add(f"{row.verdict.start_s:g} s of {name}")
                 else:
                     step = step_s if isnan(row.step_s) else row.step_s
-                    placed.append(replace(row, verdict=replace(row.verdict, content=file.content, step_s=step)))
-        return placed
+                    matched.append(replace(row, verdict=replace(row.verdict, content=file.content, step_s=step)))
+        return matched
 
     def warn_of_unknown(self) -> None:
         if self._unknown:
             log.warning(f"not in this scan, so their verdicts are left out: {some(sorted(self._unknown))}")
 
-    def _by_its_probe(self, theirs: ScannedFile) -> ScannedFile | None:
-        """The first format knew a recording by its size and probe alone."""
+    def _match_by_probe(self, theirs: ScannedFile) -> ScannedFile | None:
+        """Find the one file with the same size and probe, which is all that the first scan format stored."""
         alike = self._by_probe.get((theirs.size, theirs.probe), [])
         alike = [file for file in alike if not (is_hashed(file.content) and is_hashed(theirs.content))]
         alike = [file for file in alike if file.name == theirs.name] or alike
         return alike[0] if len(alike) == 1 else None
 
-    def _by_its_name(self, name: str, content: str, rows: Sequence[TableRow]) -> ScannedFile | None:
-        """A name grows or shrinks when a folder above or below is scanned. Only a single match is trusted."""
-        parts = _parts(name)
-        namesakes = self._namesakes.get(parts[-1], [])
+    def _match_by_name(self, name: str, content: str, rows: Sequence[TableRow]) -> ScannedFile | None:
+        """Find the one file that a table names, or None. Path endings match too, as the scanned folder may differ."""
+        parts = _path_parts(name)
+        namesakes = self._by_basename.get(parts[-1], [])
         matches = [self._by_name[name]] if name in self._by_name else []
-        matches = matches or [file for file in namesakes if _parts(file.name) == parts]
-        matches = matches or [file for file in namesakes if _parts(printable(file.path))[-len(parts) :] == parts]
+        matches = matches or [file for file in namesakes if _path_parts(file.name) == parts]
+        matches = matches or [file for file in namesakes if _path_parts(printable(file.path))[-len(parts) :] == parts]
         file = matches[0] if len(matches) == 1 else None
         if is_hashed(content):
             return file if file and not is_hashed(file.content) else None
         if not (rows[0].is_detection and any(row.score > 0 for row in rows)) or (file and self._has_scores(file, rows)):
             return file
-        # Detections that do not name their recording are known by their scores, as folders may have been swapped.
-        scored = {each.content: each for each in namesakes if self._has_scores(each, rows)}
+        # Match detections without a recording digest by their scores, because folders may have been swapped.
+        scored = {other.content: other for other in namesakes if self._has_scores(other, rows)}
         if len(scored) == 1:
             return scored.popitem()[1]
-        # Scores differ after adapting, but a detection does not become a score of nothing.
-        if file is None or not any(score > 0 for scores in self._scores(file, rows) for score in scores):
+        # Scores differ after adapting, but a detection's score does not drop to zero.
+        if file is None or not any(score > 0 for scores in self._stored_scores(file, rows) for score in scores):
             return None
-        is_elsewhere = _parts(rows[0].site) not in ([""], _parts(self._findings.site_of(file).name))
+        is_elsewhere = _path_parts(rows[0].site) not in ([""], _path_parts(self._findings.site_of(file).name))
         return None if is_elsewhere and len(parts) == 1 else file
 
     def _has_scores(self, file: ScannedFile, rows: Sequence[TableRow]) -> bool:
-        pairs = zip(rows, self._scores(file, rows), strict=True)
-        return all(isnan(row.score) or any(abs(score - row.score) < SAME_SCORE for score in own) for row, own in pairs)
+        """Check that the score of every row that has one matches a stored score of this file."""
+        pairs = zip(rows, self._stored_scores(file, rows), strict=True)
+        return all(
+            isnan(row.score) or any(abs(score - row.score) < SAME_SCORE for score in stored) for row, stored in pairs
+        )
 
-    def _scores(self, file: ScannedFile, rows: Sequence[TableRow]) -> Iterator[list[float]]:
-        """Yield the stored scores of each row's species within its seconds."""
+    def _stored_scores(self, file: ScannedFile, rows: Sequence[TableRow]) -> Iterator[list[float]]:
+        """Yield, for each row, the stored scores of its species within its time span."""
         findings = self._findings
         score_of = findings.score_of(file)
         for row, column in zip(rows, findings.judge.columns([row.verdict.species for row in rows]), strict=True):
@@ -288,77 +292,80 @@ class _Files:
             ]
 
 
-def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def _group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return dict(groups)
 
 
-def _parts(name: str) -> list[str]:
-    """Split a path, without the differences that another system or a spreadsheet makes to it."""
+def _path_parts(name: str) -> list[str]:
+    """Split a path into parts, ignoring case, spacing and separators that a system or spreadsheet may have changed."""
     return [" ".join(part.split()) for part in folded(name).replace("\\", "/").removeprefix("./").split("/")]
 
 
-def _without_our_own(rows: Sequence[TableRow], judge: Judge) -> list[Verdict]:
-    """Leave out each `right` in a copy of `detections.csv` that was in the table before the user copied it."""
+def _drop_copied_confirmations(rows: Sequence[TableRow], judge: Judge) -> list[Verdict]:
+    """Return the rows' verdicts, except each `right` that `detections.csv` already had when the user copied it."""
 
     @cache
-    def confirming(content: str) -> dict[int, list[Verdict]]:
+    def confirmations(content: str) -> dict[int, list[Verdict]]:
         verdicts = [verdict for verdict in judge.history(content) if verdict.confirmed]
-        return _grouped(verdicts, lambda verdict: judge.columns([verdict.confirmed or verdict.species])[0])
+        return _group_by(verdicts, lambda verdict: judge.columns([verdict.confirmed or verdict.species])[0])
 
-    def is_ours(row: TableRow) -> bool:
-        own = row.verdict
-        if own.verdict != "right" or own.note:
+    def is_copied(row: TableRow) -> bool:
+        given = row.verdict
+        if given.verdict != "right" or given.note:
             return False
         if row.was_confirmed is not None or not row.is_detection:
             return bool(row.was_confirmed)
-        # An earlier release did not mark its cells, so any that someone else has confirmed may be ours.
+        # Older tables lack the `confirmed` column, so a `right` that another listener gave may be a copied one.
         return any(
-            abs(other.start_s - own.start_s) < (other.end_s - other.start_s if not other.step_s else SAME_S)
-            and listener(other.who) != listener(own.who)
-            for other in confirming(own.content).get(judge.columns([own.species])[0], ())
+            abs(other.start_s - given.start_s) < (other.end_s - other.start_s if not other.step_s else SAME_S)
+            and listener(other.who) != listener(given.who)
+            for other in confirmations(given.content).get(judge.columns([given.species])[0], ())
         )
 
-    return [row.verdict for row in rows if not is_ours(row)]
+    return [row.verdict for row in rows if not is_copied(row)]
 
 
-def _signed(verdicts: Sequence[Verdict], source: Path, judge: Judge) -> list[Verdict]:
-    """Know a nameless table that was only moved, and warn where one revises what lay at its path before."""
-    who = nameless_listener(source)
-    own = [verdict for verdict in verdicts if verdict.who == who]
-    history = [verdict for content in {verdict.content for verdict in own} for verdict in judge.history(content)]
+def _resolve_listener(verdicts: Sequence[Verdict], source: Path, judge: Judge) -> list[Verdict]:
+    """Return a table's verdicts, reusing the earlier listener name if a table without `who` was only moved.
+
+    Warn if such a table changes verdicts that came from an earlier file at the same path.
+    """
+    who = default_listener(source)
+    unsigned = [verdict for verdict in verdicts if verdict.who == who]
+    history = [verdict for content in {verdict.content for verdict in unsigned} for verdict in judge.history(content)]
 
     def rows(verdicts: Iterable[Verdict]) -> set[tuple[object, ...]]:
-        return {(each.content, each.start_s, each.verdict, each.saved) for each in verdicts}
+        return {(item.content, item.start_s, item.verdict, item.saved) for item in verdicts}
 
-    for name, earlier in _grouped(history, lambda verdict: verdict.who).items():
-        if name.startswith(f"{source.name} (") and rows(own) <= rows(earlier):
+    for name, earlier in _group_by(history, lambda verdict: verdict.who).items():
+        if name.startswith(f"{source.name} (") and rows(unsigned) <= rows(earlier):
             return [replace(verdict, who=name) if verdict.who == who else verdict for verdict in verdicts]
-    clips = [verdict for content in {verdict.content for verdict in own} for verdict in judge.latest(content)]
-    before = {(each.content, each.start_s, each.species.code): each.verdict for each in clips if each.who == who}
+    clips = [verdict for content in {verdict.content for verdict in unsigned} for verdict in judge.latest(content)]
+    before = {(item.content, item.start_s, item.species.code): item.verdict for item in clips if item.who == who}
     if revised := sum(
-        before.get((each.content, each.start_s, each.species.code), each.verdict) != each.verdict for each in own
+        before.get((item.content, item.start_s, item.species.code), item.verdict) != item.verdict for item in unsigned
     ):
         log.warning(
-            f"{source} names no listener, so it replaces {plural(revised, 'verdict')} of the earlier file there. "
-            "Tables of different listeners need a `who` column, or names of their own."
+            f"{source} names no listener, so it replaces {plural(revised, 'verdict')} from an earlier file there. "
+            "Tables of different listeners need a `who` column, or different file names."
         )
     return list(verdicts)
 
 
-def _respelt(
+def _match_species(
     verdicts: Sequence[Verdict], rules: Sequence[NeverHere], known: Sequence[Species]
 ) -> tuple[list[Verdict], list[NeverHere]]:
-    """Give each species the scan's own spelling. One that it lacks needs a name, as a bare code may be a slip."""
+    """Give each species the scan's spelling. Drop unknown species that have only a code, which may be a typo."""
     named = {species for verdict in verdicts for species in (verdict.species, verdict.corrected) if species}
     given = sorted(named | {rule.species for rule in rules}, key=repr)
     added = lacking([species for species in given if species.scientific_name or species.common_name], known)
     if added:
         log.warning(f"not in this scan's model, and taken as new species: {described_misses(added, known)}")
     known = [*known, *union([species] for species in added)]
-    spellings = {species: known[at] for species, at in zip(given, match(given, known), strict=True) if at is not None}
+    spellings = {species: known[i] for species, i in zip(given, match(given, known), strict=True) if i is not None}
     if unknown := [species for species in given if species not in spellings]:
         log.warning(
             f"not in this scan's model, so left out of the verdicts: {described_misses(unknown, known)}. "
@@ -379,25 +386,25 @@ def _respelt(
 
 
 def _count_changes(fresh: Sequence[Verdict], judge: Judge) -> int:
-    """Add the verdicts to `judge`, and count the clips on which a listener now says something else."""
+    """Add the verdicts to `judge`, count those that change a listener's opinion, and warn of outdated rows."""
 
-    def words(verdicts: Sequence[Verdict]) -> dict[tuple[object, ...], tuple[object, ...]]:
+    def opinions(verdicts: Sequence[Verdict]) -> dict[tuple[object, ...], tuple[object, ...]]:
         columns = judge.columns([verdict.species for verdict in verdicts])
         return {
-            (each.content, each.start_s, each.end_s, column, listener(each.who)): (
-                each.verdict,
-                each.corrected,
-                each.note,
+            (verdict.content, verdict.start_s, verdict.end_s, column, listener(verdict.who)): (
+                verdict.verdict,
+                verdict.corrected,
+                verdict.note,
             )
-            for each, column in zip(verdicts, columns, strict=True)
+            for verdict, column in zip(verdicts, columns, strict=True)
         }
 
-    before = words(judge.latest())
+    before = opinions(judge.latest())
     judge.add(fresh)
-    after = words(judge.latest())
-    typed = words(sorted((verdict for verdict in fresh if verdict.saved), key=lambda verdict: verdict.when))
+    after = opinions(judge.latest())
+    typed = opinions(sorted((verdict for verdict in fresh if verdict.saved), key=lambda verdict: verdict.when))
     if outdated := sum(
-        any(said and said != held for said, held in zip(word, after.get(clip, ("cleared", *word[1:])), strict=True))
+        any(new and new != kept for new, kept in zip(word, after.get(clip, ("cleared", *word[1:])), strict=True))
         for clip, word in typed.items()
     ):
         log.warning(
@@ -408,7 +415,7 @@ def _count_changes(fresh: Sequence[Verdict], judge: Judge) -> int:
 
 
 def _new_rules(rules: Sequence[NeverHere], findings: Findings) -> list[NeverHere]:
-    """Tie each rule to this scan's site: the one that holds its anchors, or else the one of its name."""
+    """Return the rules that the scan lacks, each tied to the site that holds its anchors, or else has its name."""
     stored = set(findings.store.verdicts.rule_history())
     files = {file.content: file for file in findings.files}
     fresh = []
@@ -416,11 +423,11 @@ def _new_rules(rules: Sequence[NeverHere], findings: Findings) -> list[NeverHere
     for rule in dict.fromkeys(rules):
         held = [files[content] for folder in rule.anchors for content in folder if content in files]
         site = findings.site_of(held[0]).name if held else rule.site
-        own = rule if len(held) > 1 else anchor_rule(replace(rule, site=site), findings.files, findings.site_of)
-        if own.site and not own.anchors:
+        anchored = rule if len(held) > 1 else anchor_rule(replace(rule, site=site), findings.files, findings.site_of)
+        if anchored.site and not anchored.anchors:
             unknown.add(rule.site)
-        elif own not in stored:
-            fresh.append(own)
+        elif anchored not in stored:
+            fresh.append(anchored)
     if unknown:
-        log.warning(f"no site of this scan, so what is never there is left out: {some(sorted(unknown))}")
+        log.warning(f"these sites are not in this scan, so their rules are left out: {some(sorted(unknown))}")
     return fresh

@@ -27,7 +27,7 @@ from ..origin import Position, without_position, zone_at
 from ..records import ScannedFile
 
 COARSE_DECIMALS = 1
-COARSE_UNCERTAINTY_M = 7900  # half the diagonal of such a cell at the equator
+COARSE_UNCERTAINTY_M = 7900  # half the diagonal of a 0.1-degree cell at the equator
 ROUNDED = "Coordinates are rounded to 0.1 degrees"
 BIRDS = "Aves"
 
@@ -37,12 +37,12 @@ TERMS = (
     "identificationVerificationStatus", "dynamicProperties", "kingdom", "class", "taxonRank", "countryCode",
     "coordinateUncertaintyInMeters", "dataGeneralizations", "informationWithheld",
 )  # fmt: skip
-TERMS_AT = "http://rs.tdwg.org/dwc/terms/"
+TERMS_URL = "http://rs.tdwg.org/dwc/terms/"
 OCCURRENCES = "occurrence.csv"
 METADATA = "eml.xml"
 EML = "eml://ecoinformatics.org/eml-2.1.1"
 RANKS = {1: "genus", 2: "species", 3: "subspecies"}
-LISTENER = "a listener"  # for what the model missed, or took for another species
+LISTENER = "a listener"  # `identifiedBy` for species that the model missed or misidentified
 ID_NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4e0c-9a55-2c8f4d1b7e63")  # published ids depend on it
 
 MAX_BYTES = 1_000_000
@@ -51,7 +51,7 @@ EFFORT = {"protocol": "Incidental", "observers": "1", "minutes": "", "complete":
 
 
 class Publication:
-    """A scan as it may leave the house: with coarse coordinates unless the user has asked for exact ones."""
+    """A view of a scan for publishing, with rounded coordinates unless the user has asked for exact ones."""
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
@@ -62,48 +62,49 @@ class Publication:
     def detections(self, *, confirmed_only: bool) -> Iterator[tuple[FileDetections, np.ndarray]]:
         """Yield each file with its detections of species that are not withheld."""
         withheld = match([Species(code) for code in self.selection.withheld], self.findings.own_species)
-        for found in self.findings:
-            rows = self.findings.of_species(found)
+        for result in self.findings:
+            rows = self.findings.of_species(result)
             rows = rows[~np.isin(rows["species"], [column for column in withheld if column is not None])]
             if len(rows := rows[rows["right"]] if confirmed_only else rows):
-                yield found, rows
+                yield result, rows
 
-    def position(self, found: FileDetections) -> Position | None:
-        position = found.place.position
+    def position(self, result: FileDetections) -> Position | None:
+        """Return a file's coordinates, rounded unless exact ones were asked for."""
+        position = result.place.position
         if position is None or self.is_exact:
             return position
         return Position(*(round(degrees, COARSE_DECIMALS) + 0.0 for degrees in position))
 
     def name(self, name: str) -> str:
-        """Return the name of a site or a file, into which a recorder may have written its coordinates."""
+        """Return a site or file name without any coordinates in it, unless exact coordinates were asked for."""
         return name if self.is_exact else without_position(name)
 
     @property
     def identified_by(self) -> str:
-        """An adapted model is named after its folder, which tells a reader nothing."""
+        """The model's name. An adapted model also names its base model, as its own name is just a folder's."""
         settings = self.findings.settings
         return f"{settings.model.name} adapted as {settings.adapted.name}" if settings.adapted else settings.model.name
 
     def taxon_class(self, column: int) -> str:
-        """Return the class of a species, such as Aves, or an empty text if it is not known."""
+        """Return the taxonomic class of a species, such as Aves, or an empty string if it is unknown."""
         species = self.findings.own_species[column]
         is_bird = look_up_bird(species.code, species.scientific_name, species.common_name).entries
         return self._groups.get(species.code) or (BIRDS if is_bird else "")
 
     def ebird_names(self, column: int) -> Species:
-        """Return a species' names in eBird. BirdNET 3's own follow a newer taxonomy than our table."""
+        """Return a species' eBird names. BirdNET 3's names are kept, as its taxonomy is newer than our table."""
         species = self.findings.own_species[column]
-        has_own = species.code in self._groups and species.code != species.scientific_name
-        return species if has_own else ebird_names(species) or species
+        has_current_names = species.code in self._groups and species.code != species.scientific_name
+        return species if has_current_names else ebird_names(species) or species
 
 
-def country_of(found: FileDetections) -> str:
+def country_of(result: FileDetections) -> str:
     """Return the ISO code of a file's country, by the time zone at its exact coordinates."""
-    return _countries().get(zone_at(position), "") if (position := found.place.position) else ""
+    return _countries().get(zone_at(position), "") if (position := result.place.position) else ""
 
 
 def with_full_names(species: Species) -> Species:
-    """A model that was trained on codes or English names gets the rest from eBird's taxonomy."""
+    """Fill in a species' missing names from eBird's taxonomy, for models trained on codes or English names."""
     if species.scientific_name or not (known := ebird_names(species)):
         return species
     return replace(species, scientific_name=known.scientific_name, common_name=species.common_name or known.common_name)
@@ -111,6 +112,7 @@ def with_full_names(species: Species) -> Species:
 
 @cache
 def _countries() -> dict[str, str]:
+    """Map each time zone's name to its ISO country code."""
     lines = (files("tzdata") / "zoneinfo" / "zone.tab").read_text("utf-8").splitlines()
     return {cells[2]: cells[0] for line in lines if not line.startswith("#") and len(cells := line.split("\t")) > 2}
 
@@ -120,21 +122,21 @@ def _countries() -> dict[str, str]:
 
 def write_darwin_core(findings: Findings, path: Path) -> None:
     publication = Publication(findings)
-    own = findings.store.folder / METADATA
-    if not own.is_file():
-        log.info(f"GBIF needs a creator, a contact and a licence. Add them to its {METADATA}, and save that as {own}.")
+    custom = findings.store.folder / METADATA
+    if not custom.is_file():
+        log.info(f"GBIF needs a creator, a contact and a licence. Add them to its {METADATA} and save it as {custom}.")
     with ZipFile(path, "w") as archive:
-        archive.writestr(_member("meta.xml"), _descriptor())
-        archive.writestr(_member(METADATA), own.read_bytes() if own.is_file() else _metadata(publication))
-        member = archive.open(_member(OCCURRENCES), "w", force_zip64=True)
+        archive.writestr(_zip_entry("meta.xml"), _descriptor())
+        archive.writestr(_zip_entry(METADATA), custom.read_bytes() if custom.is_file() else _metadata(publication))
+        member = archive.open(_zip_entry(OCCURRENCES), "w", force_zip64=True)
         with io.TextIOWrapper(member, "utf-8", "replace", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(TERMS)
             writer.writerows(_occurrences(publication))
 
 
-def _member(name: str) -> ZipInfo:
-    """Leave today's date out, so that the same scan gives the same bytes."""
+def _zip_entry(name: str) -> ZipInfo:
+    """Return a zip entry without today's date, so that the same scan gives the same bytes."""
     member = ZipInfo(name)
     member.compress_type = ZIP_DEFLATED
     member.external_attr = 0o644 << 16
@@ -142,19 +144,20 @@ def _member(name: str) -> ZipInfo:
 
 
 def _descriptor() -> bytes:
+    """Return the archive's `meta.xml`, which maps the occurrence table's columns to Darwin Core terms."""
     archive = Element("archive", xmlns="http://rs.tdwg.org/dwc/text/", metadata=METADATA)
     layout = {"fieldsTerminatedBy": ",", "linesTerminatedBy": "\\n", "fieldsEnclosedBy": '"', "ignoreHeaderLines": "1"}
-    core = SubElement(archive, "core", layout, encoding="UTF-8", rowType=f"{TERMS_AT}Occurrence")
+    core = SubElement(archive, "core", layout, encoding="UTF-8", rowType=f"{TERMS_URL}Occurrence")
     SubElement(SubElement(core, "files"), "location").text = OCCURRENCES
     SubElement(core, "id", index="0")
     for index, term in enumerate(TERMS):
-        SubElement(core, "field", index=str(index), term=f"{TERMS_AT}{term}")
+        SubElement(core, "field", index=str(index), term=f"{TERMS_URL}{term}")
     indent(archive)
     return tostring(archive, "UTF-8", xml_declaration=True)
 
 
 def _metadata(publication: Publication) -> bytes:
-    """Describe the dataset in GBIF's profile of EML, as far as a scan knows it."""
+    """Return `eml.xml`, which describes the dataset in GBIF's EML profile as far as the scan can."""
     root = publication.findings.settings.root
     namespaces = {
         "xmlns:eml": EML,
@@ -165,14 +168,14 @@ def _metadata(publication: Publication) -> bytes:
     package = str(uuid.uuid5(ID_NAMESPACE, ascii(root)))
     document = Element("eml:eml", namespaces, packageId=package, system="http://gbif.org", scope="system")
     dataset = SubElement(document, "dataset")
-    SubElement(dataset, "title").text = _cell(f"Acoustic survey: {publication.name(Path(root).name)}")
+    SubElement(dataset, "title").text = _archive_cell(f"Acoustic survey: {publication.name(Path(root).name)}")
     for role in ("creator", "metadataProvider"):
         SubElement(SubElement(dataset, role), "positionName").text = "Owner of the recordings"
     SubElement(dataset, "pubDate").text = str(date.today().year)
     SubElement(dataset, "language").text = "en"
     SubElement(SubElement(dataset, "abstract"), "para").text = (
-        f"Species that {_cell(publication.identified_by)} detected in the audio of automated recorders. A record is "
-        f"verified if a listener has confirmed it. {'' if publication.is_exact else f'{ROUNDED}.'}"
+        f"Species that {_archive_cell(publication.identified_by)} detected in the audio of automated recorders. "
+        f"A record is verified if a listener has confirmed it. {'' if publication.is_exact else f'{ROUNDED}.'}"
     ).strip()
     SubElement(SubElement(dataset, "contact"), "positionName").text = "Owner of the recordings"
     indent(document)
@@ -180,6 +183,8 @@ def _metadata(publication: Publication) -> bytes:
 
 
 def _occurrences(publication: Publication) -> Iterator[tuple[object, ...]]:
+    """Yield a Darwin Core row for each published detection, then log the totals and what is missing."""
+
     @cache
     def taxon(column: int) -> tuple[str, str, str]:
         words = with_full_names(findings.species[column]).scientific_name.split()
@@ -190,35 +195,35 @@ def _occurrences(publication: Publication) -> Iterator[tuple[object, ...]]:
         species = with_full_names(findings.species[column])
         if not species.scientific_name:
             unnamed.append(species)
-        return _cell(species.scientific_name or species.code), _cell(species.common_name)
+        return _archive_cell(species.scientific_name or species.code), _archive_cell(species.common_name)
 
     findings = publication.findings
     withheld = "Records of some species are withheld" if publication.selection.withheld else ""
     verified = Counter[bool]()
     unnamed: list[Species] = []
     lacking = Counter[str]()
-    copies = Counter(map(_audio_of, findings.files))
-    model = _cell(publication.identified_by)
-    for found, rows in publication.detections(confirmed_only=publication.selection.confirmed_only):
-        file = found.file
-        position = publication.position(found)
+    copies = Counter(map(_audio_id, findings.files))
+    model = _archive_cell(publication.identified_by)
+    for result, rows in publication.detections(confirmed_only=publication.selection.confirmed_only):
+        file = result.file
+        position = publication.position(result)
         coarseness = (COARSE_UNCERTAINTY_M, ROUNDED) if position and not publication.is_exact else ("", "")
         name = publication.name(file.name)
         verified.update(rows["right"].tolist())
-        place = (_cell(publication.name(found.site)), *((*position, "WGS84") if position else ("", "", "")))
-        audio = _audio_of(file)
+        place = (_archive_cell(publication.name(result.site)), *((*position, "WGS84") if position else ("", "", "")))
+        audio = _audio_id(file)
         recording = audio if copies[audio] == 1 else f"{audio} {file.name}"
         lacking["coordinates"] += 0 if position else len(rows)
-        lacking["a date, which GBIF requires"] += 0 if found.began else len(rows)
+        lacking["a date, which GBIF requires"] += 0 if result.began else len(rows)
         for start_s, end_s, column, score, right in rows.tolist():
             identifier = uuid.uuid5(ID_NAMESPACE, f"{recording} {start_s:.3f} {findings.species[column].code}")
-            time = found.iso_time_at(start_s)
+            time = result.iso_time_at(start_s)
             source = json.dumps({"file": name, "start_s": start_s, "end_s": end_s, "score": score})
             named_by = model if score >= findings.thresholds[column] else LISTENER
             yield (
                 identifier.urn, "MachineObservation", "present", *names(column), time, *place,
                 "passive acoustic monitoring", named_by, "verified" if right else "unverified", source,
-                *taxon(column), country_of(found), *coarseness, withheld,
+                *taxon(column), country_of(result), *coarseness, withheld,
             )  # fmt: skip
     log.info(
         f"Darwin Core holds {plural(verified.total(), 'occurrence')}, with "
@@ -226,19 +231,19 @@ def _occurrences(publication: Publication) -> Iterator[tuple[object, ...]]:
     )
     if verified[False]:
         log.warning(f"nobody has checked {verified[False]:,} of them. --confirmed-only leaves those out.")
-    for what, count in (+lacking).items():
-        log.warning(f"{plural(count, 'Darwin Core occurrence lacks', 'Darwin Core occurrences lack')} {what}")
+    for field_name, count in (+lacking).items():
+        log.warning(f"{plural(count, 'Darwin Core occurrence lacks', 'Darwin Core occurrences lack')} {field_name}")
     if unnamed:
         log.warning(f"no scientific name is known, so the Darwin Core export gives the code of: {some(unnamed)}")
 
 
-def _audio_of(file: ScannedFile) -> str:
-    """Not its name, so that ids outlast a move; nor its `content`, which the first release did not store."""
+def _audio_id(file: ScannedFile) -> str:
+    """Identify a file's audio by size and probe. Names change on a move, and the first release stored no `content`."""
     return f"{file.size} {file.probe}"
 
 
-def _cell(text: str) -> str:
-    """On one line, as many readers of archives split lines before they look at quotes."""
+def _archive_cell(text: str) -> str:
+    """Escape spreadsheet formulas, and put text on one line, as many archive readers ignore quoted line breaks."""
     text = " ".join(text.split())
     return f"'{text}" if text.startswith(FORMULA_STARTS) else text
 
@@ -252,7 +257,7 @@ class Checklist:
     position: Position | None = None
     country: str = ""
     start: time = time.max
-    species: dict[int, tuple[int, float]] = field(default_factory=dict)  # its detections, and their best score
+    species: dict[int, tuple[int, float]] = field(default_factory=dict)  # column -> (detections, best score)
 
     def add(self, column: int, score: float) -> None:
         detections, best = self.species.get(column, (0, 0.0))
@@ -260,7 +265,7 @@ class Checklist:
 
 
 def write_ebird(findings: Findings, folder: Path) -> None:
-    """A checklist is never divided between two files."""
+    """Write eBird checklists into files of up to 1 MB, never splitting a checklist between two files."""
     number = 1
     content = bytearray()
     for checklist in _checklists(Publication(findings)):
@@ -273,16 +278,18 @@ def write_ebird(findings: Findings, folder: Path) -> None:
 
 
 def _checklists(publication: Publication) -> Iterator[bytes]:
+    """Yield each checklist as encoded lines in eBird's Record Format."""
+
     @cache
     def names(column: int) -> tuple[str, str, str] | None:
-        found = _names(publication, column)
-        if found is None:
-            no_birds.append(publication.findings.name_of(column))
-        return found
+        bird_names = _bird_names(publication, column)
+        if bird_names is None:
+            non_birds.append(publication.findings.name_of(column))
+        return bird_names
 
-    no_birds: list[str] = []
+    non_birds: list[str] = []
     about = f"Automated recorder with no observer. Detected by {publication.identified_by} with fieldmark."
-    checklists = _gather(publication)
+    checklists = _group_checklists(publication)
     for (site, day), checklist in sorted(checklists.items()):
         is_rounded = checklist.position and not publication.is_exact
         coordinates = [f"{degrees:.{1 if is_rounded else 6}f}" for degrees in checklist.position or ()] or ["", ""]
@@ -296,23 +303,24 @@ def _checklists(publication: Publication) -> Iterator[bytes]:
                 comment = f"{plural(detections, 'detection')} confirmed by ear; best score {best:.2f}"
                 lines.append(",".join(map(_ebird_cell, (*named, "X", comment, *shared))) + "\r\n")
         yield "".join(lines).encode(errors="replace")
-    if no_birds:
-        log.warning(f"not among eBird's birds, so left out of its export: {some(no_birds)}")
+    if non_birds:
+        log.warning(f"not among eBird's birds, so left out of its export: {some(non_birds)}")
     if checklists:
         log.info("eBird is for observations in person. Read its rules, and use a separate account for recorders.")
 
 
-def _gather(publication: Publication) -> dict[tuple[str, date], Checklist]:
+def _group_checklists(publication: Publication) -> dict[tuple[str, date], Checklist]:
+    """Group the confirmed detections into a checklist for each site and day."""
     checklists: dict[tuple[str, date], Checklist] = defaultdict(Checklist)
     undated = 0
-    for found, rows in publication.detections(confirmed_only=True):
+    for result, rows in publication.detections(confirmed_only=True):
         for start_s, _, column, score, _ in rows.tolist():
-            if (moment := found.time_at(start_s)) is None:
+            if (moment := result.time_at(start_s)) is None:
                 undated += 1
                 continue
-            checklist = checklists[found.site, moment.date()]
-            checklist.position = checklist.position or publication.position(found)
-            checklist.country = checklist.country or country_of(found)
+            checklist = checklists[result.site, moment.date()]
+            checklist.position = checklist.position or publication.position(result)
+            checklist.country = checklist.country or country_of(result)
             checklist.start = min(checklist.start, moment.time())
             checklist.add(column, score)
     if undated:
@@ -322,8 +330,8 @@ def _gather(publication: Publication) -> dict[tuple[str, date], Checklist]:
     return checklists
 
 
-def _names(publication: Publication, column: int) -> tuple[str, str, str] | None:
-    """Return the English name, genus and epithet, or None for a frog or an insect."""
+def _bird_names(publication: Publication, column: int) -> tuple[str, str, str] | None:
+    """Return a bird's English name, genus and epithet for eBird, or None if the species is not a bird."""
     if publication.findings.own_species[column].scientific_name and publication.taxon_class(column) != BIRDS:
         return None
     species = publication.ebird_names(column)
@@ -332,6 +340,7 @@ def _names(publication: Publication, column: int) -> tuple[str, str, str] | None
 
 
 def _ebird_cell(text: str) -> str:
+    """Remove the quotes and commas that eBird's importer cannot read, and escape spreadsheet formulas."""
     plain = " ".join(re.sub('["\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK},]', " ", text).split())
     is_formula = plain.startswith(FORMULA_STARTS) and not re.fullmatch(r"-[\d.]+", plain)
     return f"'{plain}" if is_formula else plain

@@ -1,6 +1,6 @@
-"""A survey's plots, as pages to print: species by site, through the season, and against sunrise.
+"""Printable plots of a survey: species by site, through the season, and by time since sunrise or by the clock.
 
-Each cell is detections for each hour recorded there, so a recorder that ran for longer does not look richer.
+Each cell shows detections per hour recorded, so a recorder that ran for longer does not look richer.
 """
 
 import unicodedata
@@ -29,14 +29,14 @@ from ..detections import FileDetections, Findings
 from ..origin import Position
 from .species import without_gaps
 
-WIDTH_IN = 7.5  # and the rows of a page make at most 10.5, which fits A4 and Letter
+WIDTH_IN = 7.5  # a page is at most 10.5 inches high, so it fits A4 and Letter
 ROW_IN = 0.16
 SPECIES_ON_PAGE = 45
 SITES_ON_PAGE = 16
 MAX_SPECIES = 4 * SPECIES_ON_PAGE
 MAX_SITES = 8 * SITES_ON_PAGE
-MAX_DAYS = 150  # beyond which a column is a week
-MIN_EFFORT = 0.1  # of the median column's
+MAX_DAYS = 150  # in a longer season, each column is a week
+MIN_EFFORT = 0.1  # the share of the median column's hours that a column needs to set a peak
 MAX_LABEL = 32  # characters
 COLOURS = ListedColormap(colormaps["YlGnBu"](np.linspace(0.15, 1, 256))).with_extremes(under="white", bad="0.88")
 HOUR = timedelta(hours=1)
@@ -60,30 +60,30 @@ class Counts(Generic[Place]):
 
 
 class Activity:
-    """`sun` counts bins from BEFORE_SUNRISE, and has only the days on which a sunrise is known."""
+    """Effort and detections by site, day, hour and `sun` bin (from BEFORE_SUNRISE, on days with a known sunrise)."""
 
     def __init__(self, findings: Findings) -> None:
         self.site = Counts[str]()
         self.day = Counts[date]()
         self.hour = Counts[int]()
         self.sun = Counts[int]()
-        for found in findings:
-            if found.live_share:
-                self._add(found)
+        for result in findings:
+            if result.live_share:
+                self._add(result)
 
-    def _add(self, found: FileDetections) -> None:
-        live = found.live_share
-        self.site.add(found.site, live * found.file.seconds, found.detections["species"])
-        for time, seconds, species in found.hours():
+    def _add(self, result: FileDetections) -> None:
+        live = result.live_share
+        self.site.add(result.site, live * result.file.seconds, result.detections["species"])
+        for time, seconds, species in result.hours():
             self.day.add(time.date(), live * seconds, species)
             self.hour.add(time.hour, live * seconds, species)
-        for number, seconds, species in _sun_bins(found):
+        for number, seconds, species in _sun_bins(result):
             self.sun.add(number, live * seconds, species)
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Each of `columns` sums some places of `counts`. `ticks` are labels by their distance from the left edge."""
+    """A heat map's layout. Each of `columns` sums some keys of `counts`. `ticks` maps x positions to labels."""
 
     name: str
     title: str
@@ -95,6 +95,7 @@ class Chart:
 
 
 def draw_plots(findings: Findings, folder: Path) -> None:
+    """Draw every chart into `folder`, as a PNG for each page and as one PDF."""
     activity = Activity(findings)
     totals = sum(activity.site.detections.values(), Counter[int]())
     species = [column for column, _ in totals.most_common() if findings.is_species[column]]
@@ -107,25 +108,26 @@ def draw_plots(findings: Findings, folder: Path) -> None:
     with warnings.catch_warnings(), PdfPages(folder / "plots.pdf", metadata={"CreationDate": None}) as document:
         warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
         for chart in charts(activity):
-            for page, columns in enumerate(_in_parts(species[:MAX_SPECIES], SPECIES_ON_PAGE), 1):
+            for page, columns in enumerate(_split_evenly(species[:MAX_SPECIES], SPECIES_ON_PAGE), 1):
                 plot = _draw(chart, findings, columns, hours)
                 plot.savefig(folder / f"{chart.name}{f'_page_{page}' if page > 1 else ''}.png", dpi=200)
-                plot.set_layout_engine("none")  # it is laid out now, which takes most of the time
+                plot.set_layout_engine("none")  # skip a second layout, which takes most of the time
                 document.savefig(plot)
 
 
 def charts(activity: Activity) -> Iterator[Chart]:
+    """Yield the charts that the data allow: by site, by season, against sunrise and by the clock."""
     sites = sorted(activity.site.seconds)
     if len(sites) > MAX_SITES:
         log.warning(f"the plots show the first {MAX_SITES} of {len(sites):,} sites. Group folders with --sites.")
-    for part, names in enumerate(_in_parts(sites[:MAX_SITES], SITES_ON_PAGE), 1):
-        ticks = {at + 0.5: _shortened(name) for at, name in enumerate(names)}
+    for part, names in enumerate(_split_evenly(sites[:MAX_SITES], SITES_ON_PAGE), 1):
+        ticks = {index + 0.5: _shortened(name) for index, name in enumerate(names)}
         name = "species_by_site" + (f"_{part}" if part > 1 else "")
-        yield Chart(name, "Species by site", activity.site, [[each] for each in names], ticks)
+        yield Chart(name, "Species by site", activity.site, [[site] for site in names], ticks)
     if not activity.day.seconds:
         log.warning("no file has a clock time, so there is no plot of the season or the time of day")
         return
-    yield _season(activity.day)
+    yield _season_chart(activity.day)
     if activity.sun.seconds:
         ticks = {(BEFORE_SUNRISE + hours * HOUR) / BIN: f"{hours:+d}" for hours in range(-4, 21, 2)}
         ticks[BEFORE_SUNRISE / BIN] = "sunrise"
@@ -139,36 +141,41 @@ def charts(activity: Activity) -> Iterator[Chart]:
         yield Chart("time_of_day", "Activity by the clock", activity.hour, columns, ticks, "local time")
 
 
-def _season(counts: Counts[date]) -> Chart:
+def _season_chart(counts: Counts[date]) -> Chart:
+    """Return the season chart, with a column for each day, or for each week in a long survey."""
     days = without_gaps(counts.seconds)
     weekly = len(days) > MAX_DAYS
     groups: dict[date, list[date]] = {}
     for day in days:
         groups.setdefault(day - timedelta(day.weekday()) if weekly else day, []).append(day)
     step = ceil(len(groups) / 7)
-    ticks = {at + 0.5: f"{day.day} {day:%b}\n{day.year}" for at, day in enumerate(groups) if at % step == 0}
+    ticks = {index + 0.5: f"{day.day} {day:%b}\n{day.year}" for index, day in enumerate(groups) if index % step == 0}
     return Chart("season", "The season", counts, list(groups.values()), ticks, "weeks" if weekly else "days")
 
 
 def rates(chart: Chart, species: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The hours of each column; then, as (species, columns), detections and their rate, NaN where none was recorded."""
+    """Return each column's hours recorded, then the detections and the detections per hour, both (species, columns).
+
+    The rate is NaN where nothing was recorded.
+    """
     counts = chart.counts
     hours = np.array([sum(counts.seconds.get(place, 0) for place in places) / 3600 for places in chart.columns])
     sums = [
         sum((counts.detections.get(place, Counter()) for place in places), Counter[int]()) for places in chart.columns
     ]
-    detections = np.array([[each[column] for each in sums] for column in species])
+    detections = np.array([[counter[column] for counter in sums] for column in species])
     return hours, detections, detections / np.where(hours > 0, hours, np.nan)
 
 
 def share_of_peak(hours: np.ndarray, per_hour: np.ndarray) -> np.ndarray:
-    """A column with a few seconds in it sets no peak, as one call there would make all the rest look quiet."""
+    """Divide each species' rates by its peak. Barely recorded columns set no peak, as one call would dominate."""
     well_recorded = hours >= MIN_EFFORT * np.median(hours[hours > 0])
     peaks = per_hour[:, well_recorded].max(axis=1, keepdims=True)
     return np.minimum(per_hour / peaks.clip(1e-9), 1)
 
 
 def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: float) -> Plot:
+    """Draw one page of a chart: bars of the hours recorded above a heat map of the species."""
     hours, detections, per_hour = rates(chart, species)
     by_site = chart.name.startswith("species_by_site")
     rows_in = ROW_IN * max(len(species), 6)
@@ -191,10 +198,10 @@ def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: f
     bar.set_label(scale, fontsize=8)
     bar.ax.tick_params(labelsize=7)
     names = [
-        f"{_name(findings.species[column])} ({total:,})"
+        f"{_drawable_name(findings.species[column])} ({total:,})"
         for column, total in zip(species, detections.sum(axis=1), strict=True)
     ]
-    _label(cells, chart, names, slanted=by_site)
+    _label_axes(cells, chart, names, slanted=by_site)
     for row, column in zip(*detections.nonzero(), strict=True) if by_site else ():
         colour = "white" if norm(shown[row, column]) > 0.55 else "black"
         cells.text(column + 0.5, row + 0.55, detections[row, column], ha="center", va="center", size=6, color=colour)
@@ -202,7 +209,7 @@ def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: f
     return plot
 
 
-def _label(cells: Axes, chart: Chart, names: Sequence[str], *, slanted: bool) -> None:
+def _label_axes(cells: Axes, chart: Chart, names: Sequence[str], *, slanted: bool) -> None:
     slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     cells.set_xticks(list(chart.ticks), list(chart.ticks.values()), fontsize=8, **slant)
     cells.set_yticks(np.arange(len(names)) + 0.5, names, fontsize=8)
@@ -224,28 +231,29 @@ def _caption(chart: Chart, findings: Findings, all_hours: float) -> str:
     )
 
 
-def _name(species: Species) -> str:
-    """The scientific name stands in for a script that matplotlib would draw as boxes, or back to front."""
+def _drawable_name(species: Species) -> str:
+    """Return a species' common name, or its scientific name if matplotlib would draw boxes or reversed text."""
     letters = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
     drawable = all(
-        ord(each) in letters and unicodedata.bidirectional(each) not in ("R", "AL") for each in species.common_name
+        ord(char) in letters and unicodedata.bidirectional(char) not in ("R", "AL") for char in species.common_name
     )
     return _shortened((species.common_name if drawable else "") or species.scientific_name or species.code)
 
 
 def _shortened(name: str, length: int = MAX_LABEL) -> str:
+    """Shorten a name to `length` characters with an ellipsis in the middle, and escape it for matplotlib."""
     name = " ".join(name.split())
     return as_text(name if len(name) <= length else f"{name[: length // 2 - 1]}…{name[-length // 2 :]}")
 
 
-def _in_parts(items: list[Any], size: int) -> list[list[Any]]:
-    """Of nearly equal length, so that no last page holds a single row."""
+def _split_evenly(items: list[Any], size: int) -> list[list[Any]]:
+    """Split items into nearly equal parts of at most `size`, so that the last page is not left with a single row."""
     size = ceil(len(items) / ceil(len(items) / size))
     return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def since_sunrise(time: datetime, position: Position) -> timedelta | None:
-    """Negative within BEFORE_SUNRISE of the next one. None where the sun does not rise or set that day."""
+    """Return the time since sunrise, negative within BEFORE_SUNRISE of the next, or None in polar day or night."""
     day = time.astimezone(_solar_zone(position.longitude)).date()
     for offset in (1, 0, -1):
         rise = _sunrise(round(position.latitude, 2), round(position.longitude, 2), day + timedelta(offset))
@@ -254,16 +262,18 @@ def since_sunrise(time: datetime, position: Position) -> timedelta | None:
     return None
 
 
-def _sun_bins(found: FileDetections) -> Iterator[tuple[int, float, np.ndarray]]:
-    position = found.place.position
-    if position is None or found.began is None or found.began.tzinfo is None:
+def _sun_bins(result: FileDetections) -> Iterator[tuple[int, float, np.ndarray]]:
+    """Yield (bin number, seconds recorded, detected species) for each sunrise-relative bin that a file spans."""
+    position = result.place.position
+    if position is None or result.began is None or result.began.tzinfo is None:
         return
-    for time, seconds, species in found.spans(partial(_rest_of_bin, position)):
+    for time, seconds, species in result.spans(partial(_rest_of_bin, position)):
         if (since := since_sunrise(time, position)) is not None:
             yield min((since + BEFORE_SUNRISE) // BIN, BINS - 1), seconds, species
 
 
 def _rest_of_bin(position: Position, time: datetime) -> timedelta:
+    """Return the time left until the next sunrise-relative bin starts."""
     return BIN - (since_sunrise(time, position) or timedelta()) % BIN
 
 
@@ -277,5 +287,5 @@ def _sunrise(latitude: float, longitude: float, day: date) -> datetime | None:
 
 
 def _solar_zone(longitude: float) -> timezone:
-    """In it a day has its sunrise between its two midnights, whatever the country's clocks say."""
+    """Return the local solar time zone, in which sunrise always falls between two midnights, unlike clock time."""
     return timezone(timedelta(minutes=round(4 * longitude)))

@@ -20,21 +20,21 @@ COLUMNS = (
     "site", "species_code", "common_name", "scientific_name", "detections", "days", "first", "last", "best_score",
     "confirmed", "best_file", "best_start_s", "hours_recorded",
 )  # fmt: skip
-# A timestamp, and the same as a file's start and the seconds since. Making a datetime of each would take too long.
+# (timestamp, the file's start, seconds since that start). Making a datetime for every detection would be too slow.
 Moment = tuple[float, datetime, float]
 
-LONGEST_GAP_DAYS = 90  # a longer one lies between seasons, or comes from a clock that was never set
-MAX_SPECIES_UNDETECTED = 500  # a model with more knows the world, and its zeros would only bloat the table
+LONGEST_GAP_DAYS = 90  # a longer gap lies between seasons, or comes from a clock that was never set
+MAX_SPECIES_UNDETECTED = 500  # a model with more species is global, and its zeros would only bloat the table
 HEADER = "site,date,species_code,detected,detections,hours_recorded,common_name,scientific_name"
 
 
 @dataclass(slots=True)
 class Presence:
-    """Of one species at one site."""
+    """A summary of one species' detections at one site."""
 
     detections: int = 0
     confirmed: int = 0
-    days: int = 0  # a bit for each day of the scan, as sets of dates would outgrow everything else
+    days: int = 0  # a bit for each day of the scan, because sets of dates would take too much memory
     first: Moment | None = None
     last: Moment | None = None
     best_score: float = -1
@@ -43,20 +43,21 @@ class Presence:
 
 
 def write_species(findings: Findings, path: Path) -> None:
+    """Write `species.csv`, with a row for each species at each site, commonest species first."""
     seen: dict[str, dict[int, Presence]] = defaultdict(lambda: defaultdict(Presence))
     seconds: dict[str, float] = defaultdict(float)
     day_bits: dict[date, int] = defaultdict(lambda: 1 << len(day_bits))
-    for found in findings:
-        seconds[found.site] += found.file.seconds * found.live_share
-        rows = findings.of_species(found)
-        _add_scores(seen[found.site], found, rows)
-        _add_times(seen[found.site], found, rows, day_bits)
+    for result in findings:
+        seconds[result.site] += result.file.seconds * result.live_share
+        rows = findings.of_species(result)
+        _add_scores(seen[result.site], result, rows)
+        _add_times(seen[result.site], result, rows, day_bits)
 
     def row(site: str, column: int, presence: Presence) -> tuple[object, ...]:
         species = findings.species[column]
         return (
             site, species.code, species.common_name, species.scientific_name, presence.detections,
-            presence.days.bit_count() or "", _as_text(presence.first), _as_text(presence.last), presence.best_score,
+            presence.days.bit_count() or "", _iso_time(presence.first), _iso_time(presence.last), presence.best_score,
             presence.confirmed, presence.best_file, presence.best_start_s, seconds[site] / 3600,
         )  # fmt: skip
 
@@ -64,7 +65,8 @@ def write_species(findings: Findings, path: Path) -> None:
     write_table(path, COLUMNS, (row(site, *pair) for site in sorted(seen) for pair in commonest[site]))
 
 
-def _add_scores(seen: dict[int, Presence], found: FileDetections, rows: np.ndarray) -> None:
+def _add_scores(seen: dict[int, Presence], result: FileDetections, rows: np.ndarray) -> None:
+    """Add a file's detections to each species' counts, and keep track of its best score."""
     for start_s, _, column, score, right in rows.tolist():
         presence = seen[column]
         presence.detections += 1
@@ -72,16 +74,17 @@ def _add_scores(seen: dict[int, Presence], found: FileDetections, rows: np.ndarr
             presence.confirmed += 1
         if score > presence.best_score:
             presence.best_score = score
-            presence.best_file = found.file.name
+            presence.best_file = result.file.name
             presence.best_start_s = start_s
 
 
-def _add_times(seen: dict[int, Presence], found: FileDetections, rows: np.ndarray, day_bits: dict[date, int]) -> None:
-    began = found.began
+def _add_times(seen: dict[int, Presence], result: FileDetections, rows: np.ndarray, day_bits: dict[date, int]) -> None:
+    """Add a file's detections to each species' days, and update its first and last detection times."""
+    began = result.began
     if began is None or not len(rows):
         return
     origin = began.replace(tzinfo=began.tzinfo or UTC).timestamp()  # a site may have files with a zone and without
-    since_s = elapsed_s(gaps_from_bytes(found.file.gaps), rows["start_s"]).tolist()
+    since_s = elapsed_s(gaps_from_bytes(result.file.gaps), rows["start_s"]).tolist()
     within_a_day = later(began, since_s[-1]).date() == began.date()
     first_day = day_bits[began.date()]
     for column, second in zip(rows["species"].tolist(), since_s, strict=True):
@@ -94,31 +97,31 @@ def _add_times(seen: dict[int, Presence], found: FileDetections, rows: np.ndarra
             presence.last = (timestamp, began, second)
 
 
-def _as_text(moment: Moment | None) -> str:
+def _iso_time(moment: Moment | None) -> str:
     return later(*moment[1:]).isoformat(timespec="seconds") if moment else ""
 
 
 def write_occupancy(findings: Findings, path: Path) -> None:
-    """A 0 says that the species could have been detected, and was not. Otherwise the cell is NA."""
+    """Write detections by site, day and species. No detection is 0 if one was possible, and NA otherwise."""
     import pandas as pd
 
     seconds = defaultdict[str, dict[date, float]](lambda: defaultdict(float))
     detected = defaultdict[str, list[tuple[date, np.ndarray]]](list)
     undated = 0
-    for found in findings:
-        file = found.file
-        if found.began is None and file.seconds:
+    for result in findings:
+        file = result.file
+        if result.began is None and file.seconds:
             undated += 1
-        for time, recorded_s, species in found.hours():
-            seconds[found.site][time.date()] += recorded_s * found.live_share
-            detected[found.site].append((time.date(), species.copy()))
+        for time, recorded_s, species in result.hours():
+            seconds[result.site][time.date()] += recorded_s * result.live_share
+            detected[result.site].append((time.date(), species.copy()))
     if undated:
         log.warning(f"the occupancy table leaves out {plural(undated, 'file')} with no clock time")
     columns = np.flatnonzero(findings.wanted & findings.is_species)
     if findings.settings.selection.species is None:
-        heard = np.concatenate([columns[:0], *(each for hours in detected.values() for _, each in hours)])
+        seen = np.concatenate([columns[:0], *(in_hour for hours in detected.values() for _, in_hour in hours)])
         always = (columns < len(findings.model.species)) & (len(columns) <= MAX_SPECIES_UNDETECTED)
-        columns = columns[always | np.isin(columns, heard)]
+        columns = columns[always | np.isin(columns, seen)]
     detectable = (findings.thresholds[columns] <= 1) & (columns < len(findings.model.species))
     days = without_gaps(day for of_site in seconds.values() for day in of_site)
 
@@ -138,6 +141,7 @@ def write_occupancy(findings: Findings, path: Path) -> None:
 
 
 def without_gaps(days: Iterable[date]) -> list[date]:
+    """Return the days in order, with the days between them filled in unless the gap is over LONGEST_GAP_DAYS."""
     recorded = sorted(set(days))
     gaps = [(day, (following - day).days) for day, following in pairwise(recorded)]
     between = [day + timedelta(step) for day, gap in gaps if gap <= LONGEST_GAP_DAYS for step in range(1, gap)]
