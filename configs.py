@@ -44,7 +44,7 @@ finetune = AudioConfig(
     postprocess=PostProcess(threshold=0.8, neighbour_sum=False),
 )
 
-# The same on the user's own soundscapes or scan, with or without labels. It keeps all of BirdNET's classes.
+# Fine-tune BirdNET on your own soundscapes or scan, with or without labels. It keeps all of BirdNET's classes.
 finetune_field = replace(
     finetune,
     data_kind="soundscapes",
@@ -62,7 +62,7 @@ finetune_field = replace(
     postprocess=PostProcess(threshold=0.25, neighbour_sum=False),
 )
 
-# The same on a network that is pruned for the user's audio, and knows only the species that it is taught.
+# Like finetune_field, but the network is pruned for your audio and outputs only the species that it is trained on.
 finetune_slim = replace(
     finetune_field,
     slim=True,
@@ -112,10 +112,10 @@ laptop = AudioConfig(
     postprocess=PostProcess(threshold=0.65, smoothing=0.1, neighbour_sum=False),
 )
 
-# The same for longer, taught by the model that `--set teacher=MODEL` names.
+# Like laptop, but trained for longer and distilled from the model that `--set teacher=MODEL` names.
 laptop_distilled = replace(laptop, needs_teacher=True, epochs=34, soundscapes=Soundscapes(share=0.25))
 
-# The same network on 3 s windows of the user's own soundscapes, labelled by people, by a teacher or by both.
+# The laptop network on 3 s windows of your own soundscapes, labelled by people, by a teacher or by both.
 laptop_field = replace(
     laptop,
     data_kind="soundscapes",
@@ -129,7 +129,7 @@ laptop_field = replace(
     postprocess=PostProcess(neighbour_sum=False),
 )
 
-# For a GPU and BirdCLEF's data, after recent winners: the competition's soundscapes beside scenes.
+# For a GPU and BirdCLEF's data, following recent winners: train on scenes and on the competition's soundscapes.
 birdclef = replace(
     laptop,
     backbone="timm/tf_efficientnet_b0.ns_jft_in1k",
@@ -164,7 +164,7 @@ ssw60_vit_b = AudiovisualConfig(
     ),
 )
 
-# A photo classifier for a CPU: a head on frozen features of the bird, from a folder for each species.
+# A photo classifier for a CPU: a head on frozen features of the bird, trained on one folder of photos per species.
 photos_laptop = AudiovisualConfig(
     sight=Sight(
         backbone="facebook/dinov2-small", frozen=True, zoom=True, unknown_share=0.02, epochs=10, learning_rate=0.002
@@ -173,7 +173,7 @@ photos_laptop = AudiovisualConfig(
     fusion="calibrated",
 )
 
-# The same with our audio recipe beside it, for SSW60's layout.
+# photos_laptop together with the laptop audio recipe, for data in SSW60's layout.
 ssw60_laptop = replace(
     photos_laptop,
     sound=replace(laptop, epochs=6, front_end=replace(laptop.front_end, rate_hz=22_050, hop=690)),
@@ -182,7 +182,7 @@ ssw60_laptop = replace(
     use_reliable_audio=True,
 )
 
-# The published detector: RT-DETR with ResNet-50 from its COCO weights, with blur and branches.
+# The published detector: RT-DETR with ResNet-50 from its COCO weights, with blur and branch augmentation.
 rtdetr_r50_field = DetectorConfig()
 
 # A narrow RT-DETR for a CPU, on the first ten blocks of DINOv2.

@@ -1,6 +1,6 @@
-"""Where things are. Relative paths start at the working folder; input/README.md shows the layouts."""
+"""Data and output paths. Relative paths start at the working folder; input/README.md shows the layouts."""
 
-# The tables and, unless they are named below, the audio. `--data DIR` replaces these four.
+# The folder with the tables, and with the audio unless that is set below. `--data DIR` overrides these four paths.
 DATA_PATH = "input"
 
 # Each is a folder, a list of folders, or None to look inside DATA_PATH.

@@ -1,4 +1,4 @@
-"""Augmentation of audio: crops, noise and mixup as published, and the effects of composed scenes."""
+"""Audio augmentation: the published crops, noise and mixup, effects on mel power for scenes, and synthetic songs."""
 
 import random
 import warnings
@@ -27,7 +27,7 @@ DECOY_STRETCH = (0.25, 0.9)  # the change of speed, as a natural logarithm
 def draw_crop_start_s(
     rng: np.random.Generator, duration_s: float, window_s: float, curve: np.ndarray | None = None
 ) -> float:
-    """Uniform; or, with a confidence curve, a second drawn in proportion to it plus a uniform fraction."""
+    """Draw a crop's start time: uniformly, or within a second that is drawn in proportion to a confidence curve."""
     latest_s = max(duration_s - window_s, 0)
     if curve is None or not curve.sum() > 0:
         return rng.uniform(0, latest_s)
@@ -36,7 +36,7 @@ def draw_crop_start_s(
 
 
 class RelativeGaussianNoise(AddGaussianNoise):
-    """The amplitude is a share of the signal's deviation. AddGaussianSNR draws in decibels, which is far weaker."""
+    """Gaussian noise scaled by the signal's standard deviation. AddGaussianSNR draws in dB, which is far weaker."""
 
     def apply(self, samples: np.ndarray, sample_rate: int) -> np.ndarray:
         white = _white_noise(len(samples))
@@ -46,12 +46,12 @@ class RelativeGaussianNoise(AddGaussianNoise):
 
 @lru_cache(maxsize=1)
 def _white_noise(length: int) -> np.ndarray:
-    """Made once and cropped anywhere, since drawing it anew takes longer than all the rest of loading."""
+    """Return cached white noise to crop from, since fresh noise would take longer than the rest of loading."""
     return np.random.default_rng(0).standard_normal(WHITE_NOISE_STARTS + length, np.float32)
 
 
 class Noise:
-    """Gaussian noise, then background noise, each with its own probability."""
+    """A transform that adds Gaussian noise and then background noise, each with its own probability."""
 
     def __init__(self, settings: Augment, noise_clips: Sequence[Path], rate_hz: int) -> None:
         self.rate_hz = rate_hz
@@ -69,17 +69,17 @@ class Noise:
         if self.background is None:
             return samples
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*too silent")  # a pause in a noise clip is no fault
+            warnings.filterwarnings("ignore", ".*too silent")  # a pause in a noise clip is harmless
             return self.background(samples, self.rate_hz)
 
 
 def union_mixup(spectrograms: Tensor, targets: Tensor, partners: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-    """Both birds can be heard in a mix, so the target is the union of the labels, not their weighted mean."""
+    """Mix each clip with its partner. Both birds are audible, so the target is the labels' union, not their mean."""
     return torch.lerp(spectrograms[partners], spectrograms, weight), torch.maximum(targets, targets[partners])
 
 
 def levelled_waveforms(waveforms: Tensor) -> Tensor:
-    """Scale each waveform to one level for mixing. The level is that of its differences, which leave out rumble."""
+    """Normalise each waveform's level for mixing, by the RMS of its first difference, which ignores rumble."""
     differences = torch.diff(waveforms, prepend=waveforms[..., :1])
     return waveforms / (differences.square().mean(dim=-1, keepdim=True).sqrt() + 1e-9)
 
@@ -92,13 +92,13 @@ def read_at_speed(sound: Sound, start: int, length: int, speed: float) -> np.nda
 
 
 def read_decoy(sound: Sound, start: int, length: int, rng: np.random.Generator) -> np.ndarray:
-    """Read samples so far off speed and pitch, and backwards half the time, that they stand in for another bird."""
+    """Read samples at a very different speed and pitch, reversed half the time, to imitate an unknown bird."""
     speed = np.exp(rng.choice([-1, 1]) * rng.uniform(*DECOY_STRETCH))
     return read_at_speed(sound, start, length, speed)[:: rng.choice([-1, 1])].copy()
 
 
 def spec_augment(spectrograms: Tensor, rng: np.random.Generator, time_share: float, frequency_share: float) -> Tensor:
-    """SpecAugment: in each clip, a stretch of time and one of bands, each up to its share, become the clip's mean."""
+    """Apply SpecAugment: set a time span and a band range of each clip, each up to its share, to the clip's mean."""
     means = spectrograms.mean(dim=(2, 3), keepdim=True)
     for axis, share in ((3, time_share), (2, frequency_share)):
         size = spectrograms.shape[axis]
@@ -109,7 +109,7 @@ def spec_augment(spectrograms: Tensor, rng: np.random.Generator, time_share: flo
     return spectrograms
 
 
-# --- What distance, terrain and recorders do to mel power (frames, mels), for composed scenes
+# --- Effects on mel power (frames, mels) that imitate distance, terrain and recorders, for composed scenes
 
 
 TINY = 1e-20
@@ -121,34 +121,34 @@ def band_centres_hz(front_end: FrontEnd) -> np.ndarray:
 
 
 def pitched(power: np.ndarray, centres_hz: np.ndarray, ratio: float) -> np.ndarray:
-    """Every frequency times `ratio`, to the nearest band. Bands that come from outside the range are silent."""
+    """Multiply every frequency by `ratio`, to the nearest band. Bands shifted in from out of range are silent."""
     bands = len(centres_hz)
     sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(int)
     return power[:, sources] * (sources >= 0)
 
 
 def denoised(power: np.ndarray, floor: np.ndarray, times: float) -> np.ndarray:
-    """Without the recording's own steady noise, by which a network could otherwise recognise it."""
-    # Judged on a blurred copy: a gain for each cell alone would leave speckle that no real scene has.
-    around = power[np.r_[0, : len(power) - 1]] + power + power[np.r_[1 : len(power), -1]]
-    around[:, 1:-1] = (around[:, :-2] + around[:, 1:-1] + around[:, 2:]) / 3
-    return power * np.maximum(1 - np.float32(3 * times) * floor / (around + TINY), MIN_GAIN)
+    """Subtract `times` the recording's noise floor, by which a network could otherwise recognise the recording."""
+    # The gain comes from a blurred copy, since a gain per cell would leave speckle that no real scene has.
+    blurred = power[np.r_[0, : len(power) - 1]] + power + power[np.r_[1 : len(power), -1]]
+    blurred[:, 1:-1] = (blurred[:, :-2] + blurred[:, 1:-1] + blurred[:, 2:]) / 3
+    return power * np.maximum(1 - np.float32(3 * times) * floor / (blurred + TINY), MIN_GAIN)
 
 
 def colour(rng: np.random.Generator, bands: int, spread_db: float) -> np.ndarray:
-    """A smooth random gain for each band."""
+    """Draw a random gain for each band that varies smoothly with frequency, like an equaliser."""
     knots_db = rng.normal(0, spread_db, 5)
     return (10 ** (np.interp(np.linspace(0, 4, bands), np.arange(5), knots_db) / 10)).astype(np.float32)
 
 
 def reverberant(power: np.ndarray, decay_frames: float, wet: float) -> np.ndarray:
-    """With an exponential tail that holds `wet` times the sound's energy."""
-    kept = np.exp(-1 / decay_frames)
-    return power + lfilter(*np.array([[0, wet * (1 - kept)], [1, -kept]], np.float32), power, axis=0)
+    """Add reverberation: an exponentially decaying tail with `wet` times the sound's energy."""
+    decay = np.exp(-1 / decay_frames)
+    return power + lfilter(*np.array([[0, wet * (1 - decay)], [1, -decay]], np.float32), power, axis=0)
 
 
 def masked(rng: np.random.Generator, power: np.ndarray) -> np.ndarray:
-    """Without a stretch of time and a few bands, so that no single phrase or overtone decides."""
+    """Silence a random time span and attenuate a few bands, so that no single phrase or overtone is decisive."""
     kept = power.copy()
     frames, bands = power.shape
     length = rng.integers(frames * 2 // 5 + 1)
@@ -159,21 +159,21 @@ def masked(rng: np.random.Generator, power: np.ndarray) -> np.ndarray:
 
 
 def levelled(power: np.ndarray) -> np.ndarray:
-    """At a level of 1 in the bands where birds sing, however much rumble lies below them."""
+    """Normalise mel power to a level of 1 in the bands where birds sing, ignoring the rumble below them."""
     upper = power.mean(axis=0)[power.shape[1] // 5 :]
     return power / (np.median(upper) + 1e-3 * power.mean() + TINY)
 
 
 def prominence(power: np.ndarray, floor: np.ndarray) -> np.ndarray:
-    """A weight for each band, which nearly all goes to those that stand highest above their floor."""
+    """Return a weight for each band. Nearly all the weight goes to the bands highest above their noise floor."""
     # A band that a codec left empty has a floor so low that anything would stand out from it.
     return np.log1p(power.mean(axis=0) / np.maximum(floor, np.median(floor) / 7)) ** 6
 
 
 def gain_for_snr(bird: np.ndarray, weights: np.ndarray, noise: np.ndarray, snr_db: float) -> float:
-    """Judged in the bands where the bird stands out, so that rumble far below it does not count.
+    """Return the gain that puts a bird `snr_db` above the noise in its prominent bands, so that rumble is ignored.
 
-    All have shape (mels,): the mean power of the bird, its `prominence`, and the mean power of the noise.
+    All arrays have shape (mels,): the bird's mean power, its `prominence`, and the noise's mean power.
     """
     if not weights.any() or not bird.any():
         return 0.0
@@ -181,21 +181,21 @@ def gain_for_snr(bird: np.ndarray, weights: np.ndarray, noise: np.ndarray, snr_d
     return float(10 ** (snr_db / 10) * np.exp(-log_snr))
 
 
-# --- Invented songs, on which a network can learn what BirdNET makes of birds that the training audio lacks
+# --- Synthetic songs, which teach a network how BirdNET scores birds that the training audio lacks
 
 
 def invented_song(length: int, rate_hz: int, rng: np.random.Generator) -> np.ndarray:
     """Synthesise a phrase of random syllables around one pitch, each perhaps repeated, and often with an echo."""
     song = np.zeros(length, np.float32)
     pitch_hz = np.exp(rng.normal(np.log(3800), 0.55))
-    at = round(rng.uniform(0, 0.4) * length)
-    end = min(at + round(rng.uniform(0.4, 3) * rate_hz), length)
-    while at < end:
+    position = round(rng.uniform(0, 0.4) * length)
+    end = min(position + round(rng.uniform(0.4, 3) * rate_hz), length)
+    while position < end:
         syllable = _syllable(pitch_hz, rate_hz, rng)
         period = len(syllable) + round(_log_uniform(rng, 0.01, 0.25) * rate_hz)
-        for start in range(at, end, period)[: rng.choice([1, 1, 2, 3, 5, 10])]:
+        for start in range(position, end, period)[: rng.choice([1, 1, 2, 3, 5, 10])]:
             song[start : start + len(syllable)] += syllable[: length - start]
-            at = start + period
+            position = start + period
     if rng.random() < 0.4:
         return song
     time_s = np.arange(rate_hz // 4) / rate_hz

@@ -26,11 +26,11 @@ CPU_BATCH_SIZE = 4  # for the frozen layers, whose feature maps then stay in the
 
 @dataclass(frozen=True)
 class Stage:
-    """Inverted residual blocks, of which the first halves the height and width. `hidden` has each one's channels."""
+    """A stage of inverted residual blocks. The first halves height and width. `hidden` has each one's channels."""
 
     channels: int
     hidden: tuple[int, ...]
-    gate: int = 0  # the channels inside squeeze-and-excitation, if it has that
+    gate: int = 0  # the channels inside squeeze-and-excitation, or 0 for none
 
 
 STAGES = (
@@ -48,7 +48,7 @@ SLIM_STAGES = tuple(
 class Convolution(nn.Module):
     """A convolution whose weights are `scale` times `unit`, where only `unit` is trained.
 
-    BirdNET's channels differ greatly in size. This way, one learning rate changes each by the same share.
+    BirdNET's channels differ greatly in magnitude. This lets one learning rate change each by the same fraction.
     """
 
     scale: Tensor
@@ -77,7 +77,7 @@ class Convolution(nn.Module):
 
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor) -> None:
-        """Take these weights. A channel of zeros gets a typical scale, so that it can learn."""
+        """Set the weight and bias. A channel of zeros gets a typical scale, so that it can still learn."""
         size = weight.square().mean(dim=(1, 2, 3), keepdim=True).sqrt()
         self.scale.copy_(size.where(size > 0, TYPICAL_SCALE))
         self.unit.copy_(weight / self.scale)
@@ -103,19 +103,22 @@ class MelSpectrogram(nn.Module):
         self.register_buffer("exponent", torch.ones(()))
 
     def forward(self, centred: Tensor, level: Tensor) -> Tensor:
-        """Turn audio (clips, samples), less its constant `level` (clips, 1), into (clips, bands, frames)."""
+        """Compute spectrograms (clips, bands, frames) of audio given as `centred` plus a constant `level`.
+
+        `centred` has shape (clips, samples), and `level` has shape (clips, 1).
+        """
         bins = len(self.filters)
         frames = centred.unfold(1, len(self.hann), self.hop * self.frame_step)
         spectra = torch.fft.rfft(frames * self.hann)[..., :bins].real
-        # The level's spectrum is all that digital silence has. In float32 it would be mostly rounding errors.
+        # Digital silence has only the constant's spectrum, which in float32 would be mostly rounding errors.
         constant = (level * self.hann).to("cpu" if level.is_mps else level.device).double()
-        of_level = torch.fft.rfft(constant)[:, None, :bins].real.float().to(level.device)
-        power = ((spectra + of_level) @ self.filters).square()
+        level_spectrum = torch.fft.rfft(constant)[:, None, :bins].real.float().to(level.device)
+        power = ((spectra + level_spectrum) @ self.filters).square()
         return (power.clamp(min=MIN_POWER).log() * self.exponent).exp().mT
 
 
 class Spectrograms(nn.Module):
-    """Waveforms (clips, samples) to (clips, 2, bands, frames). Each clip is first scaled to -1 to 1."""
+    """BirdNET's front end. It scales waveforms (clips, samples) to [-1, 1] and returns (clips, 2, bands, frames)."""
 
     gain: Tensor
     offset: Tensor
@@ -135,7 +138,7 @@ class Spectrograms(nn.Module):
 
 
 class Stem(nn.Module):
-    """A convolution, then the maximum and the mean of each two columns. It leaves 48 x 128 positions."""
+    """The first layers: a convolution, then max and mean pooling of column pairs. The output is 48 x 128."""
 
     def __init__(self, *, slim: bool) -> None:
         super().__init__()
@@ -147,6 +150,7 @@ class Stem(nn.Module):
         self.merge = Convolution(2 * filters, STEM_CHANNELS)
 
     def pooled(self, spectrograms: Tensor) -> Tensor:
+        """Convolve the spectrograms, and return the max-pooled channels followed by the mean-pooled ones."""
         padded = functional.pad(spectrograms, self.padding).contiguous(memory_format=torch.channels_last)
         maps = self.convolution(padded).relu()
         left, right = maps[..., 0::2], maps[..., 1::2]
@@ -157,7 +161,7 @@ class Stem(nn.Module):
 
 
 class InvertedResidual(nn.Module):
-    """An inverted residual block: expand, filter each channel, weigh the channels (`gate`), and project."""
+    """An inverted residual block: expansion, depthwise convolution, squeeze-and-excitation (`gate`), projection."""
 
     def __init__(self, inputs: int, hidden: int, outputs: int, gate: int, *, halves: bool) -> None:
         super().__init__()
@@ -170,9 +174,11 @@ class InvertedResidual(nn.Module):
         self.project = Convolution(hidden, outputs)
 
     def filtered(self, maps: Tensor) -> Tensor:
+        """Apply the expansion and the depthwise convolution."""
         return functional.silu(self.depthwise(functional.silu(self.expand(maps))))
 
     def gated(self, hidden: Tensor) -> Tensor:
+        """Apply squeeze-and-excitation, if the block has it."""
         if self.squeeze is None or self.excite is None:
             return hidden
         return hidden * self.excite(functional.silu(self.squeeze(hidden.mean(dim=(2, 3), keepdim=True)))).sigmoid()
@@ -183,7 +189,7 @@ class InvertedResidual(nn.Module):
 
 
 class Top(nn.Module):
-    """The last feature maps to embeddings (clips, features)."""
+    """The last layers of the backbone, which turn feature maps into embeddings (clips, features)."""
 
     def __init__(self, channels: int, *, slim: bool) -> None:
         super().__init__()
@@ -195,10 +201,10 @@ class Top(nn.Module):
 
 
 class BirdNetClassifier(nn.Module):
-    """Waveforms (clips, samples) of 3 s at 48 kHz to logits (clips, species) and embeddings (clips, features).
+    """BirdNET, from 3 s waveforms at 48 kHz (clips, samples) to logits (clips, species) and embeddings.
 
-    A `slim` one takes every second frame, has about a third of the hidden channels, and takes its embedding from every
-    second column. With `frozen_stages`, the stem and that many stages are not trained.
+    Embeddings are (clips, features). A `slim` network uses every second frame, has about a third of the hidden
+    channels, and embeds every second column. With `frozen_stages`, the stem and that many stages are not trained.
     """
 
     features = FEATURES
@@ -210,8 +216,8 @@ class BirdNetClassifier(nn.Module):
         channels = STEM_CHANNELS
         for stage in SLIM_STAGES if slim else STAGES:
             blocks = [
-                InvertedResidual(stage.channels if at else channels, hidden, stage.channels, stage.gate, halves=at == 0)
-                for at, hidden in enumerate(stage.hidden)
+                InvertedResidual(stage.channels if i else channels, hidden, stage.channels, stage.gate, halves=i == 0)
+                for i, hidden in enumerate(stage.hidden)
             ]
             self.backbone.append(nn.Sequential(*blocks))
             channels = stage.channels
@@ -221,9 +227,9 @@ class BirdNetClassifier(nn.Module):
         self.backbone[: self.frozen_layers].requires_grad_(False)
 
     def forward(self, waveforms: Tensor, frozen_maps: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """A caller that has `self.frozen_maps(waveforms)` may pass them, to save computing them again."""
+        """Return logits and embeddings. Pass `self.frozen_maps(waveforms)` if it is at hand, to save computing it."""
         maps = self.frozen_maps(waveforms) if frozen_maps is None else frozen_maps
-        # In 16 bits its scores change by up to 0.04, so only training may use those.
+        # 16-bit precision changes the scores by up to 0.04, so only training may use it.
         with nullcontext() if self.training else torch.autocast(maps.device.type, enabled=False):
             embeddings = self.backbone[self.frozen_layers :](maps)
             return functional.linear(embeddings, self.head.weight.flatten(1), self.head.bias), embeddings
@@ -249,4 +255,5 @@ class BirdNetClassifier(nn.Module):
         self.load_state_dict(weights)
 
     def on(self, device: torch.device | str) -> "BirdNetClassifier":
+        """Move the network to `device`, in channels-last memory format."""
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

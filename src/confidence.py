@@ -1,4 +1,4 @@
-"""The `confidence` job: where in each recording a model that never trained on it finds its species."""
+"""The `confidence` job: score each recording's species second by second, out of fold, to guide later cropping."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,19 +25,20 @@ from .models.run_predictor import RunPredictor
 from .project import in_folder, load_paths
 from .schema import Device
 
-LONGEST_DRAWN_S = 120
-CROPS_DRAWN = 20
+MAX_PLOTTED_S = 120
+CROPS_PLOTTED = 20
 
 
 @dataclass(frozen=True)
 class Confidence:
-    """`curves[key][s]` is the probability of the recording's species in the window that starts at second s."""
+    """A run's confidence curves. `curves[key][s]` scores the recording's species in the window from second s."""
 
     run: Run
     curves: dict[str, np.ndarray]
     corpus: Corpus
 
     def plot_peaks(self) -> plots.Plot:
+        """Plot the distribution of the curves' maxima, for the main and the extra recordings."""
         peaks: dict[str, list[float]] = {}
         for recording in self.corpus.recordings:
             if recording.key in self.curves:
@@ -45,22 +46,26 @@ class Confidence:
         return plots.curve_peaks(peaks)
 
     def most_uneven(self, *, extra: bool) -> str | None:
-        """The recording whose crops the curve changes most, if there is one of that kind."""
-        keys = [each.key for each in self.corpus.recordings if each.extra == extra and each.key in self.curves]
-        return max(keys, key=lambda key: np.ptp(drawn := self.curves[key][:LONGEST_DRAWN_S]) * len(drawn), default=None)
+        """Return the key of the main or `extra` recording whose curve affects cropping most, or None if none."""
+        keys = [
+            recording.key
+            for recording in self.corpus.recordings
+            if recording.extra == extra and recording.key in self.curves
+        ]
+        return max(keys, key=lambda key: np.ptp(shown := self.curves[key][:MAX_PLOTTED_S]) * len(shown), default=None)
 
     def plot_recording(self, key: str) -> plots.Plot:
-        """Its first two minutes: the spectrogram, the curve, and crops drawn as training draws them."""
+        """Plot a recording's first two minutes: its spectrogram, its curve, and crops sampled as in training."""
         if key not in self.curves:
             raise UserError(f"There is no curve for '{key}'.{did_you_mean(key, self.curves)}")
         front_end = self.run.config.front_end
         curve = self.curves[key]
         rng = np.random.default_rng(0)
-        sound = self.corpus.items[[each.key for each in self.corpus.recordings].index(key)].sound
-        shown = sound.read(0, max(min(sound.samples, LONGEST_DRAWN_S * front_end.rate_hz), front_end.window_samples))
+        sound = self.corpus.items[[recording.key for recording in self.corpus.recordings].index(key)].sound
+        shown = sound.read(0, max(min(sound.samples, MAX_PLOTTED_S * front_end.rate_hz), front_end.window_samples))
         spectrogram = Spectrogram(front_end)(torch.from_numpy(shown)[None])[0, 0].numpy()
         duration_s = sound.samples / front_end.rate_hz
-        starts_s = [draw_crop_start_s(rng, duration_s, front_end.window_s, curve) for _ in range(CROPS_DRAWN)]
+        starts_s = [draw_crop_start_s(rng, duration_s, front_end.window_s, curve) for _ in range(CROPS_PLOTTED)]
         return plots.confidence_crops(key, spectrogram, front_end, curve, np.array(starts_s))
 
 
@@ -89,9 +94,13 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
     folds = dict(zip(table.filled("recording"), table.optional("fold"), strict=True))
     collection = read_collection(paths, extra="auto", needs_noise=False)
     known = {species.code for species in run.species}
-    # Left out: the folds that were not trained. Those without a fold are shared out among the networks.
+    # Skip the recordings of folds that were not trained. Recordings without a fold are divided among the networks.
     usable = ("", *map(str, run.folds))
-    wanted = tuple(each for each in collection.recordings if each.code in known and folds.get(each.key, "") in usable)
+    wanted = tuple(
+        recording
+        for recording in collection.recordings
+        if recording.code in known and folds.get(recording.key, "") in usable
+    )
     if not any(folds.get(recording.key) for recording in wanted):
         raise UserError(f"{paths.data} has none of the recordings that {run.folder} held out.")
     corpus = prepare_corpus(Collection(run.species, wanted), run.config.front_end.rate_hz, paths.cache, {})
@@ -100,15 +109,15 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
 
     hardware = choose_hardware(device)
     curves = {}
-    owners = [
-        int(folds[each.key]) if folds.get(each.key) else run.folds[at % len(run.folds)]
-        for at, each in enumerate(corpus.recordings)
+    scoring_folds = [
+        int(folds[recording.key]) if folds.get(recording.key) else run.folds[index % len(run.folds)]
+        for index, recording in enumerate(corpus.recordings)
     ]
-    with progress(what="Confidence", unit="recording", total=len(owners)) as bar:
+    with progress(what="Confidence", unit="recording", total=len(scoring_folds)) as bar:
         for fold in run.folds:
             predictor = RunPredictor.load(run, hardware, [fold])
-            for recording, item, owner in zip(corpus.recordings, corpus.items, owners, strict=True):
-                if owner == fold:
+            for recording, item, scoring_fold in zip(corpus.recordings, corpus.items, scoring_folds, strict=True):
+                if scoring_fold == fold:
                     curves[recording.key] = _curve(predictor, item.sound, item.label)
                     bar.update()
     run_folder.write_curves(run.folder, curves)
@@ -120,6 +129,7 @@ def compute_confidence(model: Path | str, data: Path | str | None = None, *, dev
 
 
 def _curve(predictor: Predictor, sound: Sound, column: int) -> np.ndarray:
+    """Return the probability of the species in `column` for the window that starts at each second of `sound`."""
     latest = max(sound.samples - round(predictor.window_s * predictor.rate_hz), 0)
     scored = predict_windows(predictor, sound.blocks(), range(0, latest + 1, predictor.rate_hz))
     return np.concatenate([batch.probabilities[:, column] for batch in scored])

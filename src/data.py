@@ -54,21 +54,23 @@ MAX_WORKERS = 12
 
 HISS_WINDOWS = 12
 LOWEST_CUT_HZ = 7_000
-SNR_SPREAD_DB = 4  # of the birds in one scene; further apart, the louder would hide a bird that is labelled
-MIN_DECOY_SHIFT = 0.3  # in natural logarithms of pitch: about five semitones
-SURE_SCORE = 0.3  # from this teacher's score up a label counts in full
-MIN_TARGET = 0.3  # what is left of a label where the teacher finds nothing, as it can be wrong too
+SNR_SPREAD_DB = 4  # between the birds of a scene; with more, a loud bird would mask a labelled quiet one
+MIN_DECOY_SHIFT = 0.3  # as the natural logarithm of the pitch ratio: about five semitones
+FULL_LABEL_SCORE = 0.3  # a label counts in full if the teacher's score is at least this
+MIN_TARGET = 0.3  # a label's target where the teacher finds nothing, since the teacher can be wrong too
 MIN_OTHER_SCORE = 0.1
 
-# Of the draws that go by species. The others take any window, so that bird-free ones are seen too.
+# The largest share of draws that are weighted by species. The rest are uniform, so bird-free windows are seen too.
 MAX_SPECIES_SHARE = 0.7
-MAX_OVERSAMPLING = 3  # of the windows with a species, which in a foreign archive are a teacher's few mistakes
+MAX_OVERSAMPLING = 3  # of windows with a species, which in audio from another region may all be teacher errors
 MIX_SPREAD_DB = 6
 INVENTED_SNR_DB = (-8, 14)
 
 
 @dataclass(frozen=True)
 class Seed:
+    """The seed of a run and a fold, from which independent random generators are derived."""
+
     value: int
     fold: int | None
 
@@ -77,9 +79,9 @@ class Seed:
 
 
 class CropDataset(Dataset[Example]):
-    """The published examples: one noisy crop of each recording per epoch. Indexed by (epoch, index).
+    """The published recipe's dataset: one noisy crop of each recording per epoch. Indexed by (epoch, index).
 
-    With a `negative_share`, that share of an epoch is crops of `negatives`, drawn at random.
+    `negative_share` is the fraction of an epoch that is made of random crops of `negatives`.
     """
 
     def __init__(
@@ -120,9 +122,9 @@ class CropDataset(Dataset[Example]):
 
 @dataclass(frozen=True)
 class Batches:
-    """The keys of every batch of every epoch, as one stream, so that workers do not idle between epochs.
+    """A batch sampler that yields all epochs' keys as one stream, so that workers do not idle between epochs.
 
-    A batch is shared out between the processes, and a process takes its share in `accumulate` parts.
+    Each batch is split between the processes, and each process takes its share in `accumulate` parts.
     """
 
     examples: int
@@ -141,7 +143,7 @@ class Batches:
 
     @property
     def starts(self) -> range:
-        # A last batch of one would break batch normalisation, so that example sits the epoch out.
+        # A last batch of one would break batch normalisation, so the epoch skips that example.
         return range(0, self.examples - 1, self.batch_size)
 
     def __len__(self) -> int:
@@ -150,19 +152,19 @@ class Batches:
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
         first_epoch, done = divmod(self.first_step, len(self.starts))
         parts = self.accumulate * distributed.world_size()
-        own = self.accumulate * distributed.rank()
+        first_part = self.accumulate * distributed.rank()
         for epoch in range(first_epoch, self.epochs):
             order = self.seed.rng(ORDER, epoch).permutation(self.examples)
             for start in self.starts[done if epoch == first_epoch else 0 :]:
                 batch = order[start : start + self.batch_size]
-                indices = np.resize(batch, max(len(batch), 2 * parts)).tolist()  # a short last one repeats some
-                for part in range(own, own + self.accumulate):
+                indices = np.resize(batch, max(len(batch), 2 * parts)).tolist()  # pad a short last batch
+                for part in range(first_part, first_part + self.accumulate):
                     yield [(epoch, index) for index in indices[part::parts]]
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Without a stated number of workers: none on a CPU, where the network wants every core."""
+    """A factory of `DataLoader`s. By default it uses no workers on a CPU, where the network needs every core."""
 
     examples: Dataset[Example]
     batches: Batches
@@ -170,6 +172,7 @@ class Loader:
     workers: int | None = None
 
     def from_step(self, step: int) -> DataLoader[Any]:
+        """Return a `DataLoader` that starts at training step `step`."""
         device = self.hardware.device
         workers = self.workers
         if workers is None:
@@ -184,7 +187,7 @@ class Loader:
 
 @dataclass(frozen=True)
 class Source:
-    """A recording that birds are taken from. `curve[s]` is how likely its bird is in the window from second s."""
+    """A recording to mix into scenes. `curve[s]` is the probability of its species in the window from second s."""
 
     mel: Mel
     label: int
@@ -196,7 +199,10 @@ class Source:
 
 
 def source_odds(sources: Sequence[Source], pseudo_share: float) -> np.ndarray:
-    """Species weigh as the square root of their recordings. Model-labelled clips get at most `pseudo_share`."""
+    """Return the probability of drawing each source.
+
+    A species' weight is the square root of its recording count. Model-labelled clips get at most `pseudo_share`.
+    """
     counts = Counter((source.label, source.model_labelled) for source in sources)
     odds = np.array([counts[source.label, source.model_labelled] ** -0.5 for source in sources])
     pseudo = np.array([source.model_labelled for source in sources])
@@ -207,7 +213,7 @@ def source_odds(sources: Sequence[Source], pseudo_share: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SceneVoice:
-    """A stretch of a source and how it is changed. A negative `speed` plays it backwards."""
+    """One bird in a scene: a segment of a source and its augmentation. A negative `speed` plays it backwards."""
 
     source: Source
     start_s: float
@@ -218,14 +224,15 @@ class SceneVoice:
 
 class Archive(Protocol):
     def ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
-        """The mel power of a window of the user's soundscapes, and the listed species that may be in it."""
+        """Return the mel power of a random soundscape window, and the columns of the species that may be in it."""
         ...
 
 
 class SceneDataset(Dataset[Example]):
-    """Indexed by (epoch, index). An example has mel `power`, a `target`, and which of the target is `known`.
+    """A dataset of synthetic scenes: a few birds mixed over noise. Indexed by (epoch, index).
 
-    With `centre`, the teacher's mean embedding, it also has the `embedding` to aim at: zero without a bird.
+    An example has mel `power`, a `target`, and a mask of the `known` targets. If `centre` (the teacher's mean
+    embedding) is given, it also has a target `embedding`, which is zero for a scene without birds.
     """
 
     def __init__(
@@ -265,7 +272,7 @@ class SceneDataset(Dataset[Example]):
         power, unsure = self._ambience(rng)
         noise = power.mean(axis=0)
         snr_db = rng.uniform(*settings.snr_db)
-        birds = [self._bird(rng, snr_db) for _ in range(_draw(rng, np.array(settings.birds)))]
+        birds = [self._draw_bird(rng, snr_db) for _ in range(_draw_index(rng, np.array(settings.birds)))]
         decoys = [self._decoy(rng, snr_db)] if rng.random() < settings.decoy_p else []
         for voice in birds + decoys:
             power += self._render(rng, voice, noise)
@@ -274,14 +281,15 @@ class SceneDataset(Dataset[Example]):
 
         unsure += [label for bird in birds for label in bird.source.secondary]
         # A plain whistle at its own pitch sounds the same backwards.
-        alike = [decoy.source for decoy in decoys if abs(np.log(decoy.pitch)) < MIN_DECOY_SHIFT]
-        unsure += [label for source in alike for label in (source.label, *source.also)]
+        recognisable = [decoy.source for decoy in decoys if abs(np.log(decoy.pitch)) < MIN_DECOY_SHIFT]
+        unsure += [label for source in recognisable for label in (source.label, *source.also)]
         labels = self._labels(birds)
         known = np.ones(self.n_species, np.float32)
         known[unsure] = 0
         return {"power": power.T, "known": np.maximum(known, labels["target"] > 0), **labels}
 
     def _labels(self, birds: Sequence[SceneVoice]) -> Example:
+        """Return a scene's `target`. With a teacher, soften it by the teacher's scores and add the `embedding`."""
         labels = {"target": (target := np.zeros(self.n_species, np.float32))}
         if self.centre is not None:
             labels["embedding"] = np.zeros_like(self.centre)
@@ -294,7 +302,7 @@ class SceneDataset(Dataset[Example]):
                     bird.start_s, bird.start_s + bird.speed * self.front_end.window_s
                 )
                 if not np.isnan(teacher_scores[label]):
-                    weight = MIN_TARGET + (1 - MIN_TARGET) * min(teacher_scores[label] / SURE_SCORE, 1)
+                    weight = MIN_TARGET + (1 - MIN_TARGET) * min(teacher_scores[label] / FULL_LABEL_SCORE, 1)
                 np.fmax(target, teacher_scores * (teacher_scores > MIN_OTHER_SCORE), out=target)
                 embedding -= self.centre
                 labels["embedding"] += embedding / (np.linalg.norm(embedding) + 1e-9)
@@ -302,39 +310,41 @@ class SceneDataset(Dataset[Example]):
             target[list(bird.source.also)] = 1
         return labels
 
-    def _bird(self, rng: np.random.Generator, snr_db: float) -> SceneVoice:
-        source = self._source(rng)
+    def _draw_bird(self, rng: np.random.Generator, snr_db: float) -> SceneVoice:
+        """Draw a segment of a source, favouring its active parts, with a random speed, pitch and SNR."""
+        source = self._draw_source(rng)
         settings = self.settings
         odds = (source.mel.busy / (source.mel.busy.max() + TINY)) ** settings.focus + 1e-6
         if source.curve is not None:
             odds = odds * (source.curve + 0.02)
         return SceneVoice(
             source,
-            start_s=_draw(rng, odds) + rng.uniform(-1, 1),
+            start_s=_draw_index(rng, odds) + rng.uniform(-1, 1),
             speed=np.exp(rng.uniform(-settings.stretch, settings.stretch)),
             pitch=np.exp(rng.uniform(-settings.pitch, settings.pitch)),
             snr_db=snr_db + rng.uniform(-SNR_SPREAD_DB, SNR_SPREAD_DB),
         )
 
     def _decoy(self, rng: np.random.Generator, snr_db: float) -> SceneVoice:
-        """A bird changed past recognition, which stands in for the species that are not on the list."""
+        """Draw a bird that is distorted beyond recognition, to stand in for species that are not on the list."""
         shift = rng.choice([0, 1, -1]) * rng.uniform(MIN_DECOY_SHIFT, 2 * MIN_DECOY_SHIFT)
         direction = rng.choice([1, -1]) if shift else -1
         speed = direction * np.exp(rng.uniform(-0.4, 0.4))
         pitch = np.exp(shift or rng.uniform(-0.2, 0.2))
-        return replace(self._bird(rng, snr_db), speed=speed, pitch=pitch)
+        return replace(self._draw_bird(rng, snr_db), speed=speed, pitch=pitch)
 
-    def _source(self, rng: np.random.Generator) -> Source:
+    def _draw_source(self, rng: np.random.Generator) -> Source:
         return self.sources[int(np.searchsorted(self.cumulative[:-1], rng.random(), side="right"))]
 
     def _frames(self, rng: np.random.Generator, voice: SceneVoice) -> np.ndarray:
-        """A recording that is shorter than the window lands anywhere in it."""
+        """Return the indices of the source's frames to read. A short recording lands anywhere in the window."""
         spare = voice.source.mel.frames - self.frames * abs(voice.speed)
         first = np.clip(voice.start_s * self.front_end.frames_per_s, 0, spare) if spare > 0 else rng.uniform(spare, 0)
         frames = (first + np.arange(self.frames) * abs(voice.speed)).astype(int)
         return frames if voice.speed > 0 else frames[::-1]
 
     def _render(self, rng: np.random.Generator, voice: SceneVoice, noise: np.ndarray) -> np.ndarray:
+        """Return a voice's augmented mel power (frames, mels), scaled to its SNR over `noise`."""
         settings = self.settings
         mel = voice.source.mel
         power = mel.power(self._frames(rng, voice))
@@ -350,15 +360,15 @@ class SceneDataset(Dataset[Example]):
         return power * gain_for_snr(power.mean(axis=0), weights, noise, voice.snr_db)
 
     def _ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
-        """One or two layers of noise over hiss, and the species that may be faintly in them."""
+        """Draw a background (one or two noise layers over hiss), and list the species that may be faintly in it."""
         first = int(rng.integers(len(self.hiss) - self.frames))
         power = self.hiss[first : first + self.frames] * self._colour(rng) * np.float32(10 ** rng.uniform(-2, 0.5))
         if self.negatives and rng.random() < self.settings.negative_p:
-            # The listener ruled out one species, and the sound may well be another on the list.
+            # The listener ruled out only one species, so the sound may be any other species on the list.
             negative = self.negatives[int(rng.integers(len(self.negatives)))]
             frames = (int(rng.integers(negative.mel.frames)) + np.arange(self.frames)) % negative.mel.frames
             clip = levelled(negative.mel.power(frames)) * self._colour(rng)
-            return clip + power * np.float32(0.1), [at for at in range(self.n_species) if at != negative.label]
+            return clip + power * np.float32(0.1), [other for other in range(self.n_species) if other != negative.label]
         unsure: list[int] = []
         for _ in range(rng.integers(1, 3)):
             if self.archive and rng.random() < self.settings.archive_p:
@@ -367,11 +377,11 @@ class SceneDataset(Dataset[Example]):
                 unsure = [*unsure, *listed]
                 continue
             if not self.noise or rng.random() < self.settings.quiet_p:
-                source = self._source(rng)
+                source = self._draw_source(rng)
                 mel = source.mel
                 unsure = [*unsure, source.label, *source.also, *source.secondary]
                 quietness = 1 / (mel.busy + 0.01 * mel.busy.max() + TINY) ** 2
-                first = round(_draw(rng, quietness) * self.front_end.frames_per_s)
+                first = round(_draw_index(rng, quietness) * self.front_end.frames_per_s)
             else:
                 mel = self.noise[int(rng.integers(len(self.noise)))]
                 first = int(rng.integers(mel.frames))
@@ -379,10 +389,11 @@ class SceneDataset(Dataset[Example]):
         return power, unsure
 
     def _colour(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw a smooth random gain for each mel band."""
         return colour(rng, len(self.centres_hz), self.settings.colour_db)
 
 
-def _draw(rng: np.random.Generator, odds: np.ndarray) -> int:
+def _draw_index(rng: np.random.Generator, odds: np.ndarray) -> int:
     return int(rng.choice(len(odds), p=odds / odds.sum()))
 
 
@@ -390,7 +401,10 @@ def _draw(rng: np.random.Generator, odds: np.ndarray) -> int:
 
 
 def window_odds(present: Sequence[np.ndarray], windows: int, balance: float) -> np.ndarray:
-    """`present` has rows of window, species and target. At a `balance` of 1 each species is drawn equally often."""
+    """Return the probability of drawing each window, with rare species oversampled.
+
+    `present` has rows of (window, species, target). With a `balance` of 1, every species is drawn equally often.
+    """
     window, species, target = np.concatenate(present).T
     totals = np.bincount(species.astype(int), target)
     weights = target * np.maximum(totals[species.astype(int)], 1) ** -balance
@@ -400,19 +414,19 @@ def window_odds(present: Sequence[np.ndarray], windows: int, balance: float) -> 
 
 
 class WindowSampler:
-    """The windows of some soundscapes that have a label or a teacher's score, and the odds of drawing each."""
+    """A weighted sampler of the soundscape windows that have a label or a teacher's score."""
 
     def __init__(self, tracks: Sequence[Track], window_s: float, settings: Soundscapes) -> None:
         self.window_s = window_s
         self.settings = settings
         self.places: list[tuple[Track, float]] = []
-        of_labelled = self._add([track for track in tracks if track.file.is_labelled])
-        of_unlabelled = self._add([track for track in tracks if not track.file.is_labelled])
-        share = min(len(of_unlabelled) / max(len(self.places), 1), settings.unlabelled_share)
-        self.cumulative = np.cumsum(np.concatenate([(1 - share) * of_labelled, share * of_unlabelled]))
+        labelled_odds = self._add([track for track in tracks if track.file.is_labelled])
+        unlabelled_odds = self._add([track for track in tracks if not track.file.is_labelled])
+        share = min(len(unlabelled_odds) / max(len(self.places), 1), settings.unlabelled_share)
+        self.cumulative = np.cumsum(np.concatenate([(1 - share) * labelled_odds, share * unlabelled_odds]))
 
     def _add(self, tracks: Sequence[Track]) -> np.ndarray:
-        """Add the windows of `tracks`, and return their odds."""
+        """Append the usable windows of `tracks` to `places`, and return their sampling probabilities."""
         present: list[np.ndarray] = []
         for track in tracks:
             for start_s in track.starts_s(self.window_s):
@@ -424,7 +438,7 @@ class WindowSampler:
         return window_odds(present, len(present), self.settings.balance) if present else np.zeros(0)
 
     def draw(self, rng: np.random.Generator) -> tuple[Track, float]:
-        """Draw a track and a start in it, which is moved a little unless its windows are fixed."""
+        """Draw a track and a start time in it. The start is jittered unless the track has fixed windows."""
         drawn = np.searchsorted(self.cumulative[:-1], rng.random() * self.cumulative[-1], side="right")
         track, start_s = self.places[drawn]
         if track.has_fixed_windows:
@@ -433,17 +447,18 @@ class WindowSampler:
 
 
 def union_target(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the target of a mix. A bird in either is in it, but absence must be known of both."""
+    """Return the target of a mix of two clips. A species is present if in either, and absent if absent in both."""
     highest = np.fmax(first, second)
     return np.where(highest >= MIN_PRESENT, highest, np.maximum(first, second))
 
 
-def _with_known(target: np.ndarray) -> Example:
+def _target_and_mask(target: np.ndarray) -> Example:
+    """Split a target in which NaN means unknown into a `target` without NaN and a `known` mask."""
     return {"target": np.nan_to_num(target), "known": np.isfinite(target).astype(np.float32)}
 
 
 class WaveformDataset(Dataset[Example]):
-    """Windows as waveforms, for BirdNET. Indexed by (epoch, index)."""
+    """A dataset of soundscape windows as waveforms, for fine-tuning BirdNET. Indexed by (epoch, index)."""
 
     def __init__(self, windows: WindowSampler, front_end: FrontEnd, seed: Seed) -> None:
         self.windows = windows
@@ -460,14 +475,14 @@ class WaveformDataset(Dataset[Example]):
         if rng.random() < self.windows.settings.mix_p:
             other, other_target = self._window(rng)
             gain = np.float32(10 ** (rng.uniform(-MIX_SPREAD_DB, MIX_SPREAD_DB) / 20))
-            # A short window repeats, as its end would be a step in the mix.
+            # Loop a short window, or the level of the mix would drop suddenly at its end.
             other = np.roll(np.resize(other, length), rng.integers(length))
             samples = np.resize(samples, length) + gain * other
             target = union_target(target, other_target)
-        return {"waveform": padded(samples, length), **_with_known(target)}
+        return {"waveform": padded(samples, length), **_target_and_mask(target)}
 
     def _window(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Draw a window's levelled samples, which are fewer at the end of a file, and its target."""
+        """Draw a window, and return its normalised samples (fewer at the end of a file) and its target."""
         settings = self.windows.settings
         track, start_s = self.windows.draw(rng)
         start = round(start_s * self.front_end.rate_hz)
@@ -480,24 +495,24 @@ class WaveformDataset(Dataset[Example]):
             samples = read_at_speed(track.sound, start, self.front_end.window_samples, speed)
         if track.has_fixed_windows:
             samples = np.roll(samples, rng.integers(len(samples)))
-        return _levelled(samples), target
+        return _normalise_level(samples), target
 
     def _decoy(self, sound: Sound, start: int, rng: np.random.Generator) -> np.ndarray:
-        """Make a stand-in for another bird: the window far off pitch, or an invented song over it."""
+        """Imitate an unknown bird, by shifting the window's pitch far or by adding a synthetic song to it."""
         length = self.front_end.window_samples
         if not (share := self.windows.settings.invented_share) or rng.random() >= share:
             return read_decoy(sound, start, length, rng)
         gain = np.float32(10 ** (rng.uniform(*INVENTED_SNR_DB) / 20))
         ambience = np.resize(read_at_speed(sound, start, length, 1), length)
-        return _levelled(ambience) + gain * _levelled(invented_song(length, self.front_end.rate_hz, rng))
+        return _normalise_level(ambience) + gain * _normalise_level(invented_song(length, self.front_end.rate_hz, rng))
 
 
-def _levelled(samples: np.ndarray) -> np.ndarray:
+def _normalise_level(samples: np.ndarray) -> np.ndarray:
     return levelled_waveforms(torch.from_numpy(samples)).numpy()
 
 
 class WindowDataset(Dataset[Example]):
-    """Windows as mel power, like `SceneDataset`'s examples. `centre` is the teacher's mean embedding."""
+    """A dataset of soundscape windows in `SceneDataset`'s format. `centre` is the teacher's mean embedding."""
 
     def __init__(
         self,
@@ -527,22 +542,22 @@ class WindowDataset(Dataset[Example]):
             power = _looped(power) + gain * np.roll(other_power, rng.integers(len(power)), axis=0)
             target = union_target(target, other_target)
             embedding = embedding + other_embedding
-        example = {"power": self._as_at_inference(power.T), **_with_known(target)}
+        example = {"power": self._as_at_inference(power.T), **_target_and_mask(target)}
         return example if self.centre is None else {**example, "embedding": embedding}
 
     def ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
-        """The mel power of any window, to lie under a scene, and the listed species that may be in it."""
+        """Return the mel power of a random window, as a scene's background, and the species that may be in it."""
         track, start_s = self.windows.places[rng.integers(len(self.windows.places))]
         target, _ = track.target(start_s, start_s + self.front_end.window_s, self.settings)
         # A species that the teacher lacks counts as absent, as it does in a noise clip.
-        return _looped(self._power(track, start_s, 1)), np.flatnonzero(target >= MIN_PRESENT).tolist()
+        return _looped(self._read_power(track, start_s, 1)), np.flatnonzero(target >= MIN_PRESENT).tolist()
 
     def _window(self, rng: np.random.Generator, *, looped: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Its mel power (frames, mels), target and the direction of its embedding."""
+        """Draw a window, and return its augmented mel power (frames, mels), its target and its unit embedding."""
         settings = self.settings
         track, start_s = self.windows.draw(rng)
         speed = np.exp(rng.uniform(-settings.stretch, settings.stretch))
-        power = self._power(track, start_s, speed)
+        power = self._read_power(track, start_s, speed)
         if rng.random() < settings.denoise_p:
             power = denoised(power, self.mels[track.sound].floor, rng.uniform(1, 4))
         power = pitched(power, self.centres_hz, np.exp(rng.uniform(-settings.pitch, settings.pitch)))
@@ -553,24 +568,25 @@ class WindowDataset(Dataset[Example]):
         embedding = embedding - self.centre
         return power, target, embedding / (np.linalg.norm(embedding) + 1e-9)
 
-    def _power(self, track: Track, start_s: float, speed: float) -> np.ndarray:
+    def _read_power(self, track: Track, start_s: float, speed: float) -> np.ndarray:
         mel = self.mels[track.sound]
         first = min(start_s * self.front_end.frames_per_s, mel.frames - 1)
         return mel.power((first + speed * np.arange(self.front_end.window_frames)).astype(int))
 
     def _as_at_inference(self, power: np.ndarray) -> np.ndarray:
+        """Fill in the bands above a codec's cut-off if the scaling is `median`, as inference does."""
         power = np.ascontiguousarray(power, np.float32)
         return without_cliffs(torch.from_numpy(power)[None])[0].numpy() if self.front_end.scaling == "median" else power
 
 
 def _looped(power: np.ndarray) -> np.ndarray:
-    """With the silence past a file's end filled by repeating the rest, which would be a step in a mix."""
+    """Fill the silence past a file's end by repeating the audio, to avoid a sudden drop in level in a mix."""
     sounding = len(power) - int(power[::-1].any(axis=1).argmax())
     return power[np.arange(len(power)) % sounding]
 
 
 class MixedDataset(Dataset[Example]):
-    """All of an epoch's scenes, and as many windows as make up `share` of the whole."""
+    """A dataset of all of an epoch's scenes, plus enough soundscape windows to make up `share` of the total."""
 
     def __init__(self, scenes: Dataset[Example], per_epoch: int, windows: WindowDataset, share: float) -> None:
         self.scenes = scenes

@@ -1,4 +1,4 @@
-"""`python src/main.py ARGS`, which is the same as `fieldmark ARGS`."""
+"""The script entry point: `python src/main.py ARGS` is the same as `fieldmark ARGS`."""
 
 import sys
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""The audio network, its backbones, and the pretrained weights that they start from."""
+"""The audio network, its backbones and their pretrained weights, and the reading and writing of weights files."""
 
 import logging
 import re
@@ -20,17 +20,17 @@ from torch import Tensor, nn
 from .birdnet_network import BirdNetClassifier
 from .common.storage import replacing
 from .errors import UserError, did_you_mean, first_line, some
-from .project import users_own
+from .project import load_user_callable
 from .schema import BIRDNET_BACKBONE, HEADS, AudioConfig
 
-# --- Weights, between networks and files
+# --- Reading and writing weights
 
 
 Weights = dict[str, Tensor]
 
 
 def read_weights(path: Path) -> Weights:
-    """Tensors from a safetensors or torch file. Nothing in the file is ever run."""
+    """Read a state dict from a safetensors or torch file, without running any code from the file."""
     if not path.is_file():
         raise UserError(f"There is no weights file {path}.")
     stored: object
@@ -46,13 +46,13 @@ def read_weights(path: Path) -> Weights:
         ) from None
     if isinstance(stored, Mapping):
         stored = stored.get("state_dict", stored.get("model", stored))
-    if not isinstance(stored, Mapping) or not all(isinstance(each, Tensor) for each in stored.values()):
+    if not isinstance(stored, Mapping) or not all(isinstance(value, Tensor) for value in stored.values()):
         raise UserError(f"{path} is not a state dict: a mapping from names to tensors.")
     return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}
 
 
 def load_into(module: nn.Module, weights: Weights, path: Path, backbone: str) -> None:
-    """Load every tensor, or say which do not fit."""
+    """Load `weights` into `module`, or raise a `UserError` that names the missing, extra and misshapen tensors."""
     expected = module.state_dict()
     problems = {
         "it lacks": [name for name in expected if name not in weights and "num_batches_tracked" not in name],
@@ -61,21 +61,21 @@ def load_into(module: nn.Module, weights: Weights, path: Path, backbone: str) ->
             name for name in expected if name in weights and weights[name].shape != expected[name].shape
         ],
     }
-    if found := [f"{problem} {some(names, 2)}" for problem, names in problems.items() if names]:
-        raise UserError(f"{path} does not fit {backbone}: {'; '.join(found)}.")
+    if mismatches := [f"{problem} {some(names, 2)}" for problem, names in problems.items() if names]:
+        raise UserError(f"{path} does not fit {backbone}: {'; '.join(mismatches)}.")
     module.load_state_dict(weights, strict=False)
 
 
 def write_weights(path: Path, module: nn.Module) -> None:
-    # Copies, because networks may share one tensor under two names.
+    # Clone the tensors, because networks may share one tensor under two names.
     tensors = {
-        name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in module.state_dict().items()
+        name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in module.state_dict().items()
     }
     with replacing(path, durable=True) as draft:
         draft.write_bytes(save(tensors))
 
 
-# --- Vision transformers in the layout of `transformers`, as the same networks in timm
+# --- Converting vision transformers from the layout of `transformers` to that of timm
 
 
 HUB_WEIGHTS_FILE = "model.safetensors"
@@ -103,18 +103,18 @@ QUERY = "attention.attention.query"
 
 
 def as_timm_weights(weights: Weights, backbone: Any) -> Weights:
-    """Under timm's names, with positions for the backbone's own grid. Other networks' weights pass unchanged."""
+    """Give a ViT's weights timm's names and resize its position embeddings. Other weights pass unchanged."""
     if any(QUERY in name for name in weights):
-        weights = _renamed(weights)
-    own = getattr(backbone, "pos_embed", None)
-    if isinstance(own, torch.Tensor) and own.ndim == 3 and weights.get("pos_embed", own).shape != own.shape:
-        extra = own.shape[1] - backbone.patch_embed.num_patches
+        weights = _with_timm_names(weights)
+    table = getattr(backbone, "pos_embed", None)
+    if isinstance(table, torch.Tensor) and table.ndim == 3 and weights.get("pos_embed", table).shape != table.shape:
+        extra = table.shape[1] - backbone.patch_embed.num_patches
         grid = backbone.patch_embed.grid_size
         weights["pos_embed"] = resample_abs_pos_embed(weights["pos_embed"], grid, num_prefix_tokens=extra)
     return weights
 
 
-def _renamed(weights: Weights) -> Weights:
+def _with_timm_names(weights: Weights) -> Weights:
     renamed = {}
     for name, tensor in weights.items():
         if QUERY in name:
@@ -131,17 +131,17 @@ def _renamed(weights: Weights) -> Weights:
 
 
 RESNEST = "resnest50_fast_1s1x64d"  # the one published network that timm lacks
-# The `resnest` package still asks a host that no longer serves them.
+# The download URL in the `resnest` package is dead.
 RESNEST_WEIGHTS = (
     "https://github.com/zhanghang1989/ResNeSt/releases/download/weights_step1/resnest50_fast_1s1x64d-d8fbf808.pth"
 )
 
-# Its advice about tokens and retries would bury the one message that says what to do.
+# The hub's advice about tokens and retries would bury the one message that says what to do.
 logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 class Start(Protocol):
-    """The fields of a config that say what a network starts from."""
+    """The fields of a config that choose a network's initial weights."""
 
     @property
     def backbone(self) -> str: ...
@@ -152,13 +152,14 @@ class Start(Protocol):
 
 
 def describe_start(start: Start) -> tuple[str, ...]:
+    """Name the pretrained weights that a network starts from. Return an empty tuple for random weights."""
     origin = f", from {Path(start.weights).name}" if start.weights else ""
     return (start.backbone + origin,) if start.pretrained else ()
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """`size` is the input's height and width. `prefix` leads the config's fields in messages."""
+    """A backbone's name and input shape. `size` is (height, width). `prefix` precedes config fields in messages."""
 
     name: str
     channels: int
@@ -166,7 +167,7 @@ class Backbone:
     prefix: str = ""
 
     def build(self) -> Any:
-        """With random weights. It returns pooled features."""
+        """Build the backbone with random weights and no classifier, so that it returns pooled features."""
         check_backbone(self.name)
         if self.name == RESNEST and self.channels != 3:
             raise UserError(f"{RESNEST} takes only the published front end. timm's resnest50d takes any.")
@@ -176,7 +177,7 @@ class Backbone:
             raise UserError(f"{self.name} cannot be built for inputs of this size: {first_line(error)}") from None
 
     def starting_weights(self, start: Start, *, option: str = "weights") -> Weights | None:
-        """From the file that `start` names, or from the publisher; None for a random start."""
+        """Load pretrained weights from the file that `start` names, or download them. Return None if not wanted."""
         if not start.pretrained:
             return None
         if start.weights:
@@ -210,6 +211,7 @@ class Backbone:
         return timm.create_model(name, pretrained, num_classes=0, in_chans=self.channels, **options)
 
     def _from_file(self, path: Path) -> Weights:
+        """Read a weights file and convert it to this backbone's names, input channels and input size."""
         path = path / HUB_WEIGHTS_FILE if path.is_dir() else path
         backbone = self.build()
         weights = {name.removeprefix("backbone."): tensor for name, tensor in read_weights(path).items()}
@@ -218,7 +220,7 @@ class Backbone:
         for name in expected.keys() & weights.keys():
             if expected[name].ndim == 4 and expected[name].shape[1] == 1 and weights[name].shape[1:2] == (3,):
                 weights[name] = adapt_input_conv(1, weights[name])
-        # What the backbone has no place for may only be the publisher's classifier, not a deeper network's layers.
+        # Drop only the publisher's classifier. Other extra tensors, such as a deeper network's layers, are an error.
         spare = [name for name in weights.keys() - expected.keys() if re.match(r"fc\.|head\.|classifier\.", name)]
         load_into(backbone, {name: weights[name] for name in weights.keys() - spare}, path, self.name)
         return backbone.state_dict()
@@ -243,11 +245,11 @@ def timm_name(name: str) -> str:
 # --- The audio network
 
 
-RARE_LOGIT = -4.0  # most species are absent from a scene, and the first steps need not be spent on that
+RARE_LOGIT = -4.0  # the head's initial bias, so that training need not first learn that most species are absent
 
 
 class AttentionHead(nn.Module):
-    """A sound event detection head: each species is scored in every frame, and weighs the frames for itself."""
+    """A sound event detection head. It scores every frame, and pools the frames with attention per species."""
 
     def __init__(self, features: int, n_species: int) -> None:
         super().__init__()
@@ -256,13 +258,16 @@ class AttentionHead(nn.Module):
         nn.init.constant_(self.classifier.bias, RARE_LOGIT)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """(clips, features, frames) to logits (clips, species)."""
+        """Map frames (clips, features, frames) to logits (clips, species)."""
         frames = frames.transpose(1, 2)
         return (self.attention(frames).softmax(dim=1) * self.classifier(frames)).sum(dim=1)
 
 
 class AudioNetwork(nn.Module):
-    """Spectrograms (clips, 1, mels, frames) to logits (clips, species) and embeddings (clips, features)."""
+    """A network from spectrograms (clips, 1, mels, frames) to logits (clips, species) and embeddings.
+
+    The embeddings have shape (clips, features).
+    """
 
     def __init__(self, config: AudioConfig, n_species: int) -> None:
         super().__init__()
@@ -282,7 +287,7 @@ class AudioNetwork(nn.Module):
             self.neck = nn.Sequential(widening, nn.BatchNorm2d(config.neck), nn.ReLU())
             self.backbone_pools = False
         self.features = config.neck or features
-        self.head = _head(config, self.features, n_species)
+        self.head = _build_head(config, self.features, n_species)
 
     def forward(self, spectrograms: Tensor) -> tuple[Tensor, Tensor]:
         frames, embeddings = self._frames_and_embeddings(spectrograms)
@@ -298,23 +303,24 @@ class AudioNetwork(nn.Module):
 
     @cached_property
     def has_idle_parameters(self) -> bool:
-        """Whether some get no gradient, such as a backbone's own last layers. Several processes must be told."""
-        parameters = [each for each in self.parameters() if each.requires_grad]
+        """Whether some parameters, such as a backbone's unused last layers, get no gradient. DDP must be told."""
+        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
         was_training = self.training
         logits, _ = self.eval()(torch.zeros(1, 1, *self.size, device=parameters[0].device))
         self.train(was_training)
         return any(gradient is None for gradient in torch.autograd.grad(logits.sum(), parameters, allow_unused=True))
 
     def start_from(self, weights: Weights) -> None:
-        """Load `starting_weights`, which also hold the stages that were dropped, or a whole network's."""
+        """Load a whole network's weights, or a backbone's `starting_weights` without the dropped stages."""
         part = self if weights.keys() == self.state_dict().keys() else self.backbone
         part.load_state_dict({name: weights[name] for name in part.state_dict()})
 
     def on(self, device: torch.device | str) -> "AudioNetwork":
+        """Move the network to `device`, in channels-last memory format."""
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _embedding_size(self, config: AudioConfig) -> int:
-        """Found by a trial, which also shows whether the backbone takes spectrograms of this size."""
+        """Find the embedding size by a trial pass, which also checks that the backbone accepts this input size."""
         size = self.size
         try:
             with torch.no_grad():
@@ -323,20 +329,20 @@ class AudioNetwork(nn.Module):
             raise UserError(
                 f"The backbone {config.backbone} cannot take {size[0]} x {size[1]} spectrograms with "
                 f"pooling={config.pooling} and head={config.head} ({first_line(error)}). "
-                "Change front_end, those two or the backbone."
+                "Change front_end, pooling, head or backbone."
             ) from None
         finally:
             self.train()
 
 
-def _head(config: AudioConfig, features: int, n_species: int) -> nn.Module:
+def _build_head(config: AudioConfig, features: int, n_species: int) -> nn.Module:
     if config.head == "attention":
         return AttentionHead(features, n_species)
     if config.head != "linear":
-        own = users_own("head", config.head, HEADS)
-        if not (isinstance(own, type) and issubclass(own, nn.Module)):
+        head_class = load_user_callable("head", config.head, HEADS)
+        if not (isinstance(head_class, type) and issubclass(head_class, nn.Module)):
             raise UserError(f"head={config.head} must name a subclass of torch.nn.Module in configs.py.")
-        return own(features, n_species)
+        return head_class(features, n_species)
     head = nn.Linear(features, n_species)
     if config.recipe != "crops" or config.loss == "softmax":
         nn.init.constant_(head.bias, RARE_LOGIT)
@@ -354,6 +360,7 @@ def build_network(config: AudioConfig, n_species: int) -> Network:
 
 
 def starting_weights(config: AudioConfig, prefix: str = "") -> Weights | None:
+    """Return the pretrained weights of the config's backbone, or None if it starts from random weights."""
     return _backbone(config, prefix).starting_weights(config)
 
 
@@ -361,7 +368,7 @@ def _backbone(config: AudioConfig, prefix: str = "") -> Backbone:
     if config.backbone.lower().startswith(("birdnet", "perch")) or Path(config.backbone).expanduser().is_absolute():
         raise UserError(
             f"{config.backbone} cannot be a backbone. Give a name from timm, {BIRDNET_BACKBONE}, or the path of "
-            "BirdNET v2.4's .tflite file. Any audio model can teach, with --set teacher=MODEL."
+            "BirdNET v2.4's .tflite file. Any audio model can be a teacher, with --set teacher=MODEL."
         )
     front_end = config.front_end
     return Backbone(config.backbone, front_end.channels, (front_end.n_mels, front_end.window_frames), prefix)

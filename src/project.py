@@ -21,13 +21,13 @@ PATH_LISTS = {"AUDIO_PATH": "audio", "EXTRA_AUDIO_PATH": "extra_audio", "BACKGRO
 
 
 def shipped(name: str) -> Path:
-    """A file from the top level of the checkout, or its copy in the installed wheel."""
+    """Return the path of a top-level file of the checkout, or of its copy in the installed wheel."""
     package = Path(__file__).resolve().parent
     return (package / "defaults" if (package / "defaults").is_dir() else package.parent) / name
 
 
 def load_config(name: str, changes: Sequence[str] = ()) -> Any:
-    """A checked config from configs.py: the working folder's, or else the shipped one.
+    """Load and validate a config from the working folder's configs.py, or else from the shipped one.
 
     Args:
         name: The config's name there, such as `laptop`.
@@ -42,9 +42,9 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
         config = fieldmark.load_config("resnext50_extra", ["epochs=5", "front_end.n_mels=64"])
     """
     configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, Config)}
-    if name not in configs and isinstance(newer := _run("configs.py", own=False).get(name), Config):
+    if name not in configs and isinstance(shipped_config := _run("configs.py", own=False).get(name), Config):
         log.info(f"Your configs.py has no {name}, so the shipped one is used")
-        return override(newer, changes)
+        return override(shipped_config, changes)
     if name not in configs:
         raise UserError(
             f"There is no config '{name}'.{did_you_mean(name, configs)} configs.py has: {', '.join(configs)}."
@@ -52,24 +52,24 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
     return override(configs[name], changes)
 
 
-def users_own(field: str, name: str, built_in: Sequence[str] = ()) -> Any:
-    """The function or class of the working folder's configs.py that a config's `field` names.
+def load_user_callable(field: str, name: str, built_in: Sequence[str] = ()) -> Any:
+    """Return the function or class called `name` in the working folder's configs.py, for the config's `field`.
 
-    A run stores only that name, so no code ever comes from a run.
+    A run stores only the name, so loading a run never executes code from it.
     """
-    own = {key: value for key, value in _run("configs.py").items() if callable(value)}
-    if name not in own:
+    callables = {key: value for key, value in _run("configs.py").items() if callable(value)}
+    if name not in callables:
         known = f"is none of {', '.join(built_in)}, and " if built_in else ""
         raise UserError(
             f"The {field} '{name}' {known}is not defined in {Path('configs.py').absolute()}."
-            f"{did_you_mean(name, [*built_in, *own])} A run with a {field} of its own needs the configs.py that "
-            "defines it in the working folder. Its export does not."
+            f"{did_you_mean(name, [*built_in, *callables])} A run with a {field} of its own needs the configs.py that "
+            "defines it in the working folder. An export of the run does not need it."
         )
-    return own[name]
+    return callables[name]
 
 
 def load_paths(data: Path | str | None = None) -> Paths:
-    """The paths of params.py: the working folder's, or else the shipped one. Warns of names there that do nothing.
+    """Load the paths from the working folder's params.py, or else the shipped one, and warn of unused variables.
 
     Args:
         data: A folder in which to look for every part of the data instead.
@@ -83,7 +83,7 @@ def load_paths(data: Path | str | None = None) -> Paths:
         print(fieldmark.load_paths("my_birds").cache)
     """
     names = _run("params.py")
-    _warn_of_unused(_find("params.py"), [*SINGLE_PATHS, *PATH_LISTS])
+    _warn_of_unused(_find_user_file("params.py"), [*SINGLE_PATHS, *PATH_LISTS])
     values: dict[str, Any] = {}
     for name, value in names.items():
         try:
@@ -99,16 +99,18 @@ def load_paths(data: Path | str | None = None) -> Paths:
 
 
 def in_folder(paths: Paths, data: Path) -> Paths:
+    """Return `paths` changed to look for all of the data inside the folder `data`."""
     return replace(paths, data=data.expanduser(), audio=(), extra_audio=(), background=())
 
 
 def absolute(paths: Paths) -> Paths:
+    """Return `paths` with every path made absolute."""
     lists: dict[str, Any] = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
     return replace(paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()})
 
 
 def write_user_files() -> list[str]:
-    """Copy the shipped files into the working folder, keeping any that are there. Returns those written."""
+    """Copy the shipped params.py and configs.py to the working folder if missing, and return the names written."""
     missing = [name for name in USER_FILES if not Path(name).exists()]
     for name in missing:
         write_text(Path(name), shipped(name).read_text(encoding="utf-8"))
@@ -116,17 +118,17 @@ def write_user_files() -> list[str]:
 
 
 def _warn_of_unused(path: Path, known: Sequence[str]) -> None:
-    """Name the variables that are no setting, and that no setting is made from."""
+    """Warn of variables in params.py that are neither a setting nor used to compute one."""
     tree = ast.parse(path.read_bytes())
     assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign)]
-    # What is read anywhere else, as in a condition, a call or a function's body, may matter.
+    # A variable that is read outside these assignments (in a condition, a call or a function) counts as used.
     local = {
-        node for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.ClassDef) for node in ast.walk(each)
+        node for body in ast.walk(tree) if isinstance(body, ast.FunctionDef | ast.ClassDef) for node in ast.walk(body)
     }
     assignments = [node for node in assignments if node not in local and _names(ast.walk(node), ast.Store)]
-    assigning = {node for each in assignments for node in ast.walk(each)}
+    assigning = {node for assignment in assignments for node in ast.walk(assignment)}
     used = {*known, *_names(set(ast.walk(tree)) - assigning, ast.Load)}
-    flows = [(_names(ast.walk(each), ast.Store), _names(ast.walk(each), ast.Load)) for each in assignments]
+    flows = [(_names(ast.walk(node), ast.Store), _names(ast.walk(node), ast.Load)) for node in assignments]
     while more := {name for stored, read in flows if stored & used for name in read} - used:
         used |= more
     for name in sorted({name for stored, _ in flows if not stored & used for name in stored}):
@@ -136,15 +138,17 @@ def _warn_of_unused(path: Path, known: Sequence[str]) -> None:
 
 
 def _names(nodes: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
+    """Return the variable names among `nodes` that are read (`ast.Load`) or assigned (`ast.Store`)."""
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
 
 
-def _find(name: str) -> Path:
+def _find_user_file(name: str) -> Path:
     return Path(name) if Path(name).is_file() else shipped(name)
 
 
 def _run(name: str, *, own: bool = True) -> dict[str, Any]:
-    path = _find(name) if own else shipped(name)
+    """Execute a user file and return its globals. Use the shipped copy if there is no other, or `own` is false."""
+    path = _find_user_file(name) if own else shipped(name)
     try:
         return runpy.run_path(str(path))
     except Exception as error:  # the user's own Python can fail in any way

@@ -94,16 +94,16 @@ def train_collection(
     overwrite: bool = False,
     continuing: Run[AudioConfig] | None = None,
 ) -> Run[AudioConfig]:
-    """With `continuing`, the network starts as that run's ended."""
+    """Train an audio run on `collection` and write it to `out`, starting from `continuing`'s weights if given."""
     collection = _as_configured(collection, config)
     files = find_soundscapes(config, paths.data, collection.species)
     without_recordings = _only_in_soundscapes(files, collection, paths.data)
     if without_recordings:
-        species = sorted([*collection.species, *without_recordings], key=lambda each: each.code)
+        species = sorted([*collection.species, *without_recordings], key=lambda species: species.code)
         collection = replace(collection, species=tuple(species))
     teacher_model = _open_teacher(config, out)
     curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
-    # Each of these may refuse, which should come before the decoding.
+    # These calls check the config, so that an error comes before the slow decoding.
     _recording_folds(collection.recordings, config)
     hardware = choose_hardware(config.device, config.precision)
     Batches(2, config.batch_size, 1, Seed(0, None), config.accumulate)
@@ -124,7 +124,7 @@ def train_collection(
         known = birdnet.species if birdnet else ()
         soundscapes = prepare_soundscapes(config, files, corpus.species, teacher_model, paths.cache, scans, known)
     if config.needs_noise and not corpus.noise:
-        raise UserError("No noise clip could be read. Mend them, or --set augment.background_p=0.")
+        raise UserError("No noise clip could be read. Fix the files, or --set augment.background_p=0.")
     folds = _recording_folds(corpus.recordings, config)
 
     validates = (np.concatenate([folds, soundscapes.folds]) != NEVER_VALIDATED).any()
@@ -141,7 +141,9 @@ def train_collection(
             warn_of_unused_fields(config)
             write_data_tables(run, corpus, folds, soundscapes)
         if teacher_model:
-            validated = [each.key for each, fold in zip(corpus.recordings, folds, strict=True) if fold in run.folds]
+            validated = [
+                recording.key for recording, fold in zip(corpus.recordings, folds, strict=True) if fold in run.folds
+            ]
             validated += [track.file.name for fold in run.folds for track in soundscapes.held_out(fold)]
             run = _credit_teacher(run, teacher_model, validated)
         run = _with_licences(run, [teacher_model.licence if teacher_model else "", *collection.licences])
@@ -160,7 +162,7 @@ def train_collection(
 
 
 def _finish(run: Run, trainer: FoldTrainer, held_out: Sequence[Validation], finetuning: BirdNetRecipe | None) -> Run:
-    """Write the results of the folds, which `held_out` has one by one, and then the manifest."""
+    """Write the training histories, the validation results (`held_out` has one per fold) and the manifest."""
     write_histories(run.folder, trainer.histories)
     run = summarise(run, trainer.corpus, trainer.soundscapes, Validation.joined(held_out))
     if finetuning and run.config.recipe == "soundscapes":
@@ -172,17 +174,18 @@ def _finish(run: Run, trainer: FoldTrainer, held_out: Sequence[Validation], fine
     return run_folder.finish(run)
 
 
-def _with_licences(run: Run, of_sources: Sequence[str]) -> Run:
-    """Warn of BirdNET's licence if the run starts from it, and of those of its teacher and data, and store them."""
-    own = [BIRDNET_LICENCE] if run.birdnet else []
-    if own:
+def _with_licences(run: Run, source_licences: Sequence[str]) -> Run:
+    """Warn of the licences that the run inherits from BirdNET, its teacher and its data, and store them in it."""
+    birdnet_licences = [BIRDNET_LICENCE] if run.birdnet else []
+    if birdnet_licences:
         log.warning(f"{BIRDNET_LICENCE}. This run starts from them, so it and its exports carry that licence.")
-    if others := [each for each in dict.fromkeys(of_sources) if each and each not in own]:
-        log.warning(f"{'. '.join(others)}. That licence may reach this run and what is made with it.")
-    return replace(run, terms=". ".join(own + others))
+    if others := [licence for licence in dict.fromkeys(source_licences) if licence and licence not in birdnet_licences]:
+        log.warning(f"{'. '.join(others)}. That licence may apply to this run and to anything made with it.")
+    return replace(run, terms=". ".join(birdnet_licences + others))
 
 
 def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
+    """Add the config's pseudo-labelled and reviewed clips to the collection, and drop noise clips if unused."""
     if config.recipe == "crops" and not (config.augment.background_p or config.negative_share):
         collection = replace(collection, noise=())
     if config.pseudo_labels:
@@ -193,12 +196,12 @@ def _as_configured(collection: Collection, config: AudioConfig) -> Collection:
 
 
 def _only_in_soundscapes(files: Sequence[AnnotatedFile], collection: Collection, data: Path) -> list[Species]:
-    """A competition's classes that have no recording, and are labelled in its soundscapes."""
+    """Return the competition's species that have no recording but are labelled in its soundscapes."""
     labels = list({species for file in files for species in file.species()})
     if not labels or not collection.species:
         return []
     unrecorded = lacking(listed_species(data, extra=False), collection.species)
-    return [unrecorded[at] for at in set(match(labels, unrecorded)) if at is not None]
+    return [unrecorded[index] for index in set(match(labels, unrecorded)) if index is not None]
 
 
 def _recording_folds(recordings: Sequence[Recording], config: AudioConfig) -> np.ndarray:
@@ -208,14 +211,16 @@ def _recording_folds(recordings: Sequence[Recording], config: AudioConfig) -> np
 
 
 def _data_id(corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predictor | None) -> str:
-    """Changes with what is trained on, so that a run is never resumed on other data."""
-    sounds = [(each.key, item.sound.samples) for each, item in zip(corpus.recordings, corpus.items, strict=True)]
-    tracks = [
-        (each.file.name, each.sound.samples, each.file.annotations, each.file.spans) for each in soundscapes.tracks
+    """Return a digest of the training data and the teacher, so that a run is never resumed on other data."""
+    sounds = [
+        (recording.key, item.sound.samples) for recording, item in zip(corpus.recordings, corpus.items, strict=True)
     ]
-    of_teacher = teacher_model and teacher_model.fingerprint
-    of_scans = [round(float(each.scan.values.sum()), 2) for each in soundscapes.tracks if each.scan]
-    return digest(sounds, len(corpus.noise), len(corpus.negatives), of_teacher, *map(repr, tracks), *of_scans)
+    tracks = [
+        (track.file.name, track.sound.samples, track.file.annotations, track.file.spans) for track in soundscapes.tracks
+    ]
+    teacher_id = teacher_model and teacher_model.fingerprint
+    scan_sums = [round(float(track.scan.values.sum()), 2) for track in soundscapes.tracks if track.scan]
+    return digest(sounds, len(corpus.noise), len(corpus.negatives), teacher_id, *map(repr, tracks), *scan_sums)
 
 
 def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
@@ -227,6 +232,7 @@ def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
 
 
 def _credit_teacher(run: Run, teacher_model: Predictor, validated: Sequence[str]) -> Run:
+    """Add the teacher to the run's notes, and warn of species that it lacks and of leakage into validation."""
     notes = [f"Taught by {teacher_model.name} ({teacher_model.fingerprint})"]
     for note in (species_that_teacher_lacks(teacher_model, run.species), teacher_leak(teacher_model, validated)):
         if note:
@@ -236,6 +242,7 @@ def _credit_teacher(run: Run, teacher_model: Predictor, validated: Sequence[str]
 
 
 def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[str]) -> dict[str, np.ndarray]:
+    """Read the curves of the run that `confidence_from` names. Return none if it names no run."""
     if config.confidence_from is None or config.crops_by_backbone:
         return {}
     name = Path(config.confidence_from).expanduser()
@@ -251,13 +258,16 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
         raise UserError(f"Training into {out} would replace the run that its curves come from.")
     curves = run_folder.read_curves(source)
     if not keys & curves.keys():
-        raise UserError(f"The confidence curves in {source} are of other recordings than these.")
+        raise UserError(
+            f"The confidence curves in {source} are of other recordings. Run `fieldmark confidence` on this data."
+        )
     return curves
 
 
 def trained_on(corpus: Corpus, soundscapes: SoundscapeCorpus) -> tuple[str, ...]:
-    of_recordings = (f"{len(corpus.recordings):,} recordings", f"{len(corpus.noise):,} noise clips")
-    return (*(of_recordings if corpus.recordings else ()), *([soundscapes.summary()] if soundscapes.tracks else ()))
+    """Describe the training data in a few phrases, for the run's manifest."""
+    counts = (f"{len(corpus.recordings):,} recordings", f"{len(corpus.noise):,} noise clips")
+    return (*(counts if corpus.recordings else ()), *([soundscapes.summary()] if soundscapes.tracks else ()))
 
 
 def log_start(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, hardware: Hardware) -> None:
@@ -276,7 +286,7 @@ def log_start(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, hardware:
         log.info(f"{pseudo:,} of the extra recordings are model-labelled clips")
     if config.reviewed:
         log.info(
-            f"The right clips of {config.reviewed} are among the extra ones; {len(corpus.negatives):,} are negatives"
+            f"The right clips of {config.reviewed} count as extra recordings; {len(corpus.negatives):,} are negatives"
         )
     if config.recipe == "crops" and corpus.negatives:
         log.warning(
@@ -285,8 +295,8 @@ def log_start(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, hardware:
     if config.scenes and corpus.recordings and not corpus.noise and not soundscapes.tracks:
         log.warning(
             "there are no noise clips, so the quiet parts of the recordings stand in for them. Expect more false "
-            "alarms on sounds that those lack. A few minutes of bird-free audio from your recorders, in a folder "
-            "called background, mend that."
+            "alarms on sounds that the recordings lack. To avoid them, put a few minutes of bird-free audio from your "
+            "recorders in a folder called background."
         )
     if config.recipe == "crops" and config.augment.background_p and not corpus.noise:
         log.warning(
@@ -304,14 +314,17 @@ def log_new_species(run: Run, known: Sequence[Species]) -> None:
 
 
 def write_data_tables(run: Run, corpus: Corpus, folds: np.ndarray, soundscapes: SoundscapeCorpus) -> None:
+    """Write the run's table of files with problems, and its table of each recording's fold."""
     problems = [*corpus.problems, *soundscapes.problems]
     write_table(run.folder / run_folder.SKIPPED, ["file", "status", "message"], problems)
-    rows: list[list[object]] = [[each.key, each.code, int(each.extra)] for each in corpus.recordings]
+    rows: list[list[object]] = [
+        [recording.key, recording.code, int(recording.extra)] for recording in corpus.recordings
+    ]
     rows += [[track.file.name, "", int(not track.file.is_labelled)] for track in soundscapes.tracks]
     for row, fold in zip(rows, [*folds.tolist(), *soundscapes.folds.tolist()], strict=True):
         row.append("" if fold == NEVER_VALIDATED else fold)
     columns = ["recording", "species_code", "extra", "fold"]
-    sources = [*(each.cut_from for each in corpus.recordings), *(track.file.path for track in soundscapes.tracks)]
+    sources = [*(audio.cut_from for audio in corpus.recordings), *(track.file.path for track in soundscapes.tracks)]
     if any(sources):
         columns.append(SOURCE_COLUMN)
         for row, source in zip(rows, sources, strict=True):
@@ -320,7 +333,7 @@ def write_data_tables(run: Run, corpus: Corpus, folds: np.ndarray, soundscapes: 
 
 
 def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fold: Validation) -> Run:
-    """Write the results of all folds together, and return the run with its metrics."""
+    """Write the out-of-fold scores and the per-species table, and return the run with its metrics."""
     counts = Counter(label for item in corpus.items for label in (item.label, *item.also))
     for track in soundscapes.tracks:
         counts.update(track.labels.present_columns.tolist())
@@ -328,7 +341,7 @@ def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fo
         "species_code": [species.code for species in run.species],
         "scientific_name": [species.scientific_name for species in run.species],
         "common_name": [species.common_name for species in run.species],
-        "recordings": [counts[at] for at in range(len(run.species))],
+        "recordings": [counts[column] for column in range(len(run.species))],
     }
     if held_out := out_of_fold.recordings or out_of_fold.soundscapes:
         run_folder.write_scores(run.folder / run_folder.OUT_OF_FOLD, held_out.scores)
@@ -341,11 +354,11 @@ def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fo
 
 
 def with_gain(run: Run, before: Sequence[Validation], after: Sequence[Validation], known: Sequence[Species]) -> Run:
-    """Log and store what each fold gained over BirdNET, on its held-out labels of the species that BirdNET knows.
+    """Log and store the cmAP gain over BirdNET, measured on held-out labels of the species that BirdNET knows.
 
-    Folds are measured one by one and then averaged, as the scores of different networks do not rank against each other.
+    Each fold is measured separately and the results are averaged, since different networks' scores are not comparable.
     """
-    is_known = np.array([at is not None for at in match(run.species, known)])
+    is_known = np.array([index is not None for index in match(run.species, known)])
     folds = [
         (old.soundscapes.only(is_known), new.soundscapes.only(is_known))
         for old, new in zip(before, after, strict=True)
@@ -357,7 +370,7 @@ def with_gain(run: Run, before: Sequence[Validation], after: Sequence[Validation
             "known. To find out, label or judge some recordings and train again, or compare the two with `evaluate`."
         )
         return replace(run, notes=(*run.notes, "Its gain over BirdNET was not measured"))
-    measured = [[itemgetter("cmap", "file_cmap")(each.soundscape_metrics()) for each in fold] for fold in folds]
+    measured = [[itemgetter("cmap", "file_cmap")(result.soundscape_metrics()) for result in fold] for fold in folds]
     old, new = np.mean(measured, axis=0)
     files = sum(len(fold[0].by_file().truth) for fold in folds)
     note = (

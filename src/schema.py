@@ -17,18 +17,18 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Recipe = Literal["crops", "scenes", "soundscapes"]
 HEADS = ("linear", "attention")
 BIRDNET_BACKBONE = "birdnet-2.4"
-OWN_CONFIDENCE = "backbone"  # as `confidence_from`: BirdNET's scores, in place of an earlier run's
+BACKBONE_CONFIDENCE = "backbone"  # the value of `confidence_from` that uses BirdNET's scores, not an earlier run's
 
 
 class Settings:
-    """The base of every group of settings. pydantic checks each when it is built."""
+    """The base class of every group of settings. It holds the options with which pydantic validates them."""
 
     __pydantic_config__: ClassVar[dict[str, object]] = {"extra": "forbid", "allow_inf_nan": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class FrontEnd(Settings):
-    """How a waveform becomes the spectrogram that the network sees."""
+    """Settings for turning a waveform into the spectrogram that the network sees."""
 
     rate_hz: Annotated[int, Interval(ge=4_000, le=384_000)] = 32_000
     window_s: Annotated[float, Interval(ge=1, le=60)] = 5.0
@@ -56,13 +56,13 @@ class FrontEnd(Settings):
         return 3 if self.scaling == "grey" else 1
 
 
-# BirdNET computes its own spectrograms. The other fields only draw pictures of its audio.
+# BirdNET computes its own spectrograms. The other fields are only used to plot its audio.
 BIRDNET_FRONT_END = FrontEnd(rate_hz=48_000, window_s=3.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augment(Settings):
-    """The published augmentation of single clips."""
+    """Settings for the published augmentation of single clips: noise and mixup."""
 
     gaussian_p: Share = 0.5
     gaussian_ratio: tuple[Positive, Positive] = (0.001, 0.5)
@@ -74,7 +74,7 @@ class Augment(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Scenes(Settings):
-    """Training examples composed like soundscapes: a few birds, each changed a little, over noise."""
+    """Settings for synthetic training scenes, which imitate soundscapes: a few augmented birds over noise."""
 
     per_epoch: Annotated[int, Ge(2)] = 3200
     birds: tuple[NotNegative, ...] = (0.05, 0.5, 0.35, 0.1)  # the odds of 0, 1, 2... birds in a scene
@@ -98,10 +98,10 @@ class Scenes(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Soundscapes(Settings):
-    """Training examples that are windows of real soundscapes, labelled by people, by a teacher or by both."""
+    """Settings for training on windows of real soundscapes, labelled by people, by a teacher or by both."""
 
     per_epoch: Annotated[int, Ge(2)] = 3200
-    share: Annotated[float, Interval(ge=0, le=0.9)] = 0.15  # of the examples, beside scenes
+    share: Annotated[float, Interval(ge=0, le=0.9)] = 0.15  # of all examples, when mixed with scenes
     group_by: Literal["recording", "site"] = "recording"
     max_hours: Positive = 5.0
     unlabelled_share: Annotated[float, Interval(gt=0, lt=1)] = 0.5
@@ -121,7 +121,7 @@ class Soundscapes(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PostProcess(Settings):
-    """How window scores become lists of species."""
+    """Settings for turning window scores into lists of species."""
 
     threshold: Annotated[float, Interval(gt=0, le=1)] = 0.5
     neighbour_sum: bool = True
@@ -132,7 +132,7 @@ class PostProcess(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Settings):
-    """What every kind of run has."""
+    """The settings that every kind of run has."""
 
     kind: ClassVar[str]
 
@@ -145,7 +145,7 @@ class Config(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class AudioConfig(Config):
-    """One audio run. The defaults are the published Cornell recipe."""
+    """The config of an audio run. The defaults are the published Cornell recipe."""
 
     kind = "audio"
 
@@ -210,7 +210,7 @@ class AudioConfig(Config):
     @property
     def crops_by_backbone(self) -> bool:
         """Whether confidence cropping follows BirdNET's own scores, in place of an earlier run's."""
-        return self.confidence_from == OWN_CONFIDENCE
+        return self.confidence_from == BACKBONE_CONFIDENCE
 
     @property
     def recipe(self) -> Recipe:
@@ -219,7 +219,7 @@ class AudioConfig(Config):
 
     @property
     def needs_noise(self) -> bool:
-        """Whether training is refused without noise clips. With BirdNET, which has heard noise, it only warns."""
+        """Whether training requires noise clips. BirdNET was pretrained with noise, so it only gets a warning."""
         return self.recipe == "crops" and self.augment.background_p > 0 and not self.is_birdnet
 
     @property
@@ -236,7 +236,7 @@ class AudioConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class Sight(Settings):
-    """The image model. A `frozen` one keeps its backbone and trains only a head."""
+    """Settings for the image model. If it is `frozen`, only a head is trained and the backbone stays fixed."""
 
     backbone: str = "google/vit-base-patch16-224"
     pretrained: bool = True
@@ -253,7 +253,7 @@ class Sight(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class AudiovisualConfig(Config):
-    """A run with an image model (`sight`) and, unless `sound` is None, an audio model."""
+    """The config of a run with an image model (`sight`) and, unless `sound` is None, an audio model."""
 
     kind = "audiovisual"
 
@@ -270,7 +270,7 @@ class AudiovisualConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class BoxAugment(Settings):
-    """Changes to a training photo. Each `_p` is a probability."""
+    """Settings for augmenting a detector's training photos. Each field that ends in `_p` is a probability."""
 
     colour_p: Share = 0.5
     flip_p: Share = 0.5
@@ -289,7 +289,7 @@ class BoxAugment(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class DetectorConfig(Config):
-    """One detector run. With `weights` None, a new RT-DETR is built on `backbone`."""
+    """The config of a detector run. If `weights` is None, a new RT-DETR is built on `backbone`."""
 
     kind = "detector"
 
@@ -322,12 +322,12 @@ class DetectorConfig(Config):
 
 
 PURPOSES = {"audio": "audio", "audiovisual": "photos and videos", "detector": "finding birds in photos"}
-CONFIGS: dict[str, type[Config]] = {each.kind: each for each in (AudioConfig, AudiovisualConfig, DetectorConfig)}
+CONFIGS: dict[str, type[Config]] = {config.kind: config for config in (AudioConfig, AudiovisualConfig, DetectorConfig)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Paths:
-    """The contents of params.py. An empty tuple means: look inside `data`."""
+    """The paths from params.py. An empty tuple means that those folders are looked for inside `data`."""
 
     data: Path = Path("input")
     audio: tuple[Path, ...] = ()

@@ -34,14 +34,14 @@ from .model_zoo import Network, Weights, build_network, read_weights, write_weig
 from .models.run_folder import Run
 from .models.run_predictor import RunPredictor
 from .models.run_writing import Checkpoint, History, Progress, train_once
-from .project import users_own
+from .project import load_user_callable
 from .schema import AudioConfig, DetectorConfig
 
 FOCAL_GAMMA = 2
 BCE_IN_SOFT_AUC = 0.25
 TEMPERATURE = 3
-ANCHORED_CLASSES = 10  # the likeliest in a window, which count as much as all of BirdNET's classes together
-FAINTEST_SCORE = 1e-5  # a teacher's cached scores are float16, which holds little below this
+ANCHORED_CLASSES = 10  # a window's top-k classes, which weigh as much as all of BirdNET's classes together
+MIN_TEACHER_SCORE = 1e-5  # a teacher's cached scores are float16, which is imprecise below this
 
 # --- Losses. Each takes logits, targets and a mask of known targets, all (clips, species), and sums over species
 
@@ -53,26 +53,26 @@ def bce_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
 
 
 def focal_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    """Weighted by the distance to the target, the form of focal loss that also holds for soft targets."""
+    """Compute focal loss, weighting by the distance to the target so that it also works for soft targets."""
     errors = binary_cross_entropy_with_logits(logits, target, known, reduction="none")
     return (errors * (logits.sigmoid() - target).abs() ** FOCAL_GAMMA).sum() / len(target)
 
 
 def soft_auc_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    """For each species, every pair of clips should rank as their targets do. Some BCE keeps scores calibrated."""
+    """Penalise pairs of clips that rank in the wrong order for a species. Some BCE keeps the scores calibrated."""
     pairs = (target[:, None] - target[None]).relu() * known[:, None] * known[None]
     ranking = (pairs * softplus(logits[None] - logits[:, None])).sum() / pairs.sum().clamp(min=1)
     return ranking + BCE_IN_SOFT_AUC * bce_loss(logits, target, known)
 
 
 def softened_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    """BCE, and BCE again at a temperature, where a teacher's faint scores for rare species teach something too."""
-    softened = (target.logit(FAINTEST_SCORE) / TEMPERATURE).sigmoid()
+    """Add to BCE a second BCE at a higher temperature, to learn from a teacher's low scores for rare species."""
+    softened = (target.logit(MIN_TEACHER_SCORE) / TEMPERATURE).sigmoid()
     return bce_loss(logits, target, known) + TEMPERATURE**2 * bce_loss(logits / TEMPERATURE, softened, known)
 
 
 def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    """Each bird of a scene against all absent species, which ranks species far sooner than binary terms do."""
+    """Compute each present species' cross-entropy against the absent ones. It learns ranks far faster than BCE."""
     present = target >= MIN_PRESENT
     absent = (known > 0) & ~present
     rivals = logits.masked_fill(~absent, -1e4).logsumexp(dim=1, keepdim=True)
@@ -80,7 +80,7 @@ def softmax_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
 
 
 def softmax_and_bce_loss(logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    """Cross-entropy for recordings of one species. BCE beside it keeps the sigmoid of a logit a probability."""
+    """Add cross-entropy, for single-species recordings, to BCE, which keeps each logit's sigmoid a probability."""
     return softmax_loss(logits, target, known) + bce_loss(logits, target, known)
 
 
@@ -97,22 +97,23 @@ LOSSES: dict[str, Loss] = {
 
 
 class BatchLoss(nn.Module):
-    """What every recipe shares: the front end, the changes to its spectrograms, and the config's loss."""
+    """The base of every recipe's loss. It holds the front end, spectrogram augmentation and the config's loss."""
 
     def __init__(self, config: AudioConfig) -> None:
         super().__init__()
         self.config = config
         self.spectrogram = Spectrogram(config.front_end)
-        self.loss = LOSSES.get(config.loss) or users_own("loss", config.loss, list(LOSSES))
-        self.transform = users_own("transform", config.transform) if config.transform else None
+        self.loss = LOSSES.get(config.loss) or load_user_callable("loss", config.loss, list(LOSSES))
+        self.transform = load_user_callable("transform", config.transform) if config.transform else None
 
     def augmented(self, spectrograms: Tensor, rng: np.random.Generator) -> Tensor:
+        """Apply SpecAugment and the user's transform, where the config asks for them."""
         if self.config.time_mask or self.config.frequency_mask:
             spectrograms = spec_augment(spectrograms, rng, self.config.time_mask, self.config.frequency_mask)
         return self.transform(spectrograms, rng) if self.transform else spectrograms
 
     def mixed_up(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Apply the published mixup, to a share of the batches."""
+        """Apply the published mixup to a batch, with probability `mixup_p`."""
         settings = self.config.augment
         if rng.random() >= settings.mixup_p:
             return inputs, targets
@@ -121,7 +122,7 @@ class BatchLoss(nn.Module):
 
 
 class CropLoss(BatchLoss):
-    """The published loss: spectrograms are made on the device, and some batches are mixed up."""
+    """The published recipe's loss. It computes spectrograms on the device and applies mixup to some batches."""
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
         spectrograms, targets = self.mixed_up(self.spectrogram(batch["waveform"]), batch["target"], rng)
@@ -132,7 +133,7 @@ class CropLoss(BatchLoss):
 
 
 class SceneLoss(BatchLoss):
-    """On scenes or soundscapes: the config's loss, a softmax term, and a pull toward a teacher's embeddings."""
+    """The loss for scenes and soundscapes: the config's loss, a softmax term, and embedding distillation."""
 
     def __init__(self, config: AudioConfig, features: int, teacher_features: int) -> None:
         super().__init__(config)
@@ -145,16 +146,16 @@ class SceneLoss(BatchLoss):
         known = batch["known"]
         loss = self.loss(logits, target, known) + self.settings.softmax_weight * softmax_loss(logits, target, known)
         if self.to_teacher:
-            taught = batch["embedding"].any(dim=1)
+            has_embedding = batch["embedding"].any(dim=1)
             distance = 1 - cosine_similarity(self.to_teacher(embeddings), batch["embedding"])
-            loss = loss + self.settings.embedding_weight * (distance * taught).mean()
+            loss = loss + self.settings.embedding_weight * (distance * has_embedding).mean()
         return loss
 
 
 class Anchor(nn.Module):
-    """How far embeddings have moved the logits of BirdNET's own last layer, `head`.
+    """A penalty on how far fine-tuned embeddings have moved the logits of BirdNET's original last layer, `head`.
 
-    It is the mean squared change over all classes, plus that over the likeliest classes that are not `taught`.
+    It is the mean squared change over all classes, plus that over each window's top-k classes outside `taught`.
     """
 
     weight: Tensor
@@ -174,11 +175,11 @@ class Anchor(nn.Module):
 
 
 class BirdNetLoss(BatchLoss):
-    """On waveforms: the config's loss, with the network held near BirdNET wherever nothing else is known.
+    """The loss for fine-tuning BirdNET: the config's loss, and terms that keep the network close to the original.
 
-    `original` is BirdNET with the run's outputs. With an `anchor_weight` it hears the same audio, and its score
-    stands in for an unknown target. Each species' target is learnt by the sigmoid of `slope` * (logit + `shift`),
-    so that the logit itself stays on BirdNET's scale.
+    `original` is BirdNET with the run's outputs. If `anchor_weight` is set, it scores the same audio, and its scores
+    replace the unknown targets. Each target is fitted by sigmoid(`slope` * (logit + `shift`)), so that the logit
+    itself stays on BirdNET's scale.
     """
 
     slope: Tensor
@@ -199,7 +200,7 @@ class BirdNetLoss(BatchLoss):
         if self.config.recipe == "crops":
             waveforms, target = self.mixed_up(levelled_waveforms(waveforms), target, rng)
         original = self._original[0].to(waveforms.device)
-        maps = None if self.config.slim else original.frozen_maps(waveforms)  # the two share those layers
+        maps = None if self.config.slim else original.frozen_maps(waveforms)  # both networks share the frozen layers
         logits, embeddings = model(waveforms, maps)
         logits = self._on_target_scale(logits)
         known = batch.get("known", torch.ones_like(target))
@@ -223,6 +224,8 @@ OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
+    """The length of training, and the settings of the optimiser, the learning rate and weight averaging."""
+
     epochs: int
     steps_per_epoch: int
     learning_rate: float
@@ -235,7 +238,8 @@ class Schedule:
 
     @classmethod
     def of(cls, config: AudioConfig | DetectorConfig, batches: Batches) -> "Schedule":
-        shared = {each.name: getattr(config, each.name) for each in fields(cls) if hasattr(config, each.name)}
+        """Build a schedule from the config's fields of the same names and the number of batches in an epoch."""
+        shared = {option.name: getattr(config, option.name) for option in fields(cls) if hasattr(config, option.name)}
         return cls(steps_per_epoch=len(batches.starts), **shared)
 
     @property
@@ -243,15 +247,15 @@ class Schedule:
         return self.epochs * self.steps_per_epoch
 
     def factor(self, step: int) -> float:
-        """Of the learning rate: linearly up from 0 over the warm-up, then down to 0 along a line or a cosine."""
-        rising = int(self.warmup * self.steps)
-        if step < rising:
-            return step / rising
-        left = (self.steps - step) / (self.steps - rising)
-        return left if self.schedule == "linear" else (1 - cos(pi * left)) / 2
+        """Return the learning rate's multiplier at `step`: a linear warm-up, then linear or cosine decay to 0."""
+        warmup_steps = int(self.warmup * self.steps)
+        if step < warmup_steps:
+            return step / warmup_steps
+        remaining = (self.steps - step) / (self.steps - warmup_steps)
+        return remaining if self.schedule == "linear" else (1 - cos(pi * remaining)) / 2
 
     def is_averaged(self, step: int) -> bool:
-        """Whether the weights after this step count toward the final ones."""
+        """Return whether the weights after this step are part of the final weight average."""
         return step + 1 > (1 - self.weight_averaging) * self.steps
 
 
@@ -266,9 +270,9 @@ def fit(
     seed: Seed,
     checkpoint: Checkpoint | None = None,
 ) -> History:
-    """Train `model` in place, from the `checkpoint` if there is one. Returns each epoch's metrics.
+    """Train `model` in place, resuming from `checkpoint` if there is one, and return each epoch's metrics.
 
-    `criterion(model, batch, rng)` gives the loss. Any parameters of its own are trained too.
+    `criterion(model, batch, rng)` returns the loss. If the criterion has parameters, they are trained too.
     """
     idle_parameters = distributed.world_size() > 1 and getattr(model, "has_idle_parameters", False)
     accelerator = distributed.init_process_group(hardware, idle_parameters=idle_parameters)
@@ -277,9 +281,9 @@ def fit(
     if schedule.weight_averaging:
         averaged = AveragedModel(model, use_buffers=True).requires_grad_(False)
         modules["averaged"] = averaged
-    named = [(name, each) for name, each in modules.named_parameters() if each.requires_grad]
+    named = [(name, param) for name, param in modules.named_parameters() if param.requires_grad]
     groups = [
-        {"params": [each for name, each in named if (".backbone." in name) == pretrained], "share": share}
+        {"params": [param for name, param in named if (".backbone." in name) == pretrained], "share": share}
         for pretrained, share in ((True, schedule.backbone_rate_share), (False, 1.0))
     ]
     # With no weight decay, AdamW is Adam.
@@ -293,7 +297,7 @@ def fit(
     parts = loader.batches.accumulate
     batches = iter(loader.from_step(position.step))
 
-    def gradients(step: int) -> float:
+    def accumulate_gradients(step: int) -> float:
         total = torch.zeros((), device=accelerator.device)
         for part in range(parts):
             batch = send_to_device(next(batches), accelerator.device, non_blocking=True)
@@ -303,21 +307,21 @@ def fit(
                 loss = criterion(prepared, batch, rng) / parts
                 accelerator.backward(loss)
             total += loss.detach()
-        for own in criterion.parameters():  # Accelerate averages only the model's
-            own.grad = accelerator.reduce(own.grad, "mean")
+        for param in criterion.parameters():  # Accelerate averages only the model's gradients
+            param.grad = accelerator.reduce(param.grad, "mean")
         return accelerator.reduce(total, "mean").item()
 
     began = time.perf_counter()
     prepared.train()
-    with progress(what="Training", unit="step", total=schedule.steps, initial=position.step) as bar, _naming_memory():
+    with progress(what="Training", unit="step", total=schedule.steps, initial=position.step) as bar, _explain_oom():
         for step in range(position.step, schedule.steps):
-            epoch, within = divmod(step, schedule.steps_per_epoch)
-            if not isfinite(loss := gradients(step)):
-                raise _diverged(epoch + 1, step, checkpoint)
+            epoch, step_in_epoch = divmod(step, schedule.steps_per_epoch)
+            if not isfinite(loss := accumulate_gradients(step)):
+                raise _divergence_error(epoch + 1, step, checkpoint)
             for group in optimizer.param_groups:
                 group["lr"] = schedule.learning_rate * group["share"] * schedule.factor(step)
             if schedule.max_gradient_norm:
-                accelerator.clip_grad_norm_([each for _, each in named], schedule.max_gradient_norm)
+                accelerator.clip_grad_norm_([param for _, param in named], schedule.max_gradient_norm)
             stepper.step()
             stepper.zero_grad()
             if averaged and schedule.is_averaged(step):
@@ -325,11 +329,11 @@ def fit(
                 if step + 1 == schedule.steps:
                     model.load_state_dict(averaged.module.state_dict())
             position.step = step + 1
-            position.epoch_loss = loss + (position.epoch_loss if within else 0)
+            position.epoch_loss = loss + (position.epoch_loss if step_in_epoch else 0)
             bar.update()
             if not distributed.is_rank_zero():
                 continue
-            if ended := within + 1 == schedule.steps_per_epoch:
+            if ended := step_in_epoch + 1 == schedule.steps_per_epoch:
                 prepared.eval()
                 metrics = {"loss": position.epoch_loss / schedule.steps_per_epoch, **validate()}
                 prepared.train()
@@ -340,22 +344,23 @@ def fit(
             if checkpoint and position.step < schedule.steps and checkpoint.is_due(epoch_ended=ended):
                 position.scaler = accelerator.scaler.state_dict() if accelerator.scaler else {}
                 checkpoint.save(modules, optimizer, position)
-    if not all(each.isfinite().all() for each in model.state_dict().values()):
-        raise _diverged(schedule.epochs, schedule.steps, checkpoint)
+    if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
+        raise _divergence_error(schedule.epochs, schedule.steps, checkpoint)
     accelerator.unwrap_model(prepared, keep_fp32_wrapper=False).eval()
     return position.history
 
 
-def _diverged(epoch: int, step: int, checkpoint: Checkpoint | None) -> UserError:
+def _divergence_error(epoch: int, step: int, checkpoint: Checkpoint | None) -> UserError:
     kept = f"The last good weights are in {checkpoint.path}. " if checkpoint and checkpoint.path.exists() else ""
     return UserError(
         f"The loss is no longer finite at step {step + 1:,}, in epoch {epoch}. {kept}"
-        "Lower learning_rate, or in 16 bits --set precision=fp32."
+        "Lower learning_rate. If you train in 16 bits, try --set precision=fp32."
     )
 
 
 @contextmanager
-def _naming_memory() -> Iterator[None]:
+def _explain_oom() -> Iterator[None]:
+    """Turn an out-of-memory error into a `UserError` that says how to use less memory."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -370,7 +375,7 @@ def _naming_memory() -> Iterator[None]:
 # --- Training one network for each fold
 
 
-DatasetAndLoss = tuple[Dataset[Example], int, nn.Module]  # the examples, how many an epoch has, and the loss
+DatasetAndLoss = tuple[Dataset[Example], int, nn.Module]  # the dataset, examples per epoch, and the loss
 
 
 class TrainingRecipe(Protocol):
@@ -381,7 +386,7 @@ class TrainingRecipe(Protocol):
 
 @dataclass
 class FoldTrainer:
-    """`folds` lines up with the corpus's recordings. `histories` gains an entry for each network."""
+    """The trainer of a run's networks. `folds` has each recording's fold; `histories` gets an entry per network."""
 
     run: Run[AudioConfig]
     corpus: Corpus
@@ -394,12 +399,12 @@ class FoldTrainer:
     histories: dict[str, History] = field(default_factory=dict)
 
     def train(self, fold: int | None) -> Validation:
-        """Train the network that holds `fold` out, and write its weights. Returns its scores on that fold."""
+        """Train the network that holds out `fold`, write its weights, and return its scores on that fold."""
         config = self.run.config
         items = self._training_items(fold)
         tracks = self.soundscapes.training(fold)
         epochs = config.epochs
-        if fold is None and config.refit_epochs is not None:  # it stands in for the folds' networks and their refit
+        if fold is None and config.refit_epochs is not None:  # train as long as all folds and the refit together
             epochs = config.epochs * len(config.trained_folds) + config.refit_epochs
         for number in range(1, (config.rounds if tracks else 1) + 1):
             title = "all" if fold is None else f"fold {fold}"
@@ -413,9 +418,9 @@ class FoldTrainer:
         return self.validate(network, fold) if distributed.is_rank_zero() else Validation(None, None)
 
     def refit(self, epochs: int) -> None:
-        """Replace the folds' networks with one: the mean of their weights, trained on everything for `epochs` more.
+        """Replace the folds' networks with the mean of their weights, trained on all data for `epochs` more epochs.
 
-        Networks that were fine-tuned from one start stay so close that their mean does about as well as their blend.
+        Networks fine-tuned from the same weights stay so close that their mean does about as well as their ensemble.
         """
         distributed.barrier()
         parts = [read_weights(file) for file in self.run.weight_files]
@@ -432,11 +437,11 @@ class FoldTrainer:
 
     def _training_items(self, fold: int | None) -> list[Labelled]:
         config = self.run.config
-        trains = self.folds != fold
-        if config.group_by_recordist and (out := sitting_out(self.corpus.recordings, self.folds, fold)).any():
-            log.info(f"Fold {fold} leaves out {out.sum():,} extra recordings by the recordists that it validates on")
-            trains &= ~out
-        items = [item for item, kept in zip(self.corpus.items, trains, strict=True) if kept]
+        is_training = self.folds != fold
+        if config.group_by_recordist and (leaky := sitting_out(self.corpus.recordings, self.folds, fold)).any():
+            log.info(f"Fold {fold} leaves out {leaky.sum():,} extra recordings by the recordists that it validates on")
+            is_training &= ~leaky
+        items = [item for item, kept in zip(self.corpus.items, is_training, strict=True) if kept]
         if len(items) < 2 and config.recipe != "soundscapes":
             raise UserError(f"Fold {fold} leaves one recording to train on. Add recordings, or --set folds=none.")
         return items
@@ -463,7 +468,7 @@ class FoldTrainer:
         held_out = np.count_nonzero(self.folds == fold) + len(self.soundscapes.held_out(fold))
         log.info(
             f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items) + len(tracks):,} to train on, "
-            f"{held_out:,} to validate on, {sum(each.numel() for each in network.parameters()):,} parameters"
+            f"{held_out:,} to validate on, {sum(param.numel() for param in network.parameters()):,} parameters"
         )
         if config.confidence_from and not config.crops_by_backbone:
             _log_curves(items, config.confidence_from)
@@ -488,17 +493,18 @@ class FoldTrainer:
         return network
 
     def validate(self, network: Network, fold: int | None) -> Validation:
+        """Score the recordings and soundscapes that `fold` holds out with `network`."""
         predictor = RunPredictor(self.run, self.hardware, [network])
         held_out = np.flatnonzero(self.folds == fold)
-        recordings = [self.corpus.recordings[at] for at in held_out]
+        recordings = [self.corpus.recordings[row] for row in held_out]
         tracks = self.soundscapes.held_out(fold)
         return Validation(
-            first_windows(predictor, recordings, [self.corpus.items[at] for at in held_out]) if recordings else None,
+            first_windows(predictor, recordings, [self.corpus.items[row] for row in held_out]) if recordings else None,
             every_window(predictor, tracks) if tracks else None,
         )
 
     def _labelled_by_last_round(self, tracks: Sequence[Track], fold: int | None) -> list[Track]:
-        """Noisy student. A fold is taught by its own network alone, which has never seen what it validates on."""
+        """Add the last round's scores to `tracks` (noisy student), from this fold's network only to avoid leakage."""
         distributed.barrier()
         run = replace(self.run, fingerprint=fingerprint([self.run.weights(fold)]))
         with distributed.rank_zero_first():
@@ -510,10 +516,11 @@ class FoldTrainer:
 
 
 def _log_curves(items: Sequence[Labelled], source: str) -> None:
-    curved = sum(item.curve is not None for item in items)
-    log.info(f"Confidence cropping for {curved:,} of the {len(items):,} recordings to train on")
-    if curved < len(items):
+    """Log how many recordings have a confidence curve, and warn if some have none."""
+    with_curve = sum(item.curve is not None for item in items)
+    log.info(f"Confidence cropping for {with_curve:,} of the {len(items):,} recordings to train on")
+    if with_curve < len(items):
         log.warning(
-            f"{len(items) - curved:,} have no curve, and are cropped without one. A run has curves only for the folds "
-            f"that it held out, so train every fold of {source} on this data and run `fieldmark confidence` again."
+            f"{len(items) - with_curve:,} have no curve, and are cropped without one. A run has curves only for the "
+            f"folds it held out, so train every fold of {source} on this data and run `fieldmark confidence` again."
         )

@@ -1,1 +1,1 @@
-"""What recipes add to the one training loop."""
+"""The training recipes for audio networks, and the `import`, `pseudo-label` and data overview jobs."""

@@ -1,4 +1,4 @@
-"""Fine-tune BirdNET v2.4: the network that a run starts from, its examples and loss, and the classes that it keeps."""
+"""Fine-tune BirdNET v2.4: load the published network, build its dataset and loss, and restore its other classes."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -26,19 +26,19 @@ from ..train import Anchor, BirdNetLoss, DatasetAndLoss
 from .pruning import pruned
 from .recipes import CropRecipe, windows_to_train_on
 
-SAMPLE_SIZE = 192  # of the examples that a network is pruned or rescaled on
+SAMPLE_SIZE = 192  # the number of examples on which a network is pruned or rescaled
 BATCH_SIZE = 16
 # Labelled birds are drawn and mixed in more often than they occur, which raises their logits by about this much.
-# Taking it off gave the best F1 at BirdNET's threshold, on held-out folds. A slim network keeps it and has a higher
-# threshold, since its scores for rare species would otherwise fall under the lowest that a table shows.
+# Subtracting it gave the best F1 at BirdNET's threshold, on held-out folds. A slim network uses a higher threshold
+# instead, since its scores for rare species would otherwise fall below the lowest score that a table shows.
 LABEL_SHIFT = 1.25
-MAX_NEGATIVE_SCORE = 0.01  # BirdNET's, for any listed species, in a stretch that is taught as free of them
-MIN_HEARD_SCORE = 0.5  # under this BirdNET misses the recording's own bird, so its silence there says little
+MAX_NEGATIVE_SCORE = 0.01  # in a negative, BirdNET must score every listed species below this
+MIN_LABEL_SCORE = 0.5  # below this, BirdNET misses the recording's own bird, so its low scores there mean little
 
 
 @dataclass(frozen=True)
 class BirdNetStart:
-    """`network` is BirdNET as published, with an output for each of `species`. `source` opens it again."""
+    """BirdNET as published: a `network` with an output for each of `species`, and the `source` that reopens it."""
 
     source: str
     species: tuple[Species, ...]
@@ -49,14 +49,14 @@ class BirdNetStart:
         head = self.network.head
         weight = torch.cat([head.weight.flatten(1), torch.zeros(1, FEATURES)])
         bias = torch.cat([head.bias, torch.tensor([RARE_LOGIT])])
-        rows = [-1 if at is None else at for at in match(species, self.species)]
+        rows = [-1 if row is None else row for row in match(species, self.species)]
         network = deepcopy(self.network)
         network.set_head(weight[rows], bias[rows])
         return network
 
 
 def open_birdnet(config: AudioConfig) -> BirdNetStart:
-    """Read the config's backbone, and fetch it first if it is given by name."""
+    """Load the config's BirdNET backbone as a torch network, downloading it first if it is given by name."""
     birdnet.require_litert()
     from ..models.fast_birdnet.to_torch import read_network  # it imports LiteRT, which some platforms lack
 
@@ -76,15 +76,15 @@ def open_birdnet(config: AudioConfig) -> BirdNetStart:
 
 def matching_scale(logits: torch.Tensor, wanted: torch.Tensor) -> tuple[float, float]:
     """Find the slope and offset that give the highest `logits` (clips, classes) the distribution of `wanted`'s."""
-    # From about one in twenty clips, where the scores count as detections, to twenty in each.
+    # Compare ranks from one score per twenty clips, where scores count as detections, to twenty scores per clip.
     ranks = np.geomspace(len(logits) / 20, len(logits) * 20, 50).astype(int)
-    ours, theirs = (each.flatten().sort(descending=True).values[ranks] for each in (logits, wanted))
+    ours, theirs = (values.flatten().sort(descending=True).values[ranks] for values in (logits, wanted))
     slope = ((theirs.std() + 1e-6) / (ours.std() + 1e-6)).item()
     return slope, (theirs.mean() - slope * ours.mean()).item()
 
 
 class BirdNetRecipe:
-    """The published crops, or windows of soundscapes, as waveforms. `original` is BirdNET with the run's outputs."""
+    """The recipe for BirdNET, on crops or soundscape windows. `original` is BirdNET with the run's outputs."""
 
     def __init__(
         self, config: AudioConfig, start: BirdNetStart, corpus: Corpus, soundscapes: SoundscapeCorpus, cache: Path
@@ -108,19 +108,19 @@ class BirdNetRecipe:
 
     @torch.no_grad()
     def with_all_classes(self, run: Run[AudioConfig]) -> Run[AudioConfig]:
-        """Rewrite a run's weights with all of BirdNET's classes, then the new ones.
+        """Rewrite a run's weights to output all of BirdNET's classes, followed by the new species.
 
-        The classes that were not taught get BirdNET's own rows. Training flattens their highest scores a little, so
-        their logits are stretched back to BirdNET's scale, on plain windows and on decoys.
+        The classes that were not trained get BirdNET's original rows of the last layer. Training lowers their highest
+        scores a little, so their logits are rescaled to match BirdNET's on plain windows and on decoys.
         """
         species = list(self.start.species)
-        places: list[int] = []
-        for each, at in zip(run.species, match(run.species, self.start.species), strict=True):
-            if at is None or at in places:
-                at = len(species)
-                species.append(each)
-            places.append(at)
-        others = torch.tensor(sorted(set(range(len(self.start.species))) - set(places)))
+        columns: list[int] = []
+        for run_species, column in zip(run.species, match(run.species, self.start.species), strict=True):
+            if column is None or column in columns:
+                column = len(species)
+                species.append(run_species)
+            columns.append(column)
+        others = torch.tensor(sorted(set(range(len(self.start.species))) - set(columns)))
         rows = self.start.network.head.weight.flatten(1)[others]
         biases = self.start.network.head.bias[others]
         sample = self._sample(replace(self.config, soundscapes=replace(self.config.soundscapes, mix_p=0, decoy_p=0.5)))
@@ -136,7 +136,7 @@ class BirdNetRecipe:
             weight = torch.zeros(len(species), FEATURES)
             bias = torch.zeros(len(species))
             weight[others], bias[others] = slope * rows, slope * biases + offset
-            weight[places], bias[places] = network.head.weight.flatten(1), network.head.bias
+            weight[columns], bias[columns] = network.head.weight.flatten(1), network.head.bias
             network.set_head(weight, bias)
             write_weights(file, network)
         return replace(run, species=tuple(species))
@@ -144,7 +144,7 @@ class BirdNetRecipe:
     def _sample(self, config: AudioConfig) -> torch.Tensor:
         """Draw training examples as `config` describes them, as waveforms (clips, samples)."""
         examples = self._examples(config, self.corpus.items, Seed(config.seed, None), self.soundscapes.tracks)
-        keys = (divmod(at, len(examples)) for at in range(SAMPLE_SIZE))
+        keys = (divmod(index, len(examples)) for index in range(SAMPLE_SIZE))
         return torch.from_numpy(np.stack([examples[key]["waveform"] for key in keys]))
 
     def dataset_and_loss(
@@ -157,24 +157,25 @@ class BirdNetRecipe:
         self, config: AudioConfig, items: Sequence[Labelled], seed: Seed, tracks: Sequence[Track]
     ) -> WaveformDataset | CropDataset:
         if config.recipe == "soundscapes":
-            # What BirdNET knows of a species without a label is worth more than the labellers' silence on it.
+            # For a species that is never labelled, trust BirdNET rather than treating the species as absent.
             unlabelled = ~self._is_labelled(tracks)
             tracks = [replace(track, labels=track.labels.with_unknown(unlabelled)) for track in tracks]
             return WaveformDataset(windows_to_train_on(config, tracks), config.front_end, seed)
-        negatives = [each for item in items if self._scores and (each := self._negative_in(item))]
+        negatives = [negative for item in items if self._scores and (negative := self._negative_in(item))]
         if config.crops_by_backbone:
             items = [replace(item, curve=self._curve(item)) for item in items]
         return CropRecipe(config, self.corpus).crops(items, seed, negatives)
 
     def loss(self, tracks: Sequence[Track]) -> BirdNetLoss:
+        """Build the loss, with each species' slope and shift chosen by where its targets come from."""
         slope = torch.ones(len(self.soundscapes.species))
         shift = torch.zeros_like(slope)
         if any(track.scan for track in tracks):
             slope[:], shift[:] = SLOPE, SHIFT
-        # Verdicts lie among a scan's targets, so they share that scale. Complete labels have their own.
+        # Verdicts are mixed with a scan's targets, so they share that scale. Fully labelled files use another.
         complete = self._is_labelled([track for track in tracks if track.file.spans])
         slope[complete], shift[complete] = 1, 0 if self.config.slim else LABEL_SHIFT
-        taught = [at for at in match(self.soundscapes.species, self.start.species) if at is not None]
+        taught = [column for column in match(self.soundscapes.species, self.start.species) if column is not None]
         return BirdNetLoss(self.config, self.original, Anchor(self.start.network.head, taught), slope, shift)
 
     def _is_labelled(self, tracks: Sequence[Track]) -> np.ndarray:
@@ -185,23 +186,23 @@ class BirdNetRecipe:
         return flags
 
     def _curve(self, item: Labelled) -> np.ndarray | None:
-        """Return BirdNET's score of the recording's species from each second on, or None if it lacks the species."""
-        curve = self._scores[item.sound].curve(item.label, self.config.front_end.window_s, self._seconds(item))
+        """Return BirdNET's confidence curve for the recording's species, or None if BirdNET lacks the species."""
+        curve = self._scores[item.sound].curve(item.label, self.config.front_end.window_s, self._n_starts(item))
         return None if np.isnan(curve).any() else curve
 
     def _negative_in(self, item: Labelled) -> Negative | None:
-        """Find the stretches of a recording in which BirdNET hears none of the species: other birds, or none."""
+        """Find the parts of a recording in which BirdNET detects none of the listed species, to use as negatives."""
         scores = self._scores[item.sound]
-        own = scores.of_stretch(0, 1e9)[0][[item.label, *item.also, *item.secondary]]
-        if np.isnan(own).any():  # BirdNET cannot say where a species that it lacks is silent
+        label_scores = scores.of_stretch(0, 1e9)[0][[item.label, *item.also, *item.secondary]]
+        if np.isnan(label_scores).any():  # BirdNET cannot say where a species that it lacks is silent
             return None
         # A crop starts anywhere within its second.
         length_s = self.config.front_end.window_s + 1
-        highest = [np.nanmax(scores.of_stretch(at, at + length_s)[0]) for at in range(self._seconds(item))]
+        highest = [np.nanmax(scores.of_stretch(second, second + length_s)[0]) for second in range(self._n_starts(item))]
         free = np.array(highest) < MAX_NEGATIVE_SCORE
-        return Negative(item.sound, free) if free.any() and own[0] >= MIN_HEARD_SCORE else None
+        return Negative(item.sound, free) if free.any() and label_scores[0] >= MIN_LABEL_SCORE else None
 
-    def _seconds(self, item: Labelled) -> int:
+    def _n_starts(self, item: Labelled) -> int:
         """Count the whole seconds at which a window can start."""
         front_end = self.config.front_end
         return max(item.sound.samples - front_end.window_samples, 0) // front_end.rate_hz + 1

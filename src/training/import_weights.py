@@ -1,4 +1,4 @@
-"""The `import` job: the original authors' checkpoints as a run."""
+"""The `import` job: convert the original authors' checkpoints into a run folder."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ PUBLISHED_CONFIGS = {
 
 
 def published_config(files: Sequence[Path]) -> str:
-    """The config that the authors' file names point to."""
+    """Return the name of the config that matches the authors' checkpoint file names."""
     names = {PUBLISHED_CONFIGS.get(re.sub(r"_\d+$", "", file.stem), "") for file in files}
     if len(names) > 1 or "" in names:
         raise UserError(
@@ -36,7 +36,7 @@ def published_config(files: Sequence[Path]) -> str:
 def import_weights(
     files: Sequence[Path], config_name: str | None, paths: Paths, out: Path | None, *, overwrite: bool
 ) -> Run:
-    """The networks' outputs are the species of the training table at `paths`, sorted by code."""
+    """Write the checkpoints as a run. Their outputs must be the training table's species, sorted by code."""
     files = [file for path in files for file in (sorted(path.glob("*.pt")) if path.is_dir() else [path])]
     if not files:
         raise UserError("There is no .pt file to import.")
@@ -45,12 +45,12 @@ def import_weights(
     species = listed_species(paths.data, extra=False)
     out = out or paths.output / name
     if not isinstance(config, AudioConfig):
-        raise UserError(f"{name} is no audio config.")
+        raise UserError(f"{name} is not an audio config.")
     if not species:
         raise UserError(f"The species come from train.csv, which is not in {paths.data}. Give --data its folder.")
     run_writing.complete_replacement(out)
     run_writing.check_free(out, overwrite=overwrite)
-    numbers = [int(found[1]) for file in files if (found := re.search(r"_(\d+)$", file.stem))]
+    numbers = [int(suffix[1]) for file in files if (suffix := re.search(r"_(\d+)$", file.stem))]
     folds = tuple(numbers if len(set(numbers)) == len(files) else range(len(files)))
     networks = [_read_network(file, config, len(species)) for file in files]
     note = f"Imported from {some((file.name for file in files), len(files))}"
@@ -66,6 +66,7 @@ def import_weights(
 
 
 def _read_network(file: Path, config: AudioConfig, n_species: int) -> AudioNetwork:
+    """Load one of the authors' checkpoints into an `AudioNetwork`, renaming its tensors."""
     weights = {
         name.replace("fc.", "head.", 1) if name.startswith("fc.") else f"backbone.{name}": tensor
         for name, tensor in read_weights(file).items()

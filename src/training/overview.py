@@ -1,4 +1,4 @@
-"""A look at the training recordings: how many each species has, and the spectrograms of a few."""
+"""Plot an overview of the training recordings: the number per species, and a few spectrograms."""
 
 from collections import Counter
 from pathlib import Path
@@ -35,29 +35,30 @@ def show_recordings(paths: Paths) -> Plot:
         fieldmark.show_recordings(fieldmark.load_paths("my_birds")).save("recordings.png")
     """
     collection = read_collection(paths, extra="auto", needs_noise=False)
-    found = [(each.code, each.path) for each in collection.recordings if each.path]
-    counts = Counter(code for code, _ in found)
-    codes = sorted((each.code for each in collection.species), key=lambda code: -counts[code])
+    files = [(recording.code, recording.path) for recording in collection.recordings if recording.path]
+    counts = Counter(code for code, _ in files)
+    codes = sorted((species.code for species in collection.species), key=lambda code: -counts[code])
     plot = Plot(12, 5.5)
     grid = plot.add_gridspec(2, EXAMPLES)
     axes = plot.add_subplot(grid[0, :])
     axes.bar(range(len(codes)), [counts[code] for code in codes])
-    axes.set(title=f"{plural(len(found), 'recording')} of {len(counts):,} species", ylabel="recordings")
+    axes.set(title=f"{plural(len(files), 'recording')} of {len(counts):,} species", ylabel="recordings")
     if len(codes) <= MAX_SPECIES_NAMED:
         axes.set_xticks(range(len(codes)), list(map(as_text, codes)), rotation=90)
     else:
         axes.set(xlabel="species, commonest first")
-    file_of = dict(found)
+    file_of = dict(files)
     shown = np.linspace(0, len(counts) - 1, min(EXAMPLES, len(counts))).round().astype(int)
-    for column, at in enumerate(shown):
+    for column, rank in enumerate(shown):
         panel = plot.add_subplot(grid[1, column])
-        panel.set(title=as_text(f"{codes[at]} ({counts[codes[at]]:,})"), xlabel="seconds", ylabel="kHz")
+        panel.set(title=as_text(f"{codes[rank]} ({counts[codes[rank]]:,})"), xlabel="seconds", ylabel="kHz")
         panel.label_outer()
-        _draw_start(panel, file_of[codes[at]])
+        _draw_start(panel, file_of[codes[rank]])
     return plot
 
 
 def _draw_start(axes: Axes, file: Path) -> None:
+    """Draw the spectrogram of a file's first seconds, or a note if the file cannot be read."""
     try:
         samples = cut_clips(file, [0], EXAMPLE_S, RATE_HZ)[0]
     except UnreadableAudio:

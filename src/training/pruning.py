@@ -1,7 +1,7 @@
-"""Cut a slim network out of BirdNET's, keeping the channels that matter most for some audio.
+"""Prune BirdNET into a slim network, keeping the channels that matter most for a sample of audio.
 
 Block by block, the slim network keeps the hidden channels that best predict the full block's output, and its
-projection is fitted to that output by least squares. So each block also makes up for the errors of those before it.
+projection is fitted to that output by least squares. So each block also corrects the errors of earlier blocks.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ RIDGE = 0.03  # pulls the fitted weights toward BirdNET's own, as a share of eac
 
 @dataclass(frozen=True)
 class ChannelRegression:
-    """A ridge regression from the channels of some feature maps to those of others, as its normal equations."""
+    """The normal equations of a ridge regression from the channels of input feature maps to those of output maps."""
 
     covariance: Tensor  # (inputs, inputs)
     cross: Tensor  # (inputs, outputs)
@@ -38,10 +38,10 @@ class ChannelRegression:
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[Tensor, Tensor]], prior: Tensor) -> "ChannelRegression":
-        """Sum over batches of inputs and outputs. `prior` (outputs, inputs, 1, 1) is what the ridge pulls toward."""
+        """Build the regression from (input, output) batches, shrinking toward `prior` (outputs, inputs, 1, 1)."""
         squares = products = torch.zeros((), dtype=torch.float64)
         for inputs, outputs in pairs:
-            rows = pad(_positions(inputs), (0, 1), value=1.0)  # the last column counts them, and sums the others
+            rows = pad(_positions(inputs), (0, 1), value=1.0)  # a column of ones gives the count and the sums
             squares = squares + (rows.T @ rows).double()
             products = products + (rows.T @ _positions(outputs)).double()
         count = squares[-1, -1]
@@ -53,10 +53,10 @@ class ChannelRegression:
         return cls(covariance + ridge.diag(), cross, input_mean, output_mean)
 
     def best_inputs(self, count: int) -> list[int]:
-        """Choose inputs one at a time, each the one that explains most of what the earlier ones leave."""
+        """Select `count` input channels greedily, each time the one that explains the most remaining variance."""
         variance = self.covariance.diag().clone()
         cross = self.cross.clone()
-        factor = torch.zeros(count, len(variance), dtype=torch.float64)  # Cholesky's, with the chosen inputs as pivots
+        factor = torch.zeros(count, len(variance), dtype=torch.float64)  # Cholesky, pivoted on the chosen inputs
         chosen: list[int] = []
         for row in factor:
             explained = cross.square().sum(dim=1) / variance.clamp(min=1e-12)
@@ -69,6 +69,7 @@ class ChannelRegression:
         return chosen
 
     def solve_into(self, convolution: Convolution) -> None:
+        """Solve the regression, and store its weights and bias in a 1 x 1 `convolution`."""
         weight = torch.linalg.solve(self.covariance, self.cross).T
         convolution.assign(weight.float()[..., None, None], (self.output_mean - weight @ self.input_mean).float())
 
@@ -77,25 +78,26 @@ class ChannelRegression:
 def pruned(full: BirdNetClassifier, waveforms: Tensor) -> BirdNetClassifier:
     """Return a slim network whose outputs for `waveforms` (clips, samples) are close to those of `full`."""
     slim = BirdNetClassifier(len(full.head.bias), slim=True).on("cpu")
-    for own, source in (
+    for part, source in (
         (slim.spectrograms, full.spectrograms),
         (slim.backbone[-1], full.backbone[-1]),
         (slim.head, full.head),
     ):
-        own.load_state_dict(source.state_dict())
+        part.load_state_dict(source.state_dict())
     batches = waveforms.split(CPU_BATCH_SIZE)
     wanted = [full.backbone[0](full.spectrograms(batch)) for batch in batches]
     maps = _fit_stem(slim.backbone[0], full.backbone[0], [slim.spectrograms(batch) for batch in batches], wanted)
-    for own, source in progress(list(zip(slim.blocks, full.blocks, strict=True)), what="Pruning", unit="block"):
+    for part, source in progress(list(zip(slim.blocks, full.blocks, strict=True)), what="Pruning", unit="block"):
         wanted = [source(batch) for batch in wanted]
-        maps = _fit_block(own, source, maps, wanted)
+        maps = _fit_block(part, source, maps, wanted)
     return slim
 
 
 def _fit_stem(slim: Stem, full: Stem, spectrograms: Sequence[Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
+    """Keep the stem's most useful filters, fit `slim` to the `wanted` outputs, and return its outputs."""
     every_filter = deepcopy(slim)
     every_filter.convolution = Convolution(len(FRAMES), STEM_CHANNELS, (4, 4), stride=slim.convolution.stride)
-    # Each frame that is left stands for two.
+    # The slim stem sees every second frame, so add up each pair of the kernel's columns.
     every_filter.convolution.assign(full.convolution.weight.unflatten(3, (-1, 2)).sum(dim=4), full.convolution.bias)
     of_maxima, of_means = full.merge.weight.chunk(2, dim=1)
     means = (every_filter.pooled(batch)[:, STEM_CHANNELS:] for batch in spectrograms)
@@ -109,14 +111,14 @@ def _fit_stem(slim: Stem, full: Stem, spectrograms: Sequence[Tensor], wanted: Se
 def _fit_block(
     slim: InvertedResidual, full: InvertedResidual, inputs: Sequence[Tensor], wanted: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Give `slim` its weights, and return its outputs."""
+    """Keep the block's most useful hidden channels, fit `slim` to the `wanted` outputs, and return its outputs."""
     residuals = wanted if full.halves else [after - before for before, after in zip(inputs, wanted, strict=True)]
     hidden = [full.filtered(batch) for batch in inputs]
     regression = ChannelRegression.of(zip(map(full.gated, hidden), residuals, strict=True), full.project.weight)
     kept = regression.best_inputs(len(slim.expand.bias))
-    for own, source in ((slim.expand, full.expand), (slim.depthwise, full.depthwise), (slim.excite, full.excite)):
-        if own and source:
-            own.assign(source.weight[kept], source.bias[kept])
+    for layer, source in ((slim.expand, full.expand), (slim.depthwise, full.depthwise), (slim.excite, full.excite)):
+        if layer and source:
+            layer.assign(source.weight[kept], source.bias[kept])
     if slim.squeeze and full.squeeze:
         means = torch.cat([batch.mean(dim=(2, 3), keepdim=True) for batch in hidden])
         ChannelRegression.of([(means[:, kept], full.squeeze(means))], full.squeeze.weight[:, kept]).solve_into(

@@ -1,4 +1,4 @@
-"""The `pseudo-label` job: unlabelled soundscapes in, model-labelled clips to train on out."""
+"""The `pseudo-label` job: cut model-labelled training clips from unlabelled soundscapes."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -24,12 +24,14 @@ from ..postprocess import smooth
 from ..schema import Device
 
 CLIP_RATE_HZ = 32_000
-MAX_PER_FILE = 5  # of one species, so that one singer does not fill its quota
-ALSO_HEARD_SCORE = 0.1  # training neither rewards nor punishes such species
+MAX_PER_FILE = 5  # clips per species, so that one individual does not fill the species' quota
+SECONDARY_SCORE = 0.1  # other species from this score up become secondary labels, which the loss ignores
 
 
 @dataclass(frozen=True, order=True)
 class Clip:
+    """A candidate clip, ordered by score. `column` is its species, and `also` lists others that may be in it."""
+
     score: float
     file: Path
     start_s: float
@@ -48,20 +50,20 @@ def write_pseudo_labels(
     device: Device = "auto",
     overwrite: bool = False,
 ) -> int:
-    """Write each species' surest windows among `sources` into the folder `out`. Returns how many there are."""
+    """Write each species' highest-scoring windows in `sources` as clips in `out`, and return the number of clips."""
     out = Path(out)
     if not 0 < min_score <= 1 or per_species < 1:
-        raise UserError("--min-score lies above 0 and at most at 1, and --per-species is 1 or more.")
+        raise UserError("--min-score must be greater than 0 and at most 1, and --per-species must be at least 1.")
     check_folder_free(out, clip_folders.PSEUDO_MANIFEST, overwrite=overwrite)
     files = _unlabelled_files([Path(source) for source in sources], out)
     ensemble = open_ensemble(models, species_list=species_list, device=device)
 
-    surest: dict[int, list[Clip]] = {}
+    top_k: dict[int, list[Clip]] = {}
     for file in progress(files, what="Scoring", unit="file"):
         for clip in _clips_of(file, ensemble, min_score):
-            kept = surest.setdefault(clip.column, [])
+            kept = top_k.setdefault(clip.column, [])
             (heapq.heappush if len(kept) < per_species else heapq.heappushpop)(kept, clip)
-    clips = sorted((clip for kept in surest.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s))
+    clips = sorted((clip for kept in top_k.values() for clip in kept), key=lambda clip: (clip.file, clip.start_s))
     if not clips:
         raise UserError(f"No window of {plural(len(files), 'file')} scores {min_score:g} or more. Lower --min-score.")
 
@@ -71,20 +73,21 @@ def write_pseudo_labels(
             raise UserError(f"The audio could not be read again to cut the clips, so {out} is left as it was.")
         write_table(draft / clip_folders.PSEUDO_TABLE, clip_folders.PSEUDO_COLUMNS, rows)
         labellers = [
-            {"name": each.name, "fingerprint": each.fingerprint, "terms": each.licence}
-            for each in ensemble.scorer.predictors
+            {"name": predictor.name, "fingerprint": predictor.fingerprint, "terms": predictor.licence}
+            for predictor in ensemble.scorer.predictors
         ]
         write_json(
             draft / clip_folders.PSEUDO_MANIFEST,
             clip_folders.PSEUDO_FORMAT,
             {"model_labelled_by": labellers, "min_score": min_score},
         )
-    log.info(f"Wrote {plural(len(rows), 'model-labelled clip')} of {len(surest):,} species to {out}")
+    log.info(f"Wrote {plural(len(rows), 'model-labelled clip')} of {len(top_k):,} species to {out}")
     log.info(f"Train on them with: --set pseudo_labels={out}")
     return len(rows)
 
 
 def _unlabelled_files(sources: Sequence[Path], out: Path) -> list[Path]:
+    """List the audio files in `sources`, skipping any inside `out`. Refuse a competition's test soundscapes."""
     files = []
     for source in sources:
         if not source.exists():
@@ -102,6 +105,7 @@ def _unlabelled_files(sources: Sequence[Path], out: Path) -> list[Path]:
 
 
 def _clips_of(file: Path, ensemble: Ensemble, min_score: float) -> Iterator[Clip]:
+    """Score a file, and yield up to `MAX_PER_FILE` best windows per species that score at least `min_score`."""
     file_scores = ensemble.predict_file(Soundscape(file.name, file, ()), "it is left out")
     if file_scores is None:
         return
@@ -112,24 +116,24 @@ def _clips_of(file: Path, ensemble: Ensemble, min_score: float) -> Iterator[Clip
     for column in np.unique(columns[best >= min_score]).tolist():
         rows = np.flatnonzero((columns == column) & (best >= min_score))
         for row in rows[np.argsort(-best[rows], kind="stable")[:MAX_PER_FILE]]:
-            also = tuple(at for at in np.flatnonzero(values[row] >= ALSO_HEARD_SCORE).tolist() if at != column)
+            also = tuple(other for other in np.flatnonzero(values[row] >= SECONDARY_SCORE).tolist() if other != column)
             yield Clip(float(best[row]), file, float(scores.start_s[row]), column, also)
 
 
 def _write_clips(clips: Sequence[Clip], ensemble: Ensemble, folder: Path) -> Iterator[tuple[object, ...]]:
-    """Yields the table's row for each clip that it wrote."""
+    """Cut and write the clips into `folder`, and yield a table row for each clip written."""
     (folder / clip_folders.PSEUDO_CLIPS).mkdir()
     numbered = enumerate(progress(clips, what="Cutting", unit="clip"))
     for file, group in groupby(numbered, key=lambda pair: pair[1].file):
-        numbers, own = zip(*group, strict=True)
+        numbers, file_clips = zip(*group, strict=True)
         try:
-            cut = cut_clips(file, [clip.start_s for clip in own], ROW_S, CLIP_RATE_HZ)
+            cut = cut_clips(file, [clip.start_s for clip in file_clips], ROW_S, CLIP_RATE_HZ)
         except UnreadableAudio as error:
             log.warning(f"{file}: {error}; it is left out")
             continue
-        for number, clip in zip(numbers, own, strict=True):
+        for number, clip in zip(numbers, file_clips, strict=True):
             if clip.start_s in cut:
                 name = f"{clip_folders.PSEUDO_CLIPS}/model_{number:06d}.flac"
                 write_clip(folder / name, cut[clip.start_s], CLIP_RATE_HZ)
-                also = clip_folders.ALSO_SEPARATOR.join(ensemble.species[at].code for at in clip.also)
+                also = clip_folders.ALSO_SEPARATOR.join(ensemble.species[column].code for column in clip.also)
                 yield name, *astuple(ensemble.species[clip.column]), clip.score, also, file, clip.start_s

@@ -1,4 +1,4 @@
-"""What a config trains on and asks of the network: the published crops, composed scenes, or soundscapes."""
+"""The recipes, which build a config's dataset and loss: the published crops, composed scenes, or soundscapes."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +18,8 @@ from ..train import CropLoss, DatasetAndLoss, SceneLoss, TrainingRecipe
 
 
 class CropRecipe:
+    """The published recipe: noisy crops of single recordings."""
+
     def __init__(self, config: AudioConfig, corpus: Corpus) -> None:
         self.config = config
         self.corpus = corpus
@@ -29,6 +31,7 @@ class CropRecipe:
         return examples, len(examples), CropLoss(self.config)
 
     def crops(self, items: Sequence[Labelled], seed: Seed, other_sounds: Sequence[Negative] = ()) -> CropDataset:
+        """Build the dataset of crops. Its negatives are the noise clips and `other_sounds`."""
         front_end = self.config.front_end
         noise = Noise(self.config.augment, [sound.wav for sound in self.corpus.noise], front_end.rate_hz)
         negatives = [*map(Negative, self.corpus.noise), *other_sounds]
@@ -38,7 +41,7 @@ class CropRecipe:
 
 
 class SceneRecipe:
-    """Soundscapes join in twice: under the scenes as their noise, and beside them as examples of their own."""
+    """The recipe for composed scenes. Soundscapes serve both as the scenes' background and as extra examples."""
 
     def __init__(
         self,
@@ -70,8 +73,8 @@ class SceneRecipe:
         centre = mean_embedding([self.teacher_outputs[item.sound] for item in items]) if self.teacher_outputs else None
         negatives = [Source(self.mels[item.sound], item.label) for item in self.corpus.negatives]
         n_species = len(self.corpus.species)
-        places = WindowSampler(tracks, self.front_end.window_s, self.config.soundscapes)
-        windows = WindowDataset(places, self.mels, self.front_end, seed, centre) if places.places else None
+        sampler = WindowSampler(tracks, self.front_end.window_s, self.config.soundscapes)
+        windows = WindowDataset(sampler, self.mels, self.front_end, seed, centre) if sampler.places else None
         scenes = SceneDataset(
             sources, noise, n_species, self.front_end, self.settings, seed, centre, negatives, windows
         )
@@ -79,13 +82,16 @@ class SceneRecipe:
         return examples, len(examples), SceneLoss(self.config, features, 0 if centre is None else len(centre))
 
     def _source(self, item: Labelled, mel: Mel, outputs: TeacherOutputs | None) -> Source:
+        """Wrap a recording as a `Source`, preferring the teacher's confidence curve to the recording's own."""
         curve = None if item.curve is None else np.pad(item.curve, (0, len(mel.busy)), "edge")[: len(mel.busy)]
-        if outputs and not np.isnan(taught := outputs.curve(item.label, self.front_end.window_s, len(mel.busy))).any():
-            curve = taught
+        if outputs and not np.isnan(scores := outputs.curve(item.label, self.front_end.window_s, len(mel.busy))).any():
+            curve = scores
         return Source(mel, item.label, item.secondary, curve, outputs, item.model_labelled, item.also)
 
 
 class SoundscapeRecipe:
+    """The recipe that trains only on windows of real soundscapes."""
+
     def __init__(self, config: AudioConfig, mels: Mapping[Sound, Mel]) -> None:
         self.config = config
         self.mels = mels
@@ -93,8 +99,8 @@ class SoundscapeRecipe:
     def dataset_and_loss(
         self, items: Sequence[Labelled], seed: Seed, features: int, tracks: Sequence[Track] = ()
     ) -> DatasetAndLoss:
-        taught = [track.teacher.outputs for track in tracks if track.teacher]
-        centre = mean_embedding(taught) if taught else None
+        teacher_outputs = [track.teacher.outputs for track in tracks if track.teacher]
+        centre = mean_embedding(teacher_outputs) if teacher_outputs else None
         examples = WindowDataset(
             windows_to_train_on(self.config, tracks), self.mels, self.config.front_end, seed, centre
         )
@@ -104,7 +110,7 @@ class SoundscapeRecipe:
 def recipe_of(
     config: AudioConfig, corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predictor | None, cache: Path
 ) -> TrainingRecipe:
-    """Choose the recipe of a network on mel spectrograms. BirdNET's is in `finetuning`."""
+    """Choose the config's recipe for a network on mel spectrograms. BirdNET's recipe is in `finetuning`."""
     if config.recipe == "soundscapes":
         return SoundscapeRecipe(config, soundscapes.mels)
     if config.scenes:
