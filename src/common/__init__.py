@@ -1,1 +1,1 @@
-"""What every subject shares: types, storage, logging, hardware and plots."""
+"""Code that the whole package shares: data types, species, settings, metrics, storage, logging, hardware and plots."""

@@ -1,4 +1,4 @@
-"""The process group that `torchrun` starts for one training. Without it there is one process, rank 0."""
+"""Helpers for distributed training under `torchrun`. Without `torchrun` there is one process, with rank 0."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from .hardware import Hardware
 from .logging import log
 from .machine import keep_freed_memory
 
-LONGEST_WAIT = timedelta(hours=24)  # the others wait while rank 0 decodes a competition's audio
+LONGEST_WAIT = timedelta(hours=24)  # the other ranks wait while rank 0 decodes a competition's audio
 
 
 def world_size() -> int:
@@ -28,7 +28,7 @@ def rank() -> int:
 
 
 def is_rank_zero() -> bool:
-    """Rank 0 alone validates, writes and logs."""
+    """Return whether this process is rank 0, the only one that validates, writes and logs."""
     return rank() == 0
 
 
@@ -38,10 +38,10 @@ def silence_other_ranks() -> None:
 
 
 def init_process_group(hardware: Hardware, *, idle_parameters: bool = False) -> Accelerator:
-    """Connect to the others, if that has not happened yet, and take this process's device."""
+    """Join the process group, if not yet joined, and return an Accelerator on this process's device."""
     if world_size() > 1 and hardware.device == "mps":
-        raise UserError("Several processes cannot share an mps device. Leave torchrun out, or --set device=cpu.")
-    # Accelerate keeps its first device and precision for the process, and a notebook may train with another.
+        raise UserError("Several processes cannot share an mps device. Run without torchrun, or --set device=cpu.")
+    # Accelerate keeps its first device and precision for the whole process, but a notebook may train again with others.
     AcceleratorState._reset_state(reset_partial_state=True)
     if on_cpu := hardware.device == "cpu":
         keep_freed_memory()
@@ -60,7 +60,7 @@ def barrier() -> None:
 
 @contextmanager
 def rank_zero_first() -> Iterator[None]:
-    """For work that fills a cache or a folder, which the others then only read."""
+    """Run the block on rank 0 before the other ranks, so that it fills a cache or folder that they only read."""
     if not is_rank_zero():
         barrier()
     yield

@@ -1,4 +1,4 @@
-"""Find users' files in folders, and name them as the result tables do."""
+"""Find users' files in folders, name them as the result tables do, and derive site names from folder paths."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from .logging import log
 from .storage import FILE_LIST, read_file_list
 
 HIDDEN_FOLDERS = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information")
-FIRST_RESULT_MARK = ".fieldmark-result"  # in the first release's folders of clips and images, which have no file list
+FIRST_RESULT_MARK = ".fieldmark-result"  # marks the first release's clip and image folders, which have no file list
 MAX_FILES = 5_000_000
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 DAY_IN_PATH = re.compile(
@@ -25,7 +25,7 @@ RECORDER_FOLDER = re.compile(r"data2?", re.IGNORECASE)  # where a Song Meter wri
 
 @dataclass
 class Listing:
-    """The files asked for, those with other endings, and the links and folders that cannot be reached."""
+    """The result of a search: matching files, files with other extensions, and unreachable links and folders."""
 
     files: list[Path] = field(default_factory=list)
     others: list[Path] = field(default_factory=list)
@@ -33,16 +33,17 @@ class Listing:
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Files at any depth, in a fixed order, without hidden files and folders."""
+    """Return the files with these suffixes at any depth, in a fixed order, skipping hidden files and folders."""
     return list_folder(folder, suffixes).files
 
 
 def list_folder(folder: Path, suffixes: tuple[str, ...]) -> Listing:
+    """Search a folder as `find_files` does, but also report the other files and the unreachable paths."""
     return _walk([folder], suffixes)
 
 
 def list_sources(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: str) -> tuple[list[Path], Listing]:
-    """`sources` in full, and the files that they are or hold."""
+    """Return the absolute paths of `sources`, and a listing of the files that they name or contain."""
     paths = [Path(os.path.normpath(Path(source).expanduser().absolute())) for source in sources]
     if not paths:
         raise UserError(f"Name at least one file or folder of {what}.")
@@ -53,7 +54,7 @@ def list_sources(sources: Sequence[Path | str], suffixes: tuple[str, ...], what:
     if named:
         listing.files = list(dict.fromkeys(listing.files + named))
     if not listing.files:
-        others = f" To take files with other endings, name them: {some(listing.others, 3)}" if listing.others else ""
+        others = f" To use files with other extensions, name them: {some(listing.others, 3)}" if listing.others else ""
         raise UserError(f"There are no {what} in {some(sources)}. Looked for: {' '.join(suffixes)}{others}")
     return paths, listing
 
@@ -62,11 +63,11 @@ def common_folder(paths: Sequence[Path]) -> Path:
     try:
         return Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
     except ValueError:
-        raise UserError("These paths are on different drives. Take one drive at a time.") from None
+        raise UserError("These paths are on different drives. Process one drive at a time.") from None
 
 
 def name_files(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: str) -> tuple[Path, dict[str, Path]]:
-    """The common folder of `sources`, and their files by their path from it, in the order of those names."""
+    """Return the common folder of `sources`, and their files, keyed and sorted by their path relative to it."""
     paths, listing = list_sources(sources, suffixes, what)
     root = common_folder(paths)
     warn_of_passed_over(listing)
@@ -74,6 +75,7 @@ def name_files(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: s
 
 
 def warn_of_passed_over(listing: Listing) -> None:
+    """Log a warning that counts the skipped files by extension."""
     others = sorted(set(listing.others) - set(listing.files))
     if counts := Counter(printable(file.suffix.lower()) or "none" for file in others):
         kinds = some(f"{suffix} ({count:,})" for suffix, count in counts.most_common())
@@ -82,34 +84,35 @@ def warn_of_passed_over(listing: Listing) -> None:
 
 
 def name_from(folder: Path, file: Path) -> str:
+    """Return a file's path relative to `folder`, as printable text with forward slashes."""
     return printable("/".join(file.parts[len(folder.parts) :]))
 
 
 @lru_cache(maxsize=4096)
 def site_folder(folder: PurePath) -> str:
-    """Return a folder's path without what says nothing of a site: days, and a recorder's own folder. May be empty."""
+    """Return a folder's path without dates and the recorder's own folder, which name no site. It may be empty."""
     marked = DAY_IN_PATH.sub("\0", folder.as_posix()).split("/")
     parts = (re.sub(r"[-_. ]*\0[-_. ]*", "\0", part).strip("\0").replace("\0", "_") for part in marked)
     return "/".join(part for part in parts if part not in ("", ".") and not RECORDER_FOLDER.fullmatch(part))
 
 
 def site_name(folder: PurePath) -> str:
-    """Return the name of the nearest folder, from `folder` up, that can be a site."""
+    """Return the name of the nearest folder, from `folder` upwards, that is not just a date or a recorder's folder."""
     return site_folder(folder).rpartition("/")[2] or folder.name
 
 
 def is_result(folder: Path) -> bool:
-    """Say whether fieldmark wrote a folder."""
+    """Return whether `folder` is a result folder that fieldmark wrote."""
     return (folder / FILE_LIST).exists() or (folder / FIRST_RESULT_MARK).exists()
 
 
 def printable(name: str | Path) -> str:
-    """Bytes of a name that are not UTF-8 as escapes, so that two such names stay apart in a table."""
+    """Escape the bytes of a name that are not UTF-8, so that two such names stay distinct in a table."""
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
 def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
-    """Each folder once. Links wait until all real folders are done, so that none takes over a folder's name."""
+    """List the files under `tops`, visiting each folder once. Links come last, so a folder keeps its real path."""
     listing = Listing()
     visited = set[str]()
     ours = set[Path]()
@@ -119,23 +122,23 @@ def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
         if (real := os.path.realpath(folder)) in visited:
             continue
         entries = _entries(folder, listing)
-        # Our own clips and images are no input, unless the user names their folder.
+        # Skip the clips and images that fieldmark wrote, unless the user names their folder.
         if folder not in tops and any(entry.name in (FILE_LIST, FIRST_RESULT_MARK) for entry in entries):
             if not (folder / FILE_LIST).exists():
                 continue
             ours.update(folder / name for name in read_file_list(folder))
         visited.add(real)
-        inner: list[Path] = []
+        subfolders: list[Path] = []
         for entry in entries:
             path = folder / entry.name
             if ours and path in ours:
                 continue
-            kind = _kind(entry)
+            kind = _entry_kind(entry)
             if kind == "unreachable":
                 listing.unreachable.add(path)
             if kind == "folder":
                 if not entry.name.startswith(HIDDEN_FOLDERS):
-                    (folders if entry.is_symlink() else inner).append(path)
+                    (folders if entry.is_symlink() else subfolders).append(path)
             elif entry.name.startswith("."):
                 if kind == "file" and entry.name.lower().endswith(suffixes) and not entry.name.startswith("._"):
                     listing.others.append(path)
@@ -146,13 +149,14 @@ def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
                 log.warning(f"{printable(path)} is a pipe or a device, not a file, and is left out")
             else:
                 listing.files.append(path)
-        folders.extendleft(reversed(inner))
+        folders.extendleft(reversed(subfolders))
         if len(listing.files) > MAX_FILES:
-            raise UserError(f"{some(tops)} holds more than {MAX_FILES:,} files, the limit. Take a part at a time.")
+            raise UserError(f"{some(tops)} holds more than the limit of {MAX_FILES:,} files. Process it in parts.")
     return listing
 
 
 def _entries(folder: Path, listing: Listing) -> list[os.DirEntry[str]]:
+    """Return a folder's entries sorted by name. If it cannot be read, record it in `listing` as unreachable."""
     try:
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: entry.name)
@@ -163,7 +167,7 @@ def _entries(folder: Path, listing: Listing) -> list[os.DirEntry[str]]:
         return []
 
 
-def _kind(entry: os.DirEntry[str]) -> str:
+def _entry_kind(entry: os.DirEntry[str]) -> str:
     try:
         if entry.is_file():
             return "file"

@@ -1,4 +1,4 @@
-"""Choose the device and the fastest precision that it really has."""
+"""Choose the device to compute on, and the fastest precision that it supports natively."""
 
 import os
 import platform
@@ -26,7 +26,7 @@ class Hardware:
         return torch.autocast(self.device, HALF_TYPES.get(self.precision), self.precision in HALF_TYPES)
 
     def exclusive(self) -> AbstractContextManager[object]:
-        """One thread at a time on a GPU, whichever model it calls: Apple's crashes otherwise, and none gains."""
+        """Return a lock that admits one thread at a time to a GPU. More would crash Apple's, and speed up none."""
         return nullcontext() if self.device == "cpu" else _GPU_LOCK
 
     def __str__(self) -> str:
@@ -56,16 +56,16 @@ def _works_or_warns(device: str) -> bool:
 
 
 def _failure_on(device: str) -> str:
-    """Empty if it works. A card counts as available even where this build of torch has no kernels for it."""
+    """Try `device`, and return the error or "". A GPU counts as available even if torch has no kernels for it."""
     if device == "cpu":
         return ""
     try:
-        if device == "cuda" and "LOCAL_RANK" in os.environ:  # or every process would take memory on the first card
+        if device == "cuda" and "LOCAL_RANK" in os.environ:  # or every process would take memory on GPU 0
             device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
         with _GPU_LOCK:
             ones = torch.ones(1, 1, 3, 3, device=device)
             (torch.conv2d(ones, ones, padding=1) @ ones).sum().item()
-    except Exception as error:  # its type depends on the build and the driver
+    except Exception as error:  # the error's type depends on the build and the driver
         return first_line(error)
     return ""
 

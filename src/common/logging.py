@@ -1,4 +1,4 @@
-"""Where messages and progress go: the terminal, and a run's log file while it trains."""
+"""The package's logger and progress bars. Messages go to the terminal, and during training also to the run's log."""
 
 import logging
 import sys
@@ -11,17 +11,17 @@ from tqdm import tqdm
 
 
 def _encodable(text: str, stream: TextIO) -> str:
-    """With escapes for what the stream cannot hold, as output that is redirected on Windows is in a code page."""
+    """Escape the characters that `stream` cannot encode. On Windows, redirected output uses a legacy code page."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-class _Plain(logging.Formatter):
+class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
-class _AboveProgressBars(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         write = tqdm.write if sys.stderr.isatty() else print
@@ -29,7 +29,7 @@ class _AboveProgressBars(logging.Handler):
         stream.flush()
 
 
-class _Lines(tqdm):
+class _LineByLineProgress(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
             print(_encodable(str(self), sys.stderr), file=sys.stderr, flush=True)
@@ -38,14 +38,15 @@ class _Lines(tqdm):
 log = logging.getLogger("fieldmark")
 log.setLevel(logging.INFO)
 log.propagate = False
-log.addHandler(_AboveProgressBars())
-log.handlers[0].setFormatter(_Plain())
+log.addHandler(_ConsoleHandler())
+log.handlers[0].setFormatter(_PlainFormatter())
 
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
+    """Append log messages to the file `path` as well, for the duration of the block."""
     handler = logging.FileHandler(path, mode="a", encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(_Plain())
+    handler.setFormatter(_PlainFormatter())
     log.addHandler(handler)
     try:
         yield
@@ -55,14 +56,14 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 def progress(items: Any = None, *, what: str, unit: str, total: int | None = None, **options: Any) -> Any:
-    """A progress bar on a terminal. In a file or a notebook, a line now and then."""
+    """Return a progress bar. In a file or a notebook, it prints an occasional line instead of redrawing itself."""
     options |= {"desc": what, "unit": unit, "total": total, "leave": False, "disable": log.level > logging.INFO}
     if sys.stderr.isatty():
         return tqdm(items, **options)
-    return _Lines(items, **{"delay": 30, "mininterval": 30, "maxinterval": 60, **options})
+    return _LineByLineProgress(items, **{"delay": 30, "mininterval": 30, "maxinterval": 60, **options})
 
 
 def hours_bar(what: str) -> Any:
-    """For hours of audio, whose total is an estimate that the caller keeps up to date."""
-    layout = "{desc}: {n:,.2f} of about {total:,.2f} hours of audio |{bar}| {elapsed} gone, {remaining} left"
+    """Return a progress bar that counts hours of audio. The caller keeps its estimated total up to date."""
+    layout = "{desc}: {n:,.2f} of about {total:,.2f} hours of audio |{bar}| {elapsed} elapsed, {remaining} left"
     return progress(what=what, unit="h", total=1, bar_format=layout, miniters=0, smoothing=0.05)

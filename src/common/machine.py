@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, and a thread pool that keeps results in order."""
+"""Control of this process's cores, threads and memory allocator, and a thread pool that keeps results in order."""
 
 import ctypes
 import os
@@ -21,12 +21,12 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    """A job on a cluster may use only some of the machine's."""
+    """Return the number of cores that this process may use, which on a cluster can be fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:
-    """glibc hands every large array back to the kernel, which must then zero fresh pages on each step."""
+    """Stop glibc from returning large freed arrays to the kernel, which would have to zero new pages at every step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
@@ -35,7 +35,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def one_thread_for_each_call() -> Iterator[None]:
-    """For callers that fill the cores with threads of their own."""
+    """Limit torch and BLAS to one thread within the block, for callers whose own threads already fill the cores."""
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -45,7 +45,7 @@ def one_thread_for_each_call() -> Iterator[None]:
 
 
 def in_order(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """Unlike a pool's `map`, it takes an item only when a thread is free, and with one thread only when asked."""
+    """Yield `work(item)` in order from a thread pool, taking an item only when a thread is free. One thread is lazy."""
     if threads == 1:
         yield from map(work, items)
         return

@@ -1,6 +1,6 @@
 """The competitions' metrics. `truth`, `chosen`, `scores` and `known` have shape (rows, species).
 
-With `known`, a species is measured only on the rows where that is true.
+`chosen` holds the binary predictions. If `known` is given, each species is measured only on the rows where it is true.
 """
 
 from collections.abc import Callable, Sequence, Set
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def row_f1(truth: np.ndarray, chosen: np.ndarray) -> float:
-    """Cornell's metric: the mean over rows of the F1 of two label sets, an empty set being the label `nocall`."""
+    """Return Cornell's metric: the mean of the rows' F1 scores, where an empty label set counts as `nocall`."""
     return float(f1_of_rows(truth, chosen).mean())
 
 
@@ -23,39 +23,39 @@ def micro_f1(truth: np.ndarray, chosen: np.ndarray) -> float:
 
 
 def precision_recall(truth: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Per species; NaN where nothing was chosen, or nothing is true."""
+    """Return each species' precision (NaN if it was never predicted) and recall (NaN if it has no positive row)."""
     hits = (truth & chosen).sum(axis=0)
     with np.errstate(invalid="ignore"):
         return hits / chosen.sum(axis=0), hits / truth.sum(axis=0)
 
 
 def average_precisions(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
-    """Per species; NaN for one without a positive row."""
-    from sklearn.metrics import average_precision_score  # a second to import, which `score` rarely needs
+    """Return each species' average precision, or NaN for a species without a positive row."""
+    from sklearn.metrics import average_precision_score  # slow to import, and `score` rarely needs it
 
     return _per_species(average_precision_score, truth, scores, known, np.any)
 
 
 def cmap(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> float:
-    """The mean average precision of the species that have a positive row."""
-    return _mean_of_known(average_precisions(truth, scores, known))
+    """Return the mean average precision over the species that have a positive row."""
+    return _nanmean(average_precisions(truth, scores, known))
 
 
 def padded_cmap(truth: np.ndarray, scores: np.ndarray) -> float:
-    """BirdCLEF 2023's metric: cmAP after five all-ones rows are added to both sides."""
+    """Return BirdCLEF 2023's metric: cmAP after five rows of ones are added to both the truth and the scores."""
     ones = np.ones((5, truth.shape[1]), bool)
     return cmap(np.vstack([truth, ones]), np.vstack([scores, ones]))
 
 
 def macro_auc(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> float:
-    """BirdCLEF's metric since 2024: the mean ROC-AUC of the species that have a positive and a negative row."""
+    """Return BirdCLEF's metric since 2024: the mean ROC-AUC of species that have a positive and a negative row."""
     from sklearn.metrics import roc_auc_score
 
-    return _mean_of_known(_per_species(roc_auc_score, truth, scores, known, lambda rows: rows.any() and not rows.all()))
+    return _nanmean(_per_species(roc_auc_score, truth, scores, known, lambda rows: rows.any() and not rows.all()))
 
 
 def confusions(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Counts of (true, answered), with `nocall` last. A row's misses pair with its wrong answers, else `nocall`."""
+    """Return the confusion matrix (true, predicted), `nocall` last. Misses pair with wrong answers, else `nocall`."""
     missed = truth & ~chosen
     wrong = chosen & ~truth
     sides = [np.column_stack([side, ~side.any(axis=1)]).astype(int) for side in (missed, wrong)]
@@ -65,7 +65,7 @@ def confusions(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def as_matrix(label_sets: Sequence[Set[str]], labels: Sequence[str]) -> np.ndarray:
-    """Which of `labels` each row has. Other labels are passed over."""
+    """Convert label sets to a multi-hot matrix (rows, labels). Labels that are not in `labels` are ignored."""
     columns = {label: column for column, label in enumerate(labels)}
     matrix = np.zeros((len(label_sets), len(labels)), bool)
     for row, present in enumerate(label_sets):
@@ -80,13 +80,14 @@ def _per_species(
     known: np.ndarray | None,
     is_defined: Callable[[np.ndarray], object],
 ) -> np.ndarray:
+    """Compute `metric` for each species, with NaN where `is_defined` rejects that species' column of `truth`."""
     values = np.full(truth.shape[1], np.nan)
-    for at in range(len(values)):
-        rows = slice(None) if known is None else known[:, at]
-        if is_defined(truth[rows, at]):
-            values[at] = metric(truth[rows, at], scores[rows, at])
+    for column in range(len(values)):
+        rows = slice(None) if known is None else known[:, column]
+        if is_defined(truth[rows, column]):
+            values[column] = metric(truth[rows, column], scores[rows, column])
     return values
 
 
-def _mean_of_known(values: np.ndarray) -> float:
+def _nanmean(values: np.ndarray) -> float:
     return float("nan") if np.isnan(values).all() else float(np.nanmean(values))

@@ -1,4 +1,4 @@
-"""Plots of arrays. Each function returns a figure, which a notebook shows and `save` writes."""
+"""Plots of training and evaluation results. Each is a figure that a notebook can show and `save` can write."""
 
 import io
 import warnings
@@ -32,12 +32,12 @@ class Plot(Figure):
 
 
 def as_text(name: object) -> str:
-    """Matplotlib reads what lies between dollar signs as a formula."""
+    """Escape the dollar signs in a name, since matplotlib reads the text between them as a formula."""
     return str(name).replace("$", r"\$")
 
 
 def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> Plot:
-    """One panel for each metric of an epoch, one line for each network."""
+    """Plot training metrics by epoch, with one panel for each metric and one line for each network."""
     names = list(dict.fromkeys(name for history in histories.values() for name in history[0] if name != "epoch"))
     plot = Plot(3.2 * len(names) + 1, 3.2)
     panels = plot.subplots(1, len(names), squeeze=False)[0]
@@ -54,7 +54,7 @@ def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> P
 def confidence_crops(
     title: str, spectrogram: np.ndarray, front_end: FrontEnd, curve: np.ndarray, starts_s: np.ndarray
 ) -> Plot:
-    """A recording (mels, frames) above its confidence curve and a sample of the crops drawn from it."""
+    """Plot a recording's spectrogram (mels, frames) above its confidence curve and a sample of its crops."""
     plot = Plot(11, 5.5)
     above, middle, below = plot.subplots(3, sharex=True, height_ratios=[3, 1.3, 1.3])
     duration_s = spectrogram.shape[1] / front_end.frames_per_s
@@ -68,7 +68,7 @@ def confidence_crops(
 
 
 def curve_peaks(peaks: Mapping[str, Sequence[float]]) -> Plot:
-    """How sure a model was at best, for each group of recordings."""
+    """Plot a histogram of the peaks of the recordings' confidence curves, stacked by group of recordings."""
     plot = Plot(7, 3)
     axes = plot.subplots()
     axes.hist(list(peaks.values()), bins=20, range=(0, 1), stacked=True, label=list(peaks))
@@ -78,6 +78,7 @@ def curve_peaks(peaks: Mapping[str, Sequence[float]]) -> Plot:
 
 
 def species_counts(counts: Mapping[str, int], title: str) -> Plot:
+    """Plot a bar chart of the number of rows for each of the commonest species."""
     commonest = sorted(counts, key=counts.__getitem__)[-MAX_SPECIES_DRAWN:]
     plot = Plot(7, 1.2 + 0.25 * len(commonest))
     axes = plot.subplots()
@@ -89,19 +90,19 @@ def species_counts(counts: Mapping[str, int], title: str) -> Plot:
 def precision_recall(
     names: Sequence[str], truth: np.ndarray, scores: np.ndarray, precision: np.ndarray, recall: np.ndarray
 ) -> Plot:
-    """A curve for each species that has an example, with a dot where the post-processing puts it."""
-    from sklearn.metrics import precision_recall_curve  # slow to import, and a scan's plots do without
+    """Plot a precision-recall curve for each species with a positive row, and mark its point after post-processing."""
+    from sklearn.metrics import precision_recall_curve  # slow to import, and a scan's plots do not need it
 
     drawn = np.flatnonzero(truth.any(axis=0)).tolist()
-    across = 6
-    down = max(-(-len(drawn) // across), 1)
-    plot = Plot(12, 1.7 * down + 0.6)
-    panels = plot.subplots(down, across, squeeze=False, sharex=True, sharey=True).ravel()
-    for axes, at in zip(panels, drawn, strict=False):
-        precisions, recalls, _ = precision_recall_curve(truth[:, at], scores[:, at])
+    n_columns = 6
+    n_rows = max(-(-len(drawn) // n_columns), 1)
+    plot = Plot(12, 1.7 * n_rows + 0.6)
+    panels = plot.subplots(n_rows, n_columns, squeeze=False, sharex=True, sharey=True).ravel()
+    for axes, column in zip(panels, drawn, strict=False):
+        precisions, recalls, _ = precision_recall_curve(truth[:, column], scores[:, column])
         axes.plot(recalls, precisions, drawstyle="steps-post")
-        axes.plot(recall[at], precision[at], "o", color="tab:orange")
-        axes.set_title(f"{as_text(names[at])} ({truth[:, at].sum()})", fontsize=9)
+        axes.plot(recall[column], precision[column], "o", color="tab:orange")
+        axes.set_title(f"{as_text(names[column])} ({truth[:, column].sum()})", fontsize=9)
         axes.set(xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
     for axes in panels[len(drawn) :]:
         axes.set_visible(False)
@@ -111,7 +112,7 @@ def precision_recall(
 
 
 def confusion(names: Sequence[str], counts: np.ndarray) -> Plot:
-    """Rows are the truth, coloured by their share of the row."""
+    """Plot a confusion matrix with the true labels as rows. Each cell is coloured by its share of the row."""
     side = 3.5 + 0.22 * len(names)
     plot = Plot(side, side)
     axes = plot.subplots()

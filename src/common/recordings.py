@@ -1,11 +1,11 @@
-"""What the readers of every data layout return: recordings to train on, and rows to answer."""
+"""The types that the readers of all data layouts return: recordings to train on, and soundscape rows to predict."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from .species import Species
 
-ROW_S = 5.0  # both competitions ask about 5 s at a time
+ROW_S = 5.0  # the length of a row in both competitions
 NOCALL = "nocall"
 
 
@@ -20,27 +20,29 @@ class Recording:
     recordist: str = ""
     secondary: tuple[str, ...] = ()
     model_labelled: bool = False
-    also: tuple[str, ...] = ()  # as surely in it as `code`, whereas `secondary` species only may be
-    cut_from: Path | None = None  # the soundscape, of a clip
+    also: tuple[str, ...] = ()  # species as certain as `code`, whereas `secondary` species are only possible
+    cut_from: Path | None = None  # for a clip, the soundscape that it was cut from
 
     @property
     def key(self) -> str:
-        """Its name in a run's files, which survives a move of the data and a change of audio format."""
+        """The recording's name in a run's files. It stays the same if the data moves or changes audio format."""
         return f"{self.code}/{self.stem}"
 
 
 @dataclass(frozen=True)
 class Collection:
+    """A training set: its species, labelled recordings and noise files."""
+
     species: tuple[Species, ...]
     recordings: tuple[Recording, ...]
     noise: tuple[Path, ...] = ()
-    licences: tuple[str, ...] = ()  # of models that labelled any of it
-    negatives: tuple[Recording, ...] = ()  # clips in which a listener did not hear their species
+    licences: tuple[str, ...] = ()  # of the models that labelled any of the recordings
+    negatives: tuple[Recording, ...] = ()  # clips in which a listener did not hear the labelled species
 
 
 @dataclass(frozen=True)
 class Row:
-    """The 5 s that end at `end_s`, or the whole file when that is None."""
+    """A row to predict: the 5 s that end at `end_s`, or the whole file if `end_s` is None."""
 
     row_id: str
     end_s: float | None
@@ -48,7 +50,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Soundscape:
-    """A file and the rows asked about it."""
+    """A soundscape file and the rows to predict for it."""
 
     name: str
     path: Path | None

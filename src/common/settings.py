@@ -1,4 +1,4 @@
-"""Check settings, and change them from text such as `front_end.n_mels=64`."""
+"""Validate and compare configs and other settings, and override their fields from text like `front_end.n_mels=64`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
@@ -24,7 +24,7 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 def build(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
-    """A checked dataclass from plain values, which may be text."""
+    """Build and validate a dataclass of type `kind` from plain values, which may be strings."""
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
@@ -32,7 +32,7 @@ def build(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
         known = dict(_flatten(values))
         steps = [str(step) for step in problem["loc"]]
         if problem["type"] == "unexpected_keyword_argument":
-            raise _unknown_setting(kind, steps) from None
+            raise _unknown_setting_error(kind, steps) from None
         # pydantic's location also names list positions and union members; keep the part that is a field.
         names = [".".join(steps[:depth]) for depth in range(len(steps), 0, -1)]
         field = next((name for name in names if name in known), ".".join(steps))
@@ -40,7 +40,7 @@ def build(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
 
 
 def with_changes(settings: Checked, changes: Mapping[str, object] | None) -> Checked:
-    """Return a checked copy of `settings` with `changes`, in which None keeps a setting as it is."""
+    """Return a validated copy of `settings` with `changes` applied. A value of None leaves its setting unchanged."""
     values = vars(settings)
     return build(
         type(settings),
@@ -48,14 +48,14 @@ def with_changes(settings: Checked, changes: Mapping[str, object] | None) -> Che
     )
 
 
-def _unknown_setting(kind: Any, steps: Sequence[str]) -> UserError:
+def _unknown_setting_error(kind: Any, steps: Sequence[str]) -> UserError:
     known = [field.name for field in fields(kind)] if len(steps) == 1 else []
-    takes = f" The settings are {', '.join(known)}." if known else ""
-    return UserError(f"There is no setting '{'.'.join(steps)}'.{did_you_mean(steps[-1].lower(), known)}{takes}")
+    choices = f" The settings are {', '.join(known)}." if known else ""
+    return UserError(f"There is no setting '{'.'.join(steps)}'.{did_you_mean(steps[-1].lower(), known)}{choices}")
 
 
 def override(config: AnyConfig, changes: Sequence[str] = ()) -> AnyConfig:
-    """Apply `FIELD=VALUE` changes, then check the whole config."""
+    """Return a copy of `config` with the `FIELD=VALUE` changes applied, after validating the whole config."""
     values = asdict(config)
     for change in changes:
         field, equals, text = (part.strip() for part in change.partition("="))
@@ -71,12 +71,12 @@ def override(config: AnyConfig, changes: Sequence[str] = ()) -> AnyConfig:
         and not sets_front_end
     ):
         changed = replace(changed, front_end=BIRDNET_FRONT_END)
-    _check_together(changed)
+    _check_consistency(changed)
     return changed
 
 
 def differences(config: Config) -> str:
-    """The fields that are not at their defaults, as `--set` would take them."""
+    """Describe the fields that differ from their defaults, in the form that `--set` takes."""
     defaults = (
         AudiovisualConfig(sound=AudioConfig())
         if isinstance(config, AudiovisualConfig) and config.sound
@@ -87,13 +87,14 @@ def differences(config: Config) -> str:
 
 
 def changes_between(old: Config, new: Config) -> list[tuple[str, Any, Any]]:
-    """Each field that differs, with its old and new value."""
+    """Return the name, old value and new value of each field that differs between two configs."""
     before = dict(_flatten(asdict(old)))
     after = dict(_flatten(asdict(new)))
     return [(name, before.get(name), after.get(name)) for name in after | before if before.get(name) != after.get(name)]
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the (dotted name, value) pairs of a nested dict."""
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}.")
@@ -102,6 +103,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _assign(values: dict[str, Any], field: str, text: str) -> None:
+    """Parse `text`, and store it in the nested dict `values` under the dotted name `field`."""
     known = dict(_flatten(values))
     *groups, leaf = field.split(".")
     if field not in known:
@@ -122,47 +124,48 @@ def _assign(values: dict[str, Any], field: str, text: str) -> None:
         values[leaf] = text
 
 
-def _check_together(config: Config) -> None:
+def _check_consistency(config: Config) -> None:
+    """Check that a config's ranges are in order, and that its fields are consistent with each other."""
     for field, value in _flatten(asdict(config)):
         numbers = value if isinstance(value, tuple) else (value,)
         if field.endswith(("_db", "_ratio")) and numbers and numbers[0] > numbers[-1]:
-            raise UserError(f"{field} is a range, low first, so it cannot be {value}.")
+            raise UserError(f"{field} cannot be {value}: it is a range, so give the lower end first.")
     if isinstance(config, AudioConfig):
-        _check_audio(config)
+        _check_audio_config(config)
     elif isinstance(config, AudiovisualConfig):
-        _check_audiovisual(config)
+        _check_audiovisual_config(config)
     elif isinstance(config, DetectorConfig) and config.weights and not config.pretrained:
         raise UserError("weights names a detector to start from, but pretrained is false. Add --set weights=none.")
 
 
-def _check_audiovisual(config: AudiovisualConfig) -> None:
+def _check_audiovisual_config(config: AudiovisualConfig) -> None:
     if config.sight.weights and not config.sight.pretrained:
         raise UserError("sight.weights names a file to start from, but sight.pretrained is false. Drop one of them.")
     if config.sight.zoom and not config.sight.frozen:
-        raise UserError("sight.zoom needs sight.frozen, as it follows the attention of a backbone that stays as it is.")
+        raise UserError("sight.zoom needs sight.frozen=true, as it crops by the attention of a frozen backbone.")
     if config.sound:
         if config.sound.is_birdnet:
             raise UserError("sound.backbone cannot be BirdNET. Give `identify` a BirdNET model as a second --model.")
-        _check_audio(config.sound)
+        _check_audio_config(config.sound)
         if config.sound.folds is not None:
-            raise UserError("sound.folds must be none: SSW60's split says what is trained on.")
+            raise UserError("sound.folds must be none: SSW60's own split decides what is trained on.")
 
 
-def _check_audio(config: AudioConfig) -> None:
+def _check_audio_config(config: AudioConfig) -> None:
     front_end = config.front_end
     if not config.trained_folds or any(fold and fold >= config.n_folds for fold in config.trained_folds):
-        raise UserError(f"folds takes numbers from 0 to {config.n_folds - 1}, all or none: {config.folds}.")
+        raise UserError(f"folds takes numbers from 0 to {config.n_folds - 1}, 'all' or 'none', not {config.folds}.")
     if not front_end.fmin_hz < front_end.fmax_hz <= front_end.rate_hz / 2:
         raise UserError(
-            f"front_end.fmax_hz must lie above fmin_hz and at most at half of rate_hz "
-            f"({front_end.rate_hz // 2}), not at {front_end.fmax_hz:g}."
+            f"front_end.fmax_hz must be greater than fmin_hz and at most half of rate_hz "
+            f"({front_end.rate_hz // 2}), not {front_end.fmax_hz:g}."
         )
     if max(front_end.n_fft, front_end.hop) > front_end.window_samples:
         raise UserError(f"front_end.n_fft and hop must fit in a window of {front_end.window_samples} samples.")
     if config.needs_teacher and not config.teacher:
         raise UserError(
             "This config learns from a teacher. Name one with --set teacher=MODEL: birdnet-3, birdnet-2.4, perch-2, "
-            "a run or a model's file. `laptop` needs none."
+            "a run or a model's file. The `laptop` config needs no teacher."
         )
     if refused := next((unused for unused in _unused_fields(config) if unused.way_out), None):
         raise UserError(f"{', '.join(refused.names)} cannot be used, as {refused.reason}. {refused.way_out}")
@@ -171,13 +174,13 @@ def _check_audio(config: AudioConfig) -> None:
     if config.slim and config.refit_epochs is not None and len(config.trained_folds) > 1:
         raise UserError("Slim networks cannot be averaged. Train one fold (--set folds=0), or --set refit_epochs=none.")
     if config.scenes and not any(config.scenes.birds[1:]):
-        raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, and {config.scenes.birds} has no bird.")
+        raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, but {config.scenes.birds} has no bird.")
     if config.weights and not config.pretrained:
         raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")
 
 
 class _Unused(NamedTuple):
-    """Fields that a config cannot use. With a `way_out` they are refused, and otherwise warned of."""
+    """Fields that a config cannot use. They cause an error if there is a `way_out`, and otherwise a warning."""
 
     names: list[str]
     reason: str
@@ -186,11 +189,11 @@ class _Unused(NamedTuple):
 
 def warn_of_unused_fields(config: AudioConfig) -> None:
     for unused in _unused_fields(config):
-        log.warning(f"no effect, as {unused.reason}: {', '.join(unused.names)}")
+        log.warning(f"these settings have no effect, as {unused.reason}: {', '.join(unused.names)}")
 
 
 def _unused_fields(config: AudioConfig) -> Iterator[_Unused]:
-    """Yield the fields that are not at their defaults, although the config's recipe or backbone has no use for them."""
+    """Yield the fields that differ from their defaults, although the config's recipe or backbone does not use them."""
     recipe = config.recipe
     defaults = AudioConfig(
         front_end=BIRDNET_FRONT_END if config.is_birdnet else FrontEnd(),
@@ -199,7 +202,7 @@ def _unused_fields(config: AudioConfig) -> Iterator[_Unused]:
     changed = [name for name, _, _ in changes_between(defaults, config)]
     changed += ["confidence_from=backbone"] * config.crops_by_backbone
     trains_on = f"this config trains on {recipe}"
-    # When a rule applies; its fields or groups; why they are unused; and the way out, if they are refused.
+    # Each rule holds a condition, the fields or groups that it leaves unused, the reason, and (for errors) the way out.
     rules = (
         (not config.is_birdnet, "frozen_stages slim all_classes anchor_weight refit_epochs confidence_from=backbone",
          f"the backbone is {config.backbone}",
@@ -217,7 +220,7 @@ def _unused_fields(config: AudioConfig) -> Iterator[_Unused]:
         (not config.uses_soundscapes, "soundscapes", "no soundscapes are trained on", ""),
         (config.uses_soundscapes and recipe == "scenes",
          "soundscapes.per_epoch soundscapes.softmax_weight soundscapes.embedding_weight",
-         "the fields of `scenes` decide that", ""),
+         "the fields of `scenes` apply instead", ""),
         (config.is_birdnet,
          "soundscapes.denoise_p soundscapes.pitch soundscapes.colour_db soundscapes.softmax_weight "
          "soundscapes.embedding_weight", "BirdNET trains on waveforms", ""),
@@ -234,7 +237,7 @@ def _unused_fields(config: AudioConfig) -> Iterator[_Unused]:
     for applies, listed, reason, way_out in rules:
         names = [name for name in changed if {name, name.partition(".")[0]} & set(listed.split())]
         if applies and names:
-            # A refusal names a group once, however many of its fields differ.
+            # An error names a group once, however many of its fields differ.
             yield _Unused(
                 list(dict.fromkeys(name.partition(".")[0] if way_out else name for name in names)), reason, way_out
             )

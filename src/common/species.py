@@ -1,4 +1,4 @@
-"""Species and their names, and the one way to tell whether two lists mean the same bird."""
+"""Species and their names: matching between lists, checklist synonyms, suggestions, and classes of other sounds."""
 
 import csv
 import re
@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-MIN_LIKENESS = 0.75
+MIN_SIMILARITY = 0.75
 MAX_SUGGESTIONS = 10
 UNNAMED = re.compile(r"(unknown|unidentified).*|((unid|unkn|unk|unsure)(bird|species|sp|call|song|sound)?\d*)?")
 
@@ -19,7 +19,7 @@ TABLE = Path(__file__).with_name("bird_names.csv")
 
 SoundType = Literal["species", "human", "dog", "engine", "noise", "other"]
 
-# The classes of BirdNET, those that Perch has from FSD50K, and the names that people give their own.
+# Classes that are not species: BirdNET's, Perch's from FSD50K, and the names that users give to their own classes.
 NAMES: dict[SoundType, str] = {
     "human": """
         homo_sapiens human humans people person voice voices talking human_vocal human_non_vocal human_whistle
@@ -56,7 +56,7 @@ NAMES: dict[SoundType, str] = {
         bird_vocalization_and_bird_call_and_bird_song chicken_and_rooster chirp_and_tweet domestic_animals_and_pets
         growling gull_and_seagull livestock_and_farm_animals_and_working_animals meow purr wild_animals""",
 }
-# Sound events where they stand for a scientific name, but a user's folder of that name is meant as a species.
+# These count as sound events only when given as a scientific name. A user's folder with such a name is a species.
 ANIMAL_GROUPS = frozenset({"bird", "cat", "cricket", "crow", "fowl", "frog", "insect"})
 TYPE_OF_NAME = {name: kind for kind, names in NAMES.items() for name in names.split()}
 
@@ -72,18 +72,18 @@ class Species:
 
 
 def from_label(label: str) -> Species:
-    """A species from a folder name or a line of a list: any one name, or BirdNET's `Scientific_Common`."""
+    """Parse a folder name or a list's line as a species. It may be any one name, or BirdNET's `Scientific_Common`."""
     scientific, underscore, common = label.partition("_")
     return Species(label, scientific, common) if underscore and " " in scientific else Species(label)
 
 
 def is_unnamed(label: str) -> bool:
-    """Say whether a label only admits that the labeller did not know the species."""
+    """Return whether a label, such as "unknown", only says that the labeller could not identify the species."""
     return bool(UNNAMED.fullmatch(plain_name(label)))
 
 
 class Entry(NamedTuple):
-    """A checklist's line. `bird` follows the scientific name through its changes; `split` marks a divided one."""
+    """A row of a checklist. `bird` is an ID that survives changes of scientific name; `split` marks a split species."""
 
     bird: int
     code: str
@@ -93,21 +93,23 @@ class Entry(NamedTuple):
 
 
 class Meaning(NamedTuple):
-    """What a species' names may mean. Unless that is `certain`, the other list has to confirm one of the `entries`."""
+    """The checklist entries that a species' names may refer to. Unless `certain`, the other list must confirm one."""
 
     entries: tuple[Entry, ...]
     certain: bool
 
     @property
     def birds(self) -> set[int]:
+        """The IDs of the birds in `entries`."""
         return {entry.bird for entry in self.entries}
 
 
 def match(wanted: Sequence[Species], available: Sequence[Species], *, synonyms: bool = True) -> list[int | None]:
-    """For each wanted species, its position in `available`: by code, then scientific, then common name.
+    """Return the index in `available` of each wanted species, or None if it is missing.
 
-    A code is last tried as a name, because folders and lists give one word without saying which kind it is.
-    With `synonyms`, what is left is looked up under its other names, old and new.
+    Species are matched by code, then scientific name, then common name. Codes are then compared with names, because
+    folders and lists do not say which kind they give. With `synonyms`, the remaining species are looked up under their
+    older and newer names.
     """
     exact = _positions(species.code for species in available)
     by_code = _positions(plain_name(species.code) for species in available)
@@ -122,38 +124,42 @@ def match(wanted: Sequence[Species], available: Sequence[Species], *, synonyms: 
         )  # fmt: skip
         return next((positions[name] for positions, name in tries if name in positions), None)
 
-    found = [find(species) for species in wanted]
-    return _with_synonyms(found, wanted, available) if synonyms and available and None in found else found
+    indices = [find(species) for species in wanted]
+    return _with_synonyms(indices, wanted, available) if synonyms and available and None in indices else indices
 
 
 def match_typed(wanted: Sequence[Species], available: Sequence[Species]) -> list[int | None]:
-    """Match names from a user's list, where a subspecies stands for its species and a line may hold several names."""
-    found = match(wanted, available)
+    """Match like `match`, but for a user's list, where a line may be a subspecies or hold several names."""
+    indices = match(wanted, available)
     # A subspecies may have become a species: Corvus corone cornix is Corvus cornix.
-    raised = [
-        Species(re.sub(r"^(\w+) [a-z]+ ([a-z]+)$", r"\1 \2", each.scientific_name or each.code)) for each in wanted
+    promoted = [
+        Species(re.sub(r"^(\w+) [a-z]+ ([a-z]+)$", r"\1 \2", species.scientific_name or species.code))
+        for species in wanted
     ]
-    if None in found:
-        found = [other if at is None else at for at, other in zip(found, match(raised, available), strict=True)]
-    parts = {species: _parts_of(species) for species, at in zip(wanted, found, strict=True) if at is None}
-    names = list({part for own in parts.values() for part in own})
-    places = dict(zip(names, match([Species(name) for name in names], available), strict=True)) if names else {}
-    meant = {species: {places[part] for part in own} - {None} for species, own in parts.items()}
+    if None in indices:
+        indices = [
+            fallback if index is None else index
+            for index, fallback in zip(indices, match(promoted, available), strict=True)
+        ]
+    parts = {species: _split_names(species) for species, index in zip(wanted, indices, strict=True) if index is None}
+    names = list({part for line_parts in parts.values() for part in line_parts})
+    index_of = dict(zip(names, match([Species(name) for name in names], available), strict=True)) if names else {}
+    candidates = {species: {index_of[part] for part in line_parts} - {None} for species, line_parts in parts.items()}
     return [
-        next(iter(meant[species])) if at is None and len(meant[species]) == 1 else at
-        for species, at in zip(wanted, found, strict=True)
+        next(iter(candidates[species])) if index is None and len(candidates[species]) == 1 else index
+        for species, index in zip(wanted, indices, strict=True)
     ]
 
 
-def _parts_of(species: Species) -> set[str]:
+def _split_names(species: Species) -> set[str]:
     """Split `Turdus merula merula`, `Blackbird (Turdus merula)`, `Blackbird, Eurasian` and the like into names."""
     parts = set()
     for name in filter(None, (species.code, species.scientific_name, species.common_name)):
         if re.search(r" [x\N{MULTIPLICATION SIGN}] |\bsp\.|hybrid", name):
             return set()
         name = re.sub(r"^\s*(\d+[.)]|[-*\N{BULLET}])\s+", "", name)
-        if found := re.fullmatch(r"([^,]+), ([^,]+)", name):
-            parts.add(f"{found[2]} {found[1]}")
+        if inverted := re.fullmatch(r"([^,]+), ([^,]+)", name):
+            parts.add(f"{inverted[2]} {inverted[1]}")
         for part in re.split(r'[,;\t()\[\]"]| - ', name):
             binomial = re.match(r"\s*([A-Z][a-z]+[ _][a-z]+)[ _](?!/)", part)
             parts |= {part.strip(), binomial[1] if binomial else ""}
@@ -161,54 +167,57 @@ def _parts_of(species: Species) -> set[str]:
 
 
 def suggestion(wanted: Species, available: Sequence[Species]) -> str:
-    """A sentence with the nearest of `available`, led by a space; empty when nothing is near."""
-    meant = _meaning(wanted)
-    near = [each for each in available if _meaning(each).birds & meant.birds]
-    if not near and (stem := epithet_stem(wanted.scientific_name or wanted.code)) and not meant.entries:
-        same_epithet = [each for each in available if epithet_stem(each.scientific_name) == stem]
+    """Return " Did you mean ...?" with the closest names in `available`, or "" if none is close."""
+    meaning = _meaning(wanted)
+    near = [species for species in available if _meaning(species).birds & meaning.birds]
+    if not near and (stem := epithet_stem(wanted.scientific_name or wanted.code)) and not meaning.entries:
+        same_epithet = [species for species in available if epithet_stem(species.scientific_name) == stem]
         near = same_epithet if len(same_epithet) <= 3 else []
     if not near:  # a split often puts a word before the old English name
-        longer = [entry.english_name for entry in meant.entries] or [wanted.common_name or wanted.code]
+        longer = [entry.english_name for entry in meaning.entries] or [wanted.common_name or wanted.code]
         shorter = {plain_name(name.partition(" ")[2]) for name in longer} - {""}
-        near = [each for each in available if plain_name(each.common_name) in shorter]
+        near = [species for species in available if plain_name(species.common_name) in shorter]
     if not near:
-        spellings = {plain_name(name): each for each in available for name in _all_names(each)}
-        typed = meant.entries[-1].english_name if meant.entries else wanted.scientific_name or wanted.code
-        near = [spellings[name] for name in get_close_matches(plain_name(typed), spellings, n=1, cutoff=MIN_LIKENESS)]
-    names = " or ".join(f"'{each.common_name or each.code}'" for each in near[:3])
+        spellings = {plain_name(name): species for species in available for name in _all_names(species)}
+        typed = meaning.entries[-1].english_name if meaning.entries else wanted.scientific_name or wanted.code
+        near = [spellings[name] for name in get_close_matches(plain_name(typed), spellings, n=1, cutoff=MIN_SIMILARITY)]
+    names = " or ".join(f"'{species.common_name or species.code}'" for species in near[:3])
     return f" Did you mean {names}?" if near else ""
 
 
 def described_misses(missing: Sequence[Species], available: Sequence[Species], limit: int = 30) -> str:
-    """For a message: the first `limit` names, the first few of them with a suggestion."""
+    """List the first `limit` missing species for a message, with a suggestion for each of the first few."""
     texts = [str(species) for species in missing[:limit]]
-    for at, species in enumerate(missing[: min(limit, MAX_SUGGESTIONS)]):
+    for index, species in enumerate(missing[: min(limit, MAX_SUGGESTIONS)]):
         if hint := suggestion(species, available):
-            texts[at] += f" ({hint.strip()})"
+            texts[index] += f" ({hint.strip()})"
     return ", ".join(texts) + (f" and {len(missing) - limit:,} more" if len(missing) > limit else "")
 
 
 def ebird_names(species: Species) -> Species | None:
-    """Its eBird code, scientific and English name, or None if it is no bird, unknown or ambiguous.
+    """Return a species' eBird code, scientific and English name, or None if it is no bird, unknown or ambiguous.
 
-    They are the newest that go with its own code or English name, so a bird named before a split keeps its old code.
+    The newest entry with the same code or English name is used, so a bird named before a split keeps its old code.
     """
-    meant = _meaning(species)
-    if len(meant.birds) != 1:
+    meaning = _meaning(species)
+    if len(meaning.birds) != 1:
         return None
-    entries = [entry for entry in entries_of(meant.entries[0].bird) if entry.code]
+    entries = [entry for entry in entries_of(meaning.entries[0].bird) if entry.code]
     same_code = [entry for entry in entries if entry.code == plain_name(species.code)]
-    same_name = [entry for entry in same_code or entries if plain_name(entry.english_name) in _other_names(species)]
+    same_name = [
+        entry for entry in same_code or entries if plain_name(entry.english_name) in _code_and_common_name(species)
+    ]
     newest = (same_name or same_code or entries)[-1:]
     return next((Species(entry.code, entry.scientific_name, entry.english_name) for entry in newest), None)
 
 
 def lacking(wanted: Sequence[Species], available: Sequence[Species]) -> list[Species]:
-    return [species for species, at in zip(wanted, match(wanted, available), strict=True) if at is None]
+    """Return the wanted species that have no match in `available`."""
+    return [species for species, index in zip(wanted, match(wanted, available), strict=True) if index is None]
 
 
 def union(lists: Iterable[Sequence[Species]]) -> tuple[Species, ...]:
-    """Every species once, under the names of the first list that has it."""
+    """Merge species lists without duplicates. Each species keeps its names from the first list that has it."""
     merged: list[Species] = []
     for species in lists:
         merged += lacking(species, merged)
@@ -216,61 +225,67 @@ def union(lists: Iterable[Sequence[Species]]) -> tuple[Species, ...]:
 
 
 def folded(name: str) -> str:
-    """Without letter case, and the Unicode forms in which Macs and spreadsheets store the same text."""
+    """Normalise a name's letter case and its Unicode form, which differs between Macs and spreadsheets."""
     return unicodedata.normalize("NFKC", name).casefold()
 
 
 def one_spelling(codes: Sequence[str], settled: Iterable[str] = ()) -> list[str]:
-    """Codes that are the same once `folded`, in their `settled` spelling or else their commonest."""
+    """Give codes that are equal once `folded` one spelling: the one in `settled`, or else the commonest."""
     rarest_first = [code for code, _ in reversed(Counter(codes).most_common())]
     spellings = {folded(code): code for code in (*rarest_first, *settled)}
     return [spellings[folded(code)] for code in codes]
 
 
 def _with_synonyms(
-    found: Sequence[int | None], wanted: Sequence[Species], available: Sequence[Species]
+    indices: Sequence[int | None], wanted: Sequence[Species], available: Sequence[Species]
 ) -> list[int | None]:
-    places = defaultdict(list)
-    for at, species in enumerate(available):
+    """Fill each None in `indices` with the available species that the checklists call the same bird, if unique."""
+    indices_of_bird = defaultdict(list)
+    for row, species in enumerate(available):
         for bird in _meaning(species).birds:
-            places[bird].append(at)
+            indices_of_bird[bird].append(row)
 
     def find(species: Species) -> int | None:
-        candidates = sorted({at for bird in _meaning(species).birds for at in places[bird]})
-        agreeing = [at for at in candidates if _confirms(species, available[at]) and _confirms(available[at], species)]
-        return agreeing[0] if len({available[at] for at in agreeing}) == 1 else None
+        candidates = sorted({row for bird in _meaning(species).birds for row in indices_of_bird[bird]})
+        agreeing = [
+            row for row in candidates if _confirms(species, available[row]) and _confirms(available[row], species)
+        ]
+        return agreeing[0] if len({available[row] for row in agreeing}) == 1 else None
 
-    return [find(species) if at is None else at for species, at in zip(wanted, found, strict=True)]
+    return [find(species) if row is None else row for species, row in zip(wanted, indices, strict=True)]
 
 
 def _confirms(other: Species, species: Species) -> bool:
-    """Whether `other` settles what `species` means, where a split has left that open."""
-    meant = _meaning(species)
-    if meant.certain:
+    """Return whether the meaning of `species` is certain, or the names of `other` settle what a split left open."""
+    meaning = _meaning(species)
+    if meaning.certain:
         return True
     birds = _meaning(other).birds
-    names = {plain_name(other.common_name)} if other.common_name else _other_names(other)
+    names = {plain_name(other.common_name)} if other.common_name else _code_and_common_name(other)
     return any(
-        entry.bird in birds and names & {entry.code, plain_name(entry.english_name)} - {""} for entry in meant.entries
+        entry.bird in birds and names & {entry.code, plain_name(entry.english_name)} - {""} for entry in meaning.entries
     )
 
 
 @lru_cache(maxsize=2**15)
 def _meaning(species: Species) -> Meaning:
+    """Look up a species in the checklists, with a cache."""
     return look_up_bird(species.code, species.scientific_name, species.common_name)
 
 
-def _other_names(species: Species) -> set[str]:
+def _code_and_common_name(species: Species) -> set[str]:
     return {plain_name(species.code), plain_name(species.common_name)}
 
 
 def _all_names(species: Species) -> set[str]:
+    """Return the names and eBird codes that a user might type for a species."""
     names = {species.scientific_name, species.common_name} - {""}
     codes = {entry.code for entry in _meaning(species).entries}
     return (names | codes | ({species.code} if "_" not in species.code or not names else set())) - {""}
 
 
 def _positions(names: Iterable[str]) -> dict[str, int]:
+    """Map each non-empty name to the index of its first occurrence."""
     return {name: position for position, name in reversed(list(enumerate(names))) if name}
 
 
@@ -278,24 +293,24 @@ def _positions(names: Iterable[str]) -> dict[str, int]:
 
 
 def plain_name(name: str) -> str:
-    """Without the case, accents, spaces and punctuation on which spellings of one name differ."""
+    """Remove the letter case, accents, spaces and punctuation in which spellings of one name differ."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
 
 
 def epithet_stem(scientific_name: str) -> str:
-    """The name without its genus, and without the ending that follows the genus's gender."""
+    """Return a scientific name without its genus, and without the ending that changes with the genus's gender."""
     epithet = " ".join(scientific_name.casefold().split()[1:])
     return re.sub(r"(us|um|a|is|e)$", "", re.sub(r"er(us|a|um)?$", "r", epithet))
 
 
 def look_up_bird(code: str, scientific_name: str, common_name: str) -> Meaning:
-    """The scientific name decides. Codes and English names may have passed to another bird in a split."""
-    by_scientific, by_other = _index()
+    """Find a bird's checklist entries. The scientific name decides, as a split may pass other names to another bird."""
+    by_scientific, by_other = _entries_by_name()
     if entries := by_scientific.get(plain_name(scientific_name or code)):
         return Meaning(tuple(entries), certain=True)
     entries = by_other.get(plain_name(code)) or by_other.get(plain_name(common_name), [])
     if epithet_stem(scientific_name):
-        # A genus that these checklists do not use: the epithet has to agree too.
+        # The checklists do not use this genus, so the epithet must match as well as the code or English name.
         entries = [entry for entry in entries if epithet_stem(entry.scientific_name) == epithet_stem(scientific_name)]
     elif not entries:
         entries = by_other.get(plain_name(scientific_name), [])
@@ -304,12 +319,12 @@ def look_up_bird(code: str, scientific_name: str, common_name: str) -> Meaning:
 
 
 def entries_of(bird: int) -> list[Entry]:
-    """The oldest first."""
-    return _by_bird()[bird]
+    """Return a bird's checklist entries, oldest first."""
+    return _load_entries_by_bird()[bird]
 
 
 @cache
-def _by_bird() -> dict[int, list[Entry]]:
+def _load_entries_by_bird() -> dict[int, list[Entry]]:
     birds = defaultdict(list)
     with TABLE.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
@@ -320,11 +335,11 @@ def _by_bird() -> dict[int, list[Entry]]:
 
 
 @cache
-def _index() -> tuple[dict[str, list[Entry]], dict[str, list[Entry]]]:
-    """By scientific name, and by code or English name."""
+def _entries_by_name() -> tuple[dict[str, list[Entry]], dict[str, list[Entry]]]:
+    """Index the checklist entries in two dicts: by scientific name, and by code or English name."""
     by_scientific = defaultdict(list)
     by_other = defaultdict(list)
-    for entries in _by_bird().values():
+    for entries in _load_entries_by_bird().values():
         for entry in entries:
             by_scientific[plain_name(entry.scientific_name)].append(entry)
             for name in filter(None, (entry.code, entry.english_name)):
@@ -332,19 +347,19 @@ def _index() -> tuple[dict[str, list[Entry]], dict[str, list[Entry]]]:
     return dict(by_scientific), dict(by_other)
 
 
-# --- Classes that are other sounds than species
+# --- Sound classes that are not species
 
 
 def sound_type(species: Species) -> SoundType:
-    """The scientific name decides where there is one. Only whole names count: a prairie dog is no dog."""
+    """Return which kind of sound a class is, by its scientific name if it has one, and otherwise by its other names."""
     names = [species.scientific_name] if species.scientific_name else [species.code, species.common_name]
-    for name in names:
+    for name in names:  # only whole names count: a prairie dog is not a dog
         first, _, second = name.partition("_")
-        if kind := TYPE_OF_NAME.get(_words(first if first == second else name)):
+        if kind := TYPE_OF_NAME.get(_snake_case(first if first == second else name)):
             return kind
-    words = _words(species.scientific_name)
+    words = _snake_case(species.scientific_name)
     if species.code == species.scientific_name == species.common_name and words:
-        # BirdNET 3 gives a sound event one name for all three. So it does a few insects, but theirs is a binomial.
+        # BirdNET 3 repeats one name in all three fields for sound events, and for a few insects, which have binomials.
         kinds = [TYPE_OF_NAME[word] for word in words.split("_") if word in TYPE_OF_NAME]
         if kinds or words.count("_") != 1:
             return kinds[0] if kinds else "other"
@@ -355,5 +370,5 @@ def is_species(species: Species) -> bool:
     return sound_type(species) == "species"
 
 
-def _words(name: str) -> str:
+def _snake_case(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", name.casefold()))

@@ -1,4 +1,7 @@
-"""Atomic writes of files and folders, the list of the files that are ours, and the versions of stored formats."""
+"""Atomic writes of files and folders, versioned JSON and array formats, and digests.
+
+Each result folder has a list of the files that fieldmark wrote ("our" files), so that users' files are never replaced.
+"""
 
 import filecmp
 import hashlib
@@ -24,12 +27,12 @@ from .logging import log
 Content = TypeVar("Content")
 DRAFT = ".fieldmark-draft-"
 
-FILE_LIST = ".fieldmark-files.json"  # in each folder of results: the files that are ours, and so may be replaced
+FILE_LIST = ".fieldmark-files.json"  # lists the files of a result folder that we wrote, and so may replace
 
 SWAP = ".fieldmark-swap"
 JOURNAL = f"{SWAP}/moves.json"
 JOURNAL_VERSION = 1
-Move = tuple[str, str]  # from and to, relative to the folder
+Move = tuple[str, str]  # source and target, relative to the folder
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Format:
         return 1 + len(self.migrations)
 
     def migrated(self, path: Path, version: object, content: Content) -> Content:
-        """`content`, which was read from `path` and has that `version`, in today's."""
+        """Migrate `content`, which was read from `path` in format `version`, to the current version."""
         if not isinstance(version, int) or version < 1:
             raise UserError(f"{path} has no format version, so fieldmark did not write it.")
         if version > self.version:
@@ -64,9 +67,9 @@ FILE_LIST_FORMAT = Format("file list")
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
-    """Yield a draft beside `path`, which takes its place only if the block ends well.
+    """Yield a temporary path beside `path`, and move that draft to `path` only if the block succeeds.
 
-    A `durable` one is on the disk before that, so that a power cut leaves the old file or the new.
+    With `durable`, the draft is first flushed to disk, so that a power cut leaves either the old file or the new one.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{DRAFT}{uuid4().hex}{path.suffix}")
@@ -82,16 +85,16 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def replacing_folder(path: Path, *, manifest: str = "") -> Iterator[Path]:
-    """Yield a draft folder, whose files replace ours in `path` only if the block ends well.
+    """Yield a draft folder, whose files replace our files in `path` only if the block succeeds.
 
-    Files that we did not write, or that were edited, stay. `manifest` is the file that marks a result as finished.
+    Files that we did not write, or that were edited, are kept. `manifest` is the file that marks a result as finished.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     undo_unfinished_swap(path)
     with (
         TemporaryDirectory(prefix=DRAFT, dir=path.parent, ignore_cleanup_errors=True) as scratch,
-        _in_use(Path(scratch)),
+        _lock_draft(Path(scratch)),
     ):
         (draft := Path(scratch, "result")).mkdir()
         yield draft
@@ -105,7 +108,7 @@ def replacing_folder(path: Path, *, manifest: str = "") -> Iterator[Path]:
 
 
 def read_file_list(folder: Path) -> dict[str, str]:
-    """Return the fingerprint of each file that we wrote into `folder`. Without a readable list, none is ours."""
+    """Return the fingerprint of each file that we wrote into `folder`, or {} if it has no readable file list."""
     try:
         return dict(read_json(folder / FILE_LIST, FILE_LIST_FORMAT)["files"])
     except (FileNotFoundError, UserError, KeyError, TypeError, ValueError):
@@ -113,7 +116,7 @@ def read_file_list(folder: Path) -> dict[str, str]:
 
 
 def write_file_list(folder: Path, fingerprints: Mapping[str, str]) -> None:
-    # As ASCII, since a file's name need not be valid Unicode.
+    # Written as ASCII, since a file's name need not be valid Unicode.
     write_text(folder / FILE_LIST, json.dumps({"format_version": FILE_LIST_FORMAT.version, "files": fingerprints}))
 
 
@@ -125,7 +128,7 @@ def fingerprints_in(folder: Path) -> dict[str, str]:
 
 
 def is_as_written(folder: Path, name: str) -> bool:
-    """Say whether we wrote the file `name` into `folder`, and nobody has changed it since."""
+    """Return whether we wrote the file `name` into `folder` and nobody has changed it since."""
     return _is_unchanged(folder, name, read_file_list(folder))
 
 
@@ -134,19 +137,19 @@ def _is_unchanged(folder: Path, name: str, listed: Mapping[str, str]) -> bool:
 
 
 def clear_drafts(folder: Path) -> None:
-    """Remove what a killed command left half written. A folder that a running command is writing stays."""
+    """Remove the drafts that a killed command left in `folder`, except draft folders that are still being written."""
     for draft in list(folder.glob(f"{DRAFT}*")):
         if not draft.is_dir():
             draft.unlink(missing_ok=True)
         elif any((draft / name).is_dir() for name in ("new", "old")):  # the first release moved users' files there
             kept = draft.rename(free_name(folder / "interrupted"))
-            log.warning(f"an interrupted command may have left files of yours in {kept}. Look, then delete it.")
+            log.warning(f"an interrupted command may have left files of yours in {kept}. Check it, then delete it.")
         elif not _is_in_use(draft):
             shutil.rmtree(draft)
 
 
-def _in_use(draft: Path) -> AbstractContextManager[object]:
-    """Hold a lock on a draft folder, which ends with the process."""
+def _lock_draft(draft: Path) -> AbstractContextManager[object]:
+    """Lock a draft folder to mark it as in use. The lock is also released if the process dies."""
     from filelock import FileLock  # slow to import, and a plain scan writes no folder
 
     return FileLock(draft / "lock", timeout=0).acquire()
@@ -154,16 +157,16 @@ def _in_use(draft: Path) -> AbstractContextManager[object]:
 
 def _is_in_use(draft: Path) -> bool:
     try:
-        with _in_use(draft):
+        with _lock_draft(draft):
             return False
     except TimeoutError:
         return True
 
 
 def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:
-    """Refuse a folder with anything in it, unless it is an earlier result, known by its `manifest`, to replace."""
+    """Check that `path` is a new or empty folder or, with `overwrite`, an earlier result that has its `manifest`."""
     if Path.cwd().is_relative_to(path.resolve()):
-        raise UserError(f"{path} holds the working folder. Choose a new folder for --out.")
+        raise UserError(f"{path} contains the current working folder. Choose a new folder for --out.")
     undo_unfinished_swap(path)
     if (path / manifest).is_file():
         if not overwrite:
@@ -174,7 +177,7 @@ def check_folder_free(path: Path, manifest: str, *, overwrite: bool) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Fail before long work, rather than after it, if the file `path` cannot be written."""
+    """Check that the file `path` can be written, so that a command fails before its long work and not after it."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give the name of a file, such as {path / 'result.csv'}.")
     with replacing(probe := path.with_name(f".{uuid4().hex}")) as draft:
@@ -183,12 +186,12 @@ def check_writable(path: Path) -> None:
 
 
 def digest(*values: object) -> str:
-    """A short name for plain values."""
+    """Return a short hash of plain values."""
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:20]
 
 
 def fingerprint(files: Iterable[Path]) -> str:
-    """A short digest of the files' contents."""
+    """Return a short hash of the files' contents."""
     parts = []
     for path in files:
         with path.open("rb") as file:
@@ -228,57 +231,60 @@ def read_arrays(path: Path, stored_as: Format) -> dict[str, np.ndarray]:
     return stored_as.migrated(path, np.asarray(arrays.pop("format_version", None)).tolist(), arrays)
 
 
-# --- Replacing our files in a folder, all or none, while the user's files stay
-# The moves are written to a journal first. While it exists the swap is unfinished, and is undone: at once after an
-# error or Ctrl-C, and by the next command after a kill. No file of the user's enters a folder that is later removed.
+# --- Replacing our files in a folder atomically, while keeping the user's files
+# The moves are written to a journal first. A journal that remains marks an unfinished swap, which is undone at once
+# after an error or Ctrl-C, or by the next command after a kill. Users' files never enter a folder that gets removed.
 
 
 def files_in(folder: Path) -> list[str]:
-    """The relative names of plain files at any depth. Links are the user's, and are not followed."""
+    """Return the sorted relative names of the regular files at any depth. Links are the user's, and are skipped."""
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file() and not path.is_symlink())
 
 
 def files_named(folder: Path, wanted: Iterable[str | re.Pattern[str]]) -> list[str]:
-    """Those of `files_in` that have one of these names, or match one of these patterns in full."""
+    """Return the files in `folder` whose relative name equals a wanted string or fully matches a wanted pattern."""
     wanted = set(wanted)
-    patterns = [each for each in wanted if isinstance(each, re.Pattern)]
-    return [name for name in files_in(folder) if name in wanted or any(each.fullmatch(name) for each in patterns)]
+    patterns = [pattern for pattern in wanted if isinstance(pattern, re.Pattern)]
+    return [name for name in files_in(folder) if name in wanted or any(pattern.fullmatch(name) for pattern in patterns)]
 
 
 def free_name(path: Path) -> Path:
-    places = (path.with_stem(f"{path.stem}-kept-{number}") for number in count(1))
-    return next(place for place in places if not os.path.lexists(place))
+    """Return the first path of the form `NAME-kept-N.EXT` beside `path` that does not exist."""
+    candidates = (path.with_stem(f"{path.stem}-kept-{number}") for number in count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
 
 
 def set_aside(path: Path, why: str) -> None:
+    """Rename a file to `NAME-kept-N.EXT`, and log a warning with the reason `why`."""
     kept = path.rename(free_name(path))
     log.warning(f"{path} {why}, so it is kept as {kept.name}")
 
 
 def remove_files(folder: Path, names: Collection[str]) -> None:
-    """And the folders that this empties."""
+    """Remove the named files from `folder`, and the subfolders that this leaves empty."""
     for name in names:
         (folder / name).unlink(missing_ok=True)
-    _remove_emptied(folder, names)
+    _remove_empty_parents(folder, names)
 
 
 def swap_in(folder: Path, new: Path, ours: Collection[str], manifest: str = "") -> None:
-    """Replace the files `ours` of `folder` by those in `new`. The `manifest` leaves first and arrives last.
+    """Replace the files `ours` in `folder` with the files in `new`, either all of them or none.
 
-    If `new` lies inside `folder`, a swap that fails leaves it whole.
+    The old `manifest` is moved out first, and the new one is moved in last. If `new` lies inside `folder`, a failed
+    swap leaves `new` intact.
     """
     undo_unfinished_swap(folder)
     try:
         (folder / SWAP).mkdir()
         if not new.is_relative_to(folder):
             new = Path(shutil.move(new, folder / SWAP / "incoming"))
-        empty_folders = [Path(at).relative_to(new) for at, folders, files in os.walk(new) if not folders + files]
-        leaving, aside, arriving = _plan(folder, new, set(ours), manifest)
+        empty_folders = [Path(root).relative_to(new) for root, folders, files in os.walk(new) if not folders + files]
+        leaving, aside, arriving = _plan_moves(folder, new, set(ours), manifest)
         departing = sorted(leaving + aside, key=lambda move: move[0] != manifest)
         _write_journal(folder, departing + arriving)
         for source, target in departing:
-            # Where names ignore case, what stood in the way may have left under another spelling.
+            # On a case-insensitive file system, this file may already have been moved under another spelling.
             if os.path.lexists(folder / source):
                 _move(folder, source, target)
         for source, target in arriving:
@@ -287,29 +293,29 @@ def swap_in(folder: Path, new: Path, ours: Collection[str], manifest: str = "") 
     finally:
         undo_unfinished_swap(folder)
     shutil.rmtree(new, ignore_errors=True)
-    _remove_emptied(folder, [source for source, _ in leaving])
+    _remove_empty_parents(folder, [source for source, _ in leaving])
     for name in empty_folders:
         with suppress(FileExistsError, NotADirectoryError):
             (folder / name).mkdir(parents=True)
     if aside:
         kept = some((f"{source} as {target}" for source, target in aside), 4)
-        log.warning(f"edited, or not ours, and in the way of the new result in {folder}. Kept {kept}")
+        log.warning(f"files that you added or edited were in the way of the new result in {folder}. Kept {kept}")
 
 
 def undo_unfinished_swap(folder: Path) -> None:
-    """Put back what an interrupted `swap_in` had moved. This can itself be interrupted and repeated."""
+    """Move back the files that an interrupted `swap_in` had moved. This can safely be interrupted and repeated."""
     if (folder / JOURNAL).is_file():
         for source, target in reversed(_read_journal(folder)):
             if os.path.lexists(folder / target) and not os.path.lexists(folder / source):
                 _move(folder, target, source)
-            _remove_emptied(folder, [target])
+            _remove_empty_parents(folder, [target])
         (folder / JOURNAL).unlink()
     if (folder / SWAP).is_dir():
         shutil.rmtree(folder / SWAP)
 
 
-def _plan(folder: Path, new: Path, ours: set[str], manifest: str) -> tuple[list[Move], list[Move], list[Move]]:
-    """The moves of our old files, of the user's that are in the way, and of the new ones."""
+def _plan_moves(folder: Path, new: Path, ours: set[str], manifest: str) -> tuple[list[Move], list[Move], list[Move]]:
+    """Return three lists of moves: our old files out, the user's files that are in the way aside, and new files in."""
     names = sorted(files_in(new), key=lambda name: name == manifest)
     present = set(files_in(folder))
     unchanged = {
@@ -324,7 +330,7 @@ def _plan(folder: Path, new: Path, ours: set[str], manifest: str) -> tuple[list[
 
 
 def _obstacle(folder: Path, name: str) -> str:
-    """What has the place of the file `name`, or of a folder above it. Empty if nothing has."""
+    """Return the name of whatever occupies the path `name` or blocks one of its parent folders, or "" if it is free."""
     for parent in reversed(PurePosixPath(name).parents[:-1]):
         if (folder / parent).is_symlink() or (folder / parent).is_file():
             return str(parent)
@@ -336,7 +342,7 @@ def _move(folder: Path, source: str, target: str) -> None:
     (folder / source).rename(folder / target)
 
 
-def _remove_emptied(folder: Path, names: Iterable[str]) -> None:
+def _remove_empty_parents(folder: Path, names: Iterable[str]) -> None:
     parents = {parent for name in names for parent in PurePosixPath(name).parents[:-1]}
     for parent in sorted(parents, reverse=True):
         with suppress(OSError):  # it is not empty
@@ -357,6 +363,6 @@ def _read_journal(folder: Path) -> list[Move]:
         journal = json.loads((folder / JOURNAL).read_bytes())
         moves = [(source, target) for source, target in journal["moves"]]
         paths = [Path(name) for move in moves for name in move]
-        if journal["format_version"] == JOURNAL_VERSION and not any(at.anchor or ".." in at.parts for at in paths):
+        if journal["format_version"] == JOURNAL_VERSION and not any(p.anchor or ".." in p.parts for p in paths):
             return moves
     raise UserError(f"{folder / JOURNAL} is damaged, or from a newer fieldmark. Choose a new folder for the result.")

@@ -1,4 +1,4 @@
-"""What every model's output becomes, and how outputs are lined up and blended."""
+"""Scores for time windows, the common output of all audio models, and how to align, blend and sparsify them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,16 +7,16 @@ import numpy as np
 
 from .species import Species, match
 
-TOUCHING_S = 1e-3  # windows that share less than this only touch
+TOUCHING_S = 1e-3  # windows that overlap by less than this count as adjacent
 FLOOR = 0.01  # lower scores are seldom of use as detections
-FAINT_FLOOR = 0.001  # but a scan keeps them down to here, as an adapted model builds on them
-MAX_SPARSE_SPECIES = 256  # in one window, so that the size of a scan does not grow with the model's classes
+FAINT_FLOOR = 0.001  # a scan keeps scores down to this, because an adapted model builds on them
+MAX_SPARSE_SPECIES = 256  # per window, so that the size of a scan does not grow with the model's classes
 SPARSE = np.dtype([("window", "<u4"), ("species", "<u2"), ("score", "<f4")])
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Probabilities for stretches of audio.
+    """Species probabilities for time windows of audio.
 
     `files`, `start_s` and `end_s` have shape (rows,), and `values` (rows, species).
     NaN means that the model does not know the species.
@@ -29,13 +29,14 @@ class Scores:
     values: np.ndarray
 
     def for_species(self, species: Sequence[Species]) -> "Scores":
+        """Return the scores with one column for each of `species`, and NaN for those that the model lacks."""
         if tuple(species) == self.species:
             return self
         values = take_columns(self.values, match(species, self.species))
         return replace(self, species=tuple(species), values=values)
 
     def on_windows(self, start_s: np.ndarray, end_s: np.ndarray) -> "Scores":
-        """One file's scores on other windows."""
+        """Map one file's scores onto other windows, taking the maximum over the windows that overlap each."""
         values = maximum_over_overlaps(self.values, self.start_s, self.end_s, start_s, end_s)
         return Scores(np.resize(self.files, len(start_s)), start_s, end_s, self.species, values)
 
@@ -43,7 +44,7 @@ class Scores:
 def maximum_over_overlaps(
     values: np.ndarray, from_start_s: np.ndarray, from_end_s: np.ndarray, start_s: np.ndarray, end_s: np.ndarray
 ) -> np.ndarray:
-    """For each new window, the maximum of the rows of `values`, in time order, that overlap it; else 0."""
+    """Return each new window's maximum over the rows of `values` (in time order) that overlap it, or 0 if none does."""
     firsts = np.searchsorted(from_end_s, start_s + TOUCHING_S)
     stops = np.searchsorted(from_start_s, end_s - TOUCHING_S)
     result = np.zeros((len(start_s), values.shape[1]), np.float32)
@@ -59,7 +60,7 @@ def no_scores(species: Sequence[Species]) -> Scores:
 
 
 def take_columns(values: np.ndarray, columns: Sequence[int | None]) -> np.ndarray:
-    """The given columns of `values`, with NaN for each None."""
+    """Return the given columns of `values`, with a column of NaN for each None."""
     taken = values[:, [column or 0 for column in columns]].astype(np.float32)
     taken[:, [column is None for column in columns]] = np.nan
     return taken
@@ -77,9 +78,9 @@ def concatenate(parts: Sequence[Scores]) -> Scores:
 
 
 def blend(parts: Sequence[Scores], species: Sequence[Species], weights: Sequence[float]) -> Scores:
-    """The weighted mean of several models' scores for one file, on the first one's windows.
+    """Return the weighted mean of several models' scores for one file, on the first model's windows.
 
-    A model has no vote on a species that it lacks, and a species that all lack scores 0.
+    A model has no vote on a species that it lacks, and a species that all models lack scores 0.
     """
     first = parts[0]
     total = np.zeros((len(first.start_s), len(species)), np.float32)
@@ -94,7 +95,7 @@ def blend(parts: Sequence[Scores], species: Sequence[Species], weights: Sequence
 
 
 def sparse(probabilities: np.ndarray, first_window: int, floor: float = FLOOR) -> np.ndarray:
-    """Each window's best scores (windows, species) from the floor up, in the order of window, then species."""
+    """Return each window's top scores (windows, species) from `floor` up as records, sorted by window, then species."""
     kept = probabilities >= floor
     for window in np.flatnonzero(np.count_nonzero(kept, axis=1) > MAX_SPARSE_SPECIES):
         best_first = np.argpartition(-probabilities[window], MAX_SPARSE_SPECIES)

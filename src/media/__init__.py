@@ -1,1 +1,1 @@
-"""Decoding audio, photos and video, and spectrograms."""
+"""Decode audio, photos and video, and compute spectrograms."""

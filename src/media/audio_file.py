@@ -1,4 +1,4 @@
-"""Open an audio file and read its layout: the chunks of WAV and AIFF files, and AudioMoth's triggered files."""
+"""Open and recognise audio files, parse WAV and AIFF chunks, and handle the gaps in AudioMoth's triggered files."""
 
 import errno
 import re
@@ -29,13 +29,13 @@ W4V_FORMAT = b"AW"
 HEADERLESS_SUFFIXES = (".sud", ".raw", ".pcm", ".gsm", ".dss", ".ds2")
 # av 18 fails on tags that are not UTF-8 unless told otherwise; av 19 refuses the argument.
 OPEN_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
-# Some options are for WAV alone, and av 19 remarks on that for every other file.
+# Some options are for WAV alone, and av 19 warns about them for every other file.
 warnings.filterwarnings("ignore", "The demuxer did not use these options")
 
 SLACK_BYTES = 4096  # recorders miscount their own header, and taggers append to a file
 MAX_CHUNKS = 256
 MAX_METADATA_BYTES = 1 << 16
-SIZE_UNKNOWN = 0xFFFFFFFF  # written to a pipe, or stated in RF64's ds64 chunk
+SIZE_UNKNOWN = 0xFFFFFFFF  # the file was written to a pipe, or its size is in RF64's ds64 chunk
 METADATA = re.compile(rb"LIST|guan|wamd|bext|iXML|id3 |ID3 |cue ")
 APPENDED_TAG = re.compile(rb"ID3[\2-\4]\0|APETAGEX")
 WAV_ENCODINGS = {1: "i", 3: "f"}
@@ -52,7 +52,7 @@ TRIGGERED_COMMENT = re.compile(rb"threshold was|trigger", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Pcm:
-    """Uncompressed samples. `encoding` is a byte order and a kind, as numpy writes them."""
+    """The format of uncompressed samples. `encoding` is a byte order and a kind in numpy's notation, such as "<i"."""
 
     rate_hz: int
     channels: int
@@ -66,7 +66,10 @@ class Pcm:
 
 @dataclass(frozen=True)
 class Layout:
-    """`uncounted` is how many more bytes of samples there are than the header says: negative if the file was cut."""
+    """The position and size in bytes of a WAV or AIFF file's samples, with their format and the other chunks.
+
+    `uncounted` is how many more bytes of samples there are than the header states. It is negative if the file was cut.
+    """
 
     start: int
     size: int
@@ -76,15 +79,16 @@ class Layout:
 
 
 class UnreadableAudio(Exception):
-    """A file with no usable sound. The message is the cause, in plain words."""
+    """The error for a file with no usable sound. The message is the cause, in plain words."""
 
 
 class ReadFailure(UnreadableAudio):
-    """The system failed to read a file, which may be whole. It is worth trying again."""
+    """The error for a file that the system failed to read. The file may be intact, so it is worth trying again."""
 
 
 @contextmanager
 def open_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a regular, non-empty file for reading, and turn system errors into UnreadableAudio or ReadFailure."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for a writer
@@ -98,22 +102,22 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
         with file:
             yield file
     except OSError as error:
-        if error.errno == errno.EINVAL:  # a seek to where no file can reach
+        if error.errno == errno.EINVAL:  # a seek to an impossible offset
             raise UnreadableAudio("it is too damaged to read") from None
         raise ReadFailure(f"reading it failed ({error.strerror or error})") from None
 
 
 @contextmanager
 def open_container(file: BinaryIO) -> Iterator[av.container.InputContainer]:
-    """FFmpeg's view of a file from `open_file`."""
-    # Left alone, FFmpeg searches 32 packets for a surround stream in disguise.
+    """Open a file from `open_file` as an FFmpeg container."""
+    # By default, FFmpeg searches 32 packets for a surround stream in disguise.
     options = {"format_whitelist": CONTAINERS, "max_size": str(WAV_PACKET_BYTES), "max_probe_packets": "1"}
     if (layout := read_layout(file)) and layout.uncounted > 0:
         options["ignore_length"] = "1"
     file.seek(0)
     try:
-        # Through a file object, a read error stays an OSError of Python's, apart from FFmpeg's errors about damage.
-        # It must be the built-in one: Ctrl-C would be lost inside a `read` that is written in Python.
+        # Through a file object, a read error stays a Python OSError, distinct from FFmpeg's errors about damage.
+        # It must be a built-in file object: Ctrl-C would be lost inside a `read` that is written in Python.
         container = av.open(file, "r", container_options=options, **OPEN_OPTIONS)
     except av.FFmpegError:
         raise UnreadableAudio("it is not audio, or too damaged to open") from None
@@ -122,14 +126,14 @@ def open_container(file: BinaryIO) -> Iterator[av.container.InputContainer]:
 
 
 def refuse_proprietary(file: BinaryIO, layout: Layout | None) -> None:
-    """Say how to convert the compressed formats of Song Meters, which only their maker's programs read."""
+    """Reject Song Meters' W4V and WAC formats, which only their maker's programs read, and say how to convert them."""
     file.seek(0)
     if file.read(4) == b"WAac" or (layout and layout.metadata.get(b"fmt ", b"").startswith(W4V_FORMAT)):
         raise UnreadableAudio("it is in Wildlife Acoustics' W4V or WAC format; convert it to WAV with Kaleidoscope")
 
 
 def looks_like_audio(path: Path) -> bool:
-    """By its first bytes, for a file whose name does not tell."""
+    """Guess whether a file with an unknown extension is audio, from its first bytes or a headerless format's suffix."""
     try:
         with open_file(path) as file:
             head = file.read(128)
@@ -139,7 +143,7 @@ def looks_like_audio(path: Path) -> bool:
 
 
 def stated_seconds(path: Path) -> float:
-    """The length that a file claims, for estimates only. 0 if it claims none or cannot be opened."""
+    """Return the duration that a file states, for estimates only, or 0 if it states none or cannot be opened."""
     try:
         with open_file(path) as file:
             if (layout := read_layout(file)) and layout.pcm:
@@ -151,7 +155,7 @@ def stated_seconds(path: Path) -> float:
 
 
 def ogg_is_cut(file: BinaryIO) -> bool:
-    """Ogg states no length. A whole file ends with a whole page, and a recorder marks that as the last."""
+    """Return whether an Ogg file is truncated. Ogg states no length, but must end with a whole page marked as last."""
     file.seek(max(file.seek(0, 2) - OGG_PAGE_BYTES, 0))
     _, found, page = file.read().rpartition(b"OggS\0")
     if not found or len(page) < 22:
@@ -161,7 +165,7 @@ def ogg_is_cut(file: BinaryIO) -> bool:
 
 
 def length_is_a_guess(file: BinaryIO, container_name: str) -> bool:
-    """Bare streams state no length, and FFmpeg estimates one from the first frames' bit rate."""
+    """Return whether FFmpeg only estimates this file's duration from its bit rate, because the stream states none."""
     if container_name != "mp3":
         return container_name in ("aac", "avi", "mpegts", "mpeg", "flv")
     file.seek(0)
@@ -175,6 +179,8 @@ def length_is_a_guess(file: BinaryIO, container_name: str) -> bool:
 
 @dataclass(frozen=True)
 class Dialect:
+    """The way in which one file format lays out its chunks."""
+
     first_chunk: int
     name_bytes: int
     size_bytes: int
@@ -193,6 +199,7 @@ AIFF = Dialect(12, 4, 4, "big", 2)
 
 
 def dialect_of(head: bytes) -> Dialect | None:
+    """Recognise WAV, Wave64 or AIFF from a file's first bytes, and return its chunk dialect, or None."""
     if head[:4] in (b"RIFF", b"RF64", b"BW64") and head[8:12] == b"WAVE":
         return WAV
     if head[:4] == b"riff" and head[24:28] == b"wave":
@@ -201,7 +208,7 @@ def dialect_of(head: bytes) -> Dialect | None:
 
 
 def read_layout(file: BinaryIO) -> Layout | None:
-    """None for other formats, and where no chunk of samples can be found."""
+    """Find the samples and metadata of a WAV or AIFF file. Return None for other formats, or without a data chunk."""
     file.seek(0)
     dialect = dialect_of(file.read(WAVE64.first_chunk))
     if dialect is None:
@@ -236,48 +243,50 @@ def read_layout(file: BinaryIO) -> Layout | None:
 
 
 def guano_fields(chunk: bytes) -> dict[str, str]:
+    """Parse a chunk of GUANO metadata into its fields, with lower-case names."""
     lines = (line.partition(":") for line in chunk.decode("utf-8", "replace").replace("\0", " ").splitlines())
     return {name.strip().lower(): value.strip() for name, _, value in lines}
 
 
 def wamd_fields(chunk: bytes) -> dict[int, bytes]:
+    """Parse a chunk of Wildlife Acoustics' metadata into its raw fields, keyed by their numbers."""
     fields = {}
-    at = 0
-    while at + 6 <= len(chunk):
-        field, size = struct.unpack_from("<HI", chunk, at)
-        fields[field] = chunk[at + 6 : at + 6 + size]
-        at += 6 + size
+    offset = 0
+    while offset + 6 <= len(chunk):
+        field, size = struct.unpack_from("<HI", chunk, offset)
+        fields[field] = chunk[offset + 6 : offset + 6 + size]
+        offset += 6 + size
     return fields
 
 
 def _true_rate_hz(rate_hz: int, metadata: dict[bytes, bytes]) -> int:
-    """Undo a bat detector's time expansion, which states a rate some times lower than the one it recorded at."""
+    """Return the true sample rate of a file whose stated rate a bat detector may have lowered by time expansion."""
     guano = guano_fields(metadata.get(b"guan", b""))
-    if guano.get("samplerate") == str(rate_hz):  # it was undone before
+    if guano.get("samplerate") == str(rate_hz):  # the header already has the true rate
         return rate_hz
     factor = int.from_bytes(wamd_fields(metadata.get(b"wamd", b"")).get(WAMD_TIME_EXPANSION, b"")[:2], "little")
-    if found := re.fullmatch(r"([0-9]{1,2})(\.0*)?", guano.get("te", "")):
-        factor = int(found[1])
+    if match := re.fullmatch(r"([0-9]{1,2})(\.0*)?", guano.get("te", "")):
+        factor = int(match[1])
     return rate_hz * max(factor, 1)
 
 
-def _chunks(file: BinaryIO, dialect: Dialect, at: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each chunk's name, first byte and stated size, with the file at that byte."""
+def _chunks(file: BinaryIO, dialect: Dialect, offset: int) -> Iterator[tuple[bytes, int, int]]:
+    """Yield each chunk's name, first byte and stated size from `offset` on, with the file positioned at that byte."""
     file_bytes = file.seek(0, 2)
     for _ in range(MAX_CHUNKS):
-        if at >= file_bytes:
+        if offset >= file_bytes:
             return
-        file.seek(at)
-        if at % 2 and file.read(1) != b"\0":  # some recorders leave out the byte that pads an odd size
-            file.seek(at)
-        elif at % dialect.alignment:
-            file.seek(at + -at % dialect.alignment)
+        file.seek(offset)
+        if offset % 2 and file.read(1) != b"\0":  # some recorders leave out the byte that pads an odd size
+            file.seek(offset)
+        elif offset % dialect.alignment:
+            file.seek(offset + -offset % dialect.alignment)
         header = file.read(dialect.header_bytes)
         if len(header) < dialect.header_bytes or not re.fullmatch(rb"[ -~]{4}", header[:4]):
             return
         size = max(int.from_bytes(header[dialect.name_bytes :], dialect.order) - dialect.counted_header, 0)
-        at = file.tell() + size
-        yield header[:4], at - size, size
+        offset = file.tell() + size
+        yield header[:4], offset - size, size
 
 
 def _only_metadata_follows(file: BinaryIO, dialect: Dialect, end: int, file_bytes: int) -> bool:
@@ -291,16 +300,17 @@ def _only_metadata_follows(file: BinaryIO, dialect: Dialect, end: int, file_byte
 
 
 def _start_of_last_metadata(file: BinaryIO, dialect: Dialect, start: int, file_bytes: int) -> int:
-    """Text that was appended to samples of an unknown length would sound as a click."""
-    tail_at = file.seek(max(file_bytes - MAX_METADATA_BYTES, start))
-    for found in islice(METADATA.finditer(file.read()), MAX_CHUNKS):
-        at = tail_at + found.start()
-        if any(0 <= file_bytes - first - size < dialect.alignment for _, first, size in _chunks(file, dialect, at)):
-            return at
+    """Return where trailing metadata starts, or else the file's end. Read as samples, it would sound like a click."""
+    tail_start = file.seek(max(file_bytes - MAX_METADATA_BYTES, start))
+    for match in islice(METADATA.finditer(file.read()), MAX_CHUNKS):
+        offset = tail_start + match.start()
+        if any(0 <= file_bytes - first - size < dialect.alignment for _, first, size in _chunks(file, dialect, offset)):
+            return offset
     return file_bytes
 
 
 def _wav_pcm(description: bytes) -> Pcm | None:
+    """Parse a WAV's `fmt ` chunk. Return None unless it describes supported, uncompressed samples."""
     if len(description) < 16:
         return None
     tag, channels, rate_hz, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", description)
@@ -312,6 +322,7 @@ def _wav_pcm(description: bytes) -> Pcm | None:
 
 
 def _aiff_pcm(description: bytes) -> Pcm | None:
+    """Parse an AIFF's `COMM` chunk. Return None unless it describes supported, uncompressed samples."""
     encoding = AIFF_ENCODINGS.get(description[18:22] or b"NONE")
     if len(description) < 18 or encoding is None:
         return None
@@ -321,17 +332,18 @@ def _aiff_pcm(description: bytes) -> Pcm | None:
 
 
 def _pcm(rate_hz: int, channels: int, bits: int, encoding: str) -> Pcm | None:
+    """Return a `Pcm` with these parameters, or None if they are not supported."""
     usual = bits in ((32, 64) if encoding.endswith("f") else (8, 16, 24, 32))
     return Pcm(rate_hz, channels, bits // 8, encoding) if usual and rate_hz and 0 < channels <= 64 else None
 
 
-# --- AudioMoth's triggered files, in which one block of samples stands for each stretch that was too quiet to keep
+# --- AudioMoth's triggered files, in which one block of samples replaces each stretch that was too quiet to keep
 # The block's first 32 samples are 1 or -1: the bits, lowest first, of how many blocks it stands for. The rest are 0.
-# Gaps are an array (gaps, 2): the second of the file at which each lies, and the seconds left out up to its end.
+# Gaps are an array (gaps, 2): each gap's position in the file, and the total left out up to its end, in seconds.
 
 
 def is_triggered(path: Path, layout: Layout) -> bool:
-    """By the name or, as files get renamed, by the recorder's comment."""
+    """Recognise an AudioMoth triggered file by its name or, since files get renamed, by the recorder's comment."""
     if not layout.pcm or (layout.pcm.channels, layout.pcm.sample_bytes, layout.pcm.encoding) != (1, 2, "<i"):
         return False
     named = path.stem.endswith("T") or TRIGGERED_NAME.search(path.stem)
@@ -339,7 +351,7 @@ def is_triggered(path: Path, layout: Layout) -> bool:
 
 
 def read_gaps(path: Path) -> np.ndarray:
-    """No gaps for any other file. Raises ReadFailure."""
+    """Return the gaps (gaps, 2) of an AudioMoth triggered file, or none for any other file. May raise ReadFailure."""
     try:
         with open_file(path) as file:
             layout = read_layout(file)
@@ -357,14 +369,14 @@ def gaps_from_bytes(stored: bytes | None) -> np.ndarray:
 
 
 def elapsed_s(gaps: np.ndarray, file_s: Any) -> Any:
-    """The seconds since the recording began, at one second of the file or an array of them."""
+    """Convert positions in the file (a number or an array of seconds) to seconds since the recording began."""
     if not len(gaps):
         return file_s
     return file_s + np.append(0, gaps[:, 1])[np.searchsorted(gaps[:, 0], file_s, side="right")]
 
 
 def file_s(gaps: np.ndarray, since_start_s: Any) -> Any:
-    """The inverse of `elapsed_s`. A time that was left out gives the place of its gap."""
+    """Convert seconds since the recording began to positions in the file. A time within a gap maps to that gap."""
     if not len(gaps):
         return since_start_s
     passed = np.searchsorted(gaps.sum(axis=1), since_start_s, side="right")
@@ -372,32 +384,33 @@ def file_s(gaps: np.ndarray, since_start_s: Any) -> Any:
 
 
 def bridged(samples: np.ndarray) -> np.ndarray:
-    """16-bit samples whose gap blocks fade from the sound before into the sound after, so that they do not click."""
+    """Replace each gap block in 16-bit samples with a cross-fade of the sound on both sides, to avoid a click."""
     result = samples.copy()
     fade = np.linspace(0, 1, GAP_SAMPLES)
-    for at in _gap_blocks(samples):
-        sides = [samples[max(at - GAP_SAMPLES, 0) : at], samples[at + GAP_SAMPLES : at + 2 * GAP_SAMPLES]]
+    for start in _gap_block_starts(samples):
+        sides = [samples[max(start - GAP_SAMPLES, 0) : start], samples[start + GAP_SAMPLES : start + 2 * GAP_SAMPLES]]
         if mirrored := [np.resize(side[::-1], GAP_SAMPLES) for side in sides if len(side)]:
-            result[at : at + GAP_SAMPLES] = np.rint((1 - fade) * mirrored[0] + fade * mirrored[-1])
+            result[start : start + GAP_SAMPLES] = np.rint((1 - fade) * mirrored[0] + fade * mirrored[-1])
     return result
 
 
 def _gaps_in_samples(file: BinaryIO, layout: Layout) -> np.ndarray:
-    places = []
+    """Return a triggered file's gaps (gaps, 2), measured in samples rather than seconds."""
+    positions = []
     left_out = []
     total = layout.size // 2
     for first in range(0, total, READ_SAMPLES):
         file.seek(layout.start + 2 * first)
         raw = file.read(2 * min(READ_SAMPLES + GAP_SAMPLES - 1, total - first))
         samples = np.frombuffer(raw, "<i2", len(raw) // 2)
-        for at in _gap_blocks(samples):
-            blocks = int((samples[at : at + GAP_BITS] > 0) @ 2 ** np.arange(GAP_BITS, dtype=np.int64))
-            places.append(first + at)
+        for start in _gap_block_starts(samples):
+            blocks = int((samples[start : start + GAP_BITS] > 0) @ 2 ** np.arange(GAP_BITS, dtype=np.int64))
+            positions.append(first + start)
             left_out.append((blocks - 1) * GAP_SAMPLES)
-    return np.column_stack([places, np.cumsum(left_out)]).astype(np.float64)
+    return np.column_stack([positions, np.cumsum(left_out)]).astype(np.float64)
 
 
-def _gap_blocks(samples: np.ndarray) -> np.ndarray:
+def _gap_block_starts(samples: np.ndarray) -> np.ndarray:
     if len(samples) < GAP_SAMPLES:
         return np.zeros(0, int)
     blocks = np.lib.stride_tricks.sliding_window_view(samples, GAP_SAMPLES)

@@ -20,7 +20,7 @@ from .audio import Decoder, padded, silence_wild_samples, to_mono
 from .audio_file import UnreadableAudio, is_triggered, read_layout, stated_seconds
 from .clips import native_name
 
-CACHE_VERSION = 2  # part of every entry's name, so raising it makes them all again
+CACHE_VERSION = 2  # part of every entry's name, so raising it rebuilds the whole cache
 
 BYTES_PER_SAMPLE = 2
 BLOCK_SAMPLES = 1 << 20
@@ -29,7 +29,7 @@ MAX_RECORDING_HOURS = 6
 
 @dataclass(frozen=True)
 class RowFile:
-    """Not kept mapped, as thousands of open maps would exhaust a worker's file handles."""
+    """A float16 table in a .npy file. It is not kept mapped, as thousands of maps would exhaust the file handles."""
 
     path: Path
     rows: int
@@ -37,38 +37,41 @@ class RowFile:
     offset: int
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Read the rows from `start` up to `stop` as float32."""
         count = (self.rows if stop is None else min(stop, self.rows)) - start
         values = np.fromfile(self.path, np.float16, count * self.width, offset=self.offset + 2 * start * self.width)
         return values.reshape(count, self.width).astype(np.float32)
 
 
 def open_rows(entry: Path) -> RowFile:
+    """Read the header of a cached table, and return a `RowFile` through which to read its rows."""
     mapped = np.lib.format.open_memmap(entry, mode="r")
     return RowFile(entry, len(mapped), mapped.shape[1], mapped.offset)
 
 
 def write_rows(entry: Path, rows: np.ndarray) -> None:
+    """Write a table to the cache as float16, and remove the entry's outdated versions."""
     with replacing(entry) as draft:
         np.save(draft, np.ascontiguousarray(rows, np.float16))
     drop_outdated(entry)
 
 
 def cache_entry(folder: Path, source: Path, settings: object, suffix: str) -> Path:
-    """Where what is derived from `source` with `settings` is kept. The name changes when the file does."""
+    """Return the cache path for data derived from `source` with `settings`. The name changes when the file does."""
     status = source.stat()
-    which = digest(str(source.resolve()), settings, CACHE_VERSION)
-    return folder / which[:2] / f"{which}-{digest(status.st_size, status.st_mtime_ns)}{suffix}"
+    key = digest(str(source.resolve()), settings, CACHE_VERSION)
+    return folder / key[:2] / f"{key}-{digest(status.st_size, status.st_mtime_ns)}{suffix}"
 
 
 def drop_outdated(entry: Path) -> None:
-    """Remove what was derived from earlier versions of the same file."""
+    """Remove the cache entries that were derived from other versions of the same source file as `entry`."""
     for other in entry.parent.glob(f"{entry.name.partition('-')[0]}-*{entry.suffix}"):
         if other != entry:
             other.unlink(missing_ok=True)
 
 
 def check_space(cache: Path, needed_bytes: float, doing: str) -> None:
-    """Say what a step is about to store, and stop if the disk cannot hold it."""
+    """Log how much disk space a step needs in the cache, and raise an error if there is not enough."""
     cache.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache).free
     log.info(f"{doing} needs about {needed_bytes / 1e9:.2f} GB in {cache} ({free / 1e9:.0f} GB free)")
@@ -78,7 +81,7 @@ def check_space(cache: Path, needed_bytes: float, doing: str) -> None:
 
 @dataclass(frozen=True)
 class Sound:
-    """A WAV at the model's rate: the user's own file, or its decoded copy. `source` is always the user's."""
+    """A WAV at the model's rate: the user's own file, or its decoded copy. `source` is always the user's file."""
 
     source: Path
     wav: Path
@@ -86,7 +89,7 @@ class Sound:
     problem: str = ""
 
     def read(self, start: int, length: int) -> np.ndarray:
-        """`length` mono samples from `start`, zero-padded past the end."""
+        """Read `length` mono samples from `start`, padded with zeros past the end of the file."""
         with soundfile.SoundFile(self.wav) as file:
             file.seek(min(start, self.samples))
             if file.subtype == "PCM_16":  # twice as fast as letting libsndfile convert
@@ -97,12 +100,13 @@ class Sound:
             return padded(to_mono(crop.T, file.samplerate), length)
 
     def blocks(self) -> Iterator[np.ndarray]:
+        """Yield the whole recording as consecutive blocks of mono samples."""
         for start in range(0, self.samples, BLOCK_SAMPLES):
             yield self.read(start, min(BLOCK_SAMPLES, self.samples - start))
 
 
 def prepare_sounds(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[dict[Path, Sound], dict[Path, str]]:
-    """Decode what is neither usable in place nor cached. Returns the sounds, and why the others failed."""
+    """Return each source as a `Sound` at `rate_hz`, decoding it into the cache if needed, and why any others failed."""
     sounds: dict[Path, Sound] = {}
     failures: dict[Path, str] = {}
     entries: dict[Path, Path] = {}
@@ -120,7 +124,7 @@ def prepare_sounds(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[
 
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        lengths_s = progress(pool.map(stated_seconds, entries), what="Sizing", unit="file", total=len(entries))
+        lengths_s = progress(pool.map(stated_seconds, entries), what="Reading lengths", unit="file", total=len(entries))
         total_s = sum(length_s for length_s in lengths_s if length_s <= MAX_RECORDING_HOURS * 3600)
         check_space(cache, total_s * rate_hz * BYTES_PER_SAMPLE, f"Decoding {plural(len(entries), 'file')}")
         jobs = {source: pool.submit(_decode, source, entry, rate_hz) for source, entry in entries.items()}
@@ -135,7 +139,7 @@ def prepare_sounds(sources: Sequence[Path], rate_hz: int, cache: Path) -> tuple[
 
 
 def _open_wav(source: Path, wav: Path, rate_hz: int) -> Sound | None:
-    """None unless `wav` is a whole WAV at the right rate."""
+    """Return `wav` as a `Sound` if it is an intact, uncompressed WAV at `rate_hz`, and otherwise None."""
     if not wav.is_file():
         return None
     with wav.open("rb") as file:
@@ -152,6 +156,7 @@ def _open_wav(source: Path, wav: Path, rate_hz: int) -> Sound | None:
 
 
 def _decode(source: Path, entry: Path, rate_hz: int) -> Sound:
+    """Decode `source` into the cache file `entry`, as a peak-normalised 16-bit mono WAV at `rate_hz`."""
     too_long = f"it is longer than {MAX_RECORDING_HOURS} hours, the limit for training audio; split it"
     if stated_seconds(source) > MAX_RECORDING_HOURS * 3600:
         raise UnreadableAudio(too_long)
@@ -164,7 +169,7 @@ def _decode(source: Path, entry: Path, rate_hz: int) -> Sound:
             if decoder.seconds > MAX_RECORDING_HOURS * 3600:
                 raise UnreadableAudio(too_long)
         floats.seek(0)
-        # The front ends ignore gain, so full scale is free, and 16 bits then neither clip nor lose faint files.
+        # The front ends ignore gain, so normalising is harmless, and 16 bits then neither clip nor lose faint sound.
         try:
             with soundfile.SoundFile(native_name(draft), "w", rate_hz, 1, "PCM_16", format="WAV") as wav:
                 if decoder.problem:

@@ -18,13 +18,13 @@ PEAK = 0.9
 def cut_clips(
     path: Path, starts_s: Iterable[float], seconds: float, rate_hz: int, channel: int | None = None
 ) -> dict[float, np.ndarray]:
-    """Cut a clip at each start, at full volume. Starts past the file's end are left out. Raises UnreadableAudio."""
-    left = {round(start_s * rate_hz): start_s for start_s in sorted(starts_s)}
+    """Cut a peak-normalised clip at each start time, skipping starts past the file's end. May raise UnreadableAudio."""
+    remaining = {round(start_s * rate_hz): start_s for start_s in sorted(starts_s)}
     clips = {}
-    while left:
-        decoder = Decoder(path, rate_hz, channel=channel, start=min(left))
-        for start, samples in windows(decoder, list(left), round(seconds * rate_hz), rate_hz):
-            clips[left.pop(start)] = at_full_volume(samples)
+    while remaining:
+        decoder = Decoder(path, rate_hz, channel=channel, start=min(remaining))
+        for start, samples in windows(decoder, list(remaining), round(seconds * rate_hz), rate_hz):
+            clips[remaining.pop(start)] = at_full_volume(samples)
             if decoder.format in SEEKABLE:  # seeking is quicker than decoding up to the next clip
                 break
         else:
@@ -33,16 +33,17 @@ def cut_clips(
 
 
 def at_full_volume(samples: np.ndarray) -> np.ndarray:
+    """Scale the samples so that their peak is `PEAK`."""
     return samples * (PEAK / max(np.abs(samples).max(), 1e-9))
 
 
 def native_name(path: Path) -> str | bytes:
-    """What to give soundfile. It cannot encode every name, and its callbacks on a file object swallow Ctrl-C."""
+    """Encode a path for soundfile, which cannot encode every name itself and swallows Ctrl-C if given a file object."""
     return str(path) if sys.platform == "win32" else os.fsencode(path)
 
 
 def write_clip(path: Path, samples: np.ndarray, rate_hz: int) -> None:
-    """In the format that the suffix names."""
+    """Write a clip in the audio format given by the suffix of `path`."""
     try:
         soundfile.write(native_name(path), samples, rate_hz, format=path.suffix[1:])
     except soundfile.LibsndfileError as error:

@@ -19,23 +19,23 @@ PHOTO_SUFFIXES = (
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")  # not EPS, which Pillow hands to Ghostscript
 MAX_PIXELS = 120_000_000
 TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} million pixels, the limit; shrink or split it"
-BEHIND_TRANSPARENT = (128, 128, 128)
+BACKDROP_COLOUR = (128, 128, 128)
 
 MARGIN = 1.08  # of the bird's longer side
 MIN_SIDE = 0.15  # of the image's shorter side
-LIKENESS = 0.4
+MIN_SIMILARITY = 0.4  # of the highest similarity of any patch
 
 LONGEST_PX = 1600
 COLOUR = (255, 196, 0)
 
 
 class UnreadableImage(Exception):
-    """A photo or video with no usable image. The message is the cause, in plain words."""
+    """The error for a photo or video with no usable image. The message is the cause, in plain words."""
 
 
 def read_photo(path: Path, min_px: int | None = None) -> Image.Image:
-    """With `min_px`, a large one may be shrunk by a whole factor, but its shorter side not below that."""
-    with _opened(path) as image:
+    """Read a photo as upright RGB. With `min_px`, shrink it by a whole factor that keeps its shorter side that long."""
+    with _open_image(path) as image:
         if min_px:
             image.draft("RGB", (min_px, min_px))  # a JPEG is then decoded at that size, many times faster
         ImageOps.exif_transpose(image, in_place=True)
@@ -45,16 +45,16 @@ def read_photo(path: Path, min_px: int | None = None) -> Image.Image:
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    """Width and height, without decoding."""
-    with _opened(path) as image:
-        # Pillow's TIFF reader has turned the size already.
+    """Return a photo's width and height after EXIF rotation, without decoding it."""
+    with _open_image(path) as image:
+        # Pillow's TIFF reader has already rotated the size.
         turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return image.size[::-1] if turned else image.size
 
 
 def read_exif(path: Path) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The camera's tags, and those of its GPS."""
-    with _opened(path) as image:
+    """Return a photo's EXIF camera tags and its GPS tags."""
+    with _open_image(path) as image:
         exif = image.getexif()
         return exif.get_ifd(ExifTags.IFD.Exif), exif.get_ifd(ExifTags.IFD.GPSInfo)
 
@@ -65,13 +65,14 @@ def as_array(
     box: Box | None = None,
     resample: Image.Resampling = Image.Resampling.BICUBIC,
 ) -> np.ndarray:
-    """The image, or a `box` of it, stretched to `size`: bytes (3, height, width)."""
+    """Resize the image, or a `box` of it, to `size`, and return it as a uint8 array (3, height, width)."""
     shrunk = image.resize(size, resample, box, reducing_gap=3)
     return np.ascontiguousarray(np.asarray(shrunk).transpose(2, 0, 1))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _open_image(path: Path) -> Iterator[Image.Image]:
+    """Open an image with Pillow, and turn any error, including one raised in the block, into UnreadableImage."""
     try:
         if not path.stat().st_size:
             raise UnreadableImage("the file is empty")
@@ -95,7 +96,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _register_heif_for(path: Path) -> None:
-    """By content, since a phone's HEIC is often renamed to .jpg."""
+    """Register Pillow's HEIF plugin if the file's first bytes call for it. Phones' HEIC is often renamed to .jpg."""
     with path.open("rb") as file:
         is_iso_media = file.read(8)[4:] == b"ftyp"
     if is_iso_media:
@@ -112,7 +113,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         white = next((white for white in (1, 255, 4095, 65_535) if peak <= white), peak)
         image = Image.fromarray((levels * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        backdrop = Image.new("RGB", image.size, BEHIND_TRANSPARENT)
+        backdrop = Image.new("RGB", image.size, BACKDROP_COLOUR)
         image = image.convert("RGBA")
         backdrop.paste(image, mask=image)
         return backdrop
@@ -120,18 +121,19 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def centre_box(size: tuple[int, int]) -> Box:
+    """Return the largest square at the centre of an image of this size."""
     width, height = size
     side = min(size)
     return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
 
 
 def bird_box(attention: np.ndarray, patches: np.ndarray, size: tuple[int, int]) -> Box:
-    """Around the connected patches that look like those attended to. Attention alone would find only the head."""
+    """Return a square around the connected patches that resemble the attended ones. Attention alone finds the head."""
     from scipy import ndimage  # slow to import
 
     centred = patches - np.median(patches, axis=(0, 1))
-    likeness = centred @ np.tensordot(attention, centred, 2)
-    regions, count = ndimage.label(likeness >= LIKENESS * likeness.max(), np.ones((3, 3)))
+    similarity = centred @ np.tensordot(attention, centred, 2)
+    regions, count = ndimage.label(similarity >= MIN_SIMILARITY * similarity.max(), np.ones((3, 3)))
     if not count:
         return centre_box(size)
     best = int(np.argmax(ndimage.sum_labels(attention, regions, range(1, count + 1))))
@@ -142,16 +144,16 @@ def bird_box(attention: np.ndarray, patches: np.ndarray, size: tuple[int, int]) 
 
 
 def squared(box: Sequence[float], size: tuple[int, int], min_px: float = 16) -> Box:
-    """A square around `box` with a margin, moved into the image, and cut only where it is larger than that."""
+    """Return a square around `box` with a margin, shifted into the image, and cropped only if larger than the image."""
     corners = np.reshape(box, (2, 2))
     sides = np.minimum(max(MARGIN * np.ptp(corners, axis=0).max(), min_px), size)
-    first = np.clip(corners.mean(axis=0) - sides / 2, 0, size - sides)
-    left, top, right, bottom = np.r_[first, np.minimum(first + sides, size)].tolist()
+    top_left = np.clip(corners.mean(axis=0) - sides / 2, 0, size - sides)
+    left, top, right, bottom = np.r_[top_left, np.minimum(top_left + sides, size)].tolist()
     return left, top, right, bottom
 
 
 def with_boxes(image: Image.Image, corners: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
-    """A copy, small enough to leaf through."""
+    """Return a copy of the image, at most `LONGEST_PX` long, with the boxes and their captions drawn on it."""
     from matplotlib import font_manager  # slow to import
 
     scale = min(LONGEST_PX / max(image.size), 1)
@@ -162,7 +164,7 @@ def with_boxes(image: Image.Image, corners: np.ndarray, captions: Sequence[str] 
     for box in (corners * scale).tolist():
         pen.rectangle(box, outline=COLOUR, width=line_px)
     for (left, top, _, _), caption in zip((corners * scale).tolist(), captions, strict=False):
-        at = (max(min(left, drawn.width - font.getlength(caption)), 0), max(top - 7 * line_px, 0))
-        pen.rectangle(pen.textbbox(at, caption, font), COLOUR)
-        pen.text(at, caption, "black", font)
+        position = (max(min(left, drawn.width - font.getlength(caption)), 0), max(top - 7 * line_px, 0))
+        pen.rectangle(pen.textbbox(position, caption, font), COLOUR)
+        pen.text(position, caption, "black", font)
     return drawn

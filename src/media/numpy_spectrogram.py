@@ -16,11 +16,11 @@ RANGE_DB = 45
 
 
 class NumpySpectrogram:
-    """Waveforms (clips, samples) to spectrograms (clips, 1, mels, frames), given `filters` (bins, mels)."""
+    """A front end from waveforms (clips, samples) to spectrograms (clips, 1, mels, frames)."""
 
     def __init__(self, settings: FrontEnd, filters: np.ndarray) -> None:
         self.settings = settings
-        used = np.flatnonzero(filters.any(axis=1))
+        used = np.flatnonzero(filters.any(axis=1))  # `filters` is (bins, mels)
         self._bins = slice(used[0], used[-1] + 1)
         # numpy's transform stays in float32 only when it is asked to normalise, which this undoes.
         self._filters = np.ascontiguousarray(filters[self._bins].T * settings.n_fft, np.float32)
@@ -29,9 +29,9 @@ class NumpySpectrogram:
     def __call__(self, waveforms: np.ndarray) -> np.ndarray:
         scaled = _grey_levels if self.settings.scaling == "grey" else _above_median
         # One clip at a time stays in the processor's cache.
-        return np.stack([scaled(self._power(waveform)) for waveform in waveforms])[:, None]
+        return np.stack([scaled(self._mel_power(waveform)) for waveform in waveforms])[:, None]
 
-    def _power(self, waveform: np.ndarray) -> np.ndarray:
+    def _mel_power(self, waveform: np.ndarray) -> np.ndarray:
         n_fft = self.settings.n_fft
         frames = sliding_window_view(np.pad(waveform, n_fft // 2, "reflect"), n_fft)[:: self.settings.hop]
         spectra = np.fft.rfft(frames * self._window, norm="ortho")[:, self._bins]
@@ -39,12 +39,14 @@ class NumpySpectrogram:
 
 
 def _grey_levels(power: np.ndarray) -> np.ndarray:
+    """Scale one clip's mel power as `spectrogram.grey_levels` does."""
     decibels = 10 * np.log10(np.maximum(power, MIN_POWER))
     decibels = np.maximum(decibels, decibels.max() - FLOOR_DB)
     return np.floor(255 * ((decibels - decibels.min()) / max(np.ptp(decibels), 1e-6))) / 255
 
 
 def _above_median(power: np.ndarray) -> np.ndarray:
+    """Scale one clip's mel power as `spectrogram.without_cliffs` and then `spectrogram.above_median` do."""
     medians = _lower_median(power)
     fall = STEEPEST_FALL * np.arange(len(power), dtype=np.float32)[:, None]
     sloped = np.exp(np.maximum.accumulate(np.log(medians + 1e-30) + fall) - fall)
@@ -58,12 +60,13 @@ def _above_median(power: np.ndarray) -> np.ndarray:
 
 
 def _lower_median(values: np.ndarray) -> np.ndarray:
+    """Return each row's median, taking the lower of two middle values as torch does."""
     middle = (values.shape[1] - 1) // 2
     return np.partition(values, middle, axis=1)[:, middle, None]
 
 
 def sonogram(samples: np.ndarray, rate_hz: int, *, hop: int = HOP) -> tuple[np.ndarray, float]:
-    """Decibels (bins, frames) above the noise, and the top frequency. Loud steady bands are damped, to show song."""
+    """Return dB above the noise (bins, frames) and the top frequency. Loud steady bands are damped to show song."""
     top_hz = min(TOP_HZ, rate_hz / 2)
     samples = samples / max(np.abs(samples).max(), 1e-9)
     spectra = np.fft.rfft(sliding_window_view(samples, N_FFT)[::hop] * np.hanning(N_FFT))

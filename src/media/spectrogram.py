@@ -1,4 +1,4 @@
-"""The front ends: batches of waveforms to the spectrograms that networks see, on whichever device they are."""
+"""The front ends in torch, which turn batches of waveforms into the networks' input spectrograms on any device."""
 
 import librosa
 import torch
@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from ..schema import FrontEnd
 from .numpy_spectrogram import FLOOR_DB, MIN_POWER, STEEPEST_FALL
 
-CPU_BATCH_SIZE = 4  # their spectra then stay in the processor's cache
+CPU_BATCH_SIZE = 4  # the spectra of this many clips stay in the processor's cache
 
 
 class Spectrogram(nn.Module):
-    """Waveforms (clips, samples) to spectrograms (clips, 1, mels, frames), always in float32."""
+    """A front end from waveforms (clips, samples) to spectrograms (clips, 1, mels, frames), always in float32."""
 
     window: Tensor
     filters: Tensor
@@ -34,7 +34,7 @@ class Spectrogram(nn.Module):
         return self.scaled(power if self.settings.scaling == "grey" else without_cliffs(power))
 
     def mel_power(self, waveforms: Tensor, *, centred: bool = True) -> Tensor:
-        """(clips, samples) to (clips, mels, frames)."""
+        """Compute the mel power (clips, mels, frames) of waveforms (clips, samples)."""
         n_fft = self.settings.n_fft
         parts = []
         for part in waveforms.split(CPU_BATCH_SIZE if waveforms.is_cpu else len(waveforms)):
@@ -45,12 +45,12 @@ class Spectrogram(nn.Module):
         return torch.cat(parts).mT
 
     def scaled(self, power: Tensor) -> Tensor:
-        """Mel power (clips, mels, frames) to spectrograms."""
+        """Scale mel power (clips, mels, frames) into the network's input (clips, 1, mels, frames)."""
         return (grey_levels(power) if self.settings.scaling == "grey" else above_median(power))[:, None]
 
 
 def grey_levels(power: Tensor) -> Tensor:
-    """The published scaling: each clip's decibels stretched to the integers 0..255, over 255."""
+    """Apply the published scaling: stretch each clip's decibels to the integers 0..255, and divide by 255."""
     decibels = 10 * power.clamp(min=MIN_POWER).log10()
     peak = decibels.amax(dim=(1, 2), keepdim=True)
     decibels = torch.maximum(decibels, peak - FLOOR_DB)
@@ -59,9 +59,9 @@ def grey_levels(power: Tensor) -> Tensor:
 
 
 def without_cliffs(power: Tensor) -> Tensor:
-    """With steady power added wherever the bands' medians fall faster with frequency than natural sound does.
+    """Add steady power wherever the bands' medians fall faster with frequency than those of natural sound do.
 
-    A codec switches the bands at its cut-off on and off, which over their tiny median looks like a high song.
+    A codec switches the bands at its cut-off on and off, which against their tiny median looks like a high song.
     """
     medians = power.median(dim=2, keepdim=True).values
     fall = STEEPEST_FALL * torch.arange(power.shape[1], device=power.device)[:, None]
@@ -70,7 +70,7 @@ def without_cliffs(power: Tensor) -> Tensor:
 
 
 def above_median(power: Tensor) -> Tensor:
-    """Log power above each band's median over time, which removes gain, microphone colour and steady noise."""
+    """Return log power above each band's median over time, which removes gain, microphone colour and steady noise."""
     level = power.mean(dim=(1, 2), keepdim=True)
     # The floor makes a band that a recorder or codec left empty flat, instead of amplified rounding error.
     log_power = (power + level * 1e-6 + 1e-30).log()

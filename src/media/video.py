@@ -1,4 +1,4 @@
-"""Read chosen frames of users' videos, upright, and decode as few others as can be."""
+"""Read selected frames of users' videos, turned upright, while decoding as few other frames as possible."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,7 +31,7 @@ VIDEO_SUFFIXES = (
 )
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv"  # no playlists, which would make FFmpeg open other files
 MAX_HELD_PACKETS = 600
-# By the signs of the four entries of a display matrix that turn and mirror.
+# Keyed by the signs of the four entries of a display matrix that rotate and mirror the image.
 TURNS = {
     (0, 1, -1, 0): Image.Transpose.ROTATE_270,
     (0, -1, 1, 0): Image.Transpose.ROTATE_90,
@@ -43,7 +43,7 @@ TURNS = {
 }
 MIN_PHOTO_PX = 1400  # leaves a full-size crop of a bird that fills a sixth of the photo
 SECONDS_PER_FRAME = 5
-MAX_TIMES_THE_FRAMES = 16
+MAX_FRAMES_FACTOR = 16
 
 
 def is_video(path: Path) -> bool:
@@ -51,13 +51,14 @@ def is_video(path: Path) -> bool:
 
 
 def evenly(count: int, seconds: float) -> list[float]:
+    """Return `count` evenly spaced times: the midpoints of equal parts of a duration of `seconds`."""
     return ((np.arange(count) + 0.5) * seconds / count).tolist()
 
 
 class Frames:
-    """Iterate for (second, image) at about the times that `choose` gives for the video's length.
+    """An iterable of (second, image) from a video, at about the times that `choose` returns for its duration.
 
-    Afterwards `problem` says what was wrong, if anything. Raises UnreadableImage if there is no frame at all.
+    After iteration, `problem` describes any damage. Iteration raises UnreadableImage if there is no frame at all.
     """
 
     def __init__(self, path: Path, choose: Callable[[float], Sequence[float]]) -> None:
@@ -67,31 +68,31 @@ class Frames:
         self.problem = ""
 
     def __iter__(self) -> Iterator[tuple[float, Image.Image]]:
-        # A pass over the packets alone is cheap, and unlike the header it is right about a file that was cut.
-        with _opened(self.path) as (container, stream):
+        # A pass over the packets alone is cheap, and unlike the header it gives a truncated file's true length.
+        with _open_video(self.path) as (container, stream):
             first_s = np.inf
             last_s = -np.inf
             count = 0
             for count, packet in enumerate(self._packets(container, stream), 1):
-                at_s = _second_of(packet, count)
-                first_s = min(first_s, at_s)
-                last_s = max(last_s, at_s)
+                time_s = _second_of(packet, count)
+                first_s = min(first_s, time_s)
+                last_s = max(last_s, time_s)
             stated_s = float((stream.duration or 0) * stream.time_base)
             stated_count = stream.frames
         self.seconds = max(last_s - first_s, 0.0)
-        shown = 0
+        yielded = 0
         if stream_is_cut := count and stated_s > self.seconds * 1.1 + 1 and count < stated_count:
             self.problem = f"it was cut short: {self.seconds:.1f} s are there, and it says {stated_s:.1f} s"
-        with _opened(self.path) as (container, stream):
+        with _open_video(self.path) as (container, stream):
             times = [first_s + second for second in self._choose(self.seconds)] if count else []
-            for at_s, frame in self._at(times, container, stream):
-                shown += 1
-                yield max(at_s - first_s, 0.0), _upright(frame, stream)
-        if not shown:
+            for time_s, frame in self._frames_at(times, container, stream):
+                yielded += 1
+                yield max(time_s - first_s, 0.0), _upright(frame, stream)
+        if not yielded:
             raise UnreadableImage(self.problem if stream_is_cut else "it holds no frame that can be decoded")
 
-    def _at(self, times: Sequence[float], container: Any, stream: Any) -> Iterator[tuple[float, av.VideoFrame]]:
-        """Packets are held back until a frame is due, and dropped at the next key frame if none was."""
+    def _frames_at(self, times: Sequence[float], container: Any, stream: Any) -> Iterator[tuple[float, av.VideoFrame]]:
+        """Yield (second, frame) near each time. Packets wait until a frame is due, or are dropped at a key frame."""
         due = deque(times)
         held = list[av.Packet]()
         slack_s = (times[1] - times[0]) / 3 if len(times) > 1 else 0  # a key frame this near is near enough
@@ -99,22 +100,22 @@ class Frames:
         for count, packet in enumerate(self._packets(container, stream), 1):
             if not due:
                 return
-            at_s = _second_of(packet, count)
+            packet_s = _second_of(packet, count)
             if goal_s is None and packet.is_keyframe:
                 held.clear()
                 stream.codec_context.flush_buffers()
-            if goal_s is None and at_s >= due[0] - slack_s * packet.is_keyframe:
-                goal_s = min(at_s, due[0])
+            if goal_s is None and packet_s >= due[0] - slack_s * packet.is_keyframe:
+                goal_s = min(packet_s, due[0])
             held.append(packet)
             if goal_s is None and len(held) < MAX_HELD_PACKETS:
                 continue
-            for frame in (frame for each in held for frame in self._decoded(stream, each)):
-                shown_s = at_s if frame.time is None else frame.time
-                if goal_s is not None and shown_s >= goal_s - 1e-6:
-                    yield shown_s, frame
+            for frame in (frame for held_packet in held for frame in self._decoded(stream, held_packet)):
+                frame_s = packet_s if frame.time is None else frame.time
+                if goal_s is not None and frame_s >= goal_s - 1e-6:
+                    yield frame_s, frame
                     goal_s = None
                     due.popleft()
-                    while due and due[0] <= shown_s:
+                    while due and due[0] <= frame_s:
                         due.popleft()
             held.clear()
         if goal_s is not None and (rest := self._decoded(stream, None)):
@@ -136,13 +137,13 @@ class Frames:
 
 
 def tracks(path: Path) -> tuple[bool, bool]:
-    """Whether a file has video, and whether it has sound."""
-    with _container(path) as container:
+    """Return whether a file has a video track, and whether it has a sound track."""
+    with _open_container(path) as container:
         return _video_stream(container) is not None, bool(container.streams.audio)
 
 
 @contextmanager
-def _container(path: Path) -> Iterator[Any]:
+def _open_container(path: Path) -> Iterator[Any]:
     try:
         if not path.stat().st_size:
             raise UnreadableImage("the file is empty")
@@ -156,8 +157,8 @@ def _container(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    with _container(path) as container:
+def _open_video(path: Path) -> Iterator[tuple[Any, Any]]:
+    with _open_container(path) as container:
         stream = _video_stream(container)
         if stream is None or stream.codec_context is None:
             raise UnreadableImage("it has no video track that can be decoded")
@@ -173,11 +174,13 @@ def _video_stream(container: Any) -> Any:
 
 
 def _second_of(packet: Any, count: int) -> float:
+    """Return a packet's time in seconds. Without a timestamp, estimate it from the packet's number, `count`."""
     ticks = packet.pts if packet.pts is not None else packet.dts
     return float(ticks * packet.time_base if ticks is not None else count / (packet.stream.average_rate or 25))
 
 
 def _upright(frame: av.VideoFrame, stream: Any) -> Image.Image:
+    """Convert a frame to an RGB image with square pixels, rotated and mirrored as its display matrix says."""
     width = round(frame.width * float(np.clip(float(stream.sample_aspect_ratio or 1), 0.25, 4)))
     image = Image.fromarray(frame.to_ndarray(format="rgb24", width=width, height=frame.height))
     if matrix := frame.side_data.get("DISPLAYMATRIX"):
@@ -189,9 +192,10 @@ def _upright(frame: av.VideoFrame, stream: Any) -> Image.Image:
 
 
 def stills(path: Path, frames: int) -> Iterable[tuple[float, Image.Image]]:
-    """A photo, or `frames` frames of a video with their seconds. A long video gives more, up to a limit."""
+    """Return (second, image) for a photo, or for `frames` frames of a video. A long video gives more, up to a limit."""
     return Frames(path, partial(_times, frames)) if is_video(path) else [(0.0, read_photo(path, MIN_PHOTO_PX))]
 
 
 def _times(frames: int, seconds: float) -> list[float]:
-    return evenly(int(np.clip(seconds / SECONDS_PER_FRAME, frames, MAX_TIMES_THE_FRAMES * frames)), seconds)
+    """Return `frames` evenly spaced times, or more for a long video, up to `MAX_FRAMES_FACTOR` times as many."""
+    return evenly(int(np.clip(seconds / SECONDS_PER_FRAME, frames, MAX_FRAMES_FACTOR * frames)), seconds)
