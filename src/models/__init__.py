@@ -1,1 +1,1 @@
-"""Every kind of model that `--model` opens. `registry` lists them."""
+"""The kinds of model that `--model` can open. The `registry` module lists them."""

@@ -1,4 +1,4 @@
-"""An adapted model: another model as its base, and a head that corrects the base's logits from its embeddings."""
+"""Read, write and run an adapted model: a base model plus a head that corrects its logits from its embeddings."""
 
 import shutil
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ CORRECTION_FORMAT = Format("correction")
 
 @dataclass(frozen=True, kw_only=True)
 class Adapted:
-    """The manifest. The base lies in the folder `base`, unless `base_source` is a name that opens anywhere."""
+    """An adapted model's manifest. The base model is in the subfolder `base`, unless `base_source` is a model name."""
 
     name: str
     species: tuple[Species, ...]
@@ -31,15 +31,16 @@ class Adapted:
     base_fingerprint: str
     licence: str
     postprocess: PostProcess
-    learnt_from: tuple[str, ...]  # a line for each correction
+    learnt_from: tuple[str, ...]  # one description for each correction
     held_out: dict[str, float] = field(default_factory=dict)
     fingerprint: str = ""
 
     def correction_files(self, folder: Path) -> list[Path]:
-        return [folder / f"correction{at}.npz" for at in range(len(self.learnt_from))]
+        return [folder / f"correction{index}.npz" for index in range(len(self.learnt_from))]
 
     def fingerprint_in(self, folder: Path) -> str:
-        codes = [each.code for each in self.species]
+        """Compute the fingerprint from the base model, the species and the correction files in `folder`."""
+        codes = [taxon.code for taxon in self.species]
         return digest(self.base_fingerprint, codes, fingerprint(self.correction_files(folder)))
 
 
@@ -53,8 +54,8 @@ def read_adapted(folder: Path) -> Adapted:
 
 def read_head(folder: Path, adapted: Adapted) -> Head:
     files = adapted.correction_files(folder)
-    if lost := [file.name for file in files if not file.is_file()]:
-        raise UserError(f"The adapted model in {folder} has lost {some(lost)}. Copy the whole folder.")
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise UserError(f"The adapted model in {folder} has lost {some(missing)}. Copy the whole folder.")
     if adapted.fingerprint_in(folder) != adapted.fingerprint:
         raise UserError(f"The files in {folder} are not those that adapt wrote. Copy the whole folder, or adapt again.")
     return Head(adapted.species, tuple(Correction(**read_arrays(file, CORRECTION_FORMAT)) for file in files))
@@ -63,7 +64,7 @@ def read_head(folder: Path, adapted: Adapted) -> Head:
 def write_adapted(folder: Path, adapted: Adapted, corrections: Sequence[Correction], base: StoredModel) -> Adapted:
     for file, correction in zip(adapted.correction_files(folder), corrections, strict=True):
         write_arrays(file, CORRECTION_FORMAT, **vars(correction))
-    if Path(adapted.base_source).is_absolute():  # such a base may be moved, deleted or trained again
+    if Path(adapted.base_source).is_absolute():  # copy a local base, since it may be moved, deleted or retrained
         for relative, file in base.bundled().files.items():
             (copy := folder / BASE / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
@@ -73,7 +74,7 @@ def write_adapted(folder: Path, adapted: Adapted, corrections: Sequence[Correcti
 
 
 class AdaptedPredictor(Predictor):
-    """`base` is never an adapted model itself, and the embeddings are its own."""
+    """A loaded adapted model. Its `base` is never itself adapted, and supplies the embeddings unchanged."""
 
     def __init__(self, path: Path, adapted: Adapted, head: Head, base: Predictor) -> None:
         self.path = path

@@ -1,6 +1,6 @@
-"""The interfaces through which jobs use every kind of model, without asking which kind it is.
+"""The interfaces that all kinds of model share, and the kernel head that corrects an adapted model's scores.
 
-A new kind of model is a subclass of `StoredModel`, and a line in `registry.KINDS`.
+To add a kind of model, subclass `StoredModel` and list the subclass in `registry.KINDS`.
 """
 
 from abc import ABC, abstractmethod
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
     from .vision.image_model import ImageModel
 
-# A scan keeps no lower scores, so with this floor its stored scores give what the audio would.
+# A scan stores no lower scores. Clipping here makes stored and freshly predicted scores give the same logits.
 MIN_SCORE = 1e-3
 MAX_PROBABILITY = 1 - 1e-6
 KERNEL_GAMMA = 1.5
 
-MIN_LOGIT = -87.0  # its probability is the least that float32 holds in full
+MIN_LOGIT = -87.0  # gives about the smallest probability that float32 holds at full precision
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 
@@ -35,77 +35,82 @@ Task = Literal["audio", "audiovisual", "detector"]
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
-    """A logit that is not a number counts as the lowest."""
+    """Convert logits to probabilities. A NaN counts as the lowest logit."""
     return 1 / (1 + np.exp(-np.fmax(logits, MIN_LOGIT)))
 
 
 def logits_of(probabilities: np.ndarray) -> np.ndarray:
+    """Convert probabilities to logits, after clipping them to `MIN_SCORE` and `MAX_PROBABILITY`."""
     clipped = probabilities.astype(np.float64).clip(MIN_SCORE, MAX_PROBABILITY)
     return np.log(clipped / (1 - clipped)).astype(np.float32)
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """Each row at length 1; a row of zeros stays."""
+    """Scale each row to unit length. A row of zeros is left unchanged."""
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     return rows / np.maximum(lengths, 1e-12)[:, None]
 
 
 def compressed(embeddings: np.ndarray) -> np.ndarray:
-    """Signed square roots at length 1, so that neither a few strong features nor loudness decide what is alike."""
+    """Take signed square roots and L2-normalise, so that neither loudness nor a few features dominate similarity."""
     embeddings = embeddings.astype(np.float32, copy=False)
     return unit_rows(np.copysign(np.sqrt(np.abs(embeddings)), embeddings))
 
 
 def directions(embeddings: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Compress the embeddings, subtract `centre`, and scale each row to unit length."""
     return unit_rows(compressed(embeddings) - centre)
 
 
 def kernel(rows: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
-    """(rows, landmarks) for two sets of `directions`: 1 for the same sound, and 0 for unrelated ones."""
+    """Return similarities (rows, landmarks) between two sets of `directions`: 1 if identical, 0 if unrelated."""
     return np.expm1(KERNEL_GAMMA * (rows @ landmarks.T)) / np.float32(np.expm1(KERNEL_GAMMA))
 
 
 @dataclass(frozen=True, eq=False)
 class Correction:
-    """What one round of adapting does to some species' logits: it adds kernel @ weights + bias."""
+    """The change that one round of adapting makes to some species' logits: it adds kernel @ weights + bias."""
 
-    columns: np.ndarray  # (changed,) among the adapted model's species
+    columns: np.ndarray  # (changed,) indices into the adapted model's species
     centre: np.ndarray  # (features,)
     landmarks: np.ndarray  # (landmarks, features)
     weights: np.ndarray  # (landmarks, changed)
     bias: np.ndarray  # (changed,)
 
     def corrected(self, probabilities: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
-        """`probabilities` and the result have the shape (windows, changed)."""
-        likeness = kernel(directions(embeddings, self.centre), self.landmarks)
-        return sigmoid(logits_of(probabilities) + likeness @ self.weights + self.bias)
+        """Return the probabilities with this correction applied. Both have the shape (windows, changed)."""
+        similarity = kernel(directions(embeddings, self.centre), self.landmarks)
+        return sigmoid(logits_of(probabilities) + similarity @ self.weights + self.bias)
 
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """`species` are the base's, then the new classes. Each round of adapting adds one of `corrections`."""
+    """The corrections that turn a base model's scores into an adapted model's, one for each round of adapting.
+
+    `species` lists the base model's species first, then the new classes.
+    """
 
     species: tuple[Species, ...]
     corrections: tuple[Correction, ...] = ()
 
     @cached_property
     def columns(self) -> np.ndarray:
-        """Those that it changes, in rising order."""
-        return np.unique(np.concatenate([np.zeros(0, int), *(each.columns for each in self.corrections)]))
+        """The indices of the species that any correction changes, in ascending order."""
+        return np.unique(np.concatenate([np.zeros(0, int), *(correction.columns for correction in self.corrections)]))
 
     def apply(self, probabilities: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
-        """From the base's probabilities (windows, its species) to (windows, species)."""
+        """Turn the base model's probabilities (windows, base species) into the adapted model's (windows, species)."""
         result = np.zeros((len(probabilities), len(self.species)), np.float32)
         result[:, : probabilities.shape[1]] = probabilities
         result[:, self.columns] = self.corrected(result[:, self.columns], embeddings)
         return result
 
     def corrected(self, probabilities: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
-        """The same for `columns` alone. A new class comes in with the probability 0."""
+        """Apply every correction to probabilities that hold only `columns`. Pass 0 for a new class."""
         result = probabilities.astype(np.float32)
         for correction in self.corrections:
-            own = np.searchsorted(self.columns, correction.columns)
-            result[:, own] = correction.corrected(result[:, own], embeddings)
+            positions = np.searchsorted(self.columns, correction.columns)
+            result[:, positions] = correction.corrected(result[:, positions], embeddings)
         return result
 
 
@@ -116,15 +121,17 @@ class Prediction:
 
 
 class Predictor(ABC):
+    """A loaded audio model, which gives species probabilities and embeddings for windows of audio."""
+
     path: Path
     name: str
-    fingerprint: str  # the same for a copy, and another for other weights
-    licence: str  # one that may reach what it teaches; empty if none
+    fingerprint: str  # identifies the weights, so a copy of the model has the same one
+    licence: str  # terms that may also bind a model trained on this one's scores; empty if there are none
     species: tuple[Species, ...]
     rate_hz: int
     window_s: float
     postprocess: PostProcess
-    networks: int  # how many it averages; a caller short of time may lower it
+    networks: int  # the number of networks averaged; a caller that is short of time may lower it
 
     @abstractmethod
     def predict(self, waveforms: np.ndarray) -> Prediction:
@@ -132,12 +139,12 @@ class Predictor(ABC):
 
     @property
     def base(self) -> "Predictor":
-        """The model that gives the embeddings: this one, unless it was adapted from another."""
+        """The model that computes the embeddings: this one, unless it was adapted from another."""
         return self
 
     @property
     def head(self) -> Head:
-        """What turns the base's scores into this model's. It changes nothing unless the model was adapted."""
+        """The head that turns the base model's scores into this model's. It is empty unless the model was adapted."""
         return Head(self.species)
 
 
@@ -145,7 +152,7 @@ class Detector(Protocol):
     name: str
     categories: tuple[str, ...]
     size_px: int
-    batch_size: int  # how many images `find_each` should get
+    batch_size: int  # how many images to pass to `find_each` at a time
 
     def find(self, image: "Image.Image") -> Boxes: ...
 
@@ -154,7 +161,7 @@ class Detector(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """What `info` and `runs` show. `facts` are lines of this kind's own, by their title."""
+    """The details of a model that `info` and `runs` show. `facts` maps titles to lines specific to its kind."""
 
     title: str
     kind: str
@@ -168,17 +175,17 @@ class Description:
 
 @dataclass(frozen=True, kw_only=True)
 class Bundled:
-    """A model in a Kaggle bundle: its folder's name, its files by their place in that, and the wheels it needs."""
+    """A model's part of a Kaggle bundle: its folder name, its files by path in that folder, and the wheels it needs."""
 
     name: str
     files: dict[Path, Path]
     requirements: tuple[str, ...] = ()
-    warning: str = ""  # for whoever uploads it
+    warning: str = ""  # shown to the user who uploads the bundle
 
 
 @dataclass(frozen=True, kw_only=True)
 class Companions:
-    """Where a model's own range model and common names are: with the `published` model, or near its `labels`."""
+    """Where to find a model's range model and common names: from the `published` model, or in local files."""
 
     published: str = ""
     folder: Path | None = None
@@ -186,11 +193,11 @@ class Companions:
 
 
 class StoredModel(ABC):
-    """A model that has been recognised, and not yet loaded. A kind overrides what its task allows."""
+    """A model that has been recognised but not loaded yet. A subclass overrides the methods that its task supports."""
 
     task: Task
     noun = "a model"
-    keeps_results = False  # whether `path` is a folder of ours, in which `tune` and `evaluate` store theirs
+    keeps_results = False  # whether `path` is a fieldmark folder in which `tune` and `evaluate` can store results
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -198,47 +205,49 @@ class StoredModel(ABC):
     @classmethod
     @abstractmethod
     def recognise(cls, path: Path) -> Self | None:
-        """None if `path` is not of this kind. It must be quick, and import nothing slow."""
+        """Return the model at `path`, or None if it is of another kind. This must be fast and avoid slow imports."""
 
     @abstractmethod
     def describe(self) -> Description: ...
 
     @property
     def source(self) -> str:
-        """What opens this model again, from any working folder."""
+        """The name or absolute path that opens this model from any working directory."""
         return str(self.path.resolve())
 
     @property
     def base(self) -> "StoredModel":
-        """The model that this one was adapted from, or else itself."""
+        """The model that this one was adapted from, or this model if it is not adapted."""
         return self
 
     @property
     def origin(self) -> str:
-        """The `source` that the base had when it was first adapted."""
+        """The `source` that the base model had when it was first adapted."""
         return self.source
 
     @property
     def learnt_from(self) -> tuple[str, ...]:
-        """What each round of adapting learnt from."""
+        """A description of the training data of each round of adapting."""
         return ()
 
     def companions(self) -> Companions:
+        """Return where to find this model's range model and common names."""
         return Companions()
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
-        raise self.not_for("audio")
+        raise self.wrong_task_error("audio")
 
     def open_image_model(self, device: Device) -> "ImageModel":
-        raise self.not_for("audiovisual")
+        raise self.wrong_task_error("audiovisual")
 
     def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
-        raise self.not_for("detector")
+        raise self.wrong_task_error("detector")
 
     def bundled(self) -> Bundled:
-        raise self.not_for("audio")
+        """Return the files and requirements that a Kaggle bundle needs for this model."""
+        raise self.wrong_task_error("audio")
 
-    def not_for(self, task: Task) -> UserError:
+    def wrong_task_error(self, task: Task) -> UserError:
         return UserError(
             f"{self.path} is {self.noun} for {PURPOSES[self.task]}, and this needs one for {PURPOSES[task]}."
         )

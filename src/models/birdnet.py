@@ -1,4 +1,4 @@
-"""BirdNET v2.4, and classifiers trained on it in BirdNET-Analyzer, from their .tflite files."""
+"""Load and run BirdNET v2.4, and classifiers trained on it in BirdNET-Analyzer, from their .tflite files."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ from ..errors import UserError
 from ..formats.species_list import read_text_labels
 from ..schema import Device, PostProcess
 from .base import Bundled, Companions, Description, Prediction, Predictor, StoredModel, sigmoid
-from .download import checksum, made_once, model_fingerprint, unpacked
+from .download import build_in_cache, checksum, model_fingerprint, unpacked
 from .pretrained import BIRDNET_2
 
 LICENCE = "BirdNET's weights are under CC BY-NC-SA 4.0 (non-commercial, share alike)"
@@ -31,12 +31,12 @@ class BirdNetRuntime(Protocol):
     classes: int
 
     def __call__(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Logits and embeddings, on the caller's thread."""
+        """Return logits and embeddings for windows of audio, computed on the calling thread."""
         ...
 
 
-class SharedBatches:
-    """Runs a network on several threads, each with a part of the batch. With 0 `threads`, on every core."""
+class BatchSplitter:
+    """A thread pool that runs a network on parts of a batch in parallel. With `threads` 0, it uses every core."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads or usable_cores()
@@ -72,20 +72,20 @@ class BirdNet(Predictor):
         if self._network.classes != len(self.species):
             raise UserError(f"{path} has {self._network.classes} outputs, but {labels} has {len(self.species)} lines.")
         self._repeats = _repeated_labels(self.species)
-        self._batches = SharedBatches(threads)
+        self._batches = BatchSplitter(threads)
         log.info(f"BirdNET: {len(self.species) - len(self._repeats):,} classes, {engine}. {LICENCE}.")
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
         prediction = self._batches.predict(self._network, waveforms)
         probabilities = prediction.probabilities
-        for first, again in self._repeats:
-            probabilities[:, first] = np.maximum(probabilities[:, first], probabilities[:, again])
-            probabilities[:, again] = 0
+        for first, repeat in self._repeats:
+            probabilities[:, first] = np.maximum(probabilities[:, first], probabilities[:, repeat])
+            probabilities[:, repeat] = 0
         return prediction
 
 
 class BirdNetFile(StoredModel):
-    """`path` is the model file or its zip, also where the folder that it came in was named."""
+    """A BirdNET v2.4 model on disk. `path` is the .tflite or zip file, even if the user named its folder."""
 
     task = "audio"
 
@@ -124,10 +124,11 @@ class BirdNetFile(StoredModel):
         )
 
     def _network_file(self) -> Path:
+        """Return the path of the .tflite file, unpacking it first if the model is a zip."""
         if not self.path.is_file():
-            raise UserError(f"There is no file {self.path}. `--model birdnet-2.4` fetches BirdNET's.")
+            raise UserError(f"There is no file {self.path}. Use `--model birdnet-2.4` to download BirdNET.")
         if self.path.name.startswith("BirdNET+"):
-            raise UserError(f"{self.path} cannot be used. Of BirdNET+ V3.0, give the audio model's .onnx file.")
+            raise UserError(f"{self.path} cannot be used. For BirdNET+ V3.0, give the audio model's .onnx file.")
         if self.path.suffix.lower() != ".zip":
             return self.path
         if network := _network_in(unpacked(self.path, ZIP_MEMBERS)):
@@ -136,7 +137,7 @@ class BirdNetFile(StoredModel):
 
 
 def companions_of_birdnet(source: str) -> Companions:
-    """Say where the range model and names are for a network that started from the BirdNET at `source`, if any did."""
+    """Locate the range model and names for a network fine-tuned from the BirdNET at `source`, which may be empty."""
     if not source:
         return Companions()
     local = BirdNetFile.recognise(Path(source)) if Path(source).is_absolute() and Path(source).exists() else None
@@ -144,17 +145,17 @@ def companions_of_birdnet(source: str) -> Companions:
 
 
 def find_labels(model: Path) -> Path:
-    """Of an audio model or a range model."""
+    """Find the labels file that belongs to a .tflite audio model or range model."""
     family = model.stem.partition("_Model")[0].removesuffix("_MData")
-    places = (
+    candidates = (
         model.with_name(f"{model.stem}_Labels.txt"),
         model.with_name(f"{family}_Labels.txt"),
         model.parent / LABELS,
     )
-    found = next(filter(Path.is_file, places), None)
-    if found is None:
-        raise UserError(f"{model} needs its labels at {places[2]} or {places[1]}. Unpack all of {SOURCE}.")
-    return found
+    labels = next(filter(Path.is_file, candidates), None)
+    if labels is None:
+        raise UserError(f"{model} needs its labels at {candidates[2]} or {candidates[1]}. Unpack all of {SOURCE}.")
+    return labels
 
 
 def require_litert() -> None:
@@ -163,38 +164,39 @@ def require_litert() -> None:
 
 
 def _network_in(folder: Path) -> Path | None:
-    """BirdNET's own, or else the only trained classifier."""
+    """Find the .tflite audio model in `folder`: BirdNET's own, or else a custom classifier if there is only one."""
     for name in NETWORK_NAMES:
-        if found := [file for file in sorted(folder.glob(name)) if "MData" not in file.name]:
-            return found[0]
+        if matches := [file for file in sorted(folder.glob(name)) if "MData" not in file.name]:
+            return matches[0]
     trained = [file for file in folder.glob("[!.]*.tflite") if file.with_name(f"{file.stem}_Labels.txt").is_file()]
     return trained[0] if len(trained) == 1 else None
 
 
 def _open_network(path: Path, providers: Sequence[str]) -> tuple[BirdNetRuntime, str]:
-    """The network, and what runs it."""
+    """Open the network in ONNX Runtime, or in LiteRT if it cannot be converted. Also return a phrase naming which."""
     from .fast_birdnet import FORMAT_VERSION, BirdNetNetwork
     from .onnx_session import UnusableNetwork, device_name
 
     try:
         name = f"{checksum(path)[:20]}-{FORMAT_VERSION}"
-        folder = made_once("converted", name, lambda draft: _convert(path, draft))
+        folder = build_in_cache("converted", name, lambda draft: _convert(path, draft))
         return BirdNetNetwork(folder, providers), f"in ONNX Runtime on the {device_name(providers)}"
     except UnusableNetwork as error:
         require_litert()
         from .birdnet_litert import LiteRtNetwork
 
         network = LiteRtNetwork(path)
-        log.warning(f"{path.name} is not converted, as {error}. LiteRT runs it, which takes three times as long.")
+        log.warning(f"{path.name} cannot be converted: {error}. LiteRT runs it, which takes three times as long.")
         return network, "in LiteRT on the CPU"
 
 
 def _convert(path: Path, folder: Path) -> None:
+    """Convert the .tflite file to ONNX in `folder` and check the result. Raise UnusableNetwork if that fails."""
     from .onnx_session import UnusableNetwork
 
     require_litert()
     if not find_spec("onnx"):
-        raise UnusableNetwork("that needs `pip install onnx`")
+        raise UnusableNetwork("the onnx package is missing (run `pip install onnx`)")
     from .fast_birdnet.convert import check, convert
     from .fast_birdnet.tflite_graph import UnrecognisedGraph
 
@@ -207,11 +209,12 @@ def _convert(path: Path, folder: Path) -> None:
 
 
 def _repeated_labels(species: Sequence[Species]) -> list[tuple[int, int]]:
-    """A species retrained in BirdNET-Analyzer's append mode has two outputs: the first, and the later one.
+    """Return the (first, later) output indices of each species that is listed more than once.
 
-    The first gets the higher score and the later none. Both stay, as stored scans count on the positions.
+    BirdNET-Analyzer's append mode adds a second output for a retrained species. `predict` gives the first output the
+    higher score and sets the later one to 0. Both columns are kept, because stored scans rely on their positions.
     """
     first: dict[str, int] = {}
-    names = (each.scientific_name if " " in each.scientific_name else each.code for each in species)
-    pairs = ((first.setdefault(folded(name), at), at) for at, name in enumerate(names))
-    return [(earlier, at) for earlier, at in pairs if earlier != at]
+    names = (taxon.scientific_name if " " in taxon.scientific_name else taxon.code for taxon in species)
+    pairs = ((first.setdefault(folded(name), index), index) for index, name in enumerate(names))
+    return [(earlier, index) for earlier, index in pairs if earlier != index]

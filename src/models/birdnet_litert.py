@@ -1,4 +1,4 @@
-"""A .tflite of BirdNET v2.4's kind on LiteRT, for a graph that cannot be converted."""
+"""Run a BirdNET v2.4 .tflite file in LiteRT. This is the fallback for a graph that cannot be converted to ONNX."""
 
 import threading
 from pathlib import Path
@@ -13,10 +13,10 @@ from ..errors import UserError, first_line
 
 
 class LiteRtNetwork:
-    """It is called as `fast_birdnet.network.BirdNetNetwork` is."""
+    """A .tflite network in LiteRT, with the same interface as `fast_birdnet.BirdNetNetwork`."""
 
     def __init__(self, path: Path) -> None:
-        self._of_thread = threading.local()
+        self._thread_local = threading.local()
         try:
             self._content = _with_embedding(path.read_bytes())
             interpreter = self._interpreter()
@@ -42,24 +42,24 @@ class LiteRtNetwork:
         return np.array(logits), np.array(embeddings)
 
     def _interpreter(self) -> Any:
-        """An interpreter serves one thread."""
-        if not hasattr(self._of_thread, "interpreter"):
-            self._of_thread.interpreter = Interpreter(model_content=self._content, num_threads=1)
-            self._of_thread.interpreter.allocate_tensors()
-        return self._of_thread.interpreter
+        """Return the calling thread's interpreter, creating it on first use. Threads cannot share an interpreter."""
+        if not hasattr(self._thread_local, "interpreter"):
+            self._thread_local.interpreter = Interpreter(model_content=self._content, num_threads=1)
+            self._thread_local.interpreter.allocate_tensors()
+        return self._thread_local.interpreter
 
 
 def _with_embedding(model_bytes: bytes) -> bytes:
-    """Make the embedding an output too. Asking LiteRT to keep every tensor is five times slower.
+    """Return the model with its embedding as an extra output. Asking LiteRT to keep every tensor is five times slower.
 
-    It is the last pooled vector, whatever classifier follows; without pooling, the last layer's input.
+    The embedding is the last pooled vector, whatever classifier follows. Without pooling, it is the last layer's input.
     """
     if model_bytes[4:8] != b"TFL3":
         raise ValueError("it is not a TensorFlow Lite file")
     model = ModelT.InitFromPackedBuf(model_bytes)
     graph = model.subgraphs[0]
     kinds = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes]
-    pooled = [each.outputs[0] for each in graph.operators if kinds[each.opcodeIndex] == BuiltinOperator.MEAN]
+    pooled = [op.outputs[0] for op in graph.operators if kinds[op.opcodeIndex] == BuiltinOperator.MEAN]
     vectors = [tensor for tensor in pooled if len(graph.tensors[tensor].shape) == 2]
     graph.outputs = [*graph.outputs, vectors[-1] if vectors else graph.operators[-1].inputs[0]]
     model.signatureDefs = None

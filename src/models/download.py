@@ -1,6 +1,6 @@
 """Download published models into the cache, and keep unpacked and converted copies there.
 
-A file's checksum is verified whenever it is used, however it came there.
+A file's checksum is verified whenever it is used, even if the user put the file there.
 """
 
 import atexit
@@ -34,26 +34,26 @@ from .pretrained import PUBLISHED, Download
 
 CACHE_VARIABLE = "FIELDMARK_CACHE"
 MAX_UNPACKED_BYTES = 2_000_000_000
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)  # the last is for a password, or a rare method
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)  # RuntimeError: encrypted or unsupported
 
-CHECKSUMS = "SHA256SUMS"  # as `sha256sum` writes it; a mirror's, and in the cache what was taken from that
+CHECKSUMS = "SHA256SUMS"  # in `sha256sum` format; a mirror may serve one, and the cache records downloads in one
 OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
 TIMEOUTS_S = (5, 30)  # to connect, and between two blocks
-MAX_SIZE_RATIO = 3  # of a download to the published size
+MAX_SIZE_RATIO = 3  # how many times its published size a download may reach
 MIN_SIZE_LIMIT_BYTES = 50_000_000
 
-_warned_of: set[Path] = set()  # a scan opens the labels several times
+_warned_folders: set[Path] = set()  # warn only once, although a scan opens the labels several times
 
 
 def cache_folder() -> Path:
-    from platformdirs import user_cache_path  # a scan with an export has no use for it
+    from platformdirs import user_cache_path  # imported here because a scan with an export does not need it
 
     chosen = os.environ.get(CACHE_VARIABLE)
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("fieldmark", appauthor=False)
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:
-    """A model is checked and then fingerprinted, so the answer is kept for as long as its file is unchanged."""
+    """Return a file's hex digest. It is cached while the file is unchanged, since a model is hashed more than once."""
     status = path.stat()
     return _checksum(path.absolute(), algorithm, status.st_ino, status.st_size, status.st_mtime_ns)
 
@@ -65,13 +65,13 @@ def _checksum(path: Path, algorithm: str, *_state: int) -> str:
 
 
 def model_fingerprint(network: Path, labels: Path) -> str:
-    """Equal to `storage.fingerprint` of the two."""
+    """Return the same value as `storage.fingerprint` of the two files, but from cached checksums."""
     return digest(checksum(network), checksum(labels))
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """One command at a time writes in `folder`. Raises OSError if none may."""
+    """Wait for the write lock on `folder`, clear leftover drafts, and hold the lock. Raise OSError if not writable."""
     from filelock import FileLock, Timeout  # slow to import
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -88,8 +88,11 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def made_once(kind: str, name: str, make: Callable[[Path], None]) -> Path:
-    """The folder that `make` fills. It is made again if a file in it has changed since."""
+def build_in_cache(kind: str, name: str, make: Callable[[Path], None]) -> Path:
+    """Return the cache folder `kind/name`, calling `make` to fill it if it is missing or one of its files has changed.
+
+    If the cache cannot be written, warn and fill a temporary folder instead.
+    """
     folder = cache_folder() / kind / name
     if _is_intact(folder):
         return folder
@@ -104,8 +107,8 @@ def made_once(kind: str, name: str, make: Callable[[Path], None]) -> Path:
                 draft.rename(folder)
     except OSError as error:
         log.warning(
-            f"{folder.parent} cannot be written ({error.strerror or first_line(error)}), so the model is {kind} anew "
-            f"for each command. Set {CACHE_VARIABLE} to a folder that can."
+            f"{folder.parent} cannot be written ({error.strerror or first_line(error)}), so the model is {kind} again "
+            f"for each command. Set {CACHE_VARIABLE} to a writable folder."
         )
         folder = Path(mkdtemp(prefix="fieldmark-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -114,13 +117,13 @@ def made_once(kind: str, name: str, make: Callable[[Path], None]) -> Path:
 
 
 def unpacked(archive: Path, patterns: Sequence[str]) -> Path:
-    """A folder with the members that match `patterns`, such as `labels/*.txt`, however deep they lay."""
+    """Unpack the zip members that match `patterns` (like `labels/*.txt`, at any depth) and return the cached folder."""
 
     def unpack(folder: Path) -> None:
         with zipfile.ZipFile(archive) as source:
             members = members_of(source, patterns)
             if sum(member.file_size for member in members.values()) > MAX_UNPACKED_BYTES:
-                raise UserError(f"{archive} unpacks to more than {MAX_UNPACKED_BYTES / 1e9:g} GB, the limit.")
+                raise UserError(f"{archive} unpacks to more than {MAX_UNPACKED_BYTES / 1e9:g} GB, which is the limit.")
             for place, member in members.items():
                 (folder / place).parent.mkdir(exist_ok=True)
                 with source.open(member) as packed, (folder / place).open("wb") as file:
@@ -129,82 +132,88 @@ def unpacked(archive: Path, patterns: Sequence[str]) -> Path:
     try:
         with zipfile.ZipFile(archive) as source:
             listing = [(place, member.CRC, member.file_size) for place, member in members_of(source, patterns).items()]
-        return made_once("unpacked", digest(*listing), unpack)
+        return build_in_cache("unpacked", digest(*listing), unpack)
     except ZIP_ERRORS as error:
         raise UserError(f"{archive} is cut short or damaged ({first_line(error)}). Download it again.") from None
 
 
 def members_of(archive: zipfile.ZipFile, patterns: Sequence[str]) -> dict[str, zipfile.ZipInfo]:
-    """By their place once unpacked, which is made of a pattern's folder and a plain file name."""
-    found = {}
+    """Return the members that match `patterns`, keyed by unpacked path: the pattern's folder plus the file name."""
+    members = {}
     for member in archive.infolist():
         path = PurePosixPath(member.filename.replace("\\", "/"))
         if not member.is_dir() and not path.name.startswith(".") and ":" not in path.name:
             for pattern in filter(path.match, patterns):
-                found[str(PurePosixPath(pattern).with_name(path.name))] = member
-    return found
+                members[str(PurePosixPath(pattern).with_name(path.name))] = member
+    return members
 
 
 def _is_intact(folder: Path) -> bool:
+    """Check that the files in a cache folder still have the CRCs that were recorded when it was filled."""
     with suppress(OSError):
         return bool(listed := read_file_list(folder)) and listed == _crc_of_files(folder)
     return False
 
 
 def _crc_of_files(folder: Path) -> dict[str, str]:
-    """Checksum each file. Every scan starts with this, and a CRC is several times as fast as a fingerprint."""
-    found = {}
+    """Return the CRC of each file. Every scan starts with this, and a CRC is several times as fast as SHA-256."""
+    crcs = {}
     for name in files_in(folder):
         if not Path(name).name.startswith("."):
             crc = 0
             with (folder / name).open("rb") as file:
                 while block := file.read(2**20):
                     crc = zlib.crc32(block, crc)
-            found[name] = f"{crc:08x}"
-    return found
+            crcs[name] = f"{crc:08x}"
+    return crcs
 
 
-class _Failed(Exception):
-    """The message is the cause, in plain words."""
+class _DownloadError(Exception):
+    """A failed download. The message gives the cause in words that can be shown to the user."""
 
 
 def place_of(download: Download) -> Path:
+    """Return the file's path in the cache."""
     return cache_folder() / download.model / download.name
 
 
 def address_of(download: Download) -> str:
-    """At its publisher."""
+    """Return the file's URL at its publisher, ignoring any mirror."""
     return _address(download, download.publisher.address)
 
 
 def is_cached(download: Download) -> bool:
     path = place_of(download)
-    return path.is_file() and _is_whole(path, download, _recorded(path.parent).get(download.name))
+    return path.is_file() and _is_valid_download(path, download, _recorded_checksums(path.parent).get(download.name))
 
 
 def megabytes(downloads: Sequence[Download]) -> str:
-    return f"{max(sum(each.size_bytes for each in downloads) / 1e6, 1):,.0f} MB"
+    """Format the total size of the downloads, such as "182 MB"."""
+    return f"{max(sum(download.size_bytes for download in downloads) / 1e6, 1):,.0f} MB"
 
 
 def fetch(downloads: Sequence[Download], what: str, way_out: str = "") -> list[Path]:
-    """The files, which are of one model, in the cache. `what` names them in messages."""
-    paths = [place_of(each) for each in downloads]
+    """Return the cached paths of one model's files, downloading any that are missing.
+
+    Messages call the files `what`, and `way_out` is extra advice to show if a download fails.
+    """
+    paths = [place_of(file) for file in downloads]
     folder = paths[0].parent
     if not all(map(is_cached, downloads)):
         try:
             with locked(folder):
-                _fetch_missing([each for each in downloads if not is_cached(each)], what, way_out)
+                _fetch_missing([file for file in downloads if not is_cached(file)], what, way_out)
         except OSError as error:
             raise UserError(
                 f"{what} cannot be stored in {folder}: {error.strerror or first_line(error)}. "
-                f"Set {CACHE_VARIABLE} to a folder that can be written, and has {megabytes(downloads)} free."
+                f"Set {CACHE_VARIABLE} to a writable folder with {megabytes(downloads)} free."
             ) from None
-    others = [each.name for each in downloads if each.checksum and not _is_published(place_of(each), each)]
-    if others and folder not in _warned_of:
-        _warned_of.add(folder)
+    others = [file.name for file in downloads if file.checksum and not _matches_published(place_of(file), file)]
+    if others and folder not in _warned_folders:
+        _warned_folders.add(folder)
         log.warning(
-            f"this is not the publisher's {what}: only {folder / CHECKSUMS} vouches for {', '.join(others)}. "
-            "Delete that folder to fetch the publisher's."
+            f"this is not the publisher's {what}: only {folder / CHECKSUMS} verifies {', '.join(others)}. "
+            "Delete that folder to fetch the publisher's files."
         )
     return paths
 
@@ -217,17 +226,17 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
     for path in filter(Path.exists, map(place_of, missing)):
         log.warning(
             f"{path} is cut short, damaged or not the publisher's file, so it is not used. "
-            f"If it is meant to be another, give its path as the model, or list it in {folder / CHECKSUMS}."
+            f"To use it anyway, give its path as the model, or list it in {folder / CHECKSUMS}."
         )
-    host = urlsplit(_base(first)).hostname
-    if _may_ask(first):
+    host = urlsplit(_base_address(first)).hostname
+    if _may_download(first):
         licence = first.licence or PUBLISHED[first.model].licence
         log.info(f"Fetching {what} ({megabytes(missing)}, {licence}) from {host} into {folder}")
-    for at, download in enumerate(missing):
+    for index, download in enumerate(missing):
         try:
             _download(download)
-        except _Failed as cause:
-            listing = "".join(f"\n  {address_of(each)}" for each in missing[at:])
+        except _DownloadError as cause:
+            listing = "".join(f"\n  {address_of(file)}" for file in missing[index:])
             raise UserError(
                 f"{what} could not be fetched from {host}: {cause}. Try again, or put these files, as they are, "
                 f"in {folder}:{listing}" + (f"\n{way_out}" if way_out else "")
@@ -235,43 +244,44 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
 
 
 def _download(download: Download) -> None:
+    """Download one file from its mirror or publisher into the cache, verify it, and record its checksum."""
     import pooch  # these two are slow to import, and seldom needed
     import requests
 
-    if not _may_ask(download):
-        raise _Failed(f"{OFFLINE_VARIABLE} is set")
+    if not _may_download(download):
+        raise _DownloadError(f"{OFFLINE_VARIABLE} is set")
     mirror = _mirror(download)
     path = place_of(download)
     with replacing(path, durable=True) as draft:
         try:
-            stated = _stated_by(mirror).get(download.name) if mirror else None
+            mirror_sha256 = _mirror_checksums(mirror).get(download.name) if mirror else None
             with progress(what=download.name, unit="B", total=download.size_bytes, unit_scale=True) as bar:
                 downloader = pooch.HTTPDownloader(_Progress(bar, draft, download), 2**18, timeout=TIMEOUTS_S)
-                downloader(_address(download, _base(download)), str(draft), None)
+                downloader(_address(download, _base_address(download)), str(draft), None)
         except requests.HTTPError as error:
             status = getattr(error.response, "status_code", "unknown")
-            raise _Failed(f"it answers with status {status} for {download.name}") from None
+            raise _DownloadError(f"the server returned status {status} for {download.name}") from None
         except requests.exceptions.ChunkedEncodingError:
-            raise _Failed(f"the download of {download.name} was cut short") from None
+            raise _DownloadError(f"the download of {download.name} was cut short") from None
         except requests.exceptions.SSLError:
-            raise _Failed("its certificate is not trusted (behind a proxy, set REQUESTS_CA_BUNDLE)") from None
+            raise _DownloadError("its certificate is not trusted (behind a proxy, set REQUESTS_CA_BUNDLE)") from None
         except (requests.ConnectionError, requests.Timeout):
-            raise _Failed("there is no connection") from None
+            raise _DownloadError("there is no connection") from None
         except (requests.RequestException, ValueError) as error:
-            raise _Failed(f"the request cannot be made ({type(error).__name__})") from None
-        if not _is_whole(draft, download, stated):
-            hint = f" (a mirror of other files lists them in {CHECKSUMS})" if mirror and not stated else ""
-            raise _Failed(f"{download.name} arrived cut short or corrupt, and was thrown away{hint}")
-        # Before the file, so that the file is never there without it.
-        recorded = _recorded(path.parent) | {download.name: checksum(draft)}
+            raise _DownloadError(f"the request cannot be made ({type(error).__name__})") from None
+        if not _is_valid_download(draft, download, mirror_sha256):
+            hint = f" (a mirror must list modified files in {CHECKSUMS})" if mirror and not mirror_sha256 else ""
+            raise _DownloadError(f"{download.name} arrived cut short or corrupt, and was discarded{hint}")
+        # Record the checksum first, so that the file is never in the cache without it.
+        recorded = _recorded_checksums(path.parent) | {download.name: checksum(draft)}
         write_text(path.with_name(CHECKSUMS), "".join(f"{value}  {name}\n" for name, value in recorded.items()))
 
 
 class _Progress:
-    """A bar as pooch drives it, which counts bytes as they are stored and ends a download that has no end."""
+    """A progress bar for pooch that counts the bytes on disk and aborts a download that grows far too large."""
 
     def __init__(self, bar: Any, draft: Path, download: Download) -> None:
-        self.total = 0  # pooch sets it, to 0 if the server does not say
+        self.total = 0  # set by pooch; 0 if the server gives no size
         self._bar = bar
         self._draft = draft
         self._download = download
@@ -279,19 +289,20 @@ class _Progress:
     def update(self, _: int) -> None:
         stored = self._draft.stat().st_size
         if stored > max(MAX_SIZE_RATIO * self._download.size_bytes, MIN_SIZE_LIMIT_BYTES):
-            raise _Failed(f"{self._download.name} is far larger than the published file")
+            raise _DownloadError(f"{self._download.name} is far larger than the published file")
         self._bar.total = max(self.total or self._download.size_bytes, stored)
         self._bar.update(stored - self._bar.n)
 
     def reset(self) -> None:
-        """pooch ends with this, an update and `close`. The bar's owner closes it."""
+        """Do nothing. pooch calls `reset`, `update` and `close` at the end, but the owner of the bar closes it."""
 
     close = reset
 
 
-def _is_whole(path: Path, download: Download, stated_sha256: str | None) -> bool:
+def _is_valid_download(path: Path, download: Download, stated_sha256: str | None) -> bool:
+    """Check a file against its published checksum or `stated_sha256`. Without either, test it as a zip."""
     if download.checksum:
-        return _is_published(path, download) or (bool(stated_sha256) and checksum(path) == stated_sha256)
+        return _matches_published(path, download) or (bool(stated_sha256) and checksum(path) == stated_sha256)
     if stated_sha256:
         return checksum(path) == stated_sha256
     try:
@@ -301,24 +312,24 @@ def _is_whole(path: Path, download: Download, stated_sha256: str | None) -> bool
         return False
 
 
-def _is_published(path: Path, download: Download) -> bool:
+def _matches_published(path: Path, download: Download) -> bool:
     algorithm, _, value = download.checksum.partition(":")
     return path.stat().st_size == download.size_bytes and checksum(path, algorithm) == value
 
 
 def _mirror(download: Download) -> str:
-    """The address that the user chose in the publisher's place, if any. Only that may state checksums of its own."""
+    """Return the address of the user's mirror, or "" if none is set. Only a mirror may supply its own checksums."""
     address = os.environ.get(download.publisher.variable, "").strip().rstrip("/")
     if address and not re.match(r"https?://[\w\[]", address, re.IGNORECASE):
         raise UserError(f"{download.publisher.variable} must be an address that starts with http:// or https://.")
     return "" if address == download.publisher.address else address
 
 
-def _may_ask(download: Download) -> bool:
+def _may_download(download: Download) -> bool:
     return bool(_mirror(download)) or os.environ.get(OFFLINE_VARIABLE, "").lower() not in ("1", "true", "yes", "on")
 
 
-def _base(download: Download) -> str:
+def _base_address(download: Download) -> str:
     return _mirror(download) or download.publisher.address
 
 
@@ -326,14 +337,14 @@ def _address(download: Download, base: str) -> str:
     return f"{base}/{download.folder}/{download.name}"
 
 
-def _stated_by(mirror: str) -> dict[str, str]:
+def _mirror_checksums(mirror: str) -> dict[str, str]:
     import requests
 
     response = requests.get(f"{mirror}/{CHECKSUMS}", timeout=TIMEOUTS_S)
     return _parse_checksums(response.text) if response.ok else {}
 
 
-def _recorded(folder: Path) -> dict[str, str]:
+def _recorded_checksums(folder: Path) -> dict[str, str]:
     path = folder / CHECKSUMS
     return _parse_checksums(path.read_text("utf-8-sig", "replace")) if path.is_file() else {}
 

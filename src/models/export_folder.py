@@ -1,4 +1,4 @@
-"""An export on disk: ONNX networks, and all that is needed around them without torch."""
+"""Read and write an export folder: ONNX networks, plus everything needed to run them without torch."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -16,16 +16,16 @@ MANIFEST = "export.json"
 EARLY_FILE = "early_layers.onnx"  # audio to small feature maps
 
 
-LATE_FILE = "late_layers.onnx"  # those to logits and embeddings
+LATE_FILE = "late_layers.onnx"  # feature maps to logits and embeddings
 
 FILTERS = "mel_filters.npz"
-# Of an audiovisual export, and of its run:
+# In an audiovisual export or run:
 SOUND = "sound"
 FUSION = "fusion.json"
 KNOWN_PHOTOS = "known_photos.npz"
 EXPORT_FORMAT = Format("export")
 FILTERS_FORMAT = Format("mel filters")
-OWN_FIELDS = {
+FIELDS_BY_KIND = {
     "audio": ("front_end", "postprocess", "birdnet"),
     "audiovisual": ("image",),
     "detector": ("picture_px", "keeps_shape", "duplicate_iou", "flip_tta"),
@@ -34,7 +34,7 @@ OWN_FIELDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class ImageSettings:
-    """What `identify` and `evaluate` need to know of an audiovisual run."""
+    """The settings of an audiovisual run that `identify` and `evaluate` need."""
 
     size_px: int
     zoom: bool
@@ -48,7 +48,10 @@ class ImageSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
-    """`check` has its differences from the run. A detector's `species` are its categories."""
+    """An export's manifest.
+
+    `check` holds its measured differences from the run. For a detector, `species` are its categories.
+    """
 
     folder: Path
     kind: Literal["audio", "audiovisual", "detector"]
@@ -59,7 +62,7 @@ class Export:
     exported_from: str
     front_end: FrontEnd = field(default_factory=FrontEnd)
     postprocess: PostProcess = field(default_factory=PostProcess)
-    birdnet: str = ""  # as in its run. Each network is then a folder for `fast_birdnet`
+    birdnet: str = ""  # as in `Run`; if set, each network is a folder that `fast_birdnet` loads
     picture_px: int = 0
     keeps_shape: bool = False
     duplicate_iou: float | None = None
@@ -75,7 +78,7 @@ class Export:
 
     @property
     def network_files(self) -> list[Path]:
-        return [self.folder / f"network{at}.onnx" for at in range(self.networks)]
+        return [self.folder / f"network{index}.onnx" for index in range(self.networks)]
 
     @property
     def network_folders(self) -> list[Path]:
@@ -103,13 +106,13 @@ def open_export(folder: Path) -> Export:
         raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
     if export.kind == "audiovisual" and not export.image:
         raise UserError(f"{folder / MANIFEST} is damaged: it lacks the image model's settings.")
-    if lost := [file.name for file in export.files if not file.is_file()]:
-        raise UserError(f"The export in {folder} has lost {some(lost)}. Copy the whole folder.")
+    if missing := [file.name for file in export.files if not file.is_file()]:
+        raise UserError(f"The export in {folder} has lost {some(missing)}. Copy the whole folder.")
     return export
 
 
 def open_intact_export(folder: Path) -> Export:
-    """Reads all its files, as a network with a changed byte may still run, and give other scores."""
+    """Open an export and verify its fingerprint, because a corrupt network may still run and give wrong scores."""
     export = open_export(folder)
     if export.fingerprint != fingerprint(export.files):
         raise UserError(
@@ -120,8 +123,9 @@ def open_intact_export(folder: Path) -> Export:
 
 
 def finish(export: Export) -> Export:
+    """Mark the export as finished by writing its manifest, and return it with the fingerprint of its files."""
     export = replace(export, fingerprint=fingerprint(export.files))
-    unused = ["folder", *(name for kind, names in OWN_FIELDS.items() if kind != export.kind for name in names)]
+    unused = ["folder", *(name for kind, names in FIELDS_BY_KIND.items() if kind != export.kind for name in names)]
     write_json(
         export.folder / MANIFEST,
         EXPORT_FORMAT,

@@ -1,4 +1,4 @@
-"""Exports as kinds of model. They run in ONNX Runtime, without torch."""
+"""Load and run exported audio models, audiovisual models and detectors. They use ONNX Runtime, not torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from ..media.numpy_spectrogram import NumpySpectrogram
 from ..schema import Device, Precision
 from . import export_folder
 from .base import Bundled, Companions, Description, Detector, Prediction, Predictor, StoredModel, format_metrics
-from .birdnet import SharedBatches, companions_of_birdnet
+from .birdnet import BatchSplitter, companions_of_birdnet
 from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export, open_intact_export
 from .runs import bundled_folder
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from .vision.image_model import ImageModel
 
-BATCH_SIZE = 2  # more only leave the processor's cache
+BATCH_SIZE = 2  # larger batches do not fit in the CPU cache
 
 
 class ExportPredictor(Predictor):
@@ -55,8 +55,8 @@ class _MelNetworks:
     def __call__(self, waveforms: np.ndarray, networks: int) -> Prediction:
         probabilities = []
         embeddings = []
-        for at in range(0, len(waveforms), BATCH_SIZE):
-            feed = {"pictures": self._front_end(waveforms[at : at + BATCH_SIZE])}
+        for start in range(0, len(waveforms), BATCH_SIZE):
+            feed = {"pictures": self._front_end(waveforms[start : start + BATCH_SIZE])}
             outputs = [session.run(None, feed) for session in self._sessions[:networks]]
             probabilities.append(np.mean([output[0] for output in outputs], axis=0))
             embeddings.append(outputs[0][1])
@@ -64,17 +64,17 @@ class _MelNetworks:
 
 
 class _BirdNetNetworks:
-    """Networks that started from BirdNET. They take waveforms, and run as BirdNET itself does."""
+    """Networks fine-tuned from BirdNET. They take waveforms, and run in the same way as BirdNET itself."""
 
     def __init__(self, export: Export, threads: int) -> None:
         from .fast_birdnet import BirdNetNetwork
 
         self._networks = [BirdNetNetwork(folder) for folder in export.network_folders]
-        self._batches = SharedBatches(threads)
+        self._batches = BatchSplitter(threads)
 
     def __call__(self, waveforms: np.ndarray, networks: int) -> Prediction:
         predictions = [self._batches.predict(network, waveforms) for network in self._networks[:networks]]
-        return Prediction(np.mean([each.probabilities for each in predictions], axis=0), predictions[0].embeddings)
+        return Prediction(np.mean([one.probabilities for one in predictions], axis=0), predictions[0].embeddings)
 
 
 class ExportDetector:
@@ -85,22 +85,23 @@ class ExportDetector:
         self.size_px = export.picture_px
         self._keeps_shape = export.keeps_shape
         self._decoding = Decoding(export.duplicate_iou, export.flip_tta)
-        self.categories = tuple(each.code for each in export.species)
+        self.categories = tuple(category.code for category in export.species)
         self._session = _open_session(export.network_files[0], threads)
 
     def find(self, image: "Image.Image") -> Boxes:
-        from PIL import Image  # here, so that a scan does not import it
+        """Detect the objects in one image and return their boxes."""
+        from PIL import Image  # imported here so that a scan does not load it
 
         from ..media.images import as_array
 
         size = fitted_size(image.size, self.size_px, keeps_shape=self._keeps_shape)
         pixels = as_array(image, size, resample=Image.Resampling.BILINEAR)
-        return boxes_from_queries(self._ask, pixels[None], [image.size], self.categories, self._decoding)[0]
+        return boxes_from_queries(self._run_network, pixels[None], [image.size], self.categories, self._decoding)[0]
 
     def find_each(self, images: Sequence["Image.Image"]) -> list[Boxes]:
         return [self.find(image) for image in images]
 
-    def _ask(self, images: np.ndarray) -> list[np.ndarray]:
+    def _run_network(self, images: np.ndarray) -> list[np.ndarray]:
         return self._session.run(None, {"pictures": images.astype(np.float32)})
 
 
@@ -125,6 +126,7 @@ class _StoredExport(StoredModel):
         )
 
     def _open(self, device: Device) -> Export:
+        """Open and verify the export, and warn if a GPU was requested, because exports run on the CPU."""
         if device not in ("auto", "cpu"):
             log.warning(
                 f"{self.path} is an export, which runs on the CPU. For {device}, give the run that it came from."
@@ -151,7 +153,7 @@ class AudiovisualExport(_StoredExport):
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         if not (self.path / export_folder.SOUND).is_dir():
-            raise self.not_for("audio")
+            raise self.wrong_task_error("audio")
         return AudioExport(self.path / export_folder.SOUND).open_audio_model(device, threads)
 
     def open_image_model(self, device: Device) -> "ImageModel":
@@ -166,7 +168,7 @@ class DetectorExport(_StoredExport):
     def open_detector(self, device: Device, size_px: int | None, precision: Precision) -> Detector:
         export = self._open(device)
         if size_px not in (None, export.picture_px):
-            raise UserError(f"{self.path} takes {export.picture_px} pixels and no other size. Leave --size out.")
+            raise UserError(f"{self.path} only takes images of {export.picture_px} pixels. Leave --size out.")
         if precision != "auto":
             log.warning(f"{self.path} is an export in {export.number_type}, which --precision does not change")
         log.info(f"{export.name}: {export.number_type} ONNX on the CPU, {export.picture_px} pixels")
@@ -174,6 +176,6 @@ class DetectorExport(_StoredExport):
 
 
 def _open_session(path: Path, threads: int) -> Any:
-    from .onnx_session import open_session  # only now, as Kaggle has no ONNX Runtime unless an export is bundled
+    from .onnx_session import open_session  # imported late: Kaggle lacks ONNX Runtime unless an export is bundled
 
     return open_session(path, threads)

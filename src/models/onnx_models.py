@@ -1,4 +1,4 @@
-"""BirdNET+ V3.0 and Perch 2, from their .onnx files. Each holds its own spectrogram."""
+"""Load and run BirdNET+ V3.0 and Perch 2 from their .onnx files. Both networks compute their own spectrograms."""
 
 import re
 from abc import abstractmethod
@@ -16,10 +16,10 @@ from .base import Bundled, Companions, Description, Prediction, Predictor, Store
 from .download import model_fingerprint
 from .pretrained import BIRDNET_3, PERCH_2, PUBLISHED
 
-CPU_BATCH_SIZE = 2  # more only leave the processor's cache
+CPU_BATCH_SIZE = 2  # larger batches do not fit in the CPU cache
 GPU_BATCH_SIZE = 16
 BIRDNET_EMBEDDING_SIZE = 1280
-# As Google's perch-hoplite runs the same file.
+# These match how Google's perch-hoplite runs the same file.
 PERCH_OUTPUTS = ["label", "embedding"]
 PERCH_PEAK = 0.25
 PERCH_SLOPE = 0.97
@@ -31,7 +31,7 @@ class _OnnxPredictor(Predictor):
     weights_licence: str
     window_s: float
     rate_hz = 32_000
-    licence = ""  # Apache-2.0 asks nothing of a model that it teaches
+    licence = ""  # Apache-2.0 puts no conditions on a model trained on these scores
     postprocess = PostProcess(threshold=0.25, neighbour_sum=False)
 
     def __init__(self, path: Path, labels: Path, session: Any, batch_size: int) -> None:
@@ -46,14 +46,14 @@ class _OnnxPredictor(Predictor):
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
         starts = range(0, len(waveforms), self._batch_size)
-        results = [self._run(waveforms[at : at + self._batch_size].astype(np.float32, copy=False)) for at in starts]
+        results = [self._run(waveforms[i : i + self._batch_size].astype(np.float32, copy=False)) for i in starts]
         # Early releases of BirdNET+ give NaN on digital silence.
         return Prediction(
             *(np.nan_to_num(np.concatenate(parts, dtype=np.float32)) for parts in zip(*results, strict=True))
         )
 
     def _check(self, labels: Path) -> None:
-        """By a trial, as a file may leave its shapes open."""
+        """Check the outputs against the labels by scoring noise, because a file may not declare its shapes."""
         noise = np.random.default_rng(0).normal(0, 0.1, (1, round(self.window_s * self.rate_hz)))
         try:
             probabilities = self.predict(noise).probabilities
@@ -65,14 +65,14 @@ class _OnnxPredictor(Predictor):
             outputs = probabilities.shape[-1]
             raise UserError(f"{self.path} has {outputs:,} outputs, but {labels} has {len(self.species):,} classes.")
         if probabilities.min() < 0 or probabilities.max() > 1.001:
-            raise UserError(f"{self.path} gives scores outside 0 to 1, which {self.name} does not.")
+            raise UserError(f"{self.path} gives scores outside 0 to 1, so it cannot be {self.name}.")
 
     @abstractmethod
     def _read_labels(self, path: Path) -> tuple[Species, ...]: ...
 
     @abstractmethod
     def _run(self, waveforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Probabilities and embeddings."""
+        """Return the probabilities and embeddings for one batch."""
 
 
 class BirdNetPlus(_OnnxPredictor):
@@ -84,7 +84,7 @@ class BirdNetPlus(_OnnxPredictor):
         return species_in(read_label_table(path))
 
     def _run(self, waveforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs are told apart by their width, since their names differ between releases."""
+        """Return probabilities and embeddings, identified by width because output names differ between releases."""
         outputs = self._session.run(None, {self._input: waveforms})
         if len(outputs) != 2 or BIRDNET_EMBEDDING_SIZE not in [output.shape[-1] for output in outputs]:
             raise ValueError(f"its outputs are not scores and an embedding of {BIRDNET_EMBEDDING_SIZE:,} values")
@@ -101,6 +101,7 @@ class Perch(_OnnxPredictor):
         return read_perch_labels(path)
 
     def _run(self, waveforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Centre and peak-normalise each window, and return calibrated probabilities and embeddings."""
         centred = waveforms - waveforms.mean(axis=1, keepdims=True)
         peak = np.abs(centred).max(axis=1, keepdims=True)
         scaled = PERCH_PEAK * (centred / np.where(peak > 0, peak, 1))
@@ -109,7 +110,7 @@ class Perch(_OnnxPredictor):
 
 
 class OnnxFile(StoredModel):
-    """`path` is the model file, also where the folder that it came in was named."""
+    """A BirdNET+ V3.0 or Perch 2 model on disk. `path` is the .onnx file, even if the user named its folder."""
 
     task = "audio"
 
@@ -166,19 +167,19 @@ def is_geomodel(path: Path) -> bool:
 
 
 def find_labels(model: Path) -> Path:
-    """Of an audio model or a range model."""
+    """Find the labels file that belongs to an .onnx audio model or range model."""
     if not model.is_file():
         raise UserError(f"There is no file {model}. `fieldmark models` lists the models that can be fetched.")
-    if found := _labels_beside(model):
-        return found
-    places = _label_places(model)
-    raise UserError(f"{model} needs its labels at {places[0]} or {places[1]}. For an export, give its folder.")
+    if labels := _labels_beside(model):
+        return labels
+    candidates = _possible_label_paths(model)
+    raise UserError(f"{model} needs its labels at {candidates[0]} or {candidates[1]}. For an export, give its folder.")
 
 
 def _labels_beside(model: Path) -> Path | None:
-    return next(filter(Path.is_file, _label_places(model)), None)
+    return next(filter(Path.is_file, _possible_label_paths(model)), None)
 
 
-def _label_places(model: Path) -> tuple[Path, ...]:
+def _possible_label_paths(model: Path) -> tuple[Path, ...]:
     family = re.sub(r"_FP(16|32).*", "", model.stem)
     return model.with_name(f"{family}_Labels.csv"), model.with_name("labels.csv"), model.parent / "assets/labels.csv"

@@ -1,4 +1,4 @@
-"""ONNX Runtime, with its telemetry off."""
+"""Start ONNX Runtime sessions, with telemetry turned off."""
 
 import os
 from collections.abc import Sequence
@@ -16,13 +16,16 @@ import onnxruntime
 ERRORS_ONLY = 3
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
-PROVIDER_OPTIONS = {CUDA: {"use_tf32": "0"}}  # TF32 keeps only 10 bits of a number
+PROVIDER_OPTIONS = {CUDA: {"use_tf32": "0"}}  # TF32 keeps only 10 bits of mantissa
 onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(ERRORS_ONLY)
 
 
 def choose_providers(device: Device) -> tuple[str, ...]:
-    """A missing GPU build is no error, since the device may be meant for a run that trains or blends with this."""
+    """Return the execution providers for `device`, falling back to the CPU with a warning.
+
+    A missing GPU build is not an error, because `device` may be meant for a run that is trained or blended with this.
+    """
     if device == "cuda" and CUDA in onnxruntime.get_available_providers():
         return (CUDA, CPU)
     if device == "cuda":
@@ -31,7 +34,7 @@ def choose_providers(device: Device) -> tuple[str, ...]:
             "For the GPU, run: pip uninstall onnxruntime && pip install onnxruntime-gpu"
         )
     elif device == "mps":
-        log.warning("ONNX Runtime has no mps, so the model runs on the CPU")
+        log.warning("ONNX Runtime does not support mps, so the model runs on the CPU")
     return (CPU,)
 
 
@@ -40,7 +43,7 @@ def device_name(providers: Sequence[str]) -> str:
 
 
 def open_session(path: Path, threads: int = 0, providers: Sequence[str] = (CPU,)) -> Any:
-    """An export's network. With 0 `threads`, one call uses every core."""
+    """Start a session for an export's network, or raise a UserError. With `threads` 0, a call uses every core."""
     try:
         return start_session(path.read_bytes(), threads, providers)
     except UnusableNetwork as error:
@@ -48,15 +51,15 @@ def open_session(path: Path, threads: int = 0, providers: Sequence[str] = (CPU,)
 
 
 class UnusableNetwork(Exception):
-    """ONNX Runtime cannot open it. The message is its reason."""
+    """The error raised when ONNX Runtime cannot open a network. The message gives the reason."""
 
 
 def start_session(
     network: Path | bytes, threads: int, providers: Sequence[str] = (CPU,), batch_size: int | None = None
 ) -> Any:
-    """A session keeps the bytes that it is given, so a large network comes as a path.
+    """Start a session, or raise UnusableNetwork. Pass a large network as a path, since a session keeps its bytes.
 
-    `batch_size` fixes the axis called `batch`, which lets more of the graph be worked out ahead.
+    `batch_size` fixes the axis called `batch`, which lets ONNX Runtime optimise more of the graph in advance.
     """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -66,7 +69,7 @@ def start_session(
     settings = [PROVIDER_OPTIONS.get(name, {}) for name in providers]
     try:
         session = onnxruntime.InferenceSession(network, options, list(providers), settings)
-    except Exception as error:  # its errors share no base class
+    except Exception as error:  # ONNX Runtime's errors share no base class
         raise UnusableNetwork(first_line(error)) from None
     if providers[0] not in session.get_providers():
         raise UserError("ONNX Runtime could not start CUDA. Check the GPU's driver and cuDNN, or use --device cpu.")

@@ -1,4 +1,4 @@
-"""The models that have a name, and their files as the publishers give them."""
+"""The published models that can be given by name, with the addresses and checksums of their files."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Publisher:
     address: str
-    variable: str  # of the environment, for a mirror's address
+    variable: str  # the environment variable that can hold a mirror's address
 
 
 @dataclass(frozen=True, kw_only=True)
 class Download:
-    """`checksum` is `algorithm:hex`. A zip for which none is published must hold the `members`, undamaged."""
+    """A published file. `checksum` is `algorithm:hex`. A zip without a checksum must hold all `members`, undamaged."""
 
     model: str
     publisher: Publisher
@@ -20,12 +20,12 @@ class Download:
     size_bytes: int
     checksum: str = ""
     members: tuple[str, ...] = ()
-    licence: str = ""  # of a file that belongs to none of the named models
+    licence: str = ""  # only for a file that belongs to no model in PUBLISHED
 
 
 @dataclass(frozen=True, kw_only=True)
 class Published:
-    """The network is the first of `files`. `range_file` is fetched only when a place is given."""
+    """A published model. The first of `files` is the network. `range_file` is fetched only if a location is given."""
 
     title: str
     licence: str
@@ -83,7 +83,7 @@ BIRDNET_2_ZIP = Download(
     folder="records/15050749/files",
     name="BirdNET_v2.4_tflite.zip",
     size_bytes=76_822_925,
-    checksum="md5:c13f7fd28a5f7a3b092cd993087f93f7",  # the only kind that Zenodo gives
+    checksum="md5:c13f7fd28a5f7a3b092cd993087f93f7",  # Zenodo publishes only MD5
 )
 PERCH_NETWORK = Download(
     model=PERCH_2,

@@ -1,4 +1,4 @@
-"""The kinds of model that `--model` names. torch is imported only to open one that needs it."""
+"""Find and open the model that `--model` names, including adapted and published ones. torch is imported lazily."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +16,7 @@ from .download import address_of, fetch, place_of
 from .exports import AudioExport, AudiovisualExport, DetectorExport
 from .onnx_models import OnnxFile
 from .pretrained import PUBLISHED
-from .run_folder import no_run_in
+from .run_folder import no_run_error
 from .runs import AudioRun, AudiovisualRun, DetectorRun, HubDetector, bundled_folder
 
 
@@ -30,9 +30,9 @@ class AdaptedModel(StoredModel):
         return cls(path) if (path / adapted_folder.MANIFEST).is_file() else None
 
     @classmethod
-    def with_base_at(cls, path: Path) -> Self | None:
-        """The adapted model in whose copy of its base `path` lies."""
-        folders = (each.parent for each in (path, path.parent) if each.name == adapted_folder.BASE)
+    def containing_base(cls, path: Path) -> Self | None:
+        """Return the adapted model whose copy of its base model is at `path` or holds `path`, or None."""
+        folders = (candidate.parent for candidate in (path, path.parent) if candidate.name == adapted_folder.BASE)
         return next(filter(None, map(cls.recognise, folders)), None)
 
     @cached_property
@@ -78,7 +78,7 @@ class AdaptedModel(StoredModel):
         )
 
     def companions(self) -> Companions:
-        """The copy of a base lacks what lay beside it, so the original is asked while it is there."""
+        """Locate the range model and names by the original base model if it still exists, as the copy lacks them."""
         original = Path(self.adapted.base_source)
         return find_model(original).companions() if original.exists() else self.base.companions()
 
@@ -89,7 +89,7 @@ class AdaptedModel(StoredModel):
             raise UserError(
                 f"{self.path} was adapted from other weights ({self.adapted.base_name}, "
                 f"{self.adapted.base_fingerprint[:8]}) than those of {self.base.path} ({base.fingerprint[:8]}). "
-                "Put those back, or adapt again."
+                "Restore the original weights, or adapt again."
             )
         log.info(f"{self.adapted.name}: adapted for {len(head.columns):,} species")
         return AdaptedPredictor(self.path, self.adapted, head, base)
@@ -97,13 +97,13 @@ class AdaptedModel(StoredModel):
     def bundled(self) -> Bundled:
         base = self.base.bundled()
         files = [self.path / adapted_folder.MANIFEST, *self.adapted.correction_files(self.path)]
-        own = bundled_folder(self.path, files)
-        of_base = {adapted_folder.BASE / relative: file for relative, file in base.files.items()}
-        return replace(base, name=own.name, files=own.files | of_base)
+        head_bundle = bundled_folder(self.path, files)
+        base_files = {adapted_folder.BASE / relative: file for relative, file in base.files.items()}
+        return replace(base, name=head_bundle.name, files=head_bundle.files | base_files)
 
 
 class NamedModel(StoredModel):
-    """`path` is the name."""
+    """A published model given by name, such as birdnet-3, and downloaded on first use. `path` holds the name."""
 
     task = "audio"
 
@@ -117,27 +117,28 @@ class NamedModel(StoredModel):
         return self.path.name
 
     def describe(self) -> Description:
-        return replace(self._fetched().describe(), title=f"{self.source}, {PUBLISHED[self.source].title}")
+        return replace(self._fetch().describe(), title=f"{self.source}, {PUBLISHED[self.source].title}")
 
     def companions(self) -> Companions:
         return Companions(published=self.source)
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
-        return self._fetched().open_audio_model(device, threads)
+        return self._fetch().open_audio_model(device, threads)
 
     def bundled(self) -> Bundled:
-        return replace(self._fetched().bundled(), name=self.source)
+        return replace(self._fetch().bundled(), name=self.source)
 
-    def _fetched(self) -> StoredModel:
+    def _fetch(self) -> StoredModel:
+        """Download the model's files unless they are cached, and return the model that they make up."""
         published = PUBLISHED[self.source]
         way_out = "If you have a copy elsewhere, give its path in place of the name."
         if (ranges := published.range_file) and ranges not in published.files and not place_of(ranges).exists():
-            way_out = f"For a scan with coordinates, also:\n  {address_of(ranges)}\n{way_out}"
+            way_out = f"A scan with coordinates also needs:\n  {address_of(ranges)}\n{way_out}"
         network, *_ = fetch(published.files, published.title, way_out)
         return OnnxFile(network) if network.suffix == ".onnx" else BirdNetFile(network)
 
 
-# The first to recognise a path has it.
+# The order matters: the first kind that recognises a path is used.
 KINDS: list[type[StoredModel]] = [
     AdaptedModel,
     BirdNetFile,
@@ -154,13 +155,15 @@ KINDS: list[type[StoredModel]] = [
 
 
 def recognise(model: Path | str) -> StoredModel | None:
+    """Return the model at a path or with a name, without loading it, or None if no kind recognises it."""
     path = Path(model).expanduser()
     return next(filter(None, (kind.recognise(path) for kind in KINDS)), None)
 
 
 def find_model(model: Path | str) -> StoredModel:
-    if found := recognise(model):
-        return found
+    """Return the model at a path or with a name, without loading it. Raise a UserError if there is none."""
+    if stored := recognise(model):
+        return stored
     path = Path(model).expanduser()
     name = str(path).casefold()
     if name in PUBLISHED:
@@ -170,33 +173,33 @@ def find_model(model: Path | str) -> StoredModel:
         )
     if not path.exists() and len(path.parts) == 1 and (suggestion := did_you_mean(name, PUBLISHED)):
         raise UserError(f"There is no model or file '{path}'.{suggestion} `fieldmark models` lists the names.")
-    raise no_run_in(path)
+    raise no_run_error(path)
 
 
 def companions_of(source: str) -> Companions:
-    """There are none for an empty `source`, or for a model that has since been moved or damaged."""
+    """Locate a model's range model and names. The result is empty for an empty, moved or damaged `source`."""
     if not source:
         return Companions()
     try:
-        return (AdaptedModel.with_base_at(Path(source)) or find_model(source)).companions()
+        return (AdaptedModel.containing_base(Path(source)) or find_model(source)).companions()
     except UserError:
         return Companions()
 
 
 def task_of(model: Path | str) -> Task:
-    """What no kind recognises counts as an audio model, and opening it then says what is wrong."""
-    found = recognise(model)
-    return found.task if found else "audio"
+    """Return a model's task. An unrecognised model counts as audio, so that opening it reports what is wrong."""
+    stored = recognise(model)
+    return stored.task if stored else "audio"
 
 
 def results_folder(model: Path | str) -> Path | None:
-    """Where `tune` and `evaluate` store their results for this model, if it has such a folder."""
-    found = recognise(model)
-    return found.path if found and found.keeps_results else None
+    """Return the folder in which `tune` and `evaluate` store results for this model, or None if it has none."""
+    stored = recognise(model)
+    return stored.path if stored and stored.keeps_results else None
 
 
 def open_model(model: Path | str, device: Device = "auto", *, threads: int = 0) -> Predictor:
-    """An audio model. `threads` is how many a model that is no run spends on one call; 0 is every core."""
+    """Load an audio model. `threads` is the number of threads per call, or 0 for every core. Runs ignore it."""
     return find_model(model).open_audio_model(device, threads)
 
 

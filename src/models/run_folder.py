@@ -1,4 +1,7 @@
-"""A run on disk. It describes itself, so it can be moved and used with no network and no configs.py."""
+"""Read and write a run folder: its manifest, scores, confidence curves and tuned settings.
+
+A run describes itself, so it can be moved and used offline and without configs.py.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +20,7 @@ from ..schema import CONFIGS, PURPOSES, AudioConfig, Config, Paths, PostProcess
 from .export_folder import FUSION, KNOWN_PHOTOS, SOUND, is_export
 
 MANIFEST = "run.json"  # written last: a run is finished once it exists
-STARTED = ".fieldmark-run"  # marks a folder as ours to clear
+STARTED = ".fieldmark-run"  # marks a folder whose run files fieldmark may delete
 WEIGHTS = "weights"
 LOG = "train.log"
 FOLDS = "folds.csv"
@@ -34,7 +37,7 @@ EVALUATION = "evaluation"
 METRICS = "metrics.json"
 BY_SPECIES = "per_species.csv"
 CONFUSION = "confusion.png"
-# Of an audiovisual run:
+# In an audiovisual run:
 SOUND_BEFORE_VIDEOS = "sound_before_videos"
 DETECTOR_FILES = ("config.json", "model.safetensors")  # in WEIGHTS, as transformers writes them
 CONTENTS = (
@@ -49,7 +52,7 @@ METRICS_FORMAT = Format("metrics")
 
 @dataclass(frozen=True)
 class Run(Generic[AnyConfig]):
-    """`folds` has the held-out fold of each network, and `paths` the data it trained on, if it did so here."""
+    """A trained run. `folds` gives each network's held-out fold, and `paths` the data if it was trained locally."""
 
     folder: Path
     name: str
@@ -63,7 +66,7 @@ class Run(Generic[AnyConfig]):
     fingerprint: str = ""
     trained_on: tuple[str, ...] = ()
     pretrained_weights: tuple[str, ...] = ()
-    birdnet: str = ""  # the name or path of the BirdNET that it started from, whose range model it uses
+    birdnet: str = ""  # the name or path of the BirdNET that it started from, whose range model it shares
 
     @property
     def weight_files(self) -> list[Path]:
@@ -72,29 +75,31 @@ class Run(Generic[AnyConfig]):
         return [self.weights(fold) for fold in self.folds]
 
     def weights(self, fold: int | None) -> Path:
+        """Return the weights file of the network that held out `fold`, or of the one trained on all data for None."""
         return self.folder / WEIGHTS / ("all.safetensors" if fold is None else f"fold{fold}.safetensors")
 
 
 def kind_of(folder: Path) -> str | None:
-    """Of a finished run; None for anything else."""
+    """Return the kind of the finished run in `folder`, such as "audio", or None if there is no finished run."""
     if not (folder / MANIFEST).is_file():
         return None
     return _config_type(folder, read_json(folder / MANIFEST, RUN_FORMAT)).kind
 
 
-def no_run_in(folder: Path) -> UserError:
+def no_run_error(folder: Path) -> UserError:
+    """Return the error that explains why `folder` holds no usable run."""
     if is_export(folder):
         return UserError(f"{folder} is an export. This needs the run that it came from.")
     if (folder / STARTED).exists():
-        return UserError(f"The run in {folder} is not finished. If it is not training, its command resumes it.")
+        return UserError(f"The run in {folder} is not finished. If training has stopped, repeat its command to resume.")
     runs = [str(manifest.parent) for manifest in folder.parent.glob(f"*/{MANIFEST}")]
     return UserError(f"There is no run in {folder} (it has no {MANIFEST}).{did_you_mean(str(folder), runs)}")
 
 
 def _config_type(folder: Path, manifest: Mapping[str, Any]) -> type[Config]:
-    if (found := CONFIGS.get(str(manifest.get("kind")))) is None:
-        raise UserError(f"{folder} is a run of the kind {manifest.get('kind')}, which this fieldmark lacks. Upgrade.")
-    return found
+    if (config_type := CONFIGS.get(str(manifest.get("kind")))) is None:
+        raise UserError(f"{folder} is a run of an unknown kind, {manifest.get('kind')}. Upgrade fieldmark.")
+    return config_type
 
 
 def open_run(folder: Path | str) -> Run[AudioConfig]:
@@ -102,35 +107,36 @@ def open_run(folder: Path | str) -> Run[AudioConfig]:
 
 
 def open_run_of(kind: type[AnyConfig], folder: Path | str) -> Run[AnyConfig]:
-    """With `Config` as the kind, any run."""
+    """Read the run in `folder`, which must have the config type `kind`. Pass `Config` to accept any run."""
     folder = Path(folder)
     if not (folder / MANIFEST).is_file():
-        raise no_run_in(folder)
+        raise no_run_error(folder)
     values = read_json(folder / MANIFEST, RUN_FORMAT)
-    found = _config_type(folder, values)
-    if not issubclass(found, kind):
-        raise UserError(f"{folder} is a run for {PURPOSES[found.kind]}, and this needs one for {PURPOSES[kind.kind]}.")
+    actual = _config_type(folder, values)
+    if not issubclass(actual, kind):
+        raise UserError(f"{folder} is a run for {PURPOSES[actual.kind]}, and this needs one for {PURPOSES[kind.kind]}.")
     try:
-        run = build(Run[found], {**values, "folder": folder})  # type: ignore[valid-type]
+        run = build(Run[actual], {**values, "folder": folder})  # type: ignore[valid-type]
     except UserError as error:
         raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
-    if lost := [file for file in run.weight_files if not file.is_file()]:
-        raise UserError(f"The run in {folder} has lost its weights: {some(lost)}. Copy the whole folder.")
+    if missing := [file for file in run.weight_files if not file.is_file()]:
+        raise UserError(f"The run in {folder} has lost its weights: {some(missing)}. Copy the whole folder.")
     return run
 
 
 def check_weights(run: Run[AnyConfig]) -> None:
-    """Weights with a changed byte still load, and give other scores."""
+    """Check the weights against the run's fingerprint, because corrupt weights still load and give wrong scores."""
     if run.fingerprint in ("", fingerprint(run.weight_files)):
         return
     problem = f"the files in {run.folder / WEIGHTS} do not match the fingerprint in {MANIFEST}"
-    if run.config.kind == "detector":  # its fingerprint covers a text file, which an editor or git may have respelt
+    if run.config.kind == "detector":  # the fingerprint covers config.json, which an editor or git may have reformatted
         log.warning(f"{problem}. Unless you changed them, they are damaged: copy the run again.")
     else:
         raise UserError(f"The run in {run.folder} is damaged: {problem}. Copy it again, or train it again.")
 
 
 def finish(run: Run[AnyConfig]) -> Run[AnyConfig]:
+    """Mark the run as finished by writing its manifest, and return it with the fingerprint of its weights."""
     run = replace(run, fingerprint=fingerprint(run.weight_files))
     values = asdict(run)
     del values["folder"]
@@ -139,7 +145,7 @@ def finish(run: Run[AnyConfig]) -> Run[AnyConfig]:
 
 
 def write_scores(path: Path, scores: Scores) -> None:
-    names = np.array([[each.code, each.scientific_name, each.common_name] for each in scores.species])
+    names = np.array([[taxon.code, taxon.scientific_name, taxon.common_name] for taxon in scores.species])
     arrays: dict[str, Any] = {**vars(scores), "files": scores.files.astype(str), "species": names}
     write_arrays(path, SCORES_FORMAT, **arrays)
 
@@ -161,7 +167,7 @@ def write_curves(folder: Path, curves: Mapping[str, np.ndarray]) -> None:
 
 
 def read_curves(folder: Path) -> dict[str, np.ndarray]:
-    """For each recording's key, its species' probability in the window that starts at every whole second."""
+    """Return each recording's confidence curve by key: its species' probability in the window at each whole second."""
     if not (folder / CONFIDENCE).is_file():
         raise UserError(f"{folder} has no confidence curves yet. Run: fieldmark confidence --model {folder}")
     arrays = read_arrays(folder / CONFIDENCE, CONFIDENCE_FORMAT)
@@ -170,7 +176,7 @@ def read_curves(folder: Path) -> dict[str, np.ndarray]:
 
 
 def is_tuned(model: Path, fingerprint: str) -> bool:
-    """Whether the run or export `model` holds settings that were fitted for these weights."""
+    """Check whether the run or export `model` holds tuned settings for the weights with this fingerprint."""
     return (model / TUNED).is_file() and fingerprint.encode() in (model / TUNED).read_bytes()
 
 
@@ -180,7 +186,7 @@ def set_aside_stale_tuning(model: Path, fingerprint: str) -> None:
 
 
 def _add_species(content: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew each species by its code alone."""
+    """Migrate tuned settings from version 1, which stored only the code of each species."""
     entries = [
         {**entry, "species": [asdict(from_label(code)) for code in entry.get("thresholds", {})]}
         for entry in content.get("entries", [])
@@ -193,7 +199,11 @@ TUNED_FORMAT = Format("tuned settings", [_add_species])
 
 @dataclass(frozen=True)
 class Tuning:
-    """`weights` has each model's weight by its fingerprint; `thresholds` has, by code, the `species` with their own."""
+    """The tuned settings for one model or blend.
+
+    `weights` maps each model's fingerprint to its blend weight. `thresholds` maps the codes of `species`, those with a
+    threshold of their own, to that threshold.
+    """
 
     postprocess: PostProcess
     weights: dict[str, float]
@@ -202,25 +212,25 @@ class Tuning:
     species: tuple[Species, ...] = ()
 
     def thresholds_for(self, species: Sequence[Species]) -> dict[str, float]:
-        """The thresholds by the codes of `species`, which may be another list's than the one that was tuned on."""
-        named = {each.code: each for each in self.species}
-        positions = match([named.get(code) or from_label(code) for code in self.thresholds], species)
+        """Return the thresholds keyed by the codes of `species`, which may differ from the codes used in tuning."""
+        by_code = {taxon.code: taxon for taxon in self.species}
+        positions = match([by_code.get(code) or from_label(code) for code in self.thresholds], species)
         pairs = zip(positions, self.thresholds.values(), strict=True)
-        return {species[at].code: threshold for at, threshold in pairs if at is not None}
+        return {species[index].code: threshold for index, threshold in pairs if index is not None}
 
 
 def find_tuning(models: Sequence[Path], fingerprints: Sequence[str]) -> Tuning | None:
-    """The entry for just these models, in any order, from the first of them that has one."""
-    stored = (tuning for model in models for tuning in _read(model))
+    """Return the tuned settings for exactly these models, in any order, from the first model that stores them."""
+    stored = (tuning for model in models for tuning in _read_tunings(model))
     return next((tuning for tuning in stored if tuning.weights.keys() == set(fingerprints)), None)
 
 
 def store_tuning(run: Path, tuning: Tuning) -> None:
-    others = [each for each in _read(run) if each.weights.keys() != tuning.weights.keys()]
-    write_json(run / TUNED, TUNED_FORMAT, {"entries": [asdict(each) for each in (*others, tuning)]})
+    others = [entry for entry in _read_tunings(run) if entry.weights.keys() != tuning.weights.keys()]
+    write_json(run / TUNED, TUNED_FORMAT, {"entries": [asdict(entry) for entry in (*others, tuning)]})
 
 
-def _read(model: Path) -> list[Tuning]:
+def _read_tunings(model: Path) -> list[Tuning]:
     path = model / TUNED
     return (
         [build(Tuning, entry) for entry in read_json(path, TUNED_FORMAT).get("entries", [])] if path.is_file() else []

@@ -1,4 +1,4 @@
-"""A run as a predictor: its front end, and the mean of its folds' networks."""
+"""The predictor for an audio run, which applies its front end and averages its folds' networks."""
 
 from collections.abc import Iterable, Sequence
 
@@ -50,5 +50,5 @@ class RunPredictor(Predictor):
         with self._hardware.autocast():
             outputs = [network(inputs) for network in self.modules[: self.networks]]
         probabilities = torch.stack([logits.float().sigmoid() for logits, _ in outputs]).mean(dim=0)
-        # Each fold has an embedding space of its own, so those cannot be averaged.
+        # Each fold has its own embedding space, so embeddings cannot be averaged. Use the first fold's.
         return Prediction(probabilities.cpu().numpy(), outputs[0][1].float().cpu().numpy())

@@ -1,4 +1,7 @@
-"""Writing a run: one command at a time, and never at the cost of a finished run or of the user's files in it."""
+"""Write a run folder: locking, replacing a finished run, checkpoints, and resuming interrupted training.
+
+Only one command writes at a time. A finished run stays until its replacement is ready, and the user's files are kept.
+"""
 
 import json
 import re
@@ -39,7 +42,7 @@ from .export_folder import SOUND
 from .run_folder import CHECKPOINTS, MANIFEST, SOUND_BEFORE_VIDEOS, STARTED, TUNED, WEIGHTS, set_aside_stale_tuning
 
 LOCK = ".fieldmark-lock"
-REPLACEMENT = ".fieldmark-replacement"  # in a finished run: the run that replaces it, until that is finished too
+REPLACEMENT = ".fieldmark-replacement"  # subfolder of a finished run in which its replacement is trained
 STAGES = ("", f"{SOUND}/", f"{SOUND_BEFORE_VIDEOS}/")  # an audiovisual run holds audio runs
 NETWORK_NAMES = r"((all|fold_\d+)(_round_\d+)?|detector|trial|photos|photos_and_frames)"
 CHECKPOINT_FILES = rf"{CHECKPOINTS}/(plan\.json|{NETWORK_NAMES}\.(json|safetensors|finished\.safetensors))"
@@ -55,7 +58,7 @@ OUR_FILES = (
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock of a process that is killed."""
+    """Hold the write lock on a run folder, or raise a UserError if it is taken. A killed process's lock is freed."""
     from filelock import FileLock, Timeout  # slow to import, and only training needs it
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -70,7 +73,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def check_free(folder: Path, *, overwrite: bool) -> None:
-    """Refuse a folder that holds a finished run, unless asked, or anything that is not a run."""
+    """Check that a run may be written to `folder`. Refuse unrelated files, and a finished run unless `overwrite`."""
     if (folder / MANIFEST).is_file() and ((folder / STARTED).exists() or (folder / WEIGHTS).is_dir()):
         if not overwrite:
             resuming = ", which resumes its unfinished replacement" if (folder / REPLACEMENT).exists() else ""
@@ -82,7 +85,7 @@ def check_free(folder: Path, *, overwrite: bool) -> None:
 
 
 def start(folder: Path) -> None:
-    """Clear an unfinished run's files from a folder that passed `check_free`. Other files stay."""
+    """Mark a folder that passed `check_free` as a run, and delete an unfinished run's files. Other files stay."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / STARTED).touch()
     remove_files(folder, _our_files(folder))
@@ -92,33 +95,34 @@ def remove_checkpoints(folder: Path) -> None:
     remove_files(folder, files_named(folder, [re.compile(CHECKPOINT_FILES)]))
 
 
-def place_to_write(folder: Path) -> Path:
+def folder_to_write(folder: Path) -> Path:
+    """Return the folder in which to write a new run: `folder`, or a subfolder if it holds a finished run."""
     return folder / REPLACEMENT if (folder / MANIFEST).is_file() else folder
 
 
 @contextmanager
 def replacing_finished_run(folder: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yield where to write a run for `folder`. A finished run there stays usable until the block has finished."""
+    """Yield the folder in which to write a new run. A finished run in `folder` stays usable until the block ends."""
     check_free(folder, overwrite=overwrite)
-    if (place := place_to_write(folder)) == folder:
+    if (place := folder_to_write(folder)) == folder:
         yield folder
         return
     with locked(folder):
         log.info(f"The run in {folder} stays usable until the new one is finished")
         yield place
-        _promote(folder)
+        _swap_in_replacement(folder)
 
 
 def complete_replacement(folder: Path) -> None:
-    """Put a new run in its place, if its command was interrupted after the run was finished."""
+    """Move a finished replacement run into `folder`, if its command was interrupted before it could do so."""
     if (folder / SWAP).exists() or (folder / REPLACEMENT / MANIFEST).is_file():
         with locked(folder):
             undo_unfinished_swap(folder)
             if (folder / REPLACEMENT / MANIFEST).is_file():
-                _promote(folder)
+                _swap_in_replacement(folder)
 
 
-def _promote(folder: Path) -> None:
+def _swap_in_replacement(folder: Path) -> None:
     new = folder / REPLACEMENT
     try:
         remove_checkpoints(new)
@@ -129,7 +133,7 @@ def _promote(folder: Path) -> None:
     except OSError as error:
         raise UserError(
             f"The new run is finished, but cannot take the place of the old one in {folder} ({first_line(error)}). "
-            "Close what has that run open, and repeat the command without --overwrite."
+            "Close any program that has the old run open, and repeat the command without --overwrite."
         ) from None
     log.info(f"The new run has replaced the old one in {folder}")
     for stage in (folder / name for name in STAGES):
@@ -138,20 +142,21 @@ def _promote(folder: Path) -> None:
 
 
 def _our_files(folder: Path) -> list[str]:
+    """List the files in `folder` that fieldmark wrote as part of a run."""
     return files_named(folder, [re.compile(stage + name) for stage in STAGES for name in OUR_FILES])
 
 
-# --- Checkpoints: weights, optimiser and position. Random state follows from the position
+# --- Checkpoints: weights, optimiser state and position. The random state is derived from the position
 
 
-EVERY_S = 60.0  # within an epoch
-TRAINING_PER_SAVING = 20  # so that large weights or a slow disk cost at most a twentieth of the time
+EVERY_S = 60.0  # the shortest time between checkpoints within an epoch
+TRAINING_PER_SAVING = 20  # saving takes at most 1/20 of the training time, even with large weights or a slow disk
 History = list[dict[str, float]]
 CHECKPOINT_FORMAT = Format("checkpoint")
 
 
 def _forget_soundscape_data(plan: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 digested the labels of soundscapes in another form, so such a run's data cannot be compared."""
+    """Migrate a version 1 plan by dropping its data digest if it has soundscapes, which were hashed differently."""
     config = plan["config"]
     has_soundscapes = config.get("data_kind") == "soundscapes" or config.get("labelled") or config.get("unlabelled")
     return plan | {"data": None} if has_soundscapes else plan
@@ -166,7 +171,7 @@ class Progress:
     step: int = 0
     epoch_loss: float = 0.0  # summed over the epoch's steps so far
     history: History = field(default_factory=list)
-    scaler: dict[str, Any] = field(default_factory=dict)  # of fp16 gradients
+    scaler: dict[str, Any] = field(default_factory=dict)  # the state of the fp16 gradient scaler
 
 
 class Checkpoint:
@@ -181,14 +186,14 @@ class Checkpoint:
         )
 
     def save(self, modules: nn.Module, optimizer: torch.optim.Optimizer, position: Progress) -> None:
-        """Weights that are no longer finite never replace good ones."""
+        """Save the weights, optimiser state and position. If a weight is not finite, keep the last checkpoint."""
         began = time.monotonic()
         tensors = dict(modules.state_dict())
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             return
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in state.items()}
-        # Copies, because networks may share one tensor under two names.
+        # Copy the tensors, because a network may share one tensor under two names.
         tensors = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
         }
@@ -209,65 +214,65 @@ class Checkpoint:
             return Progress()
         try:
             with safe_open(self.path, "pt") as file:
-                notes = file.metadata()
+                metadata = file.metadata()
             tensors = load_file(self.path)
         except SafetensorError:
-            raise UserError(f"{self.path} is damaged. Delete it, and that network starts again.") from None
-        tensors, notes = CHECKPOINT_FORMAT.migrated(self.path, int(notes["format_version"]), (tensors, notes))
+            raise UserError(f"{self.path} is damaged. Delete it to train that network from the start.") from None
+        tensors, metadata = CHECKPOINT_FORMAT.migrated(self.path, int(metadata["format_version"]), (tensors, metadata))
         modules.load_state_dict({name: tensors[name] for name in modules.state_dict()})
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         states: dict[int, dict[str, Tensor]] = {}
         for name, tensor in tensors.items():
             if name.startswith("optimizer."):
                 _, index, part = name.split(".")
                 # The fused optimiser walks raw memory, so moments must be laid out like their parameter.
-                like = torch.empty_like(parameters[int(index)] if tensor.ndim else tensor)
-                states.setdefault(int(index), {})[part] = like.copy_(tensor)
+                buffer = torch.empty_like(parameters[int(index)] if tensor.ndim else tensor)
+                states.setdefault(int(index), {})[part] = buffer.copy_(tensor)
         optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
-        return Progress(**json.loads(notes["position"]))
+        return Progress(**json.loads(metadata["position"]))
 
 
 # --- Resuming an unfinished run
 
 
 PLAN = "plan.json"
-# They decide where and how fast a run trains, and not what it learns, so they may change when it moves.
-FREE_FIELDS = ("device", "precision", "workers", "accumulate")
+# These fields affect where and how fast a run trains, not what it learns, so they may change when it is resumed.
+CHANGEABLE_FIELDS = ("device", "precision", "workers", "accumulate")
 
 
 def check_can_train(out: Path, config: Config, *, overwrite: bool) -> None:
-    """The refusals of `training`, for asking before long preparation."""
+    """Raise the errors that `training` would raise for `out`, so that a command fails before a long preparation."""
     distributed.silence_other_ranks()
     if distributed.is_rank_zero():
         complete_replacement(out)
         check_free(out, overwrite=overwrite)
         if (out / run_folder.STARTED).exists():
             with locked(out):
-                _resumes(out, config, None, overwrite=overwrite)
+                _can_resume(out, config, None, overwrite=overwrite)
 
 
 @contextmanager
 def replacing_run(out: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Around `training`, which gets the folder that this yields. A finished run in `out` stays until the end."""
+    """Yield the folder to pass to `training`, on every rank. A finished run in `out` stays until the block ends."""
     distributed.barrier()
     if distributed.is_rank_zero():
         with replacing_finished_run(out, overwrite=overwrite) as folder:
             yield folder
     else:
-        yield place_to_write(out)
+        yield folder_to_write(out)
     distributed.barrier()
 
 
 @contextmanager
 def training(out: Path, config: Config, data_id: str, *, overwrite: bool) -> Iterator[None]:
-    """Hold `out` while the block trains and finishes the run. `data_id` stands for what it trains on."""
+    """Lock `out` and start or resume the run that the block trains and finishes. `data_id` identifies its data."""
     began = time.perf_counter()
     began_cpu = time.process_time()
     with ExitStack() as held:
         if distributed.is_rank_zero():
             held.enter_context(locked(out))
             check_free(out, overwrite=overwrite)
-            if not (resumes := _resumes(out, config, data_id, overwrite=overwrite)):
+            if not (resumes := _can_resume(out, config, data_id, overwrite=overwrite)):
                 start(out)
                 write_json(
                     out / run_folder.CHECKPOINTS / PLAN, PLAN_FORMAT, {"config": asdict(config), "data": data_id}
@@ -284,16 +289,16 @@ def training(out: Path, config: Config, data_id: str, *, overwrite: bool) -> Ite
             remove_checkpoints(out)
             log.info(
                 f"Finished in {(time.perf_counter() - began) / 60:.1f} min "
-                f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, loader workers apart): "
+                f"({(time.process_time() - began_cpu) / 60:.1f} CPU min, excluding loader workers): "
                 f"{out.parent if out.name == REPLACEMENT else out}"
             )
 
 
 def train_once(out: Path, name: str, network: nn.Module, train: Callable[[Checkpoint], History]) -> History:
-    """Call `train`, unless an earlier command finished this network. Either way `network` ends up trained."""
+    """Call `train`, or load the weights if an earlier command finished this network. Return the training history."""
     stem = out / run_folder.CHECKPOINTS / name.replace(" ", "_")
     if not re.fullmatch(NETWORK_NAMES, stem.name):
-        raise ValueError(f"Add {stem.name} to NETWORK_NAMES, or a new start would take over its old checkpoint.")
+        raise ValueError(f"Add {stem.name} to NETWORK_NAMES, or a restarted run would reuse its old checkpoint.")
     done = stem.with_suffix(".json")
     weights = stem.with_suffix(".finished.safetensors")
     if done.exists():
@@ -316,15 +321,17 @@ def write_histories(out: Path, histories: dict[str, History]) -> None:
     plots.learning_curves(histories).save(out / run_folder.LEARNING_CURVES)
 
 
-def _resumes(out: Path, config: Config, data_id: str | None, *, overwrite: bool) -> bool:
-    """Whether `out` holds unfinished work of this very run. Other unfinished work is given up only when asked."""
+def _can_resume(out: Path, config: Config, data_id: str | None, *, overwrite: bool) -> bool:
+    """Check whether `out` holds this same run, unfinished. Refuse a different unfinished run unless `overwrite`."""
     plan_file = out / run_folder.CHECKPOINTS / PLAN
     if (out / run_folder.MANIFEST).exists() or not plan_file.exists() or not any(out.rglob("[!.]*.safetensors")):
         return False
     plan = read_json(plan_file, PLAN_FORMAT)
     changes = changes_between(build(type(config), plan["config"]), config)
     differences = [
-        f"{name} was {old} and is now {new}" for name, old, new in changes if name.split(".")[-1] not in FREE_FIELDS
+        f"{name} was {old} and is now {new}"
+        for name, old, new in changes
+        if name.split(".")[-1] not in CHANGEABLE_FIELDS
     ]
     if data_id and plan["data"] and data_id != plan["data"]:
         differences.append("the training data has changed")

@@ -1,4 +1,4 @@
-"""Runs and pretrained detectors as kinds of model. They import torch only when they are opened."""
+"""The model kinds for trained runs and pretrained detectors. They import torch only when they are opened."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from ..schema import HEADS, AudioConfig, AudiovisualConfig, Config, DetectorConf
 from . import run_folder
 from .base import Bundled, Companions, Description, Detector, Predictor, StoredModel, Task
 from .birdnet import companions_of_birdnet
-from .run_folder import Run, no_run_in, open_run_of
+from .run_folder import Run, no_run_error, open_run_of
 
 if TYPE_CHECKING:
     from .vision.image_model import ImageModel
@@ -68,7 +68,7 @@ class AudioRun(_StoredRun):
     def bundled(self) -> Bundled:
         run = open_run_of(AudioConfig, self.path)
         if run.config.head not in HEADS:
-            raise UserError(f"{self.path} has a head of its own, which needs your configs.py. Bundle its export.")
+            raise UserError(f"{self.path} has a custom head, which needs your configs.py. Bundle its export.")
         run_folder.check_weights(run)
         return bundled_folder(self.path, [self.path / run_folder.MANIFEST, *run.weight_files])
 
@@ -81,7 +81,7 @@ class AudiovisualRun(_StoredRun):
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         if not (self.path / run_folder.SOUND).is_dir():
-            raise self.not_for("audio")
+            raise self.wrong_task_error("audio")
         return AudioRun(self.path / run_folder.SOUND).open_audio_model(device, threads)
 
     def open_image_model(self, device: Device) -> "ImageModel":
@@ -106,7 +106,7 @@ class DetectorRun(_StoredRun):
 
 
 def bundled_folder(folder: Path, files: list[Path], requirements: tuple[str, ...] = ()) -> Bundled:
-    """A folder of ours: `files`, and its tuned settings if it has any."""
+    """Return the bundle entry for a fieldmark model folder: `files`, plus its tuned settings if it has any."""
     present = [file for file in (*files, folder / run_folder.TUNED) if file.is_file()]
     return Bundled(
         name=folder.resolve().name,
@@ -116,22 +116,24 @@ def bundled_folder(folder: Path, files: list[Path], requirements: tuple[str, ...
 
 
 class HubDetector(StoredModel):
+    """A pretrained `transformers` detector, given as a local folder or as a name on the model hub."""
+
     task = "detector"
 
     @classmethod
     def recognise(cls, path: Path) -> Self | None:
-        """`owner/name` is a name on the model hub, unless `owner` is a folder here: then it is a mistyped path."""
+        """Recognise a detector folder or a hub name. `owner/name` is a mistyped path if the folder `owner` exists."""
         if path.exists():
             config = _read_config(path)
-            is_one = bool(DETECTOR_NAMES.search(f"{config.get('architectures')} {config.get('model_type')}"))
+            is_detector = bool(DETECTOR_NAMES.search(f"{config.get('architectures')} {config.get('model_type')}"))
         else:
             is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix())
-            is_one = bool(is_name) and path.parts[0] != "output" and not path.parent.exists()
-        return cls(path) if is_one else None
+            is_detector = bool(is_name) and path.parts[0] != "output" and not path.parent.exists()
+        return cls(path) if is_detector else None
 
     def describe(self) -> Description:
         if not self.path.exists():
-            raise no_run_in(self.path)
+            raise no_run_error(self.path)
         config = _read_config(self.path)
         network = str(config.get("model_type"))
         categories = tuple(Species(str(name)) for name in config.get("id2label", {}).values())
@@ -142,8 +144,8 @@ class HubDetector(StoredModel):
 
         return open_torch_detector(self.path, self.path.as_posix(), device, size_px, precision, Decoding())
 
-    def not_for(self, task: Task) -> UserError:
-        return super().not_for(task) if self.path.exists() else no_run_in(self.path)
+    def wrong_task_error(self, task: Task) -> UserError:
+        return super().wrong_task_error(task) if self.path.exists() else no_run_error(self.path)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

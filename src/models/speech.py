@@ -1,6 +1,6 @@
-"""Whether audio holds human speech, by pyannote's segmentation model or, where that cannot be had, by Silero VAD.
+"""Detect human speech in audio with pyannote's segmentation model, or with Silero VAD if that is unavailable.
 
-`silero_vad/` holds the model of its makers' release 6.3, unchanged, and its MIT licence. Their package needs torch.
+`silero_vad/` holds the unchanged model of Silero's release 6.3 and its MIT licence, since their package needs torch.
 """
 
 from abc import ABC, abstractmethod
@@ -18,12 +18,12 @@ from .onnx_session import open_session
 from .pretrained import SPEECH_NETWORK
 
 RATE_HZ = 16_000
-HEARD_S = 0.33  # over which the probability of speech is averaged
-# How a clip is levelled. The detectors' thresholds depend on it, and benchmarks/speech_guard.py finds them.
+SMOOTHING_S = 0.33  # the probability of speech is averaged over this time
+# Settings of `_levelled`. The detectors' thresholds depend on them, and come from benchmarks/speech_guard.py.
 FFT_SAMPLES = 512
-SPEECH_HZ = (60, 500)  # the ambience is made flat between these, and falls off outside as a voice does
+SPEECH_HZ = (60, 500)  # background noise is flattened in this band, and rolled off outside it like a voice
 SONG_FROM_HZ = 2500
-MAX_SONG_POWER = 4  # over the ambience's
+MAX_SONG_POWER = 4  # relative to the background noise
 
 
 class SpeechDetector(ABC):
@@ -35,12 +35,12 @@ class SpeechDetector(ABC):
         return self.score(samples, rate_hz) >= self.threshold
 
     def score(self, samples: np.ndarray, rate_hz: int) -> float:
-        """Return the highest probability of speech that lasts for `HEARD_S`, in a mono clip."""
-        if len(samples) < HEARD_S * rate_hz or not np.ptp(samples):
+        """Return the highest probability of speech in a mono clip, after averaging over `SMOOTHING_S`."""
+        if len(samples) < SMOOTHING_S * rate_hz or not np.ptp(samples):
             return 0.0
         samples = soxr.resample((samples - samples.mean()).astype(np.float32), rate_hz, RATE_HZ)
         probabilities = self._probabilities(_levelled(samples))
-        return float(uniform_filter1d(probabilities, round(HEARD_S / self.frame_s), mode="constant").max())
+        return float(uniform_filter1d(probabilities, round(SMOOTHING_S / self.frame_s), mode="constant").max())
 
     @abstractmethod
     def _probabilities(self, samples: np.ndarray) -> np.ndarray:
@@ -57,7 +57,7 @@ class Pyannote(SpeechDetector):
 
     def _probabilities(self, samples: np.ndarray) -> np.ndarray:
         (log_probabilities,) = self._session.run(None, {self._session.get_inputs()[0].name: samples[None, None]})
-        return 1 - np.exp(log_probabilities[0, :, 0])  # the first class is that nobody speaks
+        return 1 - np.exp(log_probabilities[0, :, 0])  # the first class is "no speaker"
 
 
 class Silero(SpeechDetector):
@@ -69,7 +69,7 @@ class Silero(SpeechDetector):
         self._session = open_session(Path(__file__).with_name("silero_vad") / "silero_vad_16k_sequence.onnx", threads=1)
 
     def _probabilities(self, samples: np.ndarray) -> np.ndarray:
-        frame, context = 512, 64  # it takes each frame with the end of the one before
+        frame, context = 512, 64  # the model takes each frame with the end of the previous one
         samples = np.pad(samples, (context, frame - len(samples) % frame))
         frames = np.lib.stride_tricks.sliding_window_view(samples, context + frame)[::frame]
         state = np.zeros((1, 1, 128), np.float32)
@@ -77,16 +77,16 @@ class Silero(SpeechDetector):
 
 
 def open_detector() -> SpeechDetector:
-    """Open the better detector, which is fetched once, or else warn and open the one that comes with fieldmark."""
+    """Open pyannote's detector, downloading it on first use. If that fails, warn and open the bundled Silero VAD."""
     try:
         return Pyannote()
     except UserError as error:
-        log.warning(f"{Silero.name} guards the clips, and misses more faint speech. {error}")
+        log.warning(f"{Silero.name} is used to check the clips, and it misses more faint speech. {error}")
         return Silero()
 
 
 def _levelled(samples: np.ndarray) -> np.ndarray:
-    """Even out wind and rumble, and turn loud song down, so that a faint voice stands out. It is at full volume."""
+    """Even out wind and rumble and turn down loud song, so that a faint voice stands out. Normalise the peak to 1."""
     hz, _, spectra = stft(samples, RATE_HZ, "cosine", FFT_SAMPLES)
     power = np.abs(spectra).astype(np.float64) ** 2
     ambience = uniform_filter1d(np.median(power, axis=1), 5).clip(min=1e-10 * power.mean())[:, None]

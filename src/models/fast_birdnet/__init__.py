@@ -1,6 +1,6 @@
-"""Run BirdNET v2.4 on ONNX Runtime, which gives the scores of its .tflite file in far less time.
+"""Run BirdNET v2.4 in ONNX Runtime, which gives the same scores as its .tflite file in far less time.
 
-The modules of this folder convert that file. Running the result imports neither LiteRT nor onnx.
+The modules of this package convert that file. Running the result imports neither LiteRT nor onnx.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from ..export_folder import EARLY_FILE, LATE_FILE
 from ..onnx_session import CPU, start_session
 
 FORMAT_VERSION = 1  # in the cache folder's name; raise it when the conversion changes
-MAX_BATCH_SIZE = 16  # more is no faster
+MAX_BATCH_SIZE = 16  # larger batches are no faster
 
 
 class BirdNetNetwork:
-    """Any number of threads can call one network at once. On the CPU, each call stays on its own thread."""
+    """A converted BirdNET, which many threads can call at once. On the CPU, each call runs on the calling thread."""
 
     def __init__(self, folder: Path, providers: Sequence[str] = (CPU,)) -> None:
         # On the CPU, the early feature maps of one window just fit a core's cache.
@@ -29,17 +29,17 @@ class BirdNetNetwork:
         self.embedding_size: int = self._late.get_outputs()[1].shape[1]
 
     def __call__(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Logits (windows, classes) and embeddings (windows, embedding_size) of audio (windows, window_samples)."""
+        """Return logits (windows, classes) and embeddings (windows, embedding_size) for audio (windows, samples)."""
         if windows.ndim != 2 or windows.shape[1] != self.window_samples:
             raise ValueError(f"Windows must have the shape (n, {self.window_samples}), not {windows.shape}.")
         logits = np.empty((len(windows), self.classes), np.float32)
         embeddings = np.empty((len(windows), self.embedding_size), np.float32)
         for start in range(0, len(windows), MAX_BATCH_SIZE):
             batch = slice(start, start + MAX_BATCH_SIZE)
-            logits[batch], embeddings[batch] = self._late.run(None, {"features": self._features(windows[batch])})
+            logits[batch], embeddings[batch] = self._late.run(None, {"features": self._run_early(windows[batch])})
         return logits, embeddings
 
-    def _features(self, windows: np.ndarray) -> np.ndarray:
+    def _run_early(self, windows: np.ndarray) -> np.ndarray:
         features = []
         for start in range(0, len(windows), self._early_batch_size):
             audio = np.ascontiguousarray(windows[start : start + self._early_batch_size], np.float32)

@@ -1,4 +1,4 @@
-"""Convert a BirdNET v2.4 .tflite, or a classifier trained on it, for `network`, and check the result."""
+"""Convert a BirdNET v2.4 .tflite file, or a classifier trained on it, to ONNX, and check the result."""
 
 import struct
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ from .tflite_graph import Operation, TfliteGraph, UnrecognisedGraph, require
 
 MAX_SCORE_ERROR = 0.002
 MAX_LOGIT_ERROR = 0.05  # leaves room for CPUs that round in other ways
-MAX_LATE_POSITIONS = 32  # with fewer, a layer spends its time on reading weights, which a batch can share
+MAX_LATE_POSITIONS = 32  # on smaller feature maps, reading the weights takes most time, so batching helps
 
 
 def convert(model: Path, folder: Path) -> None:
-    """Write the converted files into `folder`, a draft that the caller keeps only if `check` passes too."""
+    """Write the two ONNX files for `model` into `folder`. The caller should keep them only if `check` passes."""
     content = model.read_bytes()
     try:
         early, late = _build(TfliteGraph(content))
@@ -35,7 +35,7 @@ def convert(model: Path, folder: Path) -> None:
 
 
 def check(model: Path, folder: Path) -> float:
-    """The largest difference from LiteRT in a score, on generated audio. One that is too large is refused.
+    """Return the largest score difference from LiteRT on test audio. Raise UnrecognisedGraph if it is too large.
 
     Logits are compared too, because most classes score near zero, where a wrong score would look right.
     """
@@ -43,17 +43,17 @@ def check(model: Path, folder: Path) -> float:
     try:
         logits, _ = BirdNetNetwork(folder)(windows)
     except UnusableNetwork as refusal:
-        raise UnrecognisedGraph("converted, ONNX Runtime cannot open it") from refusal
-    require(logits.shape == expected.shape, "converted, it has another number of classes")
+        raise UnrecognisedGraph("ONNX Runtime cannot open the converted network") from refusal
+    require(logits.shape == expected.shape, "the converted network has a different number of classes")
     logit_error = np.abs(logits - expected).max()
-    require(logit_error <= MAX_LOGIT_ERROR, f"converted, its logits differ from LiteRT's by {logit_error:.2g}")
+    require(logit_error <= MAX_LOGIT_ERROR, f"the converted logits differ from LiteRT's by {logit_error:.2g}")
     score_error = float(np.abs(_sigmoid(logits) - _sigmoid(expected)).max())
-    require(score_error <= MAX_SCORE_ERROR, f"converted, its scores differ from LiteRT's by {score_error:.2g}")
+    require(score_error <= MAX_SCORE_ERROR, f"the converted scores differ from LiteRT's by {score_error:.2g}")
     return score_error
 
 
 def check_audio(samples: int) -> np.ndarray:
-    """Windows of a sweep in noise: plain, faint, clipped, and cut short; then noise alone, and digital silence."""
+    """Generate test windows: a noisy sweep (plain, faint, clipped and cut short), noise alone, and digital silence."""
     noise = np.random.default_rng(0).normal(0, 0.02, samples)
     position = np.arange(samples)
     sweep = 0.2 * np.sin(position**2 / samples) * np.sin(40 * position / samples) ** 2 + noise
@@ -66,7 +66,7 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def _litert_results(model: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The interpreter is gone on return, so that it and the converted network are not in memory together."""
+    """Return test windows and LiteRT's logits for them. LiteRT is freed before the converted network is loaded."""
     logits = []
     try:
         interpreter = Interpreter(model_content=model.read_bytes(), num_threads=1)
@@ -94,6 +94,7 @@ def spectrogram_stack(graph: TfliteGraph) -> Operation:
 
 
 def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
+    """Build the ONNX graphs of the early layers (audio to features) and the late ones (to logits and embeddings)."""
     stack = spectrogram_stack(graph)
     spectrograms = [read_spectrogram(graph, tensor) for tensor in stack.inputs]
     layers = _layers_after(graph, stack.output)
@@ -124,7 +125,7 @@ def _build(graph: TfliteGraph) -> tuple[OnnxBuilder, OnnxBuilder]:
 
 
 def _layers_after(graph: TfliteGraph, start: int) -> list[Operation]:
-    """In order, the operations that lead from `start` to the output, without those that only compute shapes."""
+    """List in order the operations from the tensor `start` to the output, omitting those that only compute shapes."""
     needed = {graph.output}
     layers = []
     for operation in reversed(graph.operations):
@@ -135,7 +136,7 @@ def _layers_after(graph: TfliteGraph, start: int) -> list[Operation]:
 
 
 def _can_split(graph: TfliteGraph, writer: GraphWriter, layer: Operation, remaining: Sequence[Operation]) -> bool:
-    """Whether the result of `layer` is small, and all that the remaining layers need."""
+    """Check whether the late layers can start after `layer`: its result is small, and they need nothing earlier."""
     result = writer.tensors[layer.output]
     if layer.kind != "CONV_2D" or result.height * result.width > MAX_LATE_POSITIONS:
         return False

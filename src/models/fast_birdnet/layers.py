@@ -1,6 +1,6 @@
-"""Write the layers of an EfficientNet as ONNX nodes, in the forms that ONNX Runtime runs fastest.
+"""Write EfficientNet layers and .tflite operations as ONNX nodes, in the forms that ONNX Runtime runs fastest.
 
-On x86 it keeps tensors in a blocked layout (NCHWc) for as long as every node supports that. The odd-looking
+On x86, ONNX Runtime keeps tensors in a blocked layout (NCHWc) for as long as every node supports it. The odd-looking
 choices here avoid the nodes that would make it convert back and forth.
 """
 
@@ -19,7 +19,7 @@ OPSET = 17
 IR_VERSION = 8
 
 CHANNEL_STEP = 4  # blocked convolutions need a multiple of this many channels
-POOLED_CHANNEL_STEP = 16  # and blocked pooling of this many
+POOLED_CHANNEL_STEP = 16  # blocked pooling needs a multiple of this many
 POOLS = {"MAX_POOL_2D": "MaxPool", "AVERAGE_POOL_2D": "AveragePool"}
 ARITHMETIC = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul"}
 ACTIVATIONS = {"LOGISTIC": "Sigmoid", "RELU": "Relu"}
@@ -27,22 +27,22 @@ CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 
 class OnnxBuilder:
-    """Shapes leave out the batch, which can have any size."""
+    """An ONNX graph under construction. Shapes leave out the batch axis, which can have any size."""
 
     def __init__(self, input_name: str, input_shape: Sequence[int]) -> None:
-        graph = helper.make_graph([], "fieldmark", [_batch_of(input_name, input_shape)], [])
+        graph = helper.make_graph([], "fieldmark", [_batched_value_info(input_name, input_shape)], [])
         self._model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
 
     def add(self, kind: str, *inputs: str | np.ndarray | float | list[int], **attributes: Any) -> str:
         """Add a node, and return its output's name. Inputs that are not names become float32 or int64 constants."""
-        names = [value if isinstance(value, str) else self.constant(_usual_type(value)) for value in inputs]
+        names = [value if isinstance(value, str) else self.constant(_as_float32_or_int64(value)) for value in inputs]
         output = f"{kind}_{len(self._model.graph.node)}"
         self._model.graph.node.append(helper.make_node(kind, names, [output], output, **attributes))
         return output
 
     def add_output(self, name: str, value: str, shape: Sequence[int]) -> None:
         self._model.graph.node.append(helper.make_node("Identity", [value], [name]))
-        self._model.graph.output.append(_batch_of(name, shape))
+        self._model.graph.output.append(_batched_value_info(name, shape))
 
     def serialise(self) -> bytes:
         return self._model.SerializeToString()
@@ -53,12 +53,12 @@ class OnnxBuilder:
         return name
 
 
-def _usual_type(value: np.ndarray | float | list[int]) -> np.ndarray:
+def _as_float32_or_int64(value: np.ndarray | float | list[int]) -> np.ndarray:
     values = np.asarray(value)
     return values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=False)
 
 
-def _batch_of(name: str, shape: Sequence[int]) -> ValueInfoProto:
+def _batched_value_info(name: str, shape: Sequence[int]) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
 
 
@@ -66,7 +66,7 @@ def _batch_of(name: str, shape: Sequence[int]) -> ValueInfoProto:
 class OnnxTensor:
     """An ONNX value of shape (batch, stored_channels, height, width).
 
-    Channels past `channels` are filler, which the next convolution gives no weight.
+    Channels past `channels` are padding, to which the next convolution gives zero weight.
     """
 
     name: str
@@ -95,7 +95,7 @@ class Geometry:
 
 
 class LayerWriter:
-    """Adds layers to an ONNX graph. Weights have the shape (outputs, inputs, height, width)."""
+    """A writer that adds layers to an ONNX graph. Weights have the shape (outputs, inputs, height, width)."""
 
     def __init__(self, builder: OnnxBuilder, *, fixed_batch: bool) -> None:
         self.add = builder.add
@@ -110,17 +110,17 @@ class LayerWriter:
         *,
         pooled: bool = False,
     ) -> OnnxTensor:
-        """Convolve `parts`, joined along the channels. It is the sum of a convolution of each, which saves the copy."""
+        """Convolve `parts` as if joined along the channels. Summing one convolution per part avoids copying them."""
         channels = len(weights)
         require(weights.shape[1] == sum(part.channels for part in parts), "it has a grouped convolution")
         step = POOLED_CHANNEL_STEP if pooled else CHANNEL_STEP
         stored = math.ceil(channels / step) * step
-        bias = _filled(bias, stored)
+        bias = _zero_pad(bias, stored)
         height, width = geometry.result_size(parts[0])
         kernels = np.split(weights, np.cumsum([part.channels for part in parts[:-1]], dtype=int), 1)
         total = ""
         for part, kernel in zip(parts, kernels, strict=True):
-            kernel = _filled(kernel, stored, part.stored_channels)
+            kernel = _zero_pad(kernel, stored, part.stored_channels)
             if total:
                 total = self.add("Add", self.add("Conv", part.name, kernel, **vars(geometry)), total)
             elif part.height == kernel.shape[2] > 1 and not any(geometry.pads):
@@ -130,7 +130,7 @@ class LayerWriter:
         return OnnxTensor(total, channels, stored, height, width)
 
     def _full_height_convolution(self, source: OnnxTensor, kernel: np.ndarray, bias: np.ndarray, stride: int) -> str:
-        """With large weights and few positions, one product for the whole batch is faster than Conv."""
+        """Convolve with a full-height kernel as one Gemm, which beats Conv for large weights and few positions."""
         kernel_width = kernel.shape[3]
         positions = np.arange(0, source.width - kernel_width + 1, stride)
         columns = self.add("Transpose", source.name, perm=[0, 3, 2, 1])
@@ -145,7 +145,7 @@ class LayerWriter:
         stored = source.stored_channels
         height, width = geometry.result_size(source)
         name = self.add(
-            "Conv", source.name, _filled(weights, stored), _filled(bias, stored), group=stored, **vars(geometry)
+            "Conv", source.name, _zero_pad(weights, stored), _zero_pad(bias, stored), group=stored, **vars(geometry)
         )
         return replace(source, name=name, height=height, width=width)
 
@@ -154,19 +154,21 @@ class LayerWriter:
         return replace(source, name=self.add(kind, source.name, **vars(geometry)), height=height, width=width)
 
     def arithmetic(self, kind: str, *operands: OnnxTensor | np.ndarray) -> OnnxTensor:
-        """Combine tensors, of which one may be a gate of a single position, or a constant for each channel."""
+        """Add an element-wise operation. One operand may be a 1 x 1 gate, or a constant for each channel."""
         tensors = [operand for operand in operands if isinstance(operand, OnnxTensor)]
         largest = max(tensors, key=lambda tensor: tensor.height * tensor.width)
         return replace(largest, name=self.add(kind, *(self._operand(operand, largest) for operand in operands)))
 
     def _operand(self, operand: OnnxTensor | np.ndarray, like: OnnxTensor) -> str | np.ndarray:
+        """Return an ONNX input for `operand` that can be combined element-wise with the tensor `like`."""
         if isinstance(operand, np.ndarray):
             require(operand.shape[-1:] in ((), (operand.size,)), "it has a constant that is not one for each channel")
-            return _filled(np.broadcast_to(operand.ravel(), like.channels), like.stored_channels).reshape(-1, 1, 1)
+            return _zero_pad(np.broadcast_to(operand.ravel(), like.channels), like.stored_channels).reshape(-1, 1, 1)
         if operand.shape == like.shape:
             return operand.name
         require(operand.shape == (like.stored_channels, 1, 1), "it combines tensors of different shapes")
-        # A squeeze-and-excitation gate. Broadcasting leaves the blocked layout; Resize does not, in a fixed batch.
+        # This is a squeeze-and-excitation gate. Broadcasting breaks the blocked layout, but Resize keeps it
+        # if the batch size is fixed.
         if not self._fixed_batch:
             return operand.name
         scales = np.array([1.0, 1.0, like.height, like.width])
@@ -184,7 +186,7 @@ class LayerWriter:
         return OnnxTensor(self.add("Unsqueeze", product, [2, 3]), len(weights), len(weights))
 
     def vector(self, tensor: OnnxTensor) -> str:
-        """Flatten to (batch, channels), without filler."""
+        """Flatten a 1 x 1 feature map to (batch, channels), dropping the padding channels."""
         require(tensor.height == tensor.width == 1, "it has a feature map where a vector is expected")
         flat = self.add("Flatten", tensor.name)
         if tensor.stored_channels == tensor.channels:
@@ -196,7 +198,7 @@ class LayerWriter:
 
 
 def data_inputs(graph: TfliteGraph, operation: Operation) -> list[int]:
-    """The computed tensors that a layer reads. Padding and joined channels are folded into convolutions."""
+    """Return the non-constant tensors that a layer reads. Convolutions absorb padding and joins of pooled tensors."""
     if operation.kind in (*ARITHMETIC, "CONCATENATION"):
         return [tensor for tensor in operation.inputs if not graph.is_constant(tensor)]
     if operation.kind in CONVOLUTIONS:
@@ -210,7 +212,7 @@ def data_inputs(graph: TfliteGraph, operation: Operation) -> list[int]:
 
 
 class GraphWriter:
-    """Writes a .tflite's operations in their order. `tensors` holds what each of its tensors has become."""
+    """A converter of .tflite operations to ONNX, in order. `tensors` maps each .tflite tensor to its ONNX value."""
 
     def __init__(self, graph: TfliteGraph, layers: LayerWriter, inputs: Mapping[int, OnnxTensor]) -> None:
         self.tensors = dict(inputs)
@@ -254,6 +256,7 @@ class GraphWriter:
         return self._layers.pool(POOLS[operation.kind], source, self._geometry(operation, source, kernel_shape))
 
     def _geometry(self, operation: Operation, source: OnnxTensor, kernel_shape: tuple[int, ...]) -> Geometry:
+        """Return the kernel shape, strides and padding of a convolution or pool, including a preceding PAD."""
         options = operation.options
         sizes = np.array([source.height, source.width])
         strides = np.array([options.strideH, options.strideW])
@@ -271,7 +274,7 @@ class GraphWriter:
 
     def _arithmetic(self, operation: Operation, *_: OnnxTensor) -> OnnxTensor:
         graph = self._graph
-        operands = [graph.constant(at) if graph.is_constant(at) else self.tensors[at] for at in operation.inputs]
+        operands = [graph.constant(i) if graph.is_constant(i) else self.tensors[i] for i in operation.inputs]
         return self._layers.arithmetic(ARITHMETIC[operation.kind], *operands)
 
     def _activation(self, operation: Operation, source: OnnxTensor) -> OnnxTensor:
@@ -302,7 +305,7 @@ class GraphWriter:
         return self._graph.constant(operation.inputs[2])
 
 
-def _filled(values: np.ndarray, *sizes: int) -> np.ndarray:
-    """With zeros added, so that the first axes have these sizes."""
+def _zero_pad(values: np.ndarray, *sizes: int) -> np.ndarray:
+    """Append zeros so that the first axes of `values` have these sizes."""
     shape = (*sizes, *values.shape[len(sizes) :])
     return np.pad(values, [(0, wanted - size) for wanted, size in zip(shape, values.shape, strict=True)])

@@ -16,33 +16,34 @@ from onnx import TensorProto
 from .layers import OnnxBuilder
 from .tflite_graph import TfliteGraph, require
 
-MAX_BASIS_ERROR = 2e-7  # relative, and about as much as float32 rounds
-BASIS_STEP = 16  # the floats in the widest CPU register
+MAX_BASIS_ERROR = 2e-7  # relative; about the rounding error of float32
+BASIS_STEP = 16  # the number of floats in the widest CPU register
 MIN_POWER = 1e-36  # keeps the logarithm finite
 
 
 @dataclass(frozen=True)
 class SpectrogramWeights:
-    """(((frames * hann) @ matrix) ** 2) ** exponent, of audio that is scaled to -1 to 1."""
+    """The constants of a spectrogram, (((frames * hann) @ matrix) ** 2) ** exponent, of audio scaled to [-1, 1]."""
 
     hann: np.ndarray  # (samples in a frame,)
     filters: np.ndarray  # (FFT bins, bands)
     hop: int
     exponent: float
-    epsilon: float  # of the scaling
-    step: int = 1  # only one in so many frames is computed
+    epsilon: float  # added to the divisor when the audio is scaled
+    step: int = 1  # only every step-th frame is computed
 
     @cached_property
     def matrix(self) -> np.ndarray:
-        """The real part of the FFT, then the filters: (samples in a frame, bands), in float64."""
+        """The real part of the FFT and the mel filters as one float64 matrix (samples in a frame, bands)."""
         return np.fft.fft(self.filters.astype(np.float64), len(self.hann), axis=0).real
 
     def frames(self, samples: int) -> int:
+        """Return the number of frames computed for audio of this many samples."""
         return 1 + (samples - len(self.matrix)) // (self.hop * self.step)
 
 
 def read_spectrogram(graph: TfliteGraph, tensor: int) -> SpectrogramWeights:
-    """`tensor` is one channel of the network's input: (batch, bands, frames, 1)."""
+    """Read the constants of the spectrogram `tensor`, one channel (batch, bands, frames, 1) of the network's input."""
     tensor, order = graph.with_constant(tensor, "TRANSPOSE")
     require(order.tolist() == [0, 2, 1], "its spectrogram is transposed in another way")
     tensor, axis = graph.with_constant(tensor, "REVERSE_V2")
@@ -64,15 +65,15 @@ def read_spectrogram(graph: TfliteGraph, tensor: int) -> SpectrogramWeights:
 def add_spectrograms(
     builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[SpectrogramWeights], *, exact: bool = True
 ) -> tuple[str, tuple[int, ...]]:
-    """From audio as (batch, samples), the network's input and its shape: (channels, bands, frames).
+    """Add spectrogram nodes for audio (batch, samples). Return the output's name and shape (channels, bands, frames).
 
-    `exact` ones also round as LiteRT does, which shows in faint audio and digital silence, and takes longer.
+    With `exact`, they also round as LiteRT does. That is slower, and matters for faint audio and digital silence.
     """
-    settings = {(each.matrix.shape[1], each.frames(samples), each.epsilon) for each in spectrograms}
+    settings = {(weights.matrix.shape[1], weights.frames(samples), weights.epsilon) for weights in spectrograms}
     require(len(settings) == 1, "its spectrograms differ in size or scaling")
     bands, frames, epsilon = settings.pop()
     channels = []
-    mels = (_add_exact_bands if exact else _add_quick_bands)(builder, audio, samples, spectrograms, epsilon)
+    mels = (_add_exact_bands if exact else _add_fast_bands)(builder, audio, samples, spectrograms, epsilon)
     for spectrogram, mel in zip(spectrograms, mels, strict=True):
         power = builder.add("Add", builder.add("Mul", mel, mel), MIN_POWER)
         # Log and Exp are vectorised, and Pow is not.
@@ -84,14 +85,15 @@ def add_spectrograms(
 def _add_exact_bands(
     builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[SpectrogramWeights], epsilon: float
 ) -> Iterator[str]:
-    # The graph's own steps, so that faint audio is rounded as it is there. Its doubling is left to the matrix.
+    """Add nodes for each spectrogram's mel bands that round as LiteRT does, and yield their names."""
+    # Follow the .tflite graph's steps, so that faint audio is rounded in the same way. The matrix does the doubling.
     lowest = builder.add("ReduceMin", audio, axes=[1])
     shifted = builder.add("Sub", audio, lowest)
     peak = builder.add("ReduceMax", shifted, axes=[1])
     divisor = builder.add("Add", peak, epsilon)
     scaled = builder.add("Sub", builder.add("Div", shifted, divisor), 0.5)
-    # Digital silence is scaled to some level, whose spectrogram is mostly rounding errors. The power law magnifies
-    # those, so the level is taken off here, and what LiteRT would make of it is added after the convolution.
+    # Digital silence is scaled to a constant level, whose spectrogram is mostly rounding errors. The power law
+    # magnifies them, so subtract the level here, and add LiteRT's response to it after the convolution.
     shifted_zero = builder.add("Min", builder.add("Relu", builder.add("Neg", lowest)), peak)
     level = builder.add("Sub", builder.add("Div", shifted_zero, divisor), 0.5)
     centred = builder.add("Sub", scaled, level)
@@ -100,10 +102,10 @@ def _add_exact_bands(
         yield builder.add("Add", mel, _add_level_response(builder, level, spectrogram))
 
 
-def _add_quick_bands(
+def _add_fast_bands(
     builder: OnnxBuilder, audio: str, samples: int, spectrograms: Sequence[SpectrogramWeights], epsilon: float
 ) -> Iterator[str]:
-    """Scale the bands in place of the audio, which has six times as many values."""
+    """Add nodes for each spectrogram's mel bands, scaling the bands since the audio has six times as many values."""
     lowest = builder.add("Unsqueeze", builder.add("ReduceMin", audio, axes=[1]), [2, 3])
     highest = builder.add("Unsqueeze", builder.add("ReduceMax", audio, axes=[1]), [2, 3])
     gain = builder.add("Reciprocal", builder.add("Add", builder.add("Sub", highest, lowest), epsilon))
@@ -115,9 +117,10 @@ def _add_quick_bands(
 
 
 def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: SpectrogramWeights) -> str:
-    """The bands of a constant frame, as (batch, bands, 1, 1). LiteRT windows in float32 and transforms in float64.
+    """Add nodes for the mel bands (batch, bands, 1, 1) of a frame whose samples all equal `level`.
 
-    Only what the windowing rounds off has to pass through the matrix, and for that float32 is enough.
+    LiteRT applies the window in float32 and the FFT in float64. Only the window's rounding error has to pass through
+    the matrix at run time, and float32 is enough for that.
     """
     hann = spectrogram.hann.astype(np.float64)
     matrix = 2 * spectrogram.matrix
@@ -129,7 +132,7 @@ def _add_level_response(builder: OnnxBuilder, level: str, spectrogram: Spectrogr
 
 
 def _add_frame_product(builder: OnnxBuilder, audio: str, samples: int, spectrogram: SpectrogramWeights) -> str:
-    """Each frame times twice the Hann window and the matrix, as (batch, bands, 1, frames)."""
+    """Add nodes that multiply each frame by the Hann window and twice the matrix, giving (batch, bands, 1, frames)."""
     matrix = 2 * spectrogram.hann[:, None] * spectrogram.matrix
     frames = spectrogram.frames(samples)
     hop = spectrogram.hop
@@ -156,18 +159,18 @@ def _add_frame_product(builder: OnnxBuilder, audio: str, samples: int, spectrogr
 
 
 def _block_basis(kernel: np.ndarray) -> np.ndarray:
-    """The few shapes in a block that the kernel responds to, as (hop, shapes).
+    """Return a small basis (hop, vectors) for the parts of a block of samples that the kernel responds to.
 
-    The low spectrogram ends at 3 kHz, so a quarter as many numbers as samples describe a block for it.
+    The low-frequency spectrogram ends at 3 kHz, so it needs only a quarter as many vectors as a block has samples.
     """
-    shapes, strengths, _ = np.linalg.svd(np.hstack(list(kernel)), full_matrices=False)
-    left_out = np.sqrt(np.cumsum(strengths[::-1] ** 2))
-    needed = int((left_out > MAX_BASIS_ERROR * left_out[-1]).sum())
-    return shapes[:, : math.ceil(needed / BASIS_STEP) * BASIS_STEP]
+    vectors, singular_values, _ = np.linalg.svd(np.hstack(list(kernel)), full_matrices=False)
+    residuals = np.sqrt(np.cumsum(singular_values[::-1] ** 2))
+    needed = int((residuals > MAX_BASIS_ERROR * residuals[-1]).sum())
+    return vectors[:, : math.ceil(needed / BASIS_STEP) * BASIS_STEP]
 
 
 def _hop_in_blocks(graph: TfliteGraph, indices: int) -> int:
-    """TensorFlow cuts frames by gathering blocks of samples, at range(frames) * hop + range(blocks in a frame)."""
+    """Return the hop in blocks. TensorFlow gathers frames at range(frames) * hop + range(blocks in a frame)."""
     if graph.is_constant(indices):
         starts = graph.constant(indices)[:, 0]
         return int(starts[1] - starts[0])
@@ -176,7 +179,7 @@ def _hop_in_blocks(graph: TfliteGraph, indices: int) -> int:
 
 
 def _scaling_epsilon(graph: TfliteGraph, tensor: int) -> float:
-    """Check that `tensor` is ((audio - min) / (max(audio - min) + epsilon) - 0.5) * 2."""
+    """Check that `tensor` is ((audio - min) / (max(audio - min) + epsilon) - 0.5) * 2, and return epsilon."""
     tensor, two = graph.with_constant(tensor, "MUL")
     tensor, half = graph.with_constant(tensor, "SUB")
     shifted, divisor = graph.producer(tensor, "DIV").inputs

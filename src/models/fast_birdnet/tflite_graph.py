@@ -1,4 +1,4 @@
-"""A TensorFlow Lite file as operations and constants, to be read backwards from its output."""
+"""Parse a TensorFlow Lite file into operations and constants that can be traced backwards from its output."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,11 @@ RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
 class UnrecognisedGraph(Exception):
-    """The file is not BirdNET v2.4 as the conversion knows it. LiteRT may still run it."""
+    """The error for a graph that the converter does not recognise as BirdNET v2.4. LiteRT may still run it."""
 
 
 def require(condition: object, problem: str) -> None:
+    """Raise UnrecognisedGraph with the message `problem` unless `condition` is true."""
     if not condition:
         raise UnrecognisedGraph(problem)
 
@@ -29,7 +30,7 @@ class Operation:
 
 
 class TfliteGraph:
-    """Tensors are known by their numbers. Constants are views of `content`, not copies."""
+    """The graph of a .tflite file. Tensors are identified by index, and constants are views of `content`."""
 
     def __init__(self, content: bytes) -> None:
         require(content[4:8] == b"TFL3", "it is not a TensorFlow Lite file")
@@ -51,23 +52,23 @@ class TfliteGraph:
         self._producers = {operation.output: operation for operation in self.operations}
 
     def shape(self, tensor: int) -> tuple[int, ...]:
-        """As declared: a size that is only known at run time reads 1."""
+        """Return the tensor's declared shape, in which a size that is only known at run time is 1."""
         shape = self._tensors[tensor].shape
         return () if shape is None else tuple(map(int, shape))
 
     def is_constant(self, tensor: int) -> bool:
-        data = self._buffers[self._tensors[self._stored(tensor)].buffer].data
+        data = self._buffers[self._tensors[self._before_dequantize(tensor)].buffer].data
         return data is not None and len(data) > 0
 
     def constant(self, tensor: int) -> np.ndarray:
         require(self.is_constant(tensor), f"tensor {tensor} is not a constant")
-        stored = self._tensors[self._stored(tensor)]
+        stored = self._tensors[self._before_dequantize(tensor)]
         require(stored.type in DTYPES and stored.sparsity is None, "its weights are quantised or sparse")
         values = np.frombuffer(self._buffers[stored.buffer].data, DTYPES[stored.type]).reshape(self.shape(tensor))
         return values.astype(np.float32) if values.dtype == np.float16 else values
 
     def producer(self, tensor: int, kind: str | None = None) -> Operation:
-        """The operation that computes `tensor`. With a `kind`, reshapes are passed over, and it must be that."""
+        """Return the operation that computes `tensor`. If `kind` is given, skip reshapes and require that kind."""
         require(tensor in self._producers, f"nothing computes tensor {tensor}")
         operation = self._producers[tensor]
         if kind is not None and operation.kind in RESHAPES:
@@ -76,7 +77,7 @@ class TfliteGraph:
         return operation
 
     def with_constant(self, tensor: int, kind: str) -> tuple[int, np.ndarray]:
-        """The variable and the constant operand of the `kind` of operation that computes `tensor`."""
+        """Return the variable input and the constant value of the `kind` operation that computes `tensor`."""
         operation = self.producer(tensor, kind)
         require(not getattr(operation.options, "fusedActivationFunction", 0), f"its {kind} has an activation")
         variable, constant = operation.inputs[:2]
@@ -84,7 +85,7 @@ class TfliteGraph:
             variable, constant = constant, variable
         return variable, self.constant(constant)
 
-    def _stored(self, tensor: int) -> int:
-        """FP16 files widen each constant with an operation."""
+    def _before_dequantize(self, tensor: int) -> int:
+        """Return the tensor that stores the data of `tensor`. FP16 files widen each constant with a DEQUANTIZE."""
         operation = self._producers.get(tensor)
         return operation.inputs[0] if operation and operation.kind == "DEQUANTIZE" else tensor

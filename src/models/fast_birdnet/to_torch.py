@@ -16,14 +16,15 @@ Layer = tuple[np.ndarray, np.ndarray]  # weights (outputs, inputs, height, width
 
 
 def read_network(path: Path, frozen_stages: int = 0) -> BirdNetClassifier:
+    """Build the torch BirdNET network and load its weights from the .tflite file at `path`."""
     try:
         graph = TfliteGraph(path.read_bytes())
         stack = spectrogram_stack(graph)
         (gain, offset), *layers = _layers(graph, graph.operations.index(stack) + 1)
         network = BirdNetClassifier(len(layers[-1][1]), frozen_stages=frozen_stages)
-        convolutions = [each for each in network.modules() if isinstance(each, Convolution)]
+        convolutions = [module for module in network.modules() if isinstance(module, Convolution)]
         shapes = [weight.shape for weight, _ in layers]
-        require(shapes == [each.unit.shape for each in convolutions], "its layers are not those of v2.4")
+        require(shapes == [module.unit.shape for module in convolutions], "its layers are not those of v2.4")
         for convolution, (weight, bias) in zip(convolutions, layers, strict=True):
             convolution.assign(torch.tensor(weight), torch.tensor(bias))
         _assign_spectrograms(network.spectrograms, graph, stack.inputs, gain, offset)
@@ -35,7 +36,7 @@ def read_network(path: Path, frozen_stages: int = 0) -> BirdNetClassifier:
 
 
 def _layers(graph: TfliteGraph, first: int) -> list[Layer]:
-    """List the weighted layers in order. A batch norm that was not folded away counts as a depthwise one."""
+    """List the weights and bias of each layer from index `first` on. An unfolded batch norm counts as depthwise."""
     layers = []
     for operation in graph.operations[first:]:
         if operation.kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"):

@@ -1,4 +1,4 @@
-"""Detectors from `transformers`: load one, find boxes with it, and save it."""
+"""Load, run and save object detectors from `transformers`."""
 
 import json
 import re
@@ -31,20 +31,21 @@ transformers.logging.disable_progress_bar()
 PREPROCESSOR = "preprocessor_config.json"
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_DEVIATION = [0.229, 0.224, 0.225]
-# In 16 bits a box would snap to a grid of 1/256 of the photo. RT-DETR's anchors take the type of its projections.
+# These modules run in float32, because in 16 bits a box would snap to a grid of 1/256 of the photo.
+# RT-DETR's input projections are included because its anchors take their dtype.
 BOX_MODULES = re.compile(r"(bbox_predictor|bbox_embed(\.\d+)?|enc_bbox_head|decoder_input_proj\.\d+)$")
 
 USUAL_SIZE = {"height": 640, "width": 640}
 DUPLICATE_IOU = 0.45
-GPU_BATCH_PIXELS = 8 * 800**2  # the square of the side, times the batch size
+GPU_BATCH_PIXELS = 8 * 800**2  # pixels per batch: the batch size times the side squared
 MAX_BATCH_SIZE = 16
 
 
 class DetectorNetwork(nn.Module):
-    """Images (n, 3, height, width) from 0 to 255 in; `preparation` is the publisher's description of its input."""
+    """A detector for images (n, 3, height, width) from 0 to 255. `preparation` is its preprocessor config."""
 
-    has_idle_parameters = True  # a batch without boxes trains no box head
-    query_counts: tuple[int, int] | None = None  # of a new RT-DETR: in training, and otherwise
+    has_idle_parameters = True  # the box head gets no gradient from a batch without boxes
+    query_counts: tuple[int, int] | None = None  # for a new RT-DETR: queries in training and at inference
     mean: Tensor
     deviation: Tensor
 
@@ -52,7 +53,7 @@ class DetectorNetwork(nn.Module):
         super().__init__()
         self.detector = detector
         self.preparation = preparation
-        self.categories = tuple(detector.config.id2label[at] for at in range(detector.config.num_labels))
+        self.categories = tuple(detector.config.id2label[index] for index in range(detector.config.num_labels))
         scaled = preparation.get("do_normalize", not detector.config.model_type.startswith(("rt_detr", "d_fine")))
         mean = preparation.get("image_mean", IMAGENET_MEAN) if scaled else [0.0] * 3
         deviation = preparation.get("image_std", IMAGENET_DEVIATION) if scaled else [1.0] * 3
@@ -67,7 +68,7 @@ class DetectorNetwork(nn.Module):
         return getattr(getattr(self.detector.config, "backbone_config", None), "model_type", "") == "dinov2"
 
     def train(self, mode: bool = True) -> Self:
-        """An RT-DETR's queries are its encoder's best places, so the same weights serve any number of them."""
+        """Set the mode and its query count. RT-DETR's queries are top-k encoder positions, so any count works."""
         if self.query_counts:
             self.detector.config.num_queries = self.query_counts[0 if mode else 1]
         return super().train(mode)
@@ -77,7 +78,7 @@ class DetectorNetwork(nn.Module):
         return self.detector(pixel_values=pixels, labels=labels)
 
     def queries(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Scores (n, queries, categories) and centred boxes (n, queries, 4)."""
+        """Return each query's scores (n, queries, categories) and its box as centre and size (n, queries, 4)."""
         output = self(images)
         logits = output.logits.float()
         boxes = output.pred_boxes.float()
@@ -99,14 +100,17 @@ def _forward_in_fp32(module: nn.Module, features: Tensor) -> Tensor:
 
 
 def load_detector(source: str | Path, way_out: str, **changes: Any) -> DetectorNetwork:
-    """By a name on the model hub, or from a folder or run. No code of its publisher's is run."""
+    """Load a detector from the model hub, a folder or a run. Remote code is never run.
+
+    `way_out` is advice to add to error messages, and `changes` override the model's config.
+    """
     path = Path(source).expanduser()
     if run_folder.kind_of(path):
         run_folder.check_weights(run_folder.open_run_of(DetectorConfig, path))
         path = path / run_folder.WEIGHTS
     if path.exists():
         wanted = {"config.json": ["config.json"], "model.safetensors": ["*.safetensors", "pytorch_model*.bin"]}
-        if lacks := [name for name, patterns in wanted.items() if not any(any(path.glob(each)) for each in patterns)]:
+        if lacks := [name for name, patterns in wanted.items() if not any(any(path.glob(glob)) for glob in patterns)]:
             raise UserError(f"{path} is not a folder with a transformers detector: it lacks {some(lacks)}. {way_out}")
     name = str(path) if path.exists() else Path(source).as_posix()
     try:
@@ -117,7 +121,7 @@ def load_detector(source: str | Path, way_out: str, **changes: Any) -> DetectorN
         if path.exists():
             raise UserError(f"{path} cannot be loaded as a detector: {first_line(error)}") from None
         raise UserError(
-            f"{name} is no folder, and no detector that could be downloaded ({type(error).__name__}). {way_out}"
+            f"{name} is not a folder, and could not be downloaded as a detector ({type(error).__name__}). {way_out}"
         ) from None
     if missing := sorted(key for key in loading["missing_keys"] if "num_batches_tracked" not in key):
         raise UserError(f"{name} lacks weights for {some(missing, 3)}, so it would detect at random.")
@@ -130,6 +134,7 @@ def load_detector(source: str | Path, way_out: str, **changes: Any) -> DetectorN
 
 
 def decoding_of(config: DetectorConfig) -> Decoding:
+    """Return the duplicate suppression and flip TTA settings for a detector trained with `config`."""
     return Decoding(DUPLICATE_IOU, config.flip_tta) if config.matching == "many" else Decoding()
 
 
@@ -138,7 +143,7 @@ def batch_size_for(hardware: Hardware, size_px: int) -> int:
 
 
 class TorchDetector:
-    """`size_px` replaces the publisher's: both sides, or the shorter for one that keeps an image's shape."""
+    """A detector run in torch. `size_px` overrides its input size: both sides, or the shorter if it keeps the shape."""
 
     def __init__(
         self, name: str, network: DetectorNetwork, hardware: Hardware, size_px: int | None, decoding: Decoding
@@ -155,26 +160,27 @@ class TorchDetector:
         self.batch_size = batch_size_for(hardware, self.size_px)
 
     def find(self, image: Image.Image) -> Boxes:
+        """Detect the objects in one image and return their boxes."""
         return self.find_each([image])[0]
 
     def find_each(self, images: Sequence[Image.Image]) -> list[Boxes]:
-        """Images of one shape go through together. Padding them to a common one would change their boxes."""
+        """Return each image's boxes. Only images of one shape share a batch, since padding would change their boxes."""
         by_size = defaultdict(list)
-        for at, image in enumerate(images):
-            by_size[fitted_size(image.size, self.size_px, keeps_shape=self.keeps_shape)].append(at)
-        found: dict[int, Boxes] = {}
-        for size, places in by_size.items():
-            pixels = np.stack([as_array(images[at], size, resample=Image.Resampling.BILINEAR) for at in places])
-            sizes = [images[at].size for at in places]
-            boxes = boxes_from_queries(self._ask, pixels, sizes, self.categories, self._decoding)
-            found.update(zip(places, boxes, strict=True))
-        return [found[at] for at in range(len(images))]
+        for index, image in enumerate(images):
+            by_size[fitted_size(image.size, self.size_px, keeps_shape=self.keeps_shape)].append(index)
+        results: dict[int, Boxes] = {}
+        for size, indices in by_size.items():
+            pixels = np.stack([as_array(images[index], size, resample=Image.Resampling.BILINEAR) for index in indices])
+            sizes = [images[index].size for index in indices]
+            boxes = boxes_from_queries(self._run_network, pixels, sizes, self.categories, self._decoding)
+            results.update(zip(indices, boxes, strict=True))
+        return [results[index] for index in range(len(images))]
 
     @torch.no_grad()
-    def _ask(self, images: np.ndarray) -> list[np.ndarray]:
+    def _run_network(self, images: np.ndarray) -> list[np.ndarray]:
         with self._hardware.exclusive(), self._hardware.autocast():
-            answers = self.network.queries(torch.from_numpy(images).to(self._hardware.device))
-            return [each.cpu().numpy() for each in answers]
+            outputs = self.network.queries(torch.from_numpy(images).to(self._hardware.device))
+            return [output.cpu().numpy() for output in outputs]
 
 
 def open_torch_detector(

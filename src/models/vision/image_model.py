@@ -1,4 +1,4 @@
-"""An open image classifier, from a run or an export, and its test for birds that it does not know."""
+"""The interface of image classifiers, its ONNX implementation, and the test for birds of unknown species."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,14 +19,14 @@ from ..onnx_session import UnusableNetwork, start_session
 
 NEIGHBOURS = 3
 FOLDS = 5
-CHUNK = 256  # rows of similarities in memory
+CHUNK = 256  # rows of the similarity matrix that are in memory at once
 KNOWN_PHOTOS_FORMAT = Format("known photos")
 
-# From bytes (images, 3, size, size) to attention (images, rows, columns) and patches (images, rows, columns, features).
+# Maps uint8 (images, 3, size, size) to attention (images, rows, columns) and patches (images, rows, columns, features).
 Attend = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 CLASSIFIED = ("logits", "features")
-ATTENDED = ("attention", "patches")  # only of a network that zooms
+ATTENDED = ("attention", "patches")  # outputs that only a network with `zoom` has
 
 
 @dataclass(frozen=True)
@@ -35,29 +35,29 @@ class KnownPhotos:
     threshold: float
 
     def unknown(self, features: np.ndarray) -> np.ndarray:
-        """A flag for each row."""
-        return _nearest(_unit(features) @ self.features.T) < self.threshold
+        """Return for each row whether its similarity to the nearest known photos is below the threshold."""
+        return _top_k_mean(_unit_rows(features) @ self.features.T) < self.threshold
 
 
 def fit_known_photos(
     features: np.ndarray, labels: np.ndarray, unknown_share: float, videos: Sequence[np.ndarray] = ()
 ) -> KnownPhotos:
-    """With the threshold that `unknown_share` of the photos fall under when they are held out.
+    """Keep the photos' features, with a similarity threshold that rejects at most `unknown_share` of held-out photos.
 
-    A fold is a run of consecutive photos, so that the shots of one burst do not vouch for each other. `videos`
-    have the features of their frames, which are poorer than photos, and no larger a share of them may fall under it.
+    A fold is a run of consecutive photos, so that shots from one burst are not compared with each other. `videos` holds
+    each video's frame features. Frames are poorer than photos, so the same limit applies to each video's best frame.
     """
-    features = _unit(features)
+    features = _unit_rows(features)
     folds = np.zeros(len(labels), int)
     for label in np.unique(labels):
-        own = np.flatnonzero(labels == label)
-        folds[own] = label * FOLDS + np.arange(len(own)) * FOLDS // len(own)
-    known = _held_out(features, folds)
-    strangers = _held_out(features, labels)
-    # Where a species' photos are all alike, the quantile alone would refuse any new one.
-    halfway = (np.median(known) + np.median(strangers)) / 2
-    best_frames = [_nearest(_unit(frames) @ features.T).max() for frames in videos]
-    quantiles = [np.quantile(each, unknown_share) for each in (known, best_frames) if len(each)]
+        rows = np.flatnonzero(labels == label)
+        folds[rows] = label * FOLDS + np.arange(len(rows)) * FOLDS // len(rows)
+    known = _held_out_similarity(features, folds)
+    other_species = _held_out_similarity(features, labels)
+    # If a species' photos are all alike, the quantile alone would reject every new photo.
+    halfway = (np.median(known) + np.median(other_species)) / 2
+    best_frames = [_top_k_mean(_unit_rows(frames) @ features.T).max() for frames in videos]
+    quantiles = [np.quantile(similarities, unknown_share) for similarities in (known, best_frames) if len(similarities)]
     return KnownPhotos(features, float(min(halfway, *quantiles)))
 
 
@@ -72,34 +72,34 @@ def read_known_photos(folder: Path) -> KnownPhotos:
     return KnownPhotos(arrays["features"], float(arrays["threshold"]))
 
 
-def _held_out(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Each photo's similarity to those of other groups."""
+def _held_out_similarity(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return each photo's mean similarity to its nearest neighbours in other groups."""
     parts = []
     for first in range(0, len(features), CHUNK):
         rows = slice(first, first + CHUNK)
-        parts.append(_nearest(np.where(groups[rows, None] == groups, -1, features[rows] @ features.T)))
+        parts.append(_top_k_mean(np.where(groups[rows, None] == groups, -1, features[rows] @ features.T)))
     return np.concatenate(parts)
 
 
-def _nearest(cosines: np.ndarray) -> np.ndarray:
-    """The mean of each row's highest."""
+def _top_k_mean(cosines: np.ndarray) -> np.ndarray:
+    """Return the mean of the `NEIGHBOURS` highest values in each row."""
     count = min(NEIGHBOURS, cosines.shape[1])
     return np.partition(cosines, -count, axis=1)[:, -count:].mean(axis=1)
 
 
-def _unit(features: np.ndarray) -> np.ndarray:
+def _unit_rows(features: np.ndarray) -> np.ndarray:
     return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
 
 
 @dataclass(frozen=True)
 class ImagePrediction:
     logits: np.ndarray  # (species,)
-    box: Box  # what was classified
+    box: Box  # the part of the image that was classified
     unknown: bool | None  # whether it is unlike every species; None if the model cannot tell
 
 
 class ImageModel(ABC):
-    """`folder` also holds the fusion, and any audio model."""
+    """A loaded image classifier. Its `folder` also holds the fusion settings and the audio model, if any."""
 
     batch_size = 1
 
@@ -110,7 +110,7 @@ class ImageModel(ABC):
         self.known_photos: KnownPhotos | None = read_known_photos(folder) if settings.tells_unknown else None
 
     def predict(self, images: Sequence[Image.Image], cropped: Sequence[bool]) -> list[ImagePrediction]:
-        """One batch. A `cropped` image shows the bird alone already."""
+        """Classify one batch of images. `cropped` marks those that are already cropped to the bird."""
         pixels, boxes = bird_views(images, cropped, self.settings.size_px, self._attend if self.settings.zoom else None)
         logits, features = self._classify(pixels)
         unknown = self.known_photos.unknown(features).tolist() if self.known_photos else [None] * len(images)
@@ -121,23 +121,26 @@ class ImageModel(ABC):
 
     @abstractmethod
     def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Logits (images, species) and features (images, features)."""
+        """Return logits (images, species) and features (images, features)."""
 
 
 def bird_views(
     images: Sequence[Image.Image], cropped: Sequence[bool], size_px: int, attend: Attend | None
 ) -> tuple[np.ndarray, list[Box]]:
-    """The bytes (images, 3, size, size) to classify, and their boxes: where `attend` finds the bird, or the centre."""
+    """Crop and resize images for classifying. Return uint8 pixels (images, 3, size, size) and the crop boxes.
+
+    A `cropped` image is used whole. Others are cropped to where `attend` finds the bird, or without it to the centre.
+    """
     size = (size_px, size_px)
     boxes = [
         (0.0, 0.0, *image.size) if whole else centre_box(image.size)
         for image, whole in zip(images, cropped, strict=True)
     ]
-    searched = [at for at, whole in enumerate(cropped) if not whole]
+    searched = [index for index, whole in enumerate(cropped) if not whole]
     if attend and searched:
-        attention, patches = attend(np.stack([as_array(images[at], size) for at in searched]))
-        for row, at in enumerate(searched):
-            boxes[at] = bird_box(attention[row], patches[row], images[at].size)
+        attention, patches = attend(np.stack([as_array(images[index], size) for index in searched]))
+        for row, index in enumerate(searched):
+            boxes[index] = bird_box(attention[row], patches[row], images[index].size)
     return np.stack([as_array(image, size, box) for image, box in zip(images, boxes, strict=True)]), boxes
 
 

@@ -1,4 +1,4 @@
-"""The image model of a run: its network, how it finds the bird to look closer, and its predictions."""
+"""A run's image model in torch: its network, the attention that locates the bird for zooming, and its predictor."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ GPU_BATCH_SIZE = 32
 
 
 class FeatureHead(nn.Module):
-    """A linear layer on frozen features, less their mean over the training images."""
+    """A linear layer on frozen features, which are centred on their mean over the training images."""
 
     centre: Tensor
 
@@ -33,6 +33,7 @@ class FeatureHead(nn.Module):
         self.linear = nn.Linear(features, n_species, bias=False)
 
     def reset(self, centre: np.ndarray) -> None:
+        """Set the mean of the features, and zero the weights."""
         self.centre.copy_(torch.from_numpy(centre))
         nn.init.zeros_(self.linear.weight)
 
@@ -41,9 +42,9 @@ class FeatureHead(nn.Module):
 
 
 class ImageNetwork(nn.Module):
-    """Bytes (images, 3, size, size) to logits (images, species)."""
+    """An image classifier that maps uint8 pixels (images, 3, size, size) to logits (images, species)."""
 
-    FEATURES_VERSION = 1  # names cached features: raise it when `features` changes
+    FEATURES_VERSION = 1  # part of the feature cache's key: raise it when `features` changes
     mean: Tensor
     deviation: Tensor
 
@@ -63,45 +64,46 @@ class ImageNetwork(nn.Module):
         self.head: Any = FeatureHead(features, n_species) if settings.frozen else nn.Linear(features, n_species)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.backbone(self._scaled(images)))
+        return self.head(self.backbone(self._standardise(images)))
 
     def embed(self, images: Tensor) -> Tensor:
-        """What the head takes."""
-        return self._for_head(self.backbone(self._scaled(images)))
+        """Return the backbone features that the head takes as input."""
+        return self._normalise_if_frozen(self.backbone(self._standardise(images)))
 
     def attend(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What `embed` gives, the class token's attention in the last block, and the patches, as `Attend` has them."""
+        """Return embeddings, the class token's last-block attention and the patch tokens. `Attend` gives the shapes."""
         block = self.backbone.blocks[-1].attn
         grid = self.backbone.patch_embed.grid_size
-        seen: list[Tensor] = []
-        with block.qkv.register_forward_hook(lambda module, inputs, output: seen.append(output)):
-            tokens = self.backbone.forward_features(self._scaled(images))
-        queries, keys, _ = seen[0].float().unflatten(2, (3, block.num_heads, block.head_dim)).unbind(2)
+        captured: list[Tensor] = []
+        with block.qkv.register_forward_hook(lambda module, inputs, output: captured.append(output)):
+            tokens = self.backbone.forward_features(self._standardise(images))
+        queries, keys, _ = captured[0].float().unflatten(2, (3, block.num_heads, block.head_dim)).unbind(2)
         first = self.backbone.num_prefix_tokens
         attention = ((keys[:, first:] * queries[:, :1]).sum(dim=3) * block.scale).softmax(dim=1).mean(dim=2)
         return (
-            self._for_head(self.backbone.forward_head(tokens)),
+            self._normalise_if_frozen(self.backbone.forward_head(tokens)),
             attention.reshape(-1, *grid),
             tokens[:, first:].float().reshape(-1, *grid, self.backbone.embed_dim),
         )
 
     @torch.no_grad()
     def features(self, image: Image.Image) -> np.ndarray:
-        """Of the bird in a training image."""
+        """Return the embedding of a training image, cropped to the bird or to the centre."""
         pixels, _ = bird_views([image], [False], self.settings.size_px, self.attention if self.settings.zoom else None)
         return self.embed(self.on_device(pixels))[0].cpu().numpy()
 
     def attention(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the attention and patch tokens of `attend`, with NumPy arrays as input and output."""
         _, attention, patches = self.attend(self.on_device(pixels))
         return attention.cpu().numpy(), patches.cpu().numpy()
 
     def on_device(self, pixels: np.ndarray) -> Tensor:
         return torch.from_numpy(pixels).to(self.mean.device)
 
-    def _for_head(self, features: Tensor) -> Tensor:
+    def _normalise_if_frozen(self, features: Tensor) -> Tensor:
         return normalize(features.float(), dim=1) if self.settings.frozen else features.float()
 
-    def _scaled(self, images: Tensor) -> Tensor:
+    def _standardise(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.deviation
 
 
