@@ -1,4 +1,4 @@
-"""The `bundle` job: a Kaggle data set from which the kernel runs with no network."""
+"""The `bundle` job: pack a Kaggle data set from which the inference notebook runs without internet access."""
 
 import shutil
 import subprocess
@@ -22,7 +22,7 @@ NOTEBOOK = "kaggle_kernel.ipynb"
 WHEELS = "wheels"
 KAGGLE_PYTHONS = ("3.12", "3.13")
 KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
-KAGGLE_LACKS = ("av>=18", "resnest==0.0.5")  # for any model; a model names what else it needs
+KAGGLE_LACKS = ("av>=18", "resnest==0.0.5")  # needed by every model; each model lists its own further requirements
 
 
 def write_bundle(
@@ -80,7 +80,7 @@ def write_bundle(
 
 
 def _pack_package(folder: Path) -> None:
-    """From the modules that are running, which an installed package has too, unlike a pyproject.toml."""
+    """Build a wheel of fieldmark in `folder` from the running modules, as an installed copy has no pyproject.toml."""
     release = version("fieldmark")
     with TemporaryDirectory() as scratch:
         package = Path(scratch, "fieldmark")
@@ -96,11 +96,11 @@ def _pack_package(folder: Path) -> None:
 
 
 def _download(requirements: Sequence[str], folder: Path) -> None:
-    """Download wheels for each of Kaggle's Pythons. The notebook installs those that fit."""
+    """Download wheels for each Python version that Kaggle may have. The notebook installs the matching ones."""
     log.info(f"Downloading wheels for Python {' and '.join(KAGGLE_PYTHONS)} on Kaggle: {', '.join(requirements)}")
     for python in KAGGLE_PYTHONS:
         _run_module(
-            f"The wheels for Python {python} could not be downloaded (--skip-wheels does without)",
+            f"The wheels for Python {python} could not be downloaded (--skip-wheels leaves them out)",
             *("pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--implementation=cp"),
             f"--python-version={python}",
             *(f"--platform={platform}" for platform in KAGGLE_PLATFORMS),
@@ -110,6 +110,7 @@ def _download(requirements: Sequence[str], folder: Path) -> None:
 
 
 def _run_module(failure: str, *arguments: str) -> None:
+    """Run `python -m` with `arguments`. If it fails, raise a UserError that starts with `failure`."""
     result = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise UserError(f"{failure}: {(result.stderr.strip().splitlines() or ['no reason given'])[-1]}")

@@ -1,4 +1,4 @@
-"""The `evaluate` job: the metrics of models on labelled soundscapes, overall and for each species."""
+"""The `evaluate` job: measure models on labelled soundscapes, overall and for each species."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +22,15 @@ from .models.run_folder import BY_SPECIES, CONFUSION, METRICS, METRICS_FORMAT
 from .postprocess import Answers
 from .schema import Device
 
-# --- Labelled soundscapes, scored once, so that any post-processing can be judged on them
+# --- Scoring labelled soundscapes once, so that any post-processing can be tried on the scores
 
 
 @dataclass(frozen=True)
 class LabelledScores:
-    """`truth` is (rows, species). `file_of_row` and `is_window` are (rows,). `labels_id` tells label sets apart."""
+    """The models' scores on labelled soundscapes, with the truth (rows, species).
+
+    `file_of_row` and `is_window` (False for a whole-file row) are (rows,). `labels_id` is a digest of the labels.
+    """
 
     ensemble: Ensemble
     files: list[tuple[Soundscape, FileScores]]
@@ -37,6 +40,7 @@ class LabelledScores:
     labels_id: str
 
     def answers(self, ensemble: Ensemble) -> Answers:
+        """Blend and post-process the stored scores with the settings of `ensemble`."""
         return ensemble.answers(ensemble.blended(self.files))
 
 
@@ -51,25 +55,26 @@ def predict_labelled(
     device: Device,
     blended: Blending = PLAIN_MEAN,
 ) -> LabelledScores:
+    """Score the labelled soundscapes in `data` with each model, leaving out files that cannot be read."""
     labelled = read_labelled(data, labels, label_column)
     ensemble = open_ensemble(
         models, listed=listed_species(data), species_list=species_list, changes=changes, blended=blended, device=device
     )
-    audio = [each.path for each in labelled.soundscapes if each.path]
-    warn_if_trained_on([each.path for each in ensemble.scorer.predictors], audio)
-    asked = [(at, row) for at, soundscape in enumerate(labelled.soundscapes) for row in soundscape.rows]
-    truth = labelled.truth([row.row_id for _, row in asked], ensemble.species)
-    scored = in_order(lambda each: ensemble.predict_file(each, "it is left out"), labelled.soundscapes, usable_cores())
+    audio = [soundscape.path for soundscape in labelled.soundscapes if soundscape.path]
+    warn_if_trained_on([predictor.path for predictor in ensemble.scorer.predictors], audio)
+    rows = [(index, row) for index, soundscape in enumerate(labelled.soundscapes) for row in soundscape.rows]
+    truth = labelled.truth([row.row_id for _, row in rows], ensemble.species)
+    scored = in_order(lambda file: ensemble.predict_file(file, "it is left out"), labelled.soundscapes, usable_cores())
     file_scores = list(progress(scored, what="Scoring", unit="file", total=len(labelled.soundscapes)))
     if not any(file_scores):
         raise UserError("None of the labelled soundscapes could be read.")
-    kept = np.array([file_scores[at] is not None for at, _ in asked])
+    kept = np.array([file_scores[index] is not None for index, _ in rows])
     return LabelledScores(
         ensemble,
         [(soundscape, scores) for soundscape, scores in zip(labelled.soundscapes, file_scores, strict=True) if scores],
         truth[kept],
-        np.array([at for at, _ in asked])[kept],
-        np.array([row.end_s is not None for _, row in asked])[kept],
+        np.array([index for index, _ in rows])[kept],
+        np.array([row.end_s is not None for _, row in rows])[kept],
         digest(sorted((row_id, sorted(names)) for row_id, names in labelled.labels().items())),
     )
 
@@ -144,7 +149,7 @@ def evaluate_models(
     tuned_here = scored.ensemble.tuned_on == scored.labels_id
     if tuned_here:
         log.warning(
-            "the post-processing was tuned on these labels, so these metrics flatter it; `tune` cross-validates"
+            "the post-processing was tuned on these labels, so these metrics are too high; `tune` cross-validates"
         )
     rows = plural(len(scored.truth), "row")
     log.info(f"{rows} of {plural(len(scored.files), 'file')}, {len(scored.ensemble.species):,} species")
@@ -168,7 +173,7 @@ def evaluate_models(
 
 
 def compute_metrics(scored: LabelledScores, answers: Answers) -> dict[str, float]:
-    """F1 counts every row. The others count 5 s rows, not those about a whole file."""
+    """Compute the overall metrics. The F1 scores count every row; the others leave out whole-file rows."""
     truth = scored.truth
     windows = scored.is_window
     alarms = answers.chosen[windows & ~truth.any(axis=1)]
@@ -183,6 +188,7 @@ def compute_metrics(scored: LabelledScores, answers: Answers) -> dict[str, float
 
 
 def _write_species(scored: LabelledScores, answers: Answers, out: Path) -> None:
+    """Write the table of metrics per species, and the precision-recall and confusion plots."""
     species = scored.ensemble.species
     windows = scored.is_window
     truth = scored.truth[windows]
@@ -190,8 +196,8 @@ def _write_species(scored: LabelledScores, answers: Answers, out: Path) -> None:
     probabilities = answers.probabilities[windows]
     precision, recall = metrics.precision_recall(truth, chosen)
     columns = {
-        "species_code": [each.code for each in species],
-        "common_name": [each.common_name for each in species],
+        "species_code": [bird.code for bird in species],
+        "common_name": [bird.common_name for bird in species],
         "examples": truth.sum(axis=0).tolist(),
         "detections": chosen.sum(axis=0).tolist(),
         "precision": precision.tolist(),
@@ -202,9 +208,9 @@ def _write_species(scored: LabelledScores, answers: Answers, out: Path) -> None:
     write_table(out / BY_SPECIES, list(columns), zip(*columns.values(), strict=True))
 
     involved = (truth | chosen).sum(axis=0)
-    busiest = np.argsort(-involved, kind="stable")[: plots.MAX_SPECIES_DRAWN]
-    drawn = np.sort(busiest[involved[busiest] > 0])
-    names = [str(species[at]) for at in drawn]
+    most_frequent = np.argsort(-involved, kind="stable")[: plots.MAX_SPECIES_DRAWN]
+    drawn = np.sort(most_frequent[involved[most_frequent] > 0])
+    names = [str(species[column]) for column in drawn]
     truth = truth[:, drawn]
     chosen = chosen[:, drawn]
     probabilities = probabilities[:, drawn]

@@ -1,4 +1,4 @@
-"""Inference: cut audio into windows, score them, and blend several models. Audio is streamed, in flat memory."""
+"""Inference: cut audio into windows, score them, and blend several models. Audio is streamed in constant memory."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -30,61 +30,61 @@ from .schema import Device, PostProcess
 
 OUT_OF_FOLD = "oof"
 BlendWeights = Sequence[float] | str | None
-CANDIDATE_WEIGHTS = (1.0, 1 / 2, 2.0, 1 / 4, 4.0, 1 / 16, 16.0)  # of equally good ones the first wins
+CANDIDATE_WEIGHTS = (1.0, 1 / 2, 2.0, 1 / 4, 4.0, 1 / 16, 16.0)  # in a tie, the earlier weight wins
 MIN_AUC_GAIN = 1e-4
 
-# --- Windows in, scores out
+# --- Window settings
 
 
 BATCH_SIZE = 16
-MIN_SHIFT_S = 0.5  # which takes ten times as long
-SILENCE = 1e-7  # under one step of 24 bits
+MIN_SHIFT_S = 0.5  # this shift already makes scoring ten times slower
+SILENCE = 1e-7  # less than one step of 24-bit audio
 
 # --- Rank averaging
 
 
 def percentiles(values: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """The share of `among` that lies under each value, with ties counting half."""
+    """Return, for each value, the share of `among` that is lower. Ties count half."""
     ordered = np.sort(among)
     return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / (2 * len(ordered))
 
 
 def rank_average(scores: np.ndarray, weights: Sequence[float]) -> np.ndarray:
-    """One species' scores (models, windows), in which NaN is no vote, as one score for each window.
+    """Blend one species' scores (models, windows) by rank into one score per window. NaN scores are ignored.
 
-    Windows come in the order of their weighted mean rank. Their values are those of the weighted mean of the scores,
-    dealt out in that order, since a threshold on plain ranks would name every species equally often.
+    Windows are ordered by their weighted mean rank, and then given the sorted weighted means of the scores in that
+    order. Plain ranks would not do, because a threshold on them would predict every species equally often.
     """
     voted = ~np.isnan(scores)
     shares = voted * np.array(weights, float)[:, None]
     shares /= np.where(voted.any(axis=0), shares.sum(axis=0), 1)
     ranks = np.zeros(scores.shape)
     for model in np.flatnonzero(voted.any(axis=1)):
-        own = scores[model, voted[model]]
-        ranks[model, voted[model]] = percentiles(own, own)
+        model_scores = scores[model, voted[model]]
+        ranks[model, voted[model]] = percentiles(model_scores, model_scores)
     mean_ranks = (shares * ranks).sum(axis=0).round(12)  # so that equal sums tie
     means = np.sort((shares * np.nan_to_num(scores)).sum(axis=0))
     return means[np.searchsorted(np.sort(mean_ranks), mean_ranks)].astype(np.float32)
 
 
-# --- Weights
+# --- Blend weights
 
 
 def checked_weights(weights: Sequence[float] | str, models: int) -> tuple[float, ...]:
-    """Numbers, or text such as `2,1`."""
+    """Validate one blend weight per model, given as numbers or as text such as `2,1`, and scale the largest to 1."""
     try:
         numbers = tuple(map(float, weights.strip("[]()").split(",") if isinstance(weights, str) else weights))
     except (TypeError, ValueError):
         numbers = ()
     if not numbers or not all(0 < number < inf for number in numbers):
-        raise UserError(f"weights takes '{OUT_OF_FOLD}', or numbers above 0 such as 2,1, not {weights!r}.")
+        raise UserError(f"The weights must be '{OUT_OF_FOLD}' or numbers above 0 such as 2,1, not {weights!r}.")
     if len(numbers) != models:
-        raise UserError(f"There is one weight for each model: {plural(models, 'weight')}, not {len(numbers)}.")
+        raise UserError(f"Give one weight for each model: {plural(models, 'weight')}, not {len(numbers)}.")
     return tuple(number / max(numbers) for number in numbers)
 
 
 def out_of_fold_weights(runs: Sequence[Path], *, by_rank: bool) -> tuple[float, ...]:
-    """Those with the best macro AUC on the recordings that every run held out. They are equal unless others gain."""
+    """Fit blend weights for macro AUC on the recordings that every run held out. Without a gain, they stay equal."""
     scores, truth = _shared_recordings([_read_out_of_fold(run) for run in runs])
     if by_rank:
         scores = np.apply_along_axis(lambda values: percentiles(values, values).astype(np.float32), 2, scores)
@@ -98,13 +98,13 @@ def out_of_fold_weights(runs: Sequence[Path], *, by_rank: bool) -> tuple[float, 
     equal = (1.0,) * len(runs)
     best = equal
     while True:
-        others = [(*best[:at], weight, *best[at + 1 :]) for weight in CANDIDATE_WEIGHTS for at in range(len(runs))]
-        if auc(better := max(others, key=auc)) < auc(best) + MIN_AUC_GAIN:
+        trials = [(*best[:run], weight, *best[run + 1 :]) for weight in CANDIDATE_WEIGHTS for run in range(len(runs))]
+        if auc(better := max(trials, key=auc)) < auc(best) + MIN_AUC_GAIN:
             break
         best = better
     log.info(
         f"Macro AUC on {plural(truth.shape[1], 'out-of-fold recording')}: {auc(equal):.4f} with equal weights, "
-        f"{auc(best):.4f} with those fitted on them"
+        f"{auc(best):.4f} with weights fitted on the same recordings"
     )
     return best
 
@@ -112,26 +112,29 @@ def out_of_fold_weights(runs: Sequence[Path], *, by_rank: bool) -> tuple[float, 
 def _read_out_of_fold(run: Path) -> Scores:
     if not (run / run_folder.OUT_OF_FOLD).is_file():
         raise UserError(
-            f"{run} has no out-of-fold scores: only a run that was trained with folds has. "
+            f"{run} has no out-of-fold scores: it is not a run that was trained with folds. "
             "Give the weights as numbers, or let `fieldmark tune` fit them on labelled soundscapes."
         )
     return run_folder.read_scores(run / run_folder.OUT_OF_FOLD)
 
 
 def _shared_recordings(runs: Sequence[Scores]) -> tuple[np.ndarray, np.ndarray]:
-    """Scores (runs, species, recordings) and truth (species, recordings), for the species with an AUC in every run."""
+    """Return the scores (runs, species, recordings) and truth (species, recordings) of the recordings in every run.
+
+    Only species that every run knows, and whose AUC is defined on these recordings, are kept.
+    """
     keys = reduce(np.intersect1d, [run.files for run in runs])
     codes = np.array([key.partition("/")[0] for key in keys.tolist()], str)  # as `Recording.key` writes it
-    unknown = {each for run in runs for each in lacking(runs[0].species, run.species)}
-    species = [each for each in runs[0].species if each not in unknown and 0 < (codes == each.code).sum() < len(keys)]
+    unknown = {species for run in runs for species in lacking(runs[0].species, run.species)}
+    species = [bird for bird in runs[0].species if bird not in unknown and 0 < (codes == bird.code).sum() < len(keys)]
     if not species:
         raise UserError(
-            "These runs held out no recordings of two species in common, so their out-of-fold scores cannot be "
-            "compared. Train them on the same recordings and folds, or use `fieldmark tune` on labelled soundscapes."
+            "Fitting weights needs out-of-fold recordings of at least two species that all these runs share. "
+            "Train the runs on the same recordings and folds, or use `fieldmark tune` on labelled soundscapes."
         )
     rows = [np.intersect1d(keys, run.files, return_indices=True)[2] for run in runs]
-    scores = np.stack([run.for_species(species).values[at].T for run, at in zip(runs, rows, strict=True)])
-    return scores, codes == np.array([[each.code] for each in species])
+    scores = np.stack([run.for_species(species).values[run_rows].T for run, run_rows in zip(runs, rows, strict=True)])
+    return scores, codes == np.array([[bird.code] for bird in species])
 
 
 @dataclass(frozen=True)
@@ -141,13 +144,13 @@ class ScoredWindows(Prediction):
 
 
 class JointModel:
-    """Models of one rate and window as a single one, so that they share the decoding.
+    """Several models with the same sample rate and window, combined into one so that audio is decoded once.
 
     Its probabilities are the given `columns` of each model, side by side. Its embeddings are the first model's.
     """
 
-    # Files are decoded on many threads, while a model spreads one batch over every core by itself.
-    _turn = Lock()
+    # Files are decoded on many threads, but only one may predict at a time: a model uses every core for one batch.
+    _lock = Lock()
 
     def __init__(self, predictors: Sequence[Predictor], columns: Sequence[Sequence[int | None]]) -> None:
         self.rate_hz = predictors[0].rate_hz
@@ -156,7 +159,7 @@ class JointModel:
         self._columns = columns
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
-        with self._turn:
+        with self._lock:
             predictions = [predictor.predict(waveforms) for predictor in self._predictors]
         parts = map(take_columns, (prediction.probabilities for prediction in predictions), self._columns)
         return Prediction(np.hstack(list(parts)), predictions[0].embeddings)
@@ -168,17 +171,17 @@ WindowModel = Predictor | JointModel
 def batches(
     blocks: Iterable[np.ndarray], starts: Iterable[int], rate_hz: int, window_s: float
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """A stream as batches of start seconds (windows,) and waveforms (windows, samples)."""
+    """Cut streamed audio into windows. Yield batches of start seconds (windows,) and waveforms (windows, samples)."""
     stream = windows(blocks, starts, round(window_s * rate_hz), rate_hz)
     while batch := list(islice(stream, BATCH_SIZE)):
         yield np.array([start for start, _ in batch]) / rate_hz, np.stack([window for _, window in batch])
 
 
 def predict(predictor: WindowModel, waveforms: np.ndarray) -> Prediction:
-    """Score waveforms (windows, samples). Digital silence scores 0, whatever the network makes of it."""
+    """Score waveforms (windows, samples). Digital silence scores 0, whatever the network outputs for it."""
     prediction = predictor.predict(waveforms)
     silent = is_silent(waveforms)
-    prediction.probabilities[silent] *= 0  # NaN, for a species that the model lacks, stays
+    prediction.probabilities[silent] *= 0  # multiplying keeps the NaN of a species that the model lacks
     return prediction
 
 
@@ -200,7 +203,10 @@ def predict_windows(
 
 
 def row_starts(rate_hz: int, window_s: float, shift_s: float = 0.0) -> Iterator[int]:
-    """Windows shorter than a row cover it from edge to edge, so that no bird leaks into the next row."""
+    """Yield the start sample of each window that is needed to cover the 5 s rows, shifted by `shift_s`.
+
+    Windows shorter than a row are spread from its start to its end, so that no bird leaks into the next row.
+    """
     offsets_s = shift_s + np.linspace(0, max(ROW_S - window_s, 0), ceil(ROW_S / window_s))
     return regular_starts(max(ROW_S, window_s), rate_hz, offsets_s.tolist())
 
@@ -208,7 +214,7 @@ def row_starts(rate_hz: int, window_s: float, shift_s: float = 0.0) -> Iterator[
 def mean_over_shifts(
     scores: Scores, shifts_s: Sequence[float], rate_hz: int, window_s: float, duration_s: float
 ) -> Scores:
-    """From the windows at every shift's `row_starts` to a file's rows.
+    """Reduce the scores of the windows at every shift's `row_starts` to one score per 5 s row of a file.
 
     A row gets the mean of its own score and those of the shifted rows that overlap it, weighted by the overlap.
     """
@@ -235,7 +241,7 @@ def mean_over_shifts(
 
 @dataclass(frozen=True)
 class FileScores:
-    """Each model's scores for a file's consecutive 5 s windows, and what was wrong with the file."""
+    """Each model's scores for a file's consecutive 5 s windows, and any problem met while decoding the file."""
 
     scores: list[Scores]
     duration_s: float = 0.0
@@ -244,7 +250,7 @@ class FileScores:
 
 @dataclass
 class Scorer:
-    """Several models that score files for one list of species. Those not `wanted` get no vote."""
+    """A group of models that score files for one list of species. Species that are not `wanted` score NaN."""
 
     predictors: Sequence[Predictor]
     species: tuple[Species, ...]
@@ -254,15 +260,16 @@ class Scorer:
 
     def __post_init__(self) -> None:
         self._columns = [
-            [at if each in self.wanted else None for each, at in zip(self.species, columns, strict=True)]
+            [column if species in self.wanted else None for species, column in zip(self.species, columns, strict=True)]
             for columns in (match(self.species, predictor.species) for predictor in self.predictors)
         ]
 
     def nothing(self) -> FileScores:
+        """Return scores with no windows, which stand in for a file that was not scored."""
         return FileScores([no_scores(self.species)] * len(self.predictors))
 
     def drop_shifts(self) -> float:
-        """Returns the share of the work that is left."""
+        """Stop scoring shifted windows, and return the share of the work that remains."""
         share = 1 / len(self.shifts_s)
         if share < 1:
             log.warning("dropping the shifted windows to meet the deadline")
@@ -270,62 +277,65 @@ class Scorer:
         return share
 
     def predict_file(self, path: Path) -> FileScores:
-        """Raises UnreadableAudio. Models with no networks left to use get no vote."""
+        """Score a file with each model, or raise UnreadableAudio. A model whose networks were all dropped gives NaN."""
         shapes: dict[tuple[int, float], list[int]] = {}
-        for at, predictor in enumerate(self.predictors):
+        for index, predictor in enumerate(self.predictors):
             if predictor.networks:
-                shapes.setdefault((predictor.rate_hz, predictor.window_s), []).append(at)
-        found: dict[int, Scores] = {}
-        for (rate_hz, window_s), members in shapes.items():  # models of one shape share the decoding
+                shapes.setdefault((predictor.rate_hz, predictor.window_s), []).append(index)
+        by_model: dict[int, Scores] = {}
+        for (rate_hz, window_s), members in shapes.items():  # the same rate and window share one decoding
             decoder = Decoder(path, rate_hz)
-            found |= self._score(decoder, window_s, members)
-        rows = max(len(each.values) for each in found.values())
+            by_model |= self._score(decoder, window_s, members)
+        rows = max(len(model_scores.values) for model_scores in by_model.values())
         start_s = np.arange(rows) * ROW_S
         absent = np.full((rows, len(self.species)), np.nan, np.float32)
         no_vote = Scores(np.full(rows, path.name), start_s, start_s + ROW_S, self.species, absent)
         scores = [
-            found[at].on_windows(start_s, start_s + ROW_S) if at in found else no_vote
-            for at in range(len(self.predictors))
+            by_model[index].on_windows(start_s, start_s + ROW_S) if index in by_model else no_vote
+            for index in range(len(self.predictors))
         ]
         return FileScores(scores, decoder.seconds, decoder.problem)
 
     def _score(self, decoder: Decoder, window_s: float, members: Sequence[int]) -> dict[int, Scores]:
+        """Score a file with the models at the indices `members`, and return their 5 s scores by model index."""
         rate_hz = decoder.rate_hz
         every_start = merge(*(row_starts(rate_hz, window_s, shift_s) for shift_s in self.shifts_s))
-        model = JointModel([self.predictors[at] for at in members], [self._columns[at] for at in members])
+        model = JointModel([self.predictors[index] for index in members], [self._columns[index] for index in members])
         scored = predict_windows(model, decoder, (start for start, _ in groupby(every_start)))
         start_s, values = map(
-            np.concatenate, zip(*((each.start_s, each.probabilities) for each in scored), strict=True)
+            np.concatenate, zip(*((batch.start_s, batch.probabilities) for batch in scored), strict=True)
         )
         files = np.full(len(start_s), decoder.path.name)
-        found = {}
-        for at, own in zip(members, np.hsplit(values, len(members)), strict=True):
-            scores = Scores(files, start_s, start_s + window_s, self.species, own)
-            found[at] = mean_over_shifts(scores, self.shifts_s, rate_hz, window_s, decoder.seconds)
-        return found
+        by_model = {}
+        for index, model_values in zip(members, np.hsplit(values, len(members)), strict=True):
+            scores = Scores(files, start_s, start_s + window_s, self.species, model_values)
+            by_model[index] = mean_over_shifts(scores, self.shifts_s, rate_hz, window_s, decoder.seconds)
+        return by_model
 
 
-# --- Blending models, for the species that they answer for
+# --- Ensembles: several models blended for one list of species
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blending:
-    """How the scores of several windows and models become one, as a user gave it."""
+    """The user's options for blending the scores of several models and of shifted windows."""
 
     weights: BlendWeights = None
     by_rank: bool = False
     shift_s: float | None = None
 
     def shifts_s(self) -> tuple[float, ...]:
+        """Return the offsets at which windows are scored: 0 and each multiple of `shift_s` under 5 s."""
         if not self.shift_s:
             return (0.0,)
         if not (isinstance(self.shift_s, Real) and MIN_SHIFT_S <= self.shift_s < ROW_S):
             raise UserError(
-                f"The shift is in seconds, from {MIN_SHIFT_S:g} to under {ROW_S:g}, such as 2.5, not {self.shift_s!r}."
+                f"The shift must be from {MIN_SHIFT_S:g} to under {ROW_S:g} seconds, such as 2.5, not {self.shift_s!r}."
             )
         return tuple(np.arange(0, ROW_S - TOUCHING_S, self.shift_s).tolist())
 
     def weights_of(self, models: Sequence[Path | str]) -> tuple[float, ...] | None:
+        """Return the given or out-of-fold weight of each model, or None if the user asked for neither."""
         if self.weights is None:
             return None
         if isinstance(self.weights, str) and self.weights.lower() == OUT_OF_FOLD:
@@ -338,7 +348,7 @@ PLAIN_MEAN = Blending()
 
 @dataclass(frozen=True)
 class Blended:
-    """`scores` are of the file's consecutive 5 s windows. A file that was not scored has none."""
+    """A file's blended scores for its consecutive 5 s windows. A file that was not scored has no windows."""
 
     soundscape: Soundscape
     scores: Scores
@@ -347,7 +357,7 @@ class Blended:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """`weights` has one value per model, and `thresholds` one per species."""
+    """Models with their blend weights (one per model), post-processing and thresholds (one per species)."""
 
     scorer: Scorer
     weights: tuple[float, ...]
@@ -361,7 +371,7 @@ class Ensemble:
         return self.scorer.species
 
     def predict_file(self, soundscape: Soundscape, otherwise: str) -> FileScores | None:
-        """None, with a warning that ends in `otherwise`, for a file that is missing or unreadable."""
+        """Score a file with each model. If it is missing or unreadable, return None and warn, ending in `otherwise`."""
         if soundscape.path is None:
             log.warning(f"there is no audio for {soundscape.name}; {otherwise}")
             return None
@@ -375,30 +385,31 @@ class Ensemble:
         return file_scores
 
     def blended(self, files: Iterable[tuple[Soundscape, FileScores | None]]) -> Iterator[Blended]:
-        """The mean takes one file at a time. Ranks are taken over all files, so those wait for the last."""
+        """Blend the models' scores for each file. A mean is streamed, but rank averaging first reads all files."""
         scored = ((soundscape, file_scores or self.scorer.nothing()) for soundscape, file_scores in files)
         if self.by_rank:
             return self._rank_averaged(list(scored))
         return (
-            Blended(soundscape, blend(each.scores, self.species, self.weights), each.duration_s)
-            for soundscape, each in scored
+            Blended(soundscape, blend(file_scores.scores, self.species, self.weights), file_scores.duration_s)
+            for soundscape, file_scores in scored
         )
 
     def answers(self, files: Iterable[Blended]) -> Answers:
+        """Post-process each file's blended scores into the predictions for its rows."""
         settings = (self.postprocess, self.thresholds)
         return join_answers(
-            [answer(each.soundscape.rows, each.scores.values, each.duration_s, *settings) for each in files]
+            [answer(file.soundscape.rows, file.scores.values, file.duration_s, *settings) for file in files]
         )
 
     def _rank_averaged(self, files: Sequence[tuple[Soundscape, FileScores]]) -> Iterator[Blended]:
-        by_model = zip(*(each.scores for _, each in files), strict=True)
+        by_model = zip(*(file_scores.scores for _, file_scores in files), strict=True)
         scores = [np.concatenate([part.values for part in parts]) for parts in by_model]
         values = np.empty_like(scores[0])
         for column in range(len(self.species)):
-            values[:, column] = rank_average(np.stack([each[:, column] for each in scores]), self.weights)
-        ends = np.cumsum([len(each.scores[0].values) for _, each in files])
-        for (soundscape, each), part in zip(files, np.split(values, ends[:-1]), strict=True):
-            yield Blended(soundscape, replace(each.scores[0], values=part), each.duration_s)
+            values[:, column] = rank_average(np.stack([model[:, column] for model in scores]), self.weights)
+        ends = np.cumsum([len(file_scores.scores[0].values) for _, file_scores in files])
+        for (soundscape, file_scores), part in zip(files, np.split(values, ends[:-1]), strict=True):
+            yield Blended(soundscape, replace(file_scores.scores[0], values=part), file_scores.duration_s)
 
 
 def open_ensemble(
@@ -411,21 +422,21 @@ def open_ensemble(
     blended: Blending = PLAIN_MEAN,
     device: Device = "auto",
 ) -> Ensemble:
-    """Open `models` to answer for the species `listed` by the data, or else for all that they know.
+    """Load `models` as an ensemble that predicts the species `listed` by the data, or else all that they know.
 
-    `species_list` cuts those down. With `fixed_columns`, listed species that no model knows stay and score 0.
-    `changes` replace post-processing settings where they are not None, and `blended.weights` any tuned weights.
+    `species_list` narrows those species. With `fixed_columns`, listed species that no model knows stay and score 0.
+    Values in `changes` that are not None override the post-processing; `blended.weights` overrides tuned weights.
     """
     if not models:
         raise UserError("Name at least one model.")
-    with_changes(PostProcess(), changes)  # a mistake is reported before the models load
+    with_changes(PostProcess(), changes)  # report a bad setting before the models load
     shifts_s = blended.shifts_s()
     weights = blended.weights_of(models)
     asked = read_species_list(species_list) if species_list else None
     predictors = [open_model(model, device) for model in models]
     fingerprints = [predictor.fingerprint for predictor in predictors]
-    if twice := [each.path for at, each in enumerate(predictors) if each.fingerprint in fingerprints[:at]]:
-        raise UserError(f"{twice[0]} has the same weights as an earlier --model. Name each once; `tune` weighs them.")
+    if twice := [model.path for index, model in enumerate(predictors) if model.fingerprint in fingerprints[:index]]:
+        raise UserError(f"{twice[0]} has the same weights as an earlier --model. Name it once, and use --weights.")
     species = _choose_species(predictors, listed, asked)
     scorer = Scorer(predictors, tuple(listed) if fixed_columns else species, frozenset(species), shifts_s)
 
@@ -433,11 +444,11 @@ def open_ensemble(
     settings = with_changes((tuning or predictors[0]).postprocess, changes)
     ensemble = Ensemble(scorer, (1.0,) * len(models), settings, np.full(len(scorer.species), settings.threshold))
     if tuning:
-        own = {} if (changes or {}).get("threshold") is not None else tuning.thresholds_for(scorer.species)
+        tuned = {} if (changes or {}).get("threshold") is not None else tuning.thresholds_for(scorer.species)
         ensemble = replace(
             ensemble,
             weights=tuple(tuning.weights[fingerprint] for fingerprint in fingerprints),
-            thresholds=np.array([own.get(each.code, settings.threshold) for each in scorer.species]),
+            thresholds=np.array([tuned.get(bird.code, settings.threshold) for bird in scorer.species]),
             tuned_on=str(tuning.report["labels"]),
         )
     ensemble = replace(ensemble, weights=weights or ensemble.weights, by_rank=blended.by_rank)
@@ -453,21 +464,22 @@ def open_ensemble(
 def _choose_species(
     predictors: Sequence[Predictor], listed: Sequence[Species], asked: Sequence[Species] | None
 ) -> tuple[Species, ...]:
+    """Return the `listed` species (by default all) that are `asked` for and known to a model. Warn of gaps."""
     known = tuple(dict.fromkeys(union(predictor.species for predictor in predictors)))  # a model may list one twice
     wanted = listed or known
     if asked is not None:
         wanted = species_on_list(asked, wanted, known)
     for predictor in predictors:
-        lacks = lacking(wanted, predictor.species)
-        if len(lacks) == len(wanted):
+        missing = lacking(wanted, predictor.species)
+        if len(missing) == len(wanted):
             raise UserError(
                 f"{predictor.path} knows none of the species asked for ({some(wanted or asked or (), 4)}). "
                 f"It knows {some(predictor.species, 4)}."
             )
-        if lacks:
-            log.warning(f"{predictor.name} lacks {len(lacks):,} of the species: {some(lacks, 30)}")
+        if missing:
+            log.warning(f"{predictor.name} lacks {len(missing):,} of the species: {some(missing, 30)}")
     unknown = set(lacking(wanted, known))
-    species = tuple(each for each in wanted if each not in unknown)
+    species = tuple(bird for bird in wanted if bird not in unknown)
     if len(species) < len(known):
-        log.info(f"Answering for {len(species):,} of the {len(known):,} species that the models know")
+        log.info(f"Predicting {len(species):,} of the {len(known):,} species that the models know")
     return species

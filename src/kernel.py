@@ -1,4 +1,4 @@
-"""What the Kaggle notebooks call: find the inputs, score the test audio, and post-process it step by step."""
+"""Functions for the Kaggle notebooks: find the inputs, score the test audio, and post-process it step by step."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,15 +26,15 @@ from .schema import PostProcess
 from .submit import Deadline, Submission, check_outputs, predict_test_audio, write_answers, write_submission
 
 DEEPEST_MOUNT = 4  # input/<name>, or input/datasets/<owner>/<name>, and a folder that was uploaded whole
-REHEARSAL_FOLDERS = ("example_test_audio", "*soundscapes", "train_audio", "audio")  # the likest first
-# A rehearsal ends at whichever is reached first.
+REHEARSAL_FOLDERS = ("example_test_audio", "*soundscapes", "train_audio", "audio")  # closest to test audio first
+# A rehearsal (a timed trial on other audio) ends after this much running time or this much audio.
 REHEARSAL_S = 60
 REHEARSAL_AUDIO_S = 1800
 
 
 @dataclass(frozen=True)
 class _File:
-    """`windows` are its lines in a table of scores. Its `rows` all ask about 5 s, or all about the whole file."""
+    """A test file and its slice of the score table. Its `rows` all cover 5 s, or all cover the whole file."""
 
     name: str
     rows: tuple[Row, ...]
@@ -47,7 +47,7 @@ class _File:
 
 
 class Steps:
-    """A test set's scores, and the steps from there to its submission. No step changes the table that it is given.
+    """A test set's scores, and the post-processing steps that make a submission. No step modifies its input table.
 
     Attributes:
         scores: The blended probabilities, with a row for each 5 s window, indexed by `file` and `end_s`, and a column
@@ -64,14 +64,14 @@ class Steps:
         for blended in files:
             for name, rows in _by_kind_of_row(blended.soundscape):
                 values = blended.scores.values
-                # Zeros in place of no windows, so that a notebook's own steps run while the test audio is hidden.
+                # An unscored file gets zeros, so that a notebook's own steps run while the test audio is hidden.
                 parts.append(values if len(values) else np.zeros((len(rows), values.shape[1]), np.float32))
                 first = self._files[-1].windows.stop if self._files else 0
                 self._files.append(_File(name, rows, slice(first, first + len(parts[-1])), blended.duration_s))
         windows = [(file.name, end_s) for file in self._files for end_s in file.end_s.tolist()]
         self._windows = pd.MultiIndex.from_tuples(windows, names=["file", "end_s"])
         self._rows = pd.Index([row.row_id for file in self._files for row in file.rows], name="row_id")
-        self._codes = pd.Index([each.code for each in ensemble.species])
+        self._codes = pd.Index([species.code for species in ensemble.species])
         self.scores = self._table(np.concatenate(parts), self._windows)
 
     def smooth(
@@ -97,7 +97,7 @@ class Steps:
 
         Args:
             scores: A table like `Steps.scores`.
-            threshold: One for all species. None keeps the models' own, which `tune` may have fitted for each species.
+            threshold: A threshold for all species. None keeps the models' own, which `tune` may fit per species.
 
         Returns:
             The votes, in a table like `scores`.
@@ -108,7 +108,7 @@ class Steps:
         return self._table(votes, self._windows)
 
     def add_neighbours(self, votes: pd.DataFrame, wanted: bool | None = None) -> pd.DataFrame:
-        """Add the votes of the windows on either side, except in files that are asked about as a whole.
+        """Add the votes of the windows on either side, except in files whose row covers the whole file.
 
         Args:
             votes: A table like `Steps.scores`.
@@ -125,7 +125,7 @@ class Steps:
         return self._table(values, self._windows)
 
     def top_n(self, votes: pd.DataFrame, n: int | None = None) -> pd.DataFrame:
-        """Name the species with the highest votes above 0 in each row of the submission.
+        """Choose the species with the highest votes above 0 in each row of the submission.
 
         Args:
             votes: A table like `Steps.scores`.
@@ -157,6 +157,7 @@ class Steps:
         return write_answers(Path(out), self._competition, self._ensemble, answers)
 
     def _settings(self, **changes: object) -> PostProcess:
+        """Return the models' post-processing with the `changes` that are not None, and log those changes."""
         settings = with_changes(self._ensemble.postprocess, changes)
         for name, value in changes.items():
             if value is not None:
@@ -167,34 +168,35 @@ class Steps:
         return pd.DataFrame(values, index, self._codes, copy=False)
 
     def _values(self, table: pd.DataFrame, index: pd.Index) -> np.ndarray:
-        """In our order, whichever a notebook's own step has left it in."""
+        """Validate a table, and return its values in our row and column order, which a user's step may have changed."""
         if not isinstance(table, pd.DataFrame):
-            raise UserError(f"A step takes a DataFrame like the one before it gave, not a {type(table).__name__}.")
+            raise UserError(f"A step takes a DataFrame like the previous step returns, not a {type(table).__name__}.")
         if not (table.index.equals(index) and table.columns.equals(self._codes)):
             _check_labels("rows", table.index, index)
             _check_labels("columns", table.columns, self._codes)
             table = table.reindex(index=index, columns=self._codes)
         values = table.to_numpy(np.float32)
         if broken := self._codes[~np.isfinite(values).all(axis=0)].tolist():
-            raise UserError(f"The table has NaN or infinite values for {some(broken)}. Mend the step that made it.")
+            raise UserError(f"The table has NaN or infinite values for {some(broken)}. Fix the step that made it.")
         return values
 
 
-def _check_labels(what: str, found: pd.Index, wanted: pd.Index) -> None:
+def _check_labels(axis: str, actual: pd.Index, wanted: pd.Index) -> None:
+    """Check that a table's row or column labels are exactly the `wanted` ones, in any order."""
     for problem, labels in (
-        ("lacks", set(wanted) - set(found)),
-        ("has unknown", set(found) - set(wanted)),
-        ("repeats", set(found[found.duplicated()])),
+        ("lacks", set(wanted) - set(actual)),
+        ("has unknown", set(actual) - set(wanted)),
+        ("repeats", set(actual[actual.duplicated()])),
     ):
         if labels:
             raise UserError(
-                f"The table {problem} {what}: {some(sorted(map(str, labels)), 3)}. "
+                f"The table {problem} {axis}: {some(sorted(map(str, labels)), 3)}. "
                 "A step of your own must keep the rows and columns that it is given."
             )
 
 
 def _by_kind_of_row(soundscape: Soundscape) -> Iterator[tuple[str, tuple[Row, ...]]]:
-    """A file that is asked about in both ways counts as two, since only its 5 s rows get their neighbours' votes."""
+    """Yield a file's 5 s rows and whole-file rows as separate named groups, as only 5 s rows get neighbours' votes."""
     of_windows = tuple(row for row in soundscape.rows if row.end_s is not None)
     of_file = tuple(row for row in soundscape.rows if row.end_s is None)
     if of_windows:
@@ -215,7 +217,7 @@ def run_kernel(
     deadline_s: float | None = None,
     test_hours: float = 25,
 ) -> Submission:
-    """Submit with the bundle and the competition that are attached under `input_folder`.
+    """Write a submission, using the bundle and the competition that are attached under `input_folder`.
 
     Args:
         input_folder: Where Kaggle mounts the notebook's inputs.
@@ -227,7 +229,7 @@ def run_kernel(
             equal, or as `tune` stored them.
         by_rank: Whether to blend each species' ranks among all windows, in place of its probabilities.
         shift_s: Also score a window every so many seconds, such as 2.5, and average those that overlap a row.
-        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to keep it.
+        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to meet it.
         test_hours: The hidden test set's length, for projecting the running time while it is hidden.
 
     Returns:
@@ -238,7 +240,7 @@ def run_kernel(
 
         fieldmark.run_kernel("input", "submission.csv", deadline_s=80 * 60)
     """
-    with_changes(PostProcess(), postprocess)  # a mistake is reported at once
+    with_changes(PostProcess(), postprocess)  # report a bad setting before any work
     folders = _bundled_models(Path(input_folder), models)
     data = find_competition(input_folder)
     submission = write_submission(
@@ -266,7 +268,7 @@ def score_test_set(
     deadline_s: float | None = None,
     test_hours: float = 25,
 ) -> Steps:
-    """The first half of `run_kernel`: score the test audio, and leave the post-processing to the caller.
+    """Score the test audio as `run_kernel` does, but leave the post-processing to the caller.
 
     Args:
         input_folder: Where Kaggle mounts the notebook's inputs.
@@ -275,7 +277,7 @@ def score_test_set(
             equal, or as `tune` stored them.
         by_rank: Whether to blend each species' ranks among all windows, in place of its probabilities.
         shift_s: Also score a window every so many seconds, such as 2.5, and average those that overlap a row.
-        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to keep it.
+        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to meet it.
         test_hours: The hidden test set's length, for projecting the running time while it is hidden.
 
     Returns:
@@ -308,7 +310,7 @@ def find_competition(input_folder: Path | str) -> Path:
     """Find the competition among a notebook's inputs.
 
     Args:
-        input_folder: Where Kaggle mounts them.
+        input_folder: Where Kaggle mounts the notebook's inputs.
 
     Returns:
         The folder with Cornell's `test.csv` or BirdCLEF's `sample_submission.csv`.
@@ -318,13 +320,13 @@ def find_competition(input_folder: Path | str) -> Path:
 
         data = fieldmark.find_competition("input")
     """
-    data = _attached(Path(input_folder), "competition", _is_competition)
+    data = _find_input(Path(input_folder), "competition", _is_competition)
     log.info(f"Competition: {data}")
     return data
 
 
 def check_settings(variables: Mapping[str, object], settings: str) -> None:
-    """Warn of a notebook's variables that look like settings and are none, as a misspelt one would do nothing.
+    """Warn of notebook variables that look like misspelt settings, which would silently have no effect.
 
     Args:
         variables: The notebook's `globals()`.
@@ -344,7 +346,8 @@ def check_settings(variables: Mapping[str, object], settings: str) -> None:
 
 
 def _bundled_models(root: Path, models: Sequence[str] | None) -> list[Path]:
-    bundle = _attached(root, "bundle that `fieldmark bundle` wrote", lambda at: (at / BUNDLE_MANIFEST).is_file())
+    """Find the bundle under `root`, and return the folders of the named models, or else of all its models."""
+    bundle = _find_input(root, "bundle that `fieldmark bundle` wrote", lambda path: (path / BUNDLE_MANIFEST).is_file())
     held = read_json(bundle / BUNDLE_MANIFEST, BUNDLE_FORMAT)["models"]
     names = [models] if isinstance(models, str) else models or held
     if unknown := [name for name in names if name not in held]:
@@ -357,30 +360,31 @@ def _is_competition(folder: Path) -> bool:
     return (folder / cornell.TEST_TABLE).is_file() or (folder / birdclef.SAMPLE).is_file()
 
 
-def _attached(root: Path, what: str, is_one: Callable[[Path], bool]) -> Path:
-    """The shallowest such folder. Searching everything would list a whole training set."""
+def _find_input(root: Path, what: str, matches: Callable[[Path], bool]) -> Path:
+    """Return the shallowest folder under `root` that `matches`. A full search would list a whole training set."""
     level = [root]
     for _ in range(DEEPEST_MOUNT + 1):
-        if found := sorted(filter(is_one, level)):
-            if len(found) > 1:
-                log.warning(f"{len(found)} folders could be the {what}. Using {found[0]}; detach the others.")
-            return found[0]
+        if folders := sorted(filter(matches, level)):
+            if len(folders) > 1:
+                log.warning(f"{len(folders)} folders could be the {what}. Using {folders[0]}; detach the others.")
+            return folders[0]
         level = [child for folder in level if not _is_competition(folder) for child in folder.glob("*/")]
     raise UserError(f"There is no {what} under {root}. Attach it to the notebook with Add Input.")
 
 
-def _other_audio(data: Path) -> Iterator[Path]:
+def _find_rehearsal_audio(data: Path) -> Iterator[Path]:
     folders = (folder for pattern in REHEARSAL_FOLDERS for folder in sorted(data.glob(pattern)))
     return chain.from_iterable(map(find_audio, folders))
 
 
 def _rehearse(ensemble: Ensemble, data: Path, test_hours: float, deadline_s: float | None) -> None:
+    """Time the ensemble on other audio, and log how long the hidden test set would take to score."""
     timings: list[tuple[float, float]] = []
-    for file in _other_audio(data):
+    for file in _find_rehearsal_audio(data):
         began = time.perf_counter()
-        if file_scores := ensemble.predict_file(Soundscape(file.name, file, ()), "the rehearsal passes over it"):
+        if file_scores := ensemble.predict_file(Soundscape(file.name, file, ()), "the rehearsal skips it"):
             timings.append((time.perf_counter() - began, file_scores.duration_s))
-        # The first file pays for starting the device, so it counts only if there is no other.
+        # The first file includes the device's start-up, so it counts only if there is no other.
         counted = timings[1:] or timings
         spent_s = sum(took_s for took_s, _ in counted)
         audio_s = sum(duration_s for _, duration_s in counted)

@@ -1,7 +1,7 @@
-"""Post-processing: from one file's window scores (windows, species) to the species named in each row.
+"""Post-processing: turn one file's window scores (windows, species) into the species predicted for each row.
 
-The chain is `smooth`, `threshold`, `add_neighbours` and `top_n`. `answer` runs all four, and the Kaggle notebook
-calls the same ones through `kernel.Steps`.
+The steps are `smooth`, `threshold`, `add_neighbours` and `top_n`. `answer` runs all four, and the Kaggle notebook
+calls the same functions through `kernel.Steps`.
 """
 
 from bisect import bisect_left
@@ -14,14 +14,14 @@ from .common.recordings import ROW_S, Row
 from .common.window_scores import maximum_over_overlaps
 from .schema import PostProcess
 
-WHOLE_FILE_LIMITS_S = (7, 15, 30, 60)  # a whole file may name 2 species, and one more past each of these
+WHOLE_FILE_LIMITS_S = (7, 15, 30, 60)  # a whole-file row may name 2 species, plus one per length that it exceeds
 
 
 def smooth(values: np.ndarray, settings: PostProcess) -> np.ndarray:
-    """The probabilities that the threshold is applied to. The published settings leave them as they are.
+    """Mix each window's scores with those of its neighbours and its file. The published settings change nothing.
 
-    `smoothing` is the weight of the mean of a window's neighbours. `file_context` is that of the
-    species' best window in the file, in a geometric mean, so that it cannot lift a window with nothing in it.
+    `smoothing` is the weight of the mean of a window's neighbours. `file_context` is the weight of the species' best
+    window in the file. That mean is geometric, so that it cannot lift a window with nothing in it.
     """
     if settings.smoothing and len(values) > 1:
         neighbours = sum_of_neighbours(values) / sum_of_neighbours(np.ones_like(values[:, :1]))
@@ -42,17 +42,18 @@ def add_neighbours(votes: np.ndarray, settings: PostProcess) -> np.ndarray:
 
 
 def top_n(votes: np.ndarray, rows: Sequence[Row], duration_s: float, settings: PostProcess) -> np.ndarray:
-    """Name the species with the highest votes in each row, as flags (rows, species)."""
+    """Choose the species with the highest votes in each row, and return boolean flags (rows, species)."""
     limits = [whole_file_top_n(duration_s) if row.end_s is None else settings.top_n for row in rows]
     return keep_best(on_rows(rows, votes), np.array(limits, int))
 
 
 def whole_file_top_n(duration_s: float) -> int:
+    """Return how many species may be predicted for a row that covers a whole file of this length."""
     return 2 + bisect_left(WHOLE_FILE_LIMITS_S, duration_s)
 
 
 def keep_best(votes: np.ndarray, top_n: np.ndarray | int) -> np.ndarray:
-    """True for each row's `top_n` highest votes above 0. Of equal votes the earlier species wins."""
+    """Flag each row's `top_n` highest votes above 0. In a tie, the earlier species wins."""
     chosen = votes > 0
     limits = np.broadcast_to(top_n, len(votes))
     crowded = np.flatnonzero(chosen.sum(axis=1) > limits)
@@ -68,7 +69,7 @@ def sum_of_neighbours(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Answers:
-    """(rows, species) each: the probabilities that the threshold is applied to, and the species named."""
+    """Predictions for rows: the `probabilities` before the threshold and the `chosen` flags, both (rows, species)."""
 
     row_ids: list[str]
     probabilities: np.ndarray
@@ -78,17 +79,17 @@ class Answers:
 def answer(
     rows: Sequence[Row], values: np.ndarray, duration_s: float, settings: PostProcess, thresholds: np.ndarray
 ) -> Answers:
-    """Run the whole chain on the scores of one file's consecutive 5 s windows."""
+    """Run all post-processing steps on the scores of one file's consecutive 5 s windows."""
     probabilities = smooth(values, settings)
     votes = threshold(probabilities, thresholds)
     chosen = top_n(add_neighbours(votes, settings), rows, duration_s, settings)
-    if whole := [at for at, row in enumerate(rows) if row.end_s is None]:  # such a row has no neighbours
-        chosen[whole] = top_n(votes, [rows[at] for at in whole], duration_s, settings)
+    if whole := [index for index, row in enumerate(rows) if row.end_s is None]:  # they have no neighbours
+        chosen[whole] = top_n(votes, [rows[index] for index in whole], duration_s, settings)
     return Answers([row.row_id for row in rows], on_rows(rows, probabilities), chosen)
 
 
 def on_rows(rows: Sequence[Row], values: np.ndarray) -> np.ndarray:
-    """Return each row's maximum over the windows that it asks about. A row past the file's end gets zeros."""
+    """Return each row's maximum over the windows that it covers. A row past the file's end gets zeros."""
     start_s = ROW_S * np.arange(len(values))
     row_start_s = np.array([0 if row.end_s is None else row.end_s - ROW_S for row in rows])
     row_end_s = np.array([np.inf if row.end_s is None else row.end_s for row in rows])

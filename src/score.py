@@ -1,4 +1,4 @@
-"""The `score` job: a submission against a solution, by the metric of the competition that it is for."""
+"""The `score` job: score a submission against a solution, with its competition's metric."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -39,13 +39,13 @@ def score_submission(submission: Path | str, solution: Path | str) -> dict[str, 
     row_ids, classes, values = birdclef.read_probabilities(submission)
     _check_rows(row_ids, truth, submission)
     # A whole file's maximum is not comparable with a window's score, so those rows are not ranked.
-    ranked = [at for at, row_id in enumerate(row_ids) if row_id in truth and not cornell.is_whole_file(row_id)]
+    ranked = [index for index, row_id in enumerate(row_ids) if row_id in truth and not cornell.is_whole_file(row_id)]
     words = list(map(cornell.as_word, classes))
-    true = metrics.as_matrix([set(map(cornell.as_word, truth[row_ids[at]])) for at in ranked], words)
+    true = metrics.as_matrix([set(map(cornell.as_word, truth[row_ids[index]])) for index in ranked], words)
     if not true.any():
         raise UserError(f"No 5 s row of {solution} has a species that {submission} has a column for.")
     if lacking := set(map(cornell.as_word, frozenset().union(*truth.values()))) - {*words}:
-        log.warning(f"left out, as the submission has no column for them: {some(sorted(lacking))}")
+        log.warning(f"these species are not scored, as the submission has no column for them: {some(sorted(lacking))}")
     order = [metrics.macro_auc, metrics.padded_cmap, metrics.cmap]
     if classes[0] == birdclef.FIRST_CLASS_OF_2023:
         order[:2] = order[1::-1]
@@ -53,6 +53,7 @@ def score_submission(submission: Path | str, solution: Path | str) -> dict[str, 
 
 
 def _check_rows(row_ids: Collection[str], truth: Labels, submission: Path) -> None:
+    """Check that the submission has every row of the solution, and warn of extra rows."""
     if missing := sorted(truth.keys() - set(row_ids)):
         raise UserError(f"{submission} lacks {len(missing):,} of the solution's rows: {some(missing, 3)}.")
     if len(row_ids) > len(truth):

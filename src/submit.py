@@ -1,4 +1,4 @@
-"""The `submit` job: a competition's folder in, its submission out."""
+"""The `submit` job: score a competition's test audio, within an optional deadline, and write the submission."""
 
 import time
 from collections import Counter
@@ -22,11 +22,11 @@ from .postprocess import Answers
 from .schema import Device
 
 USABLE_SHARE = 0.9  # of the time left; the rest is for slower files and for writing
-WARM_UP_FILES = 1  # the first pays for starting the device, and says nothing about the pace
+WARM_UP_FILES = 1  # not timed, because the first file includes the device's start-up
 
 
 class Deadline:
-    """Counts from when it is made. With no limit it never interferes."""
+    """A time limit that starts when it is created. With a limit of None, it never drops or skips anything."""
 
     def __init__(self, limit_s: float | None, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
@@ -38,32 +38,32 @@ class Deadline:
         predictors: Sequence[Predictor],
         drop_shifts: Callable[[], float] = lambda: 1.0,
     ) -> Iterator[tuple[Soundscape, bool]]:
-        """Yield each file and whether there is time for it, dropping shifts, then networks, between files as needed."""
+        """Yield each file and whether there is time to score it. If time is short, drop shifts and then networks."""
         if self.ends == inf:
             yield from ((soundscape, True) for soundscape in soundscapes)
             return
-        lengths_s = [stated_seconds(each.path) if each.path else 0.0 for each in soundscapes]
+        lengths_s = [stated_seconds(soundscape.path) if soundscape.path else 0.0 for soundscape in soundscapes]
         audio_left_s = sum(lengths_s)
         scored_s = 0.0
         spent_s = 0.0
-        for at, (soundscape, length_s) in enumerate(zip(soundscapes, lengths_s, strict=True)):
+        for index, (soundscape, length_s) in enumerate(zip(soundscapes, lengths_s, strict=True)):
             began = self.clock()
             cost = spent_s / scored_s if scored_s else 0.0
             usable_s = USABLE_SHARE * max(self.ends - began, 0)
             if cost * audio_left_s > usable_s:
                 kept = drop_shifts()
-                kept *= _drop(predictors, usable_s / (kept * cost * audio_left_s))
+                kept *= _drop_networks(predictors, usable_s / (kept * cost * audio_left_s))
                 if kept < 1:
                     cost = cost * kept
                     scored_s = 0.0
                     spent_s = 0.0
             if cost * length_s >= usable_s:
-                log.warning(f"out of time: the rows of {plural(len(soundscapes) - at, 'file')} are left without birds")
-                yield from ((rest, False) for rest in soundscapes[at:])
+                log.warning(f"out of time: the rows of {plural(len(soundscapes) - index, 'file')} get no birds")
+                yield from ((rest, False) for rest in soundscapes[index:])
                 return
             yield soundscape, True
             audio_left_s -= length_s
-            if at >= WARM_UP_FILES:
+            if index >= WARM_UP_FILES:
                 scored_s = scored_s + length_s
                 spent_s = spent_s + self.clock() - began
 
@@ -76,7 +76,8 @@ class Submission:
     answers: Answers
 
     def plot(self) -> plots.Plot:
-        counts = Counter(self.ensemble.species[at].code for at in self.answers.chosen.nonzero()[1])
+        """Plot how many rows name each species, and how many name none."""
+        counts = Counter(self.ensemble.species[column].code for column in self.answers.chosen.nonzero()[1])
         counts[NOCALL] = int((~self.answers.chosen.any(axis=1)).sum())
         return plots.species_counts(counts, f"{self.path.name}: {plural(len(self.answers.row_ids), 'row')}")
 
@@ -109,7 +110,7 @@ def write_submission(
             equal, or as `tune` stored them.
         by_rank: Whether to blend each species' ranks among all windows, in place of its probabilities.
         shift_s: Also score a window every so many seconds, such as 2.5, and average those that overlap a row.
-        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to keep it.
+        deadline_s: The time allowed. Shifted windows and networks are dropped as needed to meet it.
         device: Where the models run.
 
     Returns:
@@ -143,7 +144,7 @@ def write_submission(
 
 
 def predict_test_audio(competition: Competition, ensemble: Ensemble, deadline: Deadline) -> Iterator[Blended]:
-    """Every soundscape, also those that are hidden, unreadable or past the deadline."""
+    """Yield blended scores for every soundscape. Hidden, unreadable or out-of-time files get empty scores."""
     empty = NOCALL if competition.classes is None else "0"
     has_audio = competition.has_audio
     if not has_audio:
@@ -154,12 +155,13 @@ def predict_test_audio(competition: Competition, ensemble: Ensemble, deadline: D
         return soundscape, ensemble.predict_file(soundscape, f"its rows are {empty}") if in_time and has_audio else None
 
     files = deadline.pace(competition.soundscapes, ensemble.scorer.predictors, ensemble.scorer.drop_shifts)
-    # A deadline times each file, and drops networks between two.
+    # With a deadline, files are scored one at a time, so that each can be timed and networks dropped in between.
     scored = in_order(predict, files, usable_cores() if deadline.ends == inf else 1)
     return ensemble.blended(progress(scored, what="Scoring", unit="file", total=len(competition.soundscapes)))
 
 
 def write_answers(out: Path, competition: Competition, ensemble: Ensemble, answers: Answers) -> Submission:
+    """Write the submission file and log a summary of it."""
     competition.write_submission(out, answers, ensemble.species)
     rows = plural(len(answers.row_ids), f"{competition.name} row")
     log.info(f"Wrote {out}: {rows}, {answers.chosen.any(axis=1).sum():,} with a bird over the threshold")
@@ -167,6 +169,7 @@ def write_answers(out: Path, competition: Competition, ensemble: Ensemble, answe
 
 
 def check_outputs(outputs: Sequence[Path], data: Path) -> None:
+    """Check that each output is writable, and would replace neither a table of the data nor another output."""
     inputs = (
         "test.csv",
         "train.csv",
@@ -185,10 +188,10 @@ def check_outputs(outputs: Sequence[Path], data: Path) -> None:
         check_writable(path)
 
 
-def _drop(predictors: Sequence[Predictor], share: float) -> float:
-    """Keep `share` of the networks and at least one. Returns the share that was kept.
+def _drop_networks(predictors: Sequence[Predictor], share: float) -> float:
+    """Drop networks until `share` of them, and at least one, remain. Return the share that was kept.
 
-    Folds go first, as models differ more from each other than their folds do; then the models named last.
+    Folds are dropped first, as models differ more from each other than their folds do, then the models named last.
     """
     before = sum(predictor.networks for predictor in predictors)
     after = max(int(before * min(share, 1)), 1)

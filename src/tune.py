@@ -20,18 +20,18 @@ from .models.run_folder import Tuning, find_tuning, store_tuning
 from .postprocess import Answers, whole_file_top_n
 from .schema import Device, PostProcess
 
-# --- Thresholds and top-n for probabilities (rows, species), given the truth
+# --- Fitting thresholds and top-n to probabilities and truth (rows, species)
 
 
 THRESHOLDS = np.round([0.005, 0.01, 0.015, 0.02, 0.03, 0.04, *np.arange(0.05, 0.98, 0.025)], 3)
-TOP_NS = np.array([3, 2, 4, 1, 6, 10])  # of equally good ones the first wins
+TOP_NS = np.array([3, 2, 4, 1, 6, 10])  # in a tie, the earlier value wins
 STEPS_AVERAGED = 5  # a narrow peak among thresholds is luck, and does not carry over to other files
 MIN_POSITIVES = 20
-MIN_PRECISION = 0.5  # below it, naming a species spoils more rows than it mends
+MIN_PRECISION = 0.5  # below it, predicting a species spoils more rows than it fixes
 
 
 def f1_table(probabilities: np.ndarray, truth: np.ndarray, fixed_top_n: np.ndarray) -> np.ndarray:
-    """Each row's F1: (rows, THRESHOLDS, TOP_NS). A row's `fixed_top_n` applies unless it is 0."""
+    """Return each row's F1, as (rows, THRESHOLDS, TOP_NS). A row's `fixed_top_n` overrides TOP_NS unless it is 0."""
     best = np.argsort(-probabilities, axis=1, kind="stable")[:, : TOP_NS.max()]
     values = np.take_along_axis(probabilities, best, 1)
     right = np.take_along_axis(truth, best, 1)
@@ -44,7 +44,7 @@ def f1_table(probabilities: np.ndarray, truth: np.ndarray, fixed_top_n: np.ndarr
 
 
 def best_threshold(table: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, int, float]:
-    """The threshold and top-n that suit the rows of an `f1_table`, and the mean F1 around that threshold."""
+    """Return the best threshold and top-n for the rows of an `f1_table`, and the mean F1 around that threshold."""
     means = _smoothed(np.average(table, axis=0, weights=weights))
     column = int(means.max(axis=0).argmax())
     return _middle_of_best(means[:, column]), int(TOP_NS[column]), float(means[:, column].max())
@@ -53,30 +53,30 @@ def best_threshold(table: np.ndarray, weights: np.ndarray | None = None) -> tupl
 def species_thresholds(
     probabilities: np.ndarray, truth: np.ndarray, common: float, weights: np.ndarray | None = None
 ) -> dict[int, float]:
-    """By column, for species with enough positives: halfway from `common` to where their own F1 is highest."""
-    own = {}
+    """Return a threshold, by column, for each species with enough positives: halfway from `common` to its F1 peak."""
+    thresholds = {}
     weights = np.ones(len(truth)) if weights is None else weights
     for column in np.flatnonzero(truth.sum(axis=0) >= MIN_POSITIVES).tolist():
         chosen = probabilities[:, column, None] >= THRESHOLDS
         positives = weights * truth[:, column]
         hits = positives @ chosen
         named = weights @ chosen
-        # A species that the model hardly detects has its best F1 where it is named everywhere.
+        # A species that the model hardly detects has its best F1 when it is predicted everywhere.
         f1 = 2 * hits / (named + positives.sum()) * (hits >= MIN_PRECISION * named)
         if f1.any():
             best = _middle_of_best(_smoothed(f1))
-            own[column] = round((best + common) / 2, 3)
-    return own
+            thresholds[column] = round((best + common) / 2, 3)
+    return thresholds
 
 
-def _smoothed(merits: np.ndarray) -> np.ndarray:
-    """Over neighbouring thresholds, the first axis. Rounded, so that a plateau stays level."""
-    return uniform_filter1d(merits, STEPS_AVERAGED, axis=0, mode="nearest").round(9)
+def _smoothed(f1: np.ndarray) -> np.ndarray:
+    """Average over neighbouring thresholds (the first axis), and round so that a plateau stays level."""
+    return uniform_filter1d(f1, STEPS_AVERAGED, axis=0, mode="nearest").round(9)
 
 
-def _middle_of_best(merits: np.ndarray) -> float:
-    """The middle of a plateau is the furthest from both kinds of mistake."""
-    best = np.flatnonzero(merits == merits.max())
+def _middle_of_best(f1: np.ndarray) -> float:
+    """Return the middle one of the best-scoring thresholds, which is furthest from both kinds of error."""
+    best = np.flatnonzero(f1 == f1.max())
     return float(THRESHOLDS[best[len(best) // 2]])
 
 
@@ -87,7 +87,7 @@ FOLDS = 5
 SMOOTHINGS = (0.0, 0.1, 0.2, 0.35, 0.5)
 FILE_CONTEXTS = (0.0, 0.15, 0.3, 0.45, 0.6)
 WEIGHTS = (1 / 16, 1 / 4, 1 / 2, 1.0, 2.0, 4.0, 16.0)
-MIN_GAIN = 0.001  # below this a setting stays where it is
+MIN_GAIN = 0.001  # a setting is changed only for a larger gain
 MAX_NOCALL_WEIGHT = 1000
 RESAMPLES = 100
 MIN_SHARE_GAINING = 0.9
@@ -96,23 +96,23 @@ REPORTED = ("row_f1", "cmap", "macro_auc", "false_alarm_share")
 
 @dataclass(frozen=True)
 class Mix:
-    """The settings that change probabilities. The threshold and top-n only select from them."""
+    """The settings that change the probabilities, unlike the threshold and top-n, which only select from them."""
 
     weights: tuple[float, ...]
     smoothing: float
     file_context: float
 
     def alternatives(self, *, with_file_context: bool) -> Iterator["Mix"]:
-        """Those that differ in one setting."""
+        """Yield the mixes that differ from this one in at most one setting."""
         yield from (replace(self, smoothing=value) for value in SMOOTHINGS)
         yield from (replace(self, file_context=value) for value in FILE_CONTEXTS if with_file_context)
-        for at in range(len(self.weights) if len(self.weights) > 1 else 0):
+        for model in range(len(self.weights) if len(self.weights) > 1 else 0):
             for weight in WEIGHTS:
-                yield replace(self, weights=(*self.weights[:at], weight, *self.weights[at + 1 :]))
+                yield replace(self, weights=(*self.weights[:model], weight, *self.weights[model + 1 :]))
 
 
 class Search:
-    """Fits on any of several sets of rows. A mix is judged on all of them at once, and only once."""
+    """A greedy search for the best settings on any of several row sets. Each mix is evaluated once, on all sets."""
 
     def __init__(
         self, scored: LabelledScores, row_sets: Sequence[np.ndarray], nocall_weight: float, *, by_ranking: bool
@@ -120,48 +120,50 @@ class Search:
         self.scored = scored
         self.row_sets = row_sets
         self.by_ranking = by_ranking
-        limits = [whole_file_top_n(file_scores.duration_s) for each, file_scores in scored.files for _ in each.rows]
+        limits = [whole_file_top_n(file_scores.duration_s) for file, file_scores in scored.files for _ in file.rows]
         self.fixed_top_n = np.where(scored.is_window, 0, limits)
         self.row_weights = np.where(scored.truth.any(axis=1), 1, nocall_weight)
-        self.merits: dict[Mix, list[float]] = {}
+        self.results: dict[Mix, list[float]] = {}
 
     def fit(self, row_set: int, start: Mix) -> Ensemble:
+        """Fit the mix, thresholds and top-n on one row set, beginning at `start`, and return the tuned ensemble."""
         mix = start
         rows = self.row_sets[row_set]
         truth = self.scored.truth
         while True:
             # A file's best score grows with its length, so a threshold fitted under it would not suit longer files.
-            others = mix.alternatives(with_file_context=self.by_ranking)
-            best = max(others, key=lambda each: self._merits(each)[row_set])
-            if not self._merits(best)[row_set] > self._merits(mix)[row_set] + MIN_GAIN:
+            candidates = mix.alternatives(with_file_context=self.by_ranking)
+            best = max(candidates, key=lambda candidate: self._evaluate(candidate)[row_set])
+            if not self._evaluate(best)[row_set] > self._evaluate(mix)[row_set] + MIN_GAIN:
                 break
             mix = best
-        ensemble = self._mixed(mix)
+        ensemble = self._ensemble_with(mix)
         probabilities = self.scored.answers(ensemble).probabilities
         table = f1_table(probabilities, truth, self.fixed_top_n)
         threshold, top_n, _ = best_threshold(table[rows], self.row_weights[rows])
         windows = rows & self.scored.is_window
-        own = species_thresholds(probabilities[windows], truth[windows], threshold, self.row_weights[windows])
+        by_column = species_thresholds(probabilities[windows], truth[windows], threshold, self.row_weights[windows])
         return replace(
             ensemble,
             postprocess=replace(ensemble.postprocess, threshold=threshold, top_n=top_n),
-            thresholds=np.array([own.get(column, threshold) for column in range(truth.shape[1])]),
+            thresholds=np.array([by_column.get(column, threshold) for column in range(truth.shape[1])]),
         )
 
-    def _mixed(self, mix: Mix) -> Ensemble:
+    def _ensemble_with(self, mix: Mix) -> Ensemble:
         settings = PostProcess(neighbour_sum=False, smoothing=mix.smoothing, file_context=mix.file_context)
         return replace(self.scored.ensemble, weights=mix.weights, postprocess=settings)
 
-    def _merits(self, mix: Mix) -> list[float]:
-        if mix not in self.merits:
-            probabilities = self.scored.answers(self._mixed(mix)).probabilities
+    def _evaluate(self, mix: Mix) -> list[float]:
+        """Return a mix's metric on each row set: macro AUC if `by_ranking`, or else the best weighted F1."""
+        if mix not in self.results:
+            probabilities = self.scored.answers(self._ensemble_with(mix)).probabilities
             truth = self.scored.truth
             if self.by_ranking:
-                self.merits[mix] = [metrics.macro_auc(truth[rows], probabilities[rows]) for rows in self.row_sets]
+                self.results[mix] = [metrics.macro_auc(truth[rows], probabilities[rows]) for rows in self.row_sets]
             else:
                 table = f1_table(probabilities, truth, self.fixed_top_n)
-                self.merits[mix] = [best_threshold(table[rows], self.row_weights[rows])[2] for rows in self.row_sets]
-        return self.merits[mix]
+                self.results[mix] = [best_threshold(table[rows], self.row_weights[rows])[2] for rows in self.row_sets]
+        return self.results[mix]
 
 
 def tune_models(
@@ -182,7 +184,7 @@ def tune_models(
         labels: The table or folder of labels, if `data` does not hold them.
         label_column: The column of Raven tables that names the species.
         species_list: A file of the species to keep.
-        nocall_weight: How many times a bird-free row counts. A season has far more than the files that get labelled.
+        nocall_weight: How many times a bird-free row counts. A season has far more of them than labelled files do.
         device: Where the models run.
 
     Returns:
@@ -194,11 +196,11 @@ def tune_models(
         print(fieldmark.tune_models(["output/demo"], "output/demo_data", nocall_weight=1)["row_f1"])
     """
     if not 0 < nocall_weight <= MAX_NOCALL_WEIGHT:
-        raise UserError(f"--nocall-weight lies above 0 and at most at {MAX_NOCALL_WEIGHT:,}, not at {nocall_weight}.")
+        raise UserError(f"--nocall-weight must be above 0 and at most {MAX_NOCALL_WEIGHT:,}, not {nocall_weight}.")
     data = Path(data)
-    home = next(filter(None, map(results_folder, models)), None)
-    if home:
-        check_writable(home / run_folder.TUNED)
+    folder = next(filter(None, map(results_folder, models)), None)
+    if folder:
+        check_writable(folder / run_folder.TUNED)
     scored = predict_labelled(
         models, data, labels=labels, label_column=label_column, species_list=species_list, changes=None, device=device
     )
@@ -214,7 +216,7 @@ def tune_models(
     settings = fitted.postprocess
     predictors = fitted.scorer.predictors
     thresholds = zip(fitted.species, fitted.thresholds.tolist(), strict=True)
-    own = {species.code: threshold for species, threshold in thresholds if threshold != settings.threshold}
+    by_code = {species.code: threshold for species, threshold in thresholds if threshold != settings.threshold}
     flags = (
         f"--threshold {settings.threshold:g} --top-n {settings.top_n} --smoothing {settings.smoothing:g} "
         f"--file-context {settings.file_context:g} --no-neighbour-sum"
@@ -222,28 +224,28 @@ def tune_models(
     log.info(f"Fitted on all files: {flags}")
     if nocall_weight != 1:
         log.info(f"Bird-free rows counted {nocall_weight:g} times. --nocall-weight 1 fits the plain row F1 of Cornell.")
-    log.info(f"Species with a threshold of their own, which takes {MIN_POSITIVES} positive rows: {len(own):,}")
+    log.info(f"Species with a threshold of their own, which needs {MIN_POSITIVES} positive rows: {len(by_code):,}")
     if len(predictors) > 1:
         shares = np.array(fitted.weights) / sum(fitted.weights)
-        named = (f"{each.name} {share:.2f}" for each, share in zip(predictors, shares, strict=True))
+        named = (f"{model.name} {share:.2f}" for model, share in zip(predictors, shares, strict=True))
         log.info(f"Blend weights: {', '.join(named)}")
     if not gain_holds_up(scored, untuned, held_out, nocall_weight, by_ranking=by_ranking):
-        earlier = find_tuning([each.path for each in predictors], [each.fingerprint for each in predictors])
+        earlier = find_tuning([model.path for model in predictors], [model.fingerprint for model in predictors])
         log.warning(
             f"tuning brings no gain that holds up across these files, so nothing is stored and "
             f"{'the earlier tuning stays' if earlier else 'the defaults stay'} in use. "
             "Label more files, or try the flags above."
         )
         return validated
-    if home is None:
-        log.warning("nothing is stored, as no model is a run. Give the flags above to other commands.")
+    if folder is None:
+        log.warning("nothing is stored, as none of the models is a run. Pass the flags above to other commands.")
         return validated
-    weights = {each.fingerprint: weight for each, weight in zip(predictors, fitted.weights, strict=True)}
+    weights = {model.fingerprint: weight for model, weight in zip(predictors, fitted.weights, strict=True)}
     report = {name: value for name, value in validated.items() if not np.isnan(value)}
     fitted_on: dict[str, float | str] = {"nocall_weight": nocall_weight, "labels": scored.labels_id}
-    with_own = tuple(species for species in fitted.species if species.code in own)
-    store_tuning(home, Tuning(settings, weights, own, {**report, **fitted_on}, with_own))
-    log.info(f"Stored in {home / run_folder.TUNED}, and used whenever just these models are")
+    with_thresholds = tuple(species for species in fitted.species if species.code in by_code)
+    store_tuning(folder, Tuning(settings, weights, by_code, {**report, **fitted_on}, with_thresholds))
+    log.info(f"Stored in {folder / run_folder.TUNED}, which applies whenever exactly these models are used")
     if validated["row_f1"] < before["row_f1"]:
         gain = ", for fewer false alarms" if validated["false_alarm_share"] < before["false_alarm_share"] else ""
         log.warning(f"tuning lowered F1 on held-out files{gain}. Delete that file to undo it.")
@@ -253,9 +255,9 @@ def tune_models(
 def cross_validate(
     scored: LabelledScores, nocall_weight: float, *, by_ranking: bool
 ) -> tuple[Ensemble, Answers, Answers]:
-    """The ensemble fitted on every row, the answers without tuning, and each row's from a fit that never saw it."""
+    """Tune with cross-validation by file. Return the ensemble fitted on all rows, and untuned and held-out answers."""
     if len(scored.files) < 2:
-        raise UserError("Tuning is checked on files that it did not see, so it needs two labelled files or more.")
+        raise UserError("Tuning is cross-validated by file, so it needs at least two labelled files.")
     if not scored.truth.any():
         raise UserError("No row is labelled with one of the model's species, so there is nothing to tune on.")
     fold_of_row = np.unique(scored.file_of_row, return_inverse=True)[1] % FOLDS
@@ -282,14 +284,15 @@ def cross_validate(
 def gain_holds_up(
     scored: LabelledScores, untuned: Answers, tuned: Answers, nocall_weight: float, *, by_ranking: bool
 ) -> bool:
-    """Whether `tuned` is better in nine of ten bootstrap samples of the files, so that no single file decides.
+    """Check whether `tuned` is better in 90% of bootstrap samples of the files, so that no single file decides.
 
-    Better is a higher F1, weighted as in the fit. `by_ranking`, it is a higher macro AUC, or that F1 at no cost in AUC.
+    Better means a higher F1, weighted as in the fit. With `by_ranking`, it means a higher macro AUC, or a higher F1
+    with no loss of AUC.
     """
     truth = scored.truth
     files = [np.flatnonzero(scored.file_of_row == file) for file in np.unique(scored.file_of_row)]
     draws = np.random.default_rng(0).integers(len(files), size=(RESAMPLES, len(files)))
-    samples = [np.concatenate([files[at] for at in draw]) for draw in draws]
+    samples = [np.concatenate([files[index] for index in draw]) for draw in draws]
     weights = np.where(truth.any(axis=1), 1, nocall_weight)
     gains = weights * (metrics.f1_of_rows(truth, tuned.chosen) - metrics.f1_of_rows(truth, untuned.chosen))
     f1_holds = _mostly_gains([gains[rows].sum() for rows in samples])
@@ -306,4 +309,5 @@ def gain_holds_up(
 
 
 def _mostly_gains(gains: Sequence[float]) -> bool:
+    """Check whether at least `MIN_SHARE_GAINING` of the gains are positive."""
     return bool(np.mean(np.greater(gains, 1e-9)) >= MIN_SHARE_GAINING)

@@ -33,8 +33,8 @@ TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
 
 
 def _app_for(arguments: list[str]) -> typer.Typer:
-    """With only the command that is named, as building the flags of all takes a twentieth of a scan's start."""
-    named = [each for each in app.registered_commands if [each.name] == arguments[:1]]
+    """Return an app with only the named command, as building every command's flags takes 5% of a scan's start-up."""
+    named = [command for command in app.registered_commands if [command.name] == arguments[:1]]
     if not named:
         return app
     alone = copy(app)
@@ -44,7 +44,8 @@ def _app_for(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # escape names that its encoding lacks, as stderr does
+    """Run the command line, and report expected errors in one line instead of a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # escape characters that its encoding lacks, as stderr does
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:]
     if arguments and arguments[0].partition("=")[0] in TRAIN_FLAGS:
@@ -57,8 +58,8 @@ def main() -> None:
         if (package := (error.name or "").partition(".")[0]) not in FULL_INSTALL_ONLY:
             raise
         sys.exit(
-            f"Error: this needs {package}, which the scan-only install lacks. For the full one, run "
-            "`pip install -r requirements.txt` in the checkout. To use a run here, export it there first."
+            f"Error: this needs {package}, which the scan-only install lacks. For the full install, run "
+            "`pip install -r requirements.txt` in the checkout. Or export the run on a full install first."
         )
     except OSError as error:  # a full disk, a folder without permission
         where = f": {error.filename2 or error.filename}" if error.filename else ""

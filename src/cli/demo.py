@@ -10,6 +10,7 @@ from ..submit import write_submission
 
 
 def run_demo(*, overwrite: bool) -> None:
+    """Train the demo model unless it exists, write a submission, and log its score and the next steps."""
     paths = load_paths()
     run = paths.output / "demo"
     data = paths.output / synthetic.FOLDER

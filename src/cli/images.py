@@ -14,22 +14,22 @@ def identify(
     models: Annotated[
         list[Path],
         Option(
-            "--model", metavar="MODEL", help="An image model, an audio model such as birdnet-3, a detector. Repeatable."
+            "--model", metavar="MODEL", help="An image model, audio model (e.g. birdnet-3) or detector. Repeatable."
         ),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The table to write.")],
     top: Annotated[int, Option(min=1, help="How many species to list for each file.")] = 5,
-    sure: Annotated[float, Option(min=0, max=1, help="Under this score an answer is marked unsure.")] = 0.6,
+    sure: Annotated[float, Option(min=0, max=1, help="Mark answers under this score as unsure.")] = 0.6,
     cards: Annotated[Path | None, Option(metavar="DIR", help="Draw a card for each file into this folder.")] = None,
     fusion: shared.Fusion = None,
     latitude: Annotated[
-        str | None, Option("--lat", metavar="DEGREES", help="Where the files were made, to set unlikely species aside.")
+        str | None, Option("--lat", metavar="DEGREES", help="The files' latitude, to set unlikely species aside.")
     ] = None,
     longitude: Longitude = None,
     allow: Allow = None,
     device: shared.OnDevice = "auto",
 ) -> None:
-    """Name the bird in photos, videos and recordings."""
+    """Identify the bird in photos, videos and recordings."""
     import_quickly("identify")
     from ..identify import identify_media
 
@@ -59,14 +59,12 @@ def detect(
             help="A detector's run, export, folder or name; by default DETR. Add a photo run for species.",
         ),
     ] = None,
-    min_score: Annotated[float, Option(min=0, max=1, help="The least score of a box.")] = 0.5,
-    tile: Annotated[bool, Option("--tile", help="Also search in parts, for small birds in large photos.")] = False,
+    min_score: Annotated[float, Option(min=0, max=1, help="The minimum score of a box.")] = 0.5,
+    tile: Annotated[bool, Option("--tile", help="Also search in tiles, for small birds in large photos.")] = False,
     tile_px: Annotated[
-        int | None, Option(min=128, help="The smallest tiles' side; implies --tile. Default: 768.")
+        int | None, Option(min=128, help="The side of the smallest tiles; implies --tile. Default: 768.")
     ] = None,
-    every: Annotated[
-        float, Option(min=0.01, help="The seconds between the frames of a video that are searched.")
-    ] = 1.0,
+    every: Annotated[float, Option(min=0.01, help="In a video, search one frame every this many seconds.")] = 1.0,
     crops: Annotated[bool, Option("--crops", help="Save each bird as an image.")] = False,
     draw: Annotated[bool, Option(help="Save the images that hold birds, with their boxes.")] = True,
     ids: Annotated[Path | None, Option(metavar="FILE", help="A COCO file whose image ids the results use.")] = None,

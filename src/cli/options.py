@@ -19,20 +19,20 @@ Models = Annotated[
         help="A name from `fieldmark models`, a run, an export or a model's file. Repeat for more.",
     ),
 ]
-SpeciesList = Annotated[Path | None, Option("--species", metavar="FILE", help="Answer for these species only.")]
-# Not `schema.Device`, whose module is slow for --help. mypy holds the two together.
+SpeciesList = Annotated[Path | None, Option("--species", metavar="FILE", help="Predict only the species in this file.")]
+# This repeats `schema.Device`, whose import would slow down --help. mypy checks that the two agree.
 OnDevice = Annotated[Literal["auto", "cpu", "cuda", "mps"], Option("--device", help="Where networks run.")]
 Labels = Annotated[
     Path | None, Option(metavar="PATH", help="A table of labels, or a folder of Raven or Audacity files.")
 ]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The Raven column that names the species.")]
 Fusion = Annotated[
-    Literal["calibrated", "score"] | None, Option(help="How the image and audio models join. Default: the run's.")
+    Literal["calibrated", "score"] | None, Option(help="How to fuse image and audio scores. Default: the run's.")
 ]
-Size = Annotated[int | None, Option(min=64, max=2048, help="The pixels that a detector sees. Default: its own.")]
+Size = Annotated[int | None, Option(min=64, max=2048, help="A detector's input size in pixels. Default: its own.")]
 Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"],
-    Option(help="Of a detector's arithmetic. Its boxes are in fp32 either way."),
+    Option(help="A detector's floating-point precision. Its boxes are always fp32."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
 
@@ -40,7 +40,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished resul
 def with_flags(**groups: Callable[..., object]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Let a command take groups of flags, each declared once as the parameters of a function.
 
-    The command's parameter that is named like a group stands for those flags, and gets that function's result.
+    A parameter of the command that has a group's name is replaced by those flags, and receives the function's result.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -52,8 +52,8 @@ def with_flags(**groups: Callable[..., object]) -> Callable[[Callable[..., None]
 
         parameters = [
             flag.replace(kind=flag.KEYWORD_ONLY)
-            for own in signature(command).parameters.values()
-            for flag in (signature(groups[own.name]).parameters.values() if own.name in groups else [own])
+            for param in signature(command).parameters.values()
+            for flag in (signature(groups[param.name]).parameters.values() if param.name in groups else [param])
         ]
         expanded.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         expanded.__annotations__ = {flag.name: flag.annotation for flag in parameters}
@@ -63,7 +63,7 @@ def with_flags(**groups: Callable[..., object]) -> Callable[[Callable[..., None]
 
 
 def only(models: list[Path]) -> Path:
-    """Other commands take --model repeatedly, so one that does not must say so."""
+    """Return the single model, and refuse several, since users may expect --model to repeat as it does elsewhere."""
     if len(models) > 1:
         raise UserError("This command takes one --model.")
     return models[0]

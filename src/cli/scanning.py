@@ -17,18 +17,18 @@ if TYPE_CHECKING:
     from ..scan.options import TableOptions
 
 Scan = Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")]
-Longitude = Annotated[str | None, Option("--lon", metavar="DEGREES", help="The same. West is negative.")]
+Longitude = Annotated[str | None, Option("--lon", metavar="DEGREES", help="The longitude. West is negative.")]
 Allow = Annotated[
     list[str] | None, Option(metavar="SPECIES", help="Never count this species, or `all`, as unlikely. Repeatable.")
 ]
 
 KeepSpeech = Annotated[bool, Option("--keep-speech", help="Also write the clips that hold speech.")]
 
-MinScore = Annotated[float | None, Option(help="A threshold for the page alone. Default: those of the scan's tables.")]
+MinScore = Annotated[float | None, Option(help="A threshold for the page only. Default: the scan's thresholds.")]
 
 
 def _table_flags(
-    min_score: Annotated[float | None, Option(help="The least score of a detection. Default: the model's own.")] = None,
+    min_score: Annotated[float | None, Option(help="The minimum detection score. Default: the model's own.")] = None,
     thresholds: Annotated[
         Path | None, Option(metavar="FILE", help="A threshold for each species, as review writes.")
     ] = None,
@@ -40,7 +40,7 @@ def _table_flags(
         Path | None, Option(metavar="FILE", help="A table of folder, site, latitude, longitude and time_zone.")
     ] = None,
     latitude: Annotated[
-        str | None, Option("--lat", metavar="DEGREES", help="Where the recorders stood, to set unlikely species aside.")
+        str | None, Option("--lat", metavar="DEGREES", help="The recorders' latitude, to set unlikely species aside.")
     ] = None,
     longitude: Longitude = None,
     allow: Allow = None,
@@ -60,15 +60,16 @@ def _table_flags(
         Option(metavar="NAME", help="Drop a remembered option, such as min-score or lat, or all. Repeatable."),
     ] = None,
     confirmed_only: Annotated[
-        bool | None, Option("--confirmed-only/--no-confirmed-only", help="Give Darwin Core only confirmed detections.")
+        bool | None, Option("--confirmed-only/--no-confirmed-only", help="Limit Darwin Core to confirmed detections.")
     ] = None,
     exact_coordinates: Annotated[
-        bool | None, Option(help="For Darwin Core and eBird. Default: rounded to 0.1 degrees.")
+        bool | None, Option(help="Give Darwin Core and eBird exact coordinates. Default: rounded to 0.1 degrees.")
     ] = None,
     withhold: Annotated[
         list[str] | None, Option(metavar="SPECIES", help="Leave this species out of Darwin Core and eBird. Repeatable.")
     ] = None,
 ) -> "TableOptions":
+    """Collect the flags that `scan`, `tables` and `merge` share into TableOptions."""
     import_quickly("scan")
     from ..scan.options import TableOptions
 
@@ -93,17 +94,17 @@ def _table_flags(
 @shared.with_flags(options=_table_flags)
 def scan(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Recordings, or folders of them.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where results go. A scan that is there is resumed.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where results go. An existing scan there is resumed.")],
     model: Annotated[
         list[Path] | None,
         Option(metavar="NAME", help="A model's name or path. Default: the scan's own, or else birdnet-3."),
     ] = None,
     *,
     options: "TableOptions",
-    overlap: Annotated[float | None, Option(help="The seconds that a window shares with the next. Default: 0.")] = None,
+    overlap: Annotated[float | None, Option(help="The overlap between windows, in seconds. Default: 0.")] = None,
     channel: Annotated[int | None, Option(min=1, help="Scan only this channel, counted from 1.")] = None,
     embeddings: Annotated[
-        bool | None, Option(help="Kept by default, for adapt and search. Given, it adds them to files without.")
+        bool | None, Option(help="Store embeddings for adapt and search (default). The flag also adds missing ones.")
     ] = None,
     only_these: Annotated[
         bool, Option("--only-these", help="Leave earlier folders, cards and deleted files out of the tables.")
@@ -136,7 +137,7 @@ def tables(
     *,
     options: "TableOptions",
 ) -> None:
-    """Write a scan's tables again, without its audio."""
+    """Rewrite a scan's tables from its stored scores."""
     from ..scan.tables import rebuild_tables
 
     rebuild_tables(scan, options)
@@ -144,7 +145,7 @@ def tables(
 
 @shared.with_flags(options=_table_flags)
 def merge(
-    shards: Annotated[list[Path], Argument(metavar="DIR...", help="The shards' folders, or the folder of those.")],
+    shards: Annotated[list[Path], Argument(metavar="DIR...", help="The shards' folders, or their parent folder.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the whole scan goes.")],
     *,
     options: "TableOptions",
@@ -156,7 +157,7 @@ def merge(
 
 
 def import_quickly(package: str) -> None:
-    """Imports make no garbage, and looking for it costs a sixth of the start."""
+    """Import a subpackage with garbage collection off, as it finds nothing there and takes a sixth of start-up."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
     if f"fieldmark.{package}" not in sys.modules:
         gc.disable()
@@ -168,6 +169,7 @@ def import_quickly(package: str) -> None:
 
 
 def degrees(text: str | None, sides: str) -> float | None:
+    """Parse an optional latitude (`sides` is "NS") or longitude ("EW") into signed degrees."""
     if text is None:
         return None
     from ..scan.origin import parse_degrees
@@ -178,10 +180,10 @@ def degrees(text: str | None, sides: str) -> float | None:
 def clips(
     scan: Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: SCAN/clips, or SCAN/unlikely_clips.")] = None,
-    per_species: Annotated[int, Option(min=1, max=1000, help="How many of each species at each site.")] = 3,
-    unlikely: Annotated[bool, Option("--unlikely", help="Cut those of unlikely.csv, to check for rarities.")] = False,
+    per_species: Annotated[int, Option(min=1, max=1000, help="How many clips per species and site.")] = 3,
+    unlikely: Annotated[bool, Option("--unlikely", help="Cut from unlikely.csv, to check for rarities.")] = False,
     keep_speech: KeepSpeech = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace clips although recordings are missing.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace clips even if recordings are missing.")] = False,
 ) -> None:
     """Cut the best clips of each species and site."""
     from ..review.best_clips import write_clips
@@ -225,7 +227,7 @@ def review(
     keep_speech: KeepSpeech = False,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Store verdicts in a scan, and make thresholds and training clips of them."""
+    """Store verdicts in a scan, and derive thresholds and training clips."""
     from ..review.review import review_verdicts
 
     out = out or scan / "review"
@@ -267,7 +269,7 @@ def apply(
     model: Annotated[list[Path] | None, Option("--model", metavar="DIR", help="The folder that adapt wrote.")] = None,
     undo: Annotated[bool, Option("--undo", help="Go back to the model that made the scan.")] = False,
 ) -> None:
-    """Give a scan an adapted model's scores, without its audio."""
+    """Rescore a scan with an adapted model, without its audio."""
     if bool(model) == undo:
         raise UserError("Give either --model DIR or --undo.")
     from ..adapt.applying import apply_model
@@ -281,13 +283,13 @@ def search(
         list[str], Option(metavar="CLIP", help="A clip, or FILE@SECONDS for a window of the scan. Repeatable.")
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The table to write.")],
-    top: Annotated[int, Option(min=1, max=1_000_000, metavar="N", help="How many windows to give.")] = 100,
+    top: Annotated[int, Option(min=1, max=1_000_000, metavar="N", help="How many windows to list.")] = 100,
     model: Annotated[
         Path | None, Option("--model", metavar="MODEL", help="The scan's model, if it has moved since.")
     ] = None,
     device: shared.OnDevice = "auto",
 ) -> None:
-    """Find the sounds in a scan that are most like some clips."""
+    """Find the sounds in a scan that are most similar to given clips."""
     from ..adapt.search import search_scan
 
     search_scan(scan, like, out, top=top, model=model, device=device)
@@ -295,21 +297,21 @@ def search(
 
 def models(
     fetch: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Fetch it and its range model now, for use with no network.")
+        list[str] | None, Option(metavar="NAME", help="Fetch a model and its range model now, for offline use.")
     ] = None,
 ) -> None:
-    """List the pretrained models, or fetch them ahead."""
+    """List the pretrained models, or fetch them in advance."""
     names = [name.casefold() for name in fetch or ()]
     if unknown := [name for name in names if name not in PUBLISHED]:
         suggestion = did_you_mean(unknown[0], PUBLISHED)
         raise UserError(f"There is no model '{unknown[0]}'.{suggestion} There are: {', '.join(PUBLISHED)}.")
     for name in names:
         _fetch(name)
-    print(_listing())
+    print(_format_model_table())
 
 
 def _fetch(name: str) -> None:
-    """Opening them checks their tensors, and converts what needs it."""
+    """Download a model and its range model, and open them to check their tensors and do any conversion."""
     from pathlib import Path
 
     from ..models.ranges import published_range_model
@@ -319,7 +321,7 @@ def _fetch(name: str) -> None:
     published_range_model(name)
 
 
-def _listing() -> str:
+def _format_model_table() -> str:
     from ..models.download import CACHE_VARIABLE, cache_folder, is_cached, megabytes
 
     rows = [("name", "classes", "size", "licence", "cached", "")]
@@ -335,8 +337,8 @@ def _listing() -> str:
         [
             *lines,
             "",
-            "Give a name as --model or as teacher. It is fetched when first used, or ahead with --fetch NAME.",
-            f"The cache is {cache_folder()}; {CACHE_VARIABLE} moves it.",
+            "Give a name as --model or as teacher. It is fetched when first used, or in advance with --fetch NAME.",
+            f"The cache is {cache_folder()}; set {CACHE_VARIABLE} to move it.",
         ]
     )
 

@@ -1,4 +1,4 @@
-"""Commands that measure models and write submissions."""
+"""Commands that evaluate and tune models, write and score submissions, and pack the Kaggle bundle."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,9 +10,9 @@ from . import options as shared
 
 
 def _postprocess_flags(
-    threshold: Annotated[float | None, Option(help="The least score that names a species.")] = None,
-    top_n: Annotated[int | None, Option(help="The most species in a 5 s row.")] = None,
-    neighbour_sum: Annotated[bool | None, Option(help="Also name what the windows on either side hold.")] = None,
+    threshold: Annotated[float | None, Option(help="The minimum score to predict a species.")] = None,
+    top_n: Annotated[int | None, Option(help="The maximum number of species in a 5 s row.")] = None,
+    neighbour_sum: Annotated[bool | None, Option(help="Also predict the species of the adjacent windows.")] = None,
     smoothing: Annotated[float | None, Option(help="The weight of neighbouring windows, 0 to 1.")] = None,
     file_context: Annotated[
         float | None, Option(help="The weight of a species' best window in the file, 0 to 1.")
@@ -47,7 +47,7 @@ def submit(
     *,
     postprocess: dict[str, Any],
     blending: dict[str, Any],
-    deadline_min: Annotated[float | None, Option(min=0, help="Drop shifts and networks to end by then.")] = None,
+    deadline_min: Annotated[float | None, Option(min=0, help="Drop shifts and networks to finish in time.")] = None,
     device: shared.OnDevice = "auto",
 ) -> None:
     """Write a Cornell or BirdCLEF submission."""
@@ -115,7 +115,7 @@ def evaluate(
         },
     }
     tasks = [task_of(model) for model in models]
-    task = "audiovisual" if "audiovisual" in tasks else tasks[0]  # the others then serve that one
+    task = "audiovisual" if "audiovisual" in tasks else tasks[0]  # the other models then assist that one
     for other, flags in flags_of_task.items():
         given = [name.replace("_", "-") for name, value in flags.items() if value is not None]
         if given and other != task:
@@ -153,7 +153,7 @@ def tune(
     label_column: shared.LabelColumn = None,
     species: shared.SpeciesList = None,
     nocall_weight: Annotated[
-        float, Option(help="How often a bird-free row counts: 1 for a leaderboard, more for fewer false alarms.")
+        float, Option(help="The weight of a bird-free row: 1 for a leaderboard, more for fewer false alarms.")
     ] = 3.0,
     device: shared.OnDevice = "auto",
 ) -> None:
@@ -176,7 +176,7 @@ def tune(
 def bundle(
     models: shared.Models,
     out: Annotated[Path, Option(metavar="DIR", help="A new folder to upload.")],
-    skip_wheels: Annotated[bool, Option("--skip-wheels", help="Download nothing.")] = False,
+    skip_wheels: Annotated[bool, Option("--skip-wheels", help="Do not download wheels.")] = False,
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Write the data set that the Kaggle notebook needs."""

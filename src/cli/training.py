@@ -1,4 +1,4 @@
-"""Commands that make models."""
+"""Commands that download training data, and train, import, export and describe models."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,12 +13,12 @@ def train(
     data: shared.Data = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="Default: OUTPUT_PATH/NAME.")] = None,
     changes: Annotated[
-        list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Change a field. Repeat for more.")
+        list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Change a config field. Repeat for more.")
     ] = None,
     more_changes: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Train a config into a run folder, or resume it."""
+    """Train a model from a config, or resume its training."""
     from ..project import load_config, load_paths
 
     changes = [*(changes or []), *(more_changes or [])]
@@ -72,8 +72,8 @@ def pseudo_label(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Unlabelled soundscapes, or folders.")],
     models: shared.Models,
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the clips.")],
-    min_score: Annotated[float, Option(help="The least score of a clip.")] = 0.7,
-    per_species: Annotated[int, Option(help="The most clips of a species.")] = 200,
+    min_score: Annotated[float, Option(help="The minimum score of a clip.")] = 0.7,
+    per_species: Annotated[int, Option(help="The maximum number of clips per species.")] = 200,
     species: shared.SpeciesList = None,
     device: shared.OnDevice = "auto",
     overwrite: shared.Overwrite = False,
@@ -94,8 +94,8 @@ def pseudo_label(
 
 
 def import_(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="One model's folds.")],
-    config: Annotated[str | None, Option(metavar="NAME", help="Default: told by the files' names.")] = None,
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="The checkpoints of one model's folds.")],
+    config: Annotated[str | None, Option(metavar="NAME", help="Default: inferred from the file names.")] = None,
     data: shared.Data = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="Default: OUTPUT_PATH/NAME.")] = None,
     overwrite: shared.Overwrite = False,
@@ -124,7 +124,7 @@ def export(
     size: shared.Size = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Write a run as a fast model for a CPU."""
+    """Export a run as a fast model for a CPU."""
     from ..export.job import export_model
 
     if not model.expanduser().exists():  # a name on the model hub, whose owner must not become a folder
@@ -140,16 +140,16 @@ def download(
     species_list: Annotated[
         Path, Argument(metavar="SPECIES", help="A text file with a name or eBird code on each line.")
     ],
-    out: Annotated[Path, Option(metavar="DIR", help="The folder to fill. What is there already is kept.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to fill. Existing files are kept.")],
     source: Annotated[
         Literal["both", "xeno-canto", "inaturalist"], Option(help="xeno-canto needs XENO_CANTO_API_KEY.")
     ] = "both",
-    per_species: Annotated[int, Option(min=1, max=10_000, help="The most recordings of a species.")] = 50,
+    per_species: Annotated[int, Option(min=1, max=10_000, help="The maximum recordings per species.")] = 50,
     quality: Annotated[
         Literal["A", "B", "C", "D", "E"], Option(case_sensitive=False, help="xeno-canto's lowest rating to take.")
     ] = "C",
     min_seconds: Annotated[float, Option(min=0, help="The shortest recording to take.")] = 3,
-    max_seconds: Annotated[float, Option(min=1, help="The longest.")] = 300,
+    max_seconds: Annotated[float, Option(min=1, help="The longest recording to take.")] = 300,
     licences: Annotated[
         list[str] | None,
         Option("--licence", "--license", metavar="NAME", help="Such as cc0, by or by-nc-sa. Default: any open one."),
@@ -168,9 +168,9 @@ def download(
 
 def info(
     model: Annotated[Path, Argument(metavar="MODEL", help="A model's name or path.")],
-    all_species: Annotated[bool, Option("--all-species", help="However many there are.")] = False,
+    all_species: Annotated[bool, Option("--all-species", help="List every species, however many.")] = False,
 ) -> None:
-    """Tell what a model knows, how it was trained and how it scored."""
+    """Show a model's species, how it was trained and how it scored."""
     from .info import describe
 
     print(describe(model, all_species=all_species))

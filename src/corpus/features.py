@@ -1,4 +1,4 @@
-"""What is computed once for each training recording and cached: its mel spectrogram, and a teacher's outputs."""
+"""Features that are computed once per training recording and cached: its mel spectrogram and a teacher's outputs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,16 +23,16 @@ FRAMES_PER_BLOCK = 2048
 MIN_LOG_POWER = -30.0
 FLOOR_QUANTILE = 0.3
 LOUD_ABOVE_FLOOR = 2.0  # in natural logarithms of power: about 9 dB
-# An entry's rows: the floor of each band, then the frames. Its last column is each frame's loudness.
+# A cached spectrogram's rows are each band's noise floor, then the frames. The last column is the frame's loudness.
 FLOOR_ROW = 0
 FIRST_FRAME = 1
 
-HOP_S = 1.5
+HOP_S = 1.5  # between the teacher's windows
 
 
 @dataclass(frozen=True)
 class Mel:
-    """`floor` is each band's steady power. `busy[s]` is how much stands out in the window from second s."""
+    """A cached mel spectrogram, each band's noise `floor`, and the loudness `busy[s]` of the window at second s."""
 
     file: RowFile
     frames: int
@@ -40,15 +40,16 @@ class Mel:
     busy: np.ndarray
 
     def power(self, frames: np.ndarray) -> np.ndarray:
-        """(frames, mels), with silence for frames outside the recording."""
-        held = frames.clip(0, self.frames - 1) + FIRST_FRAME
-        first = int(held.min())
-        power = np.exp(self.file.read(first, int(held.max()) + 1)[held - first, :-1])
+        """Return the mel power (frames, mels) at these frame indices, with silence for frames outside the recording."""
+        rows = frames.clip(0, self.frames - 1) + FIRST_FRAME
+        first = int(rows.min())
+        power = np.exp(self.file.read(first, int(rows.max()) + 1)[rows - first, :-1])
         power[(frames < 0) | (frames >= self.frames)] = 0
         return power
 
 
 def prepare_mels(sounds: Sequence[Sound], front_end: FrontEnd, cache: Path) -> dict[Sound, Mel]:
+    """Return each sound's mel spectrogram, computing and caching the missing ones."""
     entries = {sound: cache_entry(cache / "mel", sound.source, front_end, ".npy") for sound in sounds}
     if missing := [sound for sound, entry in entries.items() if not entry.is_file()]:
         frames = sum(sound.samples // front_end.hop for sound in missing)
@@ -60,6 +61,7 @@ def prepare_mels(sounds: Sequence[Sound], front_end: FrontEnd, cache: Path) -> d
 
 
 def _log_power(sound: Sound, spectrogram: Spectrogram) -> Iterator[np.ndarray]:
+    """Yield a sound's log mel power in float16 blocks (frames, mels)."""
     n_fft = spectrogram.settings.n_fft
     hop = spectrogram.settings.hop
     frames = max(sound.samples - n_fft, 0) // hop + 1
@@ -70,6 +72,7 @@ def _log_power(sound: Sound, spectrogram: Spectrogram) -> Iterator[np.ndarray]:
 
 
 def _write_mel(entry: Path, log_power: np.ndarray) -> None:
+    """Write a log mel spectrogram to the cache, with each band's noise floor and each frame's loudness."""
     exact = log_power.astype(np.float32)
     sounding = exact.max(axis=1) > MIN_LOG_POWER
     floor = np.quantile(exact[sounding] if sounding.any() else exact, FLOOR_QUANTILE, axis=0)
@@ -92,43 +95,43 @@ def _open_mel(entry: Path, front_end: FrontEnd) -> Mel:
 
 @dataclass(frozen=True)
 class TeacherOutputs:
-    """A row for each of the teacher's windows: a probability for each of our species, then its embedding."""
+    """A teacher's cached outputs for a recording. Each window's row has our species' scores, then the embedding."""
 
     file: RowFile
     n_species: int
     window_s: float
 
     def curve(self, column: int, window_s: float, seconds: int) -> np.ndarray:
-        """The species' highest probability in our window from each second on. NaN if the teacher lacks it."""
+        """Return a species' highest score in the `window_s` that start at each second; NaN if the teacher lacks it."""
         values = self.file.read()[:, column]
         return np.array([values[slice(*self._within(start, start + window_s))].max() for start in range(seconds)])
 
     def of_stretch(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
-        """The highest probabilities and the mean embedding of a stretch."""
+        """Return each species' highest probability, and the mean embedding, between `start_s` and `end_s`."""
         rows = self.file.read(*self._within(start_s, end_s))
         return rows[:, : self.n_species].max(axis=0), rows[:, self.n_species :].mean(axis=0)
 
     def _within(self, start_s: float, end_s: float) -> tuple[int, int]:
-        """The windows that lie inside a stretch, to the nearest hop; at least one."""
+        """Return the first and stop index of the windows inside a time span, to the nearest hop, and at least one."""
         first = min(max(round(start_s / HOP_S), 0), self.file.rows - 1)
         return first, max(round((end_s - self.window_s) / HOP_S), first) + 1
 
 
 def species_that_teacher_lacks(teacher: Predictor, species: Sequence[Species]) -> str:
-    """A note on the species that the teacher lacks, empty if there are none."""
-    lacks = lacking(species, teacher.species)
-    if not lacks:
+    """Return a note that lists the species that the teacher lacks, or an empty string if there are none."""
+    missing = lacking(species, teacher.species)
+    if not missing:
         return ""
     return (
-        f"the teacher lacks {len(lacks):,} of the {len(species):,} species, which learn from their own labels "
-        f"and its embeddings: {some(lacks, len(lacks))}"
+        f"the teacher lacks {len(missing):,} of the {len(species):,} species, which learn from their own labels "
+        f"and its embeddings: {some(missing, len(missing))}"
     )
 
 
 def prepare_teacher(
     teacher: Predictor, sounds: Sequence[Sound], species: Sequence[Species], rate_hz: int, cache: Path
 ) -> dict[Sound, TeacherOutputs]:
-    """`rate_hz` is that of the sounds. The teacher reads the users' files at its own rate."""
+    """Return the teacher's cached or new outputs. `rate_hz` is the sounds' rate; the teacher decodes at its own."""
     columns = match(species, teacher.species)
     settings = (teacher.fingerprint, columns, HOP_S)
     entries = {sound: cache_entry(cache / "teacher", sound.source, settings, ".npy") for sound in sounds}
@@ -140,10 +143,10 @@ def prepare_teacher(
         silence = np.zeros((1, round(teacher.window_s * teacher.rate_hz)), np.float32)
         width = len(species) + teacher.predict(silence).embeddings.shape[1]
         windows = sum(sound.samples for sound in missing) / rate_hz / HOP_S
-        check_space(cache, 2 * windows * width, f"Teaching {plural(len(missing), 'recording')}")
+        check_space(cache, 2 * windows * width, f"Running the teacher on {plural(len(missing), 'recording')}")
     model = JointModel([teacher], [columns])
 
-    def teach(sound: Sound) -> None:
+    def run_teacher(sound: Sound) -> None:
         count = round(max(sound.samples / rate_hz - teacher.window_s, 0) / HOP_S) + 1
         starts = [round(window * HOP_S * teacher.rate_hz) for window in range(count)]
         try:
@@ -153,10 +156,13 @@ def prepare_teacher(
         except UnreadableAudio as error:  # it was read a moment ago, so the drive or the file has changed
             raise UserError(f"{sound.source} can no longer be read: {error}. Run again to resume without it.") from None
 
-    list(progress(in_order(teach, missing, usable_cores()), what="Teacher", unit="recording", total=len(missing)))
+    list(progress(in_order(run_teacher, missing, usable_cores()), what="Teacher", unit="recording", total=len(missing)))
     return {sound: TeacherOutputs(open_rows(entry), len(species), teacher.window_s) for sound, entry in entries.items()}
 
 
 def mean_embedding(outputs: Sequence[TeacherOutputs]) -> np.ndarray:
-    """Embeddings share a large common part, which would satisfy a cosine loss without teaching anything."""
-    return np.mean([each.of_stretch(0, 1e9)[1] for each in outputs], axis=0)
+    """Return the teacher's mean embedding over all recordings, for centring the embeddings.
+
+    Embeddings share a large common part, which would satisfy a cosine loss without teaching anything.
+    """
+    return np.mean([output.of_stretch(0, 1e9)[1] for output in outputs], axis=0)

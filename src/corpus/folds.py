@@ -25,20 +25,20 @@ SOURCE_COLUMN = "soundscape_id"  # of folds.csv, in a run that trained on sounds
 
 
 def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by_recordist: bool) -> np.ndarray:
-    """Each recording's fold, stratified by species.
+    """Return each recording's fold, stratified by species.
 
     Extra recordings are never validated on. Nor is a species' only recording, or only recordist, so that
     every network has trained on every species.
     """
     codes = np.array([recording.code for recording in recordings])
-    groups = np.array([(by_recordist and folded(each.recordist)) or each.key for each in recordings])
+    groups = np.array([(by_recordist and folded(recording.recordist)) or recording.key for recording in recordings])
     main = np.flatnonzero([not recording.extra for recording in recordings])
     folds = np.full(len(recordings), NEVER_VALIDATED)
     if len(set(groups[main])) >= n_folds:
         if by_recordist and len(set(groups[main])) < len(main):
-            folds[main] = _by_group(codes[main], groups[main], n_folds, seed)
+            folds[main] = _grouped_folds(codes[main], groups[main], n_folds, seed)
         else:
-            folds[main] = dealt_folds(codes[main], n_folds, seed)
+            folds[main] = round_robin_folds(codes[main], n_folds, seed)
     for code in np.unique(codes):
         if len(set(folds[codes == code])) == 1:
             folds[codes == code] = NEVER_VALIDATED
@@ -48,13 +48,14 @@ def assign_folds(recordings: Sequence[Recording], n_folds: int, seed: int, *, by
     return folds
 
 
-def dealt_folds(codes: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
-    """Dealt like cards. scikit-learn's splitter refuses a collection in which every species is small."""
+def round_robin_folds(codes: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    """Assign each species' items to the folds in turn. scikit-learn's splitter fails if every species is small."""
     order = np.lexsort((np.random.default_rng(seed).random(len(codes)), codes))
     return np.argsort(order) % n_folds
 
 
-def _by_group(codes: np.ndarray, groups: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+def _grouped_folds(codes: np.ndarray, groups: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    """Assign folds that keep each group together, stratified by species where there are enough recordings."""
     from sklearn.model_selection import StratifiedGroupKFold  # slow to import
 
     if np.unique(codes, return_counts=True)[1].max() < n_folds:
@@ -69,7 +70,7 @@ def _by_group(codes: np.ndarray, groups: np.ndarray, n_folds: int, seed: int) ->
 
 
 def soundscape_folds(files: Sequence[AnnotatedFile], config: AudioConfig) -> np.ndarray:
-    """Whole recordings or sites, dealt out by their rarest species."""
+    """Return each soundscape's fold. Whole recordings or sites are assigned, stratified by their rarest species."""
     folds = np.full(len(files), NEVER_VALIDATED)
     if config.folds is None:
         return folds
@@ -88,30 +89,30 @@ def soundscape_folds(files: Sequence[AnnotatedFile], config: AudioConfig) -> np.
         return folds
     counts = Counter(code for present in codes.values() for code in present)
     rarest = [min(sorted(present), key=counts.__getitem__, default="") for present in codes.values()]
-    of_group = dict(zip(codes, dealt_folds(np.array(rarest), config.n_folds, config.seed), strict=True))
+    of_group = dict(zip(codes, round_robin_folds(np.array(rarest), config.n_folds, config.seed), strict=True))
     return np.array([of_group.get(group, NEVER_VALIDATED) for group in groups])
 
 
 def sitting_out(recordings: Sequence[Recording], folds: np.ndarray, fold: int | None) -> np.ndarray:
-    """The extra recordings by a recordist whom this fold validates on."""
-    held_out = {folded(each.recordist) for each, at in zip(recordings, folds, strict=True) if at == fold} - {""}
-    return np.array([each.extra and folded(each.recordist) in held_out for each in recordings], bool)
+    """Flag the extra recordings to leave out of training because this fold validates on their recordist."""
+    held_out = {folded(item.recordist) for item, index in zip(recordings, folds, strict=True) if index == fold} - {""}
+    return np.array([item.extra and folded(item.recordist) in held_out for item in recordings], bool)
 
 
 def teacher_leak(teacher: Predictor, held_out: Collection[str]) -> str:
-    """A note on a teacher that may know what is validated on; empty if it cannot. `held_out` are names in folds.csv."""
+    """Return a note if the teacher may have trained on the `held_out` recordings (names in folds.csv), else ''."""
     if not held_out:
         return ""
-    flatters = "the out-of-fold metrics are too high"
+    effect = "the out-of-fold metrics are too high"
     if not (table := Path(teacher.path) / run_folder.FOLDS).is_file():
-        return f"the teacher does not list its training data: if that held the recordings validated on here, {flatters}"
+        return f"the teacher does not list its training data: if that held the recordings validated on here, {effect}"
     if seen := set(read_table(table, "recording").filled("recording")) & set(held_out):
-        return f"the teacher trained on {len(seen):,} of the {len(held_out):,} recordings validated on, so {flatters}"
+        return f"the teacher trained on {len(seen):,} of the {len(held_out):,} recordings validated on, so {effect}"
     return ""
 
 
 def warn_if_trained_on(models: Iterable[Path], files: Sequence[Path]) -> None:
-    """For jobs that measure `models` on `files`. A copy of a file counts as that file."""
+    """Warn of each model that trained on any of the `files` that it is measured on, or on copies of them."""
     for model in models:
         if (table := Path(model) / run_folder.FOLDS).is_file() and has_columns(table, SOURCE_COLUMN):
             sources = set(read_table(table, SOURCE_COLUMN).optional(SOURCE_COLUMN)) - {""}

@@ -18,7 +18,10 @@ NO_FILE = "it is listed, but there is no such file"
 
 @dataclass(frozen=True)
 class Labelled:
-    """A sound, its species' column, the columns of others in it, and its confidence curve if any."""
+    """A sound with the columns of its species, and its confidence curve if it has one.
+
+    `label` is the main species. Those in `also` are certainly present too, and the `secondary` ones may be.
+    """
 
     sound: Sound
     label: int
@@ -30,7 +33,7 @@ class Labelled:
 
 @dataclass(frozen=True)
 class Negative:
-    """A sound without any of the species: all through, or in the crops from each second at which `curve` is 1."""
+    """A sound with none of the species: throughout, or only in crops that start at a second where `curve` is 1."""
 
     sound: Sound
     curve: np.ndarray | None = None
@@ -38,7 +41,7 @@ class Negative:
 
 @dataclass(frozen=True)
 class Corpus:
-    """`items` lines up with `recordings`. `problems` are rows of file, `skipped` or `partial`, and cause."""
+    """A decoded training set. `items` lines up with `recordings`. A problem is (file, skipped or partial, cause)."""
 
     species: tuple[Species, ...]
     recordings: list[Recording]
@@ -51,13 +54,13 @@ class Corpus:
 def decode(
     files: Sequence[Path], rate_hz: int, cache: Path, missing: Sequence[str] = ()
 ) -> tuple[dict[Path, Sound], list[tuple[str, str, str]]]:
-    """The files that can be read, and the problems, which are warned of. `missing` are listed without a file."""
+    """Decode `files`, warn of problems, and return the sounds and problems. `missing` names listed, absent files."""
     sounds, failures = prepare_sounds(files, rate_hz, cache)
     problems = [(name, "skipped", NO_FILE) for name in missing]
     problems += [(str(path), "skipped", cause) for path, cause in failures.items()]
     problems += [(str(path), "partial", sound.problem) for path, sound in sounds.items() if sound.problem]
     for file, status, cause in problems[:MAX_PROBLEMS_SHOWN]:
-        log.warning(f"{'left out' if status == 'skipped' else 'used with care:'} {file}: {cause}")
+        log.warning(f"{'left out' if status == 'skipped' else 'used despite a problem in'} {file}: {cause}")
     if len(problems) > MAX_PROBLEMS_SHOWN:
         log.warning(f"{len(problems):,} files in all had problems; a run lists them in skipped.csv")
     return sounds, problems
@@ -66,6 +69,7 @@ def decode(
 def prepare_corpus(
     collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True
 ) -> Corpus:
+    """Decode a collection's recordings, noise and negatives, and attach their labels and confidence `curves`."""
     listed = (*collection.recordings, *collection.negatives)
     files = [recording.path for recording in listed if recording.path]
     missing = [recording.key for recording in listed if recording.path is None]
@@ -73,24 +77,26 @@ def prepare_corpus(
     columns = {species.code: column for column, species in enumerate(collection.species)}
     recordings = []
     items = []
-    for each in collection.recordings:
-        if each.path and each.path in sounds:
-            secondary = tuple(columns[code] for code in each.secondary if code in columns)
-            recordings.append(each)
-            also = tuple(columns[code] for code in each.also)
-            curve = curves.get(each.key)
-            items.append(Labelled(sounds[each.path], columns[each.code], secondary, curve, each.model_labelled, also))
+    for entry in collection.recordings:
+        if entry.path and entry.path in sounds:
+            secondary = tuple(columns[code] for code in entry.secondary if code in columns)
+            recordings.append(entry)
+            also = tuple(columns[code] for code in entry.also)
+            curve = curves.get(entry.key)
+            items.append(
+                Labelled(sounds[entry.path], columns[entry.code], secondary, curve, entry.model_labelled, also)
+            )
     if sum(not recording.extra for recording in recordings) < 2:
         raise UserError(
             "Fewer than two recordings could be read. Each belongs at <audio folder>/<species code>/<file name>, "
             f"such as {collection.recordings[0].key}.wav."
         )
     if warn_of_absent and (
-        silent := columns.keys() - {code for each in recordings for code in (each.code, *each.also)}
+        absent := columns.keys() - {code for recording in recordings for code in (recording.code, *recording.also)}
     ):
-        log.warning(f"no recordings, so the model will not learn: {some(sorted(silent))}")
+        log.warning(f"these species have no recordings, so the model will not learn them: {some(sorted(absent))}")
     noise = [sounds[path] for path in collection.noise if path in sounds]
     negatives = [
-        Labelled(sounds[each.path], columns[each.code]) for each in collection.negatives if each.path in sounds
+        Labelled(sounds[clip.path], columns[clip.code]) for clip in collection.negatives if clip.path in sounds
     ]
     return Corpus(collection.species, recordings, items, noise, problems, negatives)

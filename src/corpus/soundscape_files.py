@@ -31,40 +31,40 @@ SCAN_FIRST = "Or scan the audio with --lat and --lon, and give that scan in plac
 
 MAX_WHOLE_S = 60
 MARGIN_S = 4.5
-EXCERPT_RATE_HZ = 48_000  # the highest that a teacher takes
+EXCERPT_RATE_HZ = 48_000  # the highest sample rate of any teacher
 
 
 def find_soundscapes(config: AudioConfig, data: Path, species: Sequence[Species] = ()) -> list[AnnotatedFile]:
-    """The labelled ones first. `species` chooses among the columns of a Raven table."""
-    labelled_places = _places(config.labelled, [data] if (data / birdclef.LABELS).is_file() else [])
-    archives = _places(config.unlabelled, _birdclef_audio(data))
+    """List the soundscapes to train on, labelled ones first. `species` chooses the label column of a Raven table."""
+    labelled_places = _configured_folders(config.labelled, [data] if (data / birdclef.LABELS).is_file() else [])
+    archives = _configured_folders(config.unlabelled, _birdclef_folders(data))
     has_teacher = bool(config.teacher) or config.rounds > 1
     if (scans := teaching_scans(config, data)) and config.rounds > 1:
-        raise UserError("A scan's stored scores teach one round. Leave rounds at 1, or add --set teacher=MODEL.")
-    labelled = [each for place in labelled_places for each in _labelled_in(place, species)]
-    if (untaught := [place for place in archives if place not in scans]) and not has_teacher:
+        raise UserError("A scan's stored scores serve only one round. Leave rounds at 1, or add --set teacher=MODEL.")
+    labelled = [file for place in labelled_places for file in _labelled_files(place, species)]
+    if (unscanned := [place for place in archives if place not in scans]) and not has_teacher:
         if config.unlabelled != AUTO:
             raise UserError(
                 "Unlabelled audio needs a teacher, which says where your species are in it: add --set teacher=MODEL. "
                 + (
                     SCAN_FIRST
                     if config.is_birdnet
-                    else "Audio that is free of them can go in a folder called background."
+                    else "Audio without those species can go in a folder called background."
                 )
             )
-        log.info(f"Without a teacher or a second round, the unlabelled audio of {some(untaught)} is not used")
+        log.info(f"Without a teacher or a second round, the unlabelled audio of {some(unscanned)} is not used")
         archives = []
     if config.recipe == "soundscapes":
         check_place(data)
-        labelled += _labelled_in(data, species) if _is_scan(data) or has_label_tables(data) else []
-        archives += _birdclef_audio(data) or [data]
-    labelled = _merged(labelled)
-    taken = {each.path.resolve() for each in labelled}
+        labelled += _labelled_files(data, species) if _is_scan(data) or has_label_tables(data) else []
+        archives += _birdclef_folders(data) or [data]
+    labelled = _merge_duplicates(labelled)
+    taken = {file.path.resolve() for file in labelled}
     archives.sort(key=scans.__contains__)  # a file that is also in a scan has that scan's scores
-    found = {path.resolve(): (path, place) for place in archives for path in audio_in(place)}
-    others = [each for resolved, each in found.items() if resolved not in taken]
+    by_path = {path.resolve(): (path, place) for place in archives for path in audio_in(place)}
+    others = [entry for resolved, entry in by_path.items() if resolved not in taken]
     unlabelled = [path for path, place in others if has_teacher or place in scans]
-    only_verdicts = labelled and not any(each.spans for each in labelled)
+    only_verdicts = labelled and not any(file.spans for file in labelled)
     if config.recipe == "soundscapes" and only_verdicts and not config.teacher and not scans:
         raise UserError(
             "A verdict on one species says nothing of the others, so a teacher must fill those in. "
@@ -79,14 +79,14 @@ def find_soundscapes(config: AudioConfig, data: Path, species: Sequence[Species]
         )
     if unused := [path.name for path, place in others if not has_teacher and place not in scans]:
         log.warning(
-            f"{plural(len(unused), 'file has', 'files have')} no labels, and only a teacher makes use of such: "
+            f"{plural(len(unused), 'file has', 'files have')} no labels, and cannot be used without a teacher: "
             f"{some(unused, 3)}"
         )
-    return labelled + [AnnotatedFile(path) for path in _sample(unlabelled, labelled, config)]
+    return labelled + [AnnotatedFile(path) for path in _sample_unlabelled(unlabelled, labelled, config)]
 
 
 def teaching_scans(config: AudioConfig, data: Path) -> list[Path]:
-    """List the scans whose stored scores are targets, as they are for BirdNET when no teacher is named."""
+    """List the scans whose stored scores serve as targets. This applies only to BirdNET configs with no teacher."""
     if config.teacher or not (config.is_birdnet and config.recipe == "soundscapes"):
         return []
     named = [Path(field).expanduser() for field in (config.labelled, config.unlabelled) if field]
@@ -94,7 +94,10 @@ def teaching_scans(config: AudioConfig, data: Path) -> list[Path]:
 
 
 def identity(path: Path) -> str:
-    """The same for a copy. Names and sizes would not do, as recorders on one schedule share both."""
+    """Return a digest of a file's size and middle bytes, which its copies share, or "" if it is unreadable.
+
+    Names and sizes would not do, as recorders on one schedule share both.
+    """
     try:
         with path.open("rb") as file:
             size = path.stat().st_size
@@ -104,9 +107,10 @@ def identity(path: Path) -> str:
         return ""
 
 
-def _places(field: str | None, found: list[Path]) -> list[Path]:
+def _configured_folders(field: str | None, default: list[Path]) -> list[Path]:
+    """Return the checked folder that a config field names, `default` if it is "auto", or nothing if it is unset."""
     if not field or field == AUTO:
-        return found if field else []
+        return default if field else []
     check_place(place := Path(field).expanduser())
     if not audio_in(place, quietly=True):
         raise UserError(f"There is no audio to train on in {place.absolute()}.")
@@ -114,13 +118,14 @@ def _places(field: str | None, found: list[Path]) -> list[Path]:
 
 
 def check_place(place: Path) -> None:
+    """Check that `place` is a folder, and does not hold test soundscapes."""
     if not place.is_dir():
         raise UserError(f"There is no folder {place.absolute()}. input/README.md shows how soundscapes are laid out.")
     if is_test_audio(place):
         raise UserError(f"{place} holds test soundscapes, and training on them would spoil every score on them.")
 
 
-def _birdclef_audio(data: Path) -> list[Path]:
+def _birdclef_folders(data: Path) -> list[Path]:
     return [data / name for name in BIRDCLEF_AUDIO if (data / name).is_dir()]
 
 
@@ -131,6 +136,7 @@ def _is_held_out(path: Path, place: Path) -> bool:
 
 
 def audio_in(place: Path, *, quietly: bool = False) -> list[Path]:
+    """List the audio files of a scan, or those of a folder apart from its test and validation subfolders."""
     if _is_scan(place):
         with open_store(place) as store:
             return [file.path for file in store.files() if file.windows and file.path.is_file()]
@@ -145,7 +151,8 @@ def _is_scan(place: Path) -> bool:
     return (place / DATABASE).is_file()
 
 
-def _judged_in(scan: Path) -> list[AnnotatedFile]:
+def _files_with_verdicts(scan: Path) -> list[AnnotatedFile]:
+    """List a scan's recordings that have decided verdicts, with those verdicts as annotations."""
     annotations: dict[str, dict[Annotation, None]] = {}
     with open_store(scan) as store:
         findings = Findings(store, store.read_settings(), ranged=False)
@@ -162,51 +169,51 @@ def _judged_in(scan: Path) -> list[AnnotatedFile]:
     return [AnnotatedFile(path, tuple(annotations[content])) for content, path in paths.items()]
 
 
-def _labelled_in(place: Path, species: Sequence[Species]) -> list[AnnotatedFile]:
+def _labelled_files(place: Path, species: Sequence[Species]) -> list[AnnotatedFile]:
     if _is_scan(place):
-        return _judged_in(place)
-    # Named outright, so that a competition's solution is never taken for them.
+        return _files_with_verdicts(place)
+    # The labels' path is passed explicitly, so that a competition's solution is never read as training labels.
     table = place / birdclef.LABELS
     files = read_labelled(place, table if table.is_file() else place).files(species)
     return [file for file in files if not _is_held_out(file.path, place)]
 
 
-def _merged(files: Iterable[AnnotatedFile]) -> list[AnnotatedFile]:
-    """A file that is labelled in two places counts once, or it could be on both sides of a split."""
+def _merge_duplicates(files: Iterable[AnnotatedFile]) -> list[AnnotatedFile]:
+    """Merge the labels of a file that is listed twice, which could otherwise be on both sides of a split."""
     by_path: dict[Path, AnnotatedFile] = {}
-    for each in files:
-        first = by_path.setdefault(path := each.path.resolve(), each)
-        if first is not each:
+    for file in files:
+        first = by_path.setdefault(path := file.path.resolve(), file)
+        if first is not file:
             by_path[path] = replace(
-                first, annotations=first.annotations + each.annotations, spans=first.spans + each.spans
+                first, annotations=first.annotations + file.annotations, spans=first.spans + file.spans
             )
     return list(by_path.values())
 
 
-def _sample(paths: Sequence[Path], labelled: Sequence[AnnotatedFile], config: AudioConfig) -> list[Path]:
-    """Files drawn at random until they fill `max_hours`, without those that were copied out for labelling."""
-    copied = {identity(each.path) for each in labelled} - {""}
+def _sample_unlabelled(paths: Sequence[Path], labelled: Sequence[AnnotatedFile], config: AudioConfig) -> list[Path]:
+    """Draw random files until they fill `max_hours`, skipping copies of the labelled files."""
+    copied = {identity(file.path) for file in labelled} - {""}
     left_s = 3600 * config.soundscapes.max_hours
     chosen: list[Path] = []
-    for at in np.random.default_rng(config.seed).permutation(len(paths)):
+    for index in np.random.default_rng(config.seed).permutation(len(paths)):
         if left_s <= 0:
-            log.info(f"{len(chosen):,} of the {len(paths):,} unlabelled files fill soundscapes.max_hours")
+            log.info(f"{len(chosen):,} of the {len(paths):,} unlabelled files are used, up to soundscapes.max_hours")
             break
-        if identity(paths[at]) not in copied:
-            chosen.append(paths[at])
-            left_s -= stated_seconds(paths[at])
+        if identity(paths[index]) not in copied:
+            chosen.append(paths[index])
+            left_s -= stated_seconds(paths[index])
     return sorted(chosen)
 
 
 def with_excerpts(files: Sequence[AnnotatedFile], cache: Path) -> list[AnnotatedFile]:
-    """Each long file that has only verdicts is replaced by its excerpts."""
+    """Replace each long file whose only labels are verdicts with excerpts around those verdicts."""
     kept = []
     for file in progress(files, what="Excerpts", unit="file"):
         if file.spans or not file.annotations or (length_s := stated_seconds(file.path)) <= MAX_WHOLE_S:
             kept.append(file)
             continue
         try:
-            spans = joined_spans((max(each.start_s - MARGIN_S, 0), each.end_s + MARGIN_S) for each in file.annotations)
+            spans = joined_spans((max(clip.start_s - MARGIN_S, 0), clip.end_s + MARGIN_S) for clip in file.annotations)
             kept += [_excerpt(file, start_s, min(end_s, length_s), cache) for start_s, end_s in spans]
         except UnreadableAudio as error:
             log.warning(f"left out {file.path}: {error}")
@@ -214,6 +221,7 @@ def with_excerpts(files: Sequence[AnnotatedFile], cache: Path) -> list[Annotated
 
 
 def _excerpt(file: AnnotatedFile, start_s: float, end_s: float, cache: Path) -> AnnotatedFile:
+    """Cut and cache an excerpt of a file, and return it with its annotations timed from the start of the excerpt."""
     entry = cache_entry(cache / "excerpts", file.path, (start_s, end_s), ".flac")
     if not entry.is_file():
         if not (clips := cut_clips(file.path, [start_s], end_s - start_s, EXCERPT_RATE_HZ)):
@@ -221,5 +229,5 @@ def _excerpt(file: AnnotatedFile, start_s: float, end_s: float, cache: Path) -> 
         with replacing(entry) as draft:
             write_clip(draft, clips[start_s], EXCERPT_RATE_HZ)
     inside = [annotation for annotation in file.annotations if start_s <= annotation.start_s < end_s]
-    annotations = tuple(replace(each, start_s=each.start_s - start_s, end_s=each.end_s - start_s) for each in inside)
+    annotations = tuple(replace(clip, start_s=clip.start_s - start_s, end_s=clip.end_s - start_s) for clip in inside)
     return AnnotatedFile(file.path, annotations, excerpt=entry, excerpt_start_s=start_s)

@@ -22,7 +22,7 @@ from .recordings import decode
 from .scan_targets import ScanTargets, found_species, read_targets
 from .soundscape_files import with_excerpts
 
-MIN_PRESENT = 0.1  # a teacher's fainter scores rank nothing
+MIN_PRESENT = 0.1  # a teacher's lower scores are too faint to count as a species being present
 
 # What the teacher must find in unlabelled audio for a species to get an output:
 MIN_FOUND_SCORE = 0.5
@@ -31,32 +31,32 @@ MIN_FOUND_WINDOWS = 5
 
 @dataclass(frozen=True)
 class TeacherScores:
-    """A teacher's outputs for one file. `columns` has the place of each of our species among them."""
+    """A teacher's outputs for one file. `columns` gives the teacher's column for each of our species."""
 
     outputs: TeacherOutputs
     columns: Sequence[int | None]
 
     def of_stretch(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
-        """Its scores, NaN for a species that it lacks, and its embedding."""
+        """Return the teacher's highest scores in a time span (NaN for species that it lacks) and its mean embedding."""
         scores, embedding = self.outputs.of_stretch(start_s, end_s)
         return take_columns(scores[None], self.columns)[0], embedding
 
 
 def blended_target(labels: np.ndarray, scores: Sequence[np.ndarray], settings: Soundscapes) -> np.ndarray:
-    """Labels and the mean of the teachers' scores, each standing in where the other is NaN. NaN where both are."""
+    """Blend labels with the teachers' mean score. Where one is NaN, use the other; where both are, return NaN."""
     if not scores:
         return labels
     votes = np.isfinite(scores).sum(axis=0)
-    taught = np.where(votes > 0, np.nansum(scores, axis=0) / np.maximum(votes, 1), np.nan).astype(np.float32)
+    mean = np.where(votes > 0, np.nansum(scores, axis=0) / np.maximum(votes, 1), np.nan).astype(np.float32)
     # Without a cap, rounds of self-training drift toward naming everything.
-    taught *= settings.max_label_sum / max(float(np.nansum(taught)), settings.max_label_sum)
-    both = labels + settings.teacher_share * (taught - labels)
-    return np.where(np.isnan(both), np.fmax(labels, taught), both)
+    mean *= settings.max_label_sum / max(float(np.nansum(mean)), settings.max_label_sum)
+    both = labels + settings.teacher_share * (mean - labels)
+    return np.where(np.isnan(both), np.fmax(labels, mean), both)
 
 
 @dataclass(frozen=True)
 class Track:
-    """A soundscape made ready to train on. Only `teacher` gives embeddings; `earlier` is the last round's network."""
+    """A soundscape that is ready to train on. Only `teacher` gives embeddings; `earlier` has last round's scores."""
 
     file: AnnotatedFile
     sound: Sound
@@ -67,22 +67,23 @@ class Track:
     scan: ScanTargets | None = None
 
     def target(self, start_s: float, end_s: float, settings: Soundscapes) -> tuple[np.ndarray, np.ndarray | None]:
-        """For each species, NaN where nothing is known; and the teacher's embedding."""
-        outputs = [each.of_stretch(start_s, end_s) for each in (self.teacher, self.earlier) if each]
+        """Return a window's target for each species (NaN if unknown), and the teacher's embedding if there is one."""
+        outputs = [teacher.of_stretch(start_s, end_s) for teacher in (self.teacher, self.earlier) if teacher]
         votes = [scores for scores, _ in outputs] + ([self.scan.of_stretch(start_s, end_s)] if self.scan else [])
         labels = self.labels.of_window(start_s, min(end_s, self.seconds))
         target = blended_target(labels, votes, settings)
-        # A labeller may miss a bird that the teacher finds, but a verdict was given on that very find.
+        # A labeller may miss a bird that the teacher finds, but a verdict rejects that very detection, so it wins.
         ruled_out = self.labels.ruled_out(start_s, end_s)
         target[ruled_out] = labels[ruled_out]
         return target, outputs[0][1] if self.teacher else None
 
     @property
     def has_fixed_windows(self) -> bool:
-        """Whether its targets hold only for a scan's own windows."""
+        """Whether the track's targets are valid only for the scan's own windows."""
         return self.scan is not None and not self.file.spans
 
     def starts_s(self, window_s: float) -> list[float]:
+        """Return the start of each training window: the scan's own if they are fixed, or else one every `HOP_S`."""
         if self.scan and self.has_fixed_windows:
             # An excerpt's end cuts a window short, and its target may be for the part that is lost.
             latest_s = self.seconds - window_s if self.file.excerpt else self.seconds
@@ -92,7 +93,7 @@ class Track:
 
 @dataclass(frozen=True)
 class SoundscapeCorpus:
-    """`folds` lines up with `tracks`. An unlabelled track has one only to sit out with its site."""
+    """The tracks and each one's fold. An unlabelled track has a fold only so that it is left out with its site."""
 
     species: tuple[Species, ...]
     tracks: list[Track]
@@ -101,11 +102,13 @@ class SoundscapeCorpus:
     mels: Mapping[Sound, Mel] = field(default_factory=dict)
 
     def training(self, fold: int | None) -> list[Track]:
-        return [track for track, each in zip(self.tracks, self.folds, strict=True) if each != fold]
+        """Return the tracks that a fold trains on."""
+        return [track for track, track_fold in zip(self.tracks, self.folds, strict=True) if track_fold != fold]
 
     def held_out(self, fold: int | None) -> list[Track]:
+        """Return the labelled tracks that a fold validates on."""
         pairs = zip(self.tracks, self.folds, strict=True)
-        return [track for track, each in pairs if each == fold and track.file.is_labelled]
+        return [track for track, track_fold in pairs if track_fold == fold and track.file.is_labelled]
 
     def summary(self) -> str:
         parts = []
@@ -126,14 +129,14 @@ def prepare_soundscapes(
 ) -> SoundscapeCorpus:
     """Decode the files, and give each its labels and the targets of the teacher or of `scans`.
 
-    Without `species`, they are the config's list, or else those that the labels, the teacher and the scans name.
-    `known` are the backbone's classes.
+    If `species` is empty, use the config's list, or else the species that the labels, the teacher and the scans name.
+    `known` lists the backbone's classes.
     """
     rate_hz = config.front_end.rate_hz
     listed = read_species_list(Path(config.species).expanduser()) if config.species and not species else ()
     paths = {file.path.resolve() for file in files}
     scanned = {path: targets for scan in scans for path, targets in read_targets(scan, paths, listed).items()}
-    found = _found_in_scans(scanned.values(), config, is_guided=bool(listed) or any(f.is_labelled for f in files))
+    in_scans = _found_in_scans(scanned.values(), config, is_guided=bool(listed) or any(f.is_labelled for f in files))
     files = with_excerpts(files, cache)
     sounds, problems = decode([file.audio for file in files], rate_hz, cache)
     files = [file for file in files if file.audio in sounds]
@@ -147,20 +150,20 @@ def prepare_soundscapes(
         outputs = prepare_teacher(teacher_model, list(sounds.values()), asked, rate_hz, cache)
     if not species:
         unlabelled = [outputs[sounds[file.audio]] for file in files if outputs and not file.spans]
-        if config.all_classes:  # its own output for a rejected species is then taught to be lower
-            rejected = list({each for file in files for each in file.species(present=False)})
-            found = union(
-                [found, [known[at] for at in sorted({at for at in match(rejected, known) if at is not None})]]
+        if config.all_classes:  # add rejected species, so that the backbone's outputs for them learn to be lower
+            rejected = list({label for file in files for label in file.species(present=False)})
+            in_scans = union(
+                [in_scans, [known[i] for i in sorted({i for i in match(rejected, known) if i is not None})]]
             )
-        species = _choose_species(files, listed, asked, unlabelled, found, known)
+        species = _choose_species(files, listed, asked, unlabelled, in_scans, known)
 
     columns = _label_columns(files, species)
-    taught = match(species, asked)
+    teacher_columns = match(species, asked)
     tracks = []
     for file in files:
         sound = sounds[file.audio]
         labels = WindowTargets(file, columns, len(species))
-        by_teacher = TeacherScores(outputs[sound], taught) if outputs else None
+        by_teacher = TeacherScores(outputs[sound], teacher_columns) if outputs else None
         targets = scanned.get(file.path.resolve())
         seconds = sound.samples / rate_hz
         by_scan = targets.for_track(species, file.excerpt_start_s, seconds) if targets else None
@@ -169,15 +172,15 @@ def prepare_soundscapes(
 
 
 def _found_in_scans(targets: Collection[ScanTargets], config: AudioConfig, *, is_guided: bool) -> Sequence[Species]:
-    """List the species to teach from stored scores. With `is_guided`, labels or a list name species too."""
-    if targets and not config.species and not any(each.is_placed for each in targets):
+    """List the species to learn from the scans' scores. `is_guided` means that labels or a list also name species."""
+    if targets and not config.species and not any(recording.is_placed for recording in targets):
         way_out = (
             "Give the scan its place with `fieldmark tables SCAN --lat LAT --lon LON`, or list the species that "
             "live there with --set species=FILE."
         )
         if not is_guided:
             raise UserError(f"The scan has no coordinates, so the model would learn its false species too. {way_out}")
-        log.warning(f"the scan has no coordinates, so only the species that have labels are taught. {way_out}")
+        log.warning(f"the scan has no coordinates, so only the species that have labels are trained. {way_out}")
     # A network that keeps all classes loses nothing by also training a rare one.
     return found_species(targets, 1 if config.all_classes else MIN_FOUND_WINDOWS)
 
@@ -190,16 +193,17 @@ def _choose_species(
     in_scans: Sequence[Species],
     known: Sequence[Species],
 ) -> list[Species]:
+    """Choose the model's species: the `listed` ones, or else those that the labels, scans or teacher find."""
     counts = Counter(species for file in files for species in file.species())
-    chosen = union([each] for each in listed or [species for species, _ in counts.most_common()])
+    chosen = union([bird] for bird in listed or [species for species, _ in counts.most_common()])
     if not listed:
         chosen = union([chosen, in_scans])
     if listed and (unknown := lacking(lacking(chosen, list(counts)), [*teacher_species, *known])):
-        log.warning(f"no labels and no teacher for these, so the model will not learn them: {some(unknown)}")
+        log.warning(f"these species have no labels and no teacher, so the model will not learn them: {some(unknown)}")
     if unlabelled and not listed:
-        found = sum((each.file.read()[:, : each.n_species] >= MIN_FOUND_SCORE).sum(axis=0) for each in unlabelled)
-        often = [teacher_species[at] for at in np.flatnonzero(found >= MIN_FOUND_WINDOWS).tolist()]
-        if more := lacking([each for each in often if is_species(each)], chosen):
+        hits = sum((output.file.read()[:, : output.n_species] >= MIN_FOUND_SCORE).sum(axis=0) for output in unlabelled)
+        often = [teacher_species[column] for column in np.flatnonzero(hits >= MIN_FOUND_WINDOWS).tolist()]
+        if more := lacking([bird for bird in often if is_species(bird)], chosen):
             log.info(
                 f"The teacher adds {plural(len(more), 'species', 'species')} (--set species=FILE chooses): {some(more)}"
             )
@@ -207,18 +211,20 @@ def _choose_species(
     if not chosen:
         raise UserError("Neither labels nor a teacher name a species in this audio. List some with --set species=FILE.")
     names = [*teacher_species, *known]
-    places = match(chosen, names)
-    named = [each if at is None else _with_names(each, names[at]) for each, at in zip(chosen, places, strict=True)]
-    return sorted(named, key=lambda each: each.code)
+    indices = match(chosen, names)
+    named = [bird if i is None else _with_names(bird, names[i]) for bird, i in zip(chosen, indices, strict=True)]
+    return sorted(named, key=lambda bird: bird.code)
 
 
 def _with_names(species: Species, known: Species) -> Species:
+    """Return `species` with the names of `known`, unless it has a scientific name already."""
     return species if species.scientific_name else Species(species.code, known.scientific_name, known.common_name)
 
 
 def _label_columns(files: Sequence[AnnotatedFile], species: Sequence[Species]) -> dict[Species, int]:
-    labels = list(dict.fromkeys(each for file in files for each in (*file.species(), *file.species(present=False))))
-    columns = {label: at for label, at in zip(labels, match(labels, species), strict=True) if at is not None}
+    """Map each label in the files to its column in `species`, and warn of labels that have none."""
+    labels = list(dict.fromkeys(label for file in files for label in (*file.species(), *file.species(present=False))))
+    columns = {label: index for label, index in zip(labels, match(labels, species), strict=True) if index is not None}
     if others := [label for label in labels if label not in columns]:
         log.warning(f"labels that are not among the species, and count as other sounds: {some(others)}")
     return columns

@@ -18,17 +18,17 @@ THRESHOLD = 0.5
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`truth` lines up with the scores' values: 1, 0, or NaN where it is not known."""
+    """Scores on held-out audio. `truth` has the shape of their values, and is 1, 0, or NaN where unknown."""
 
     scores: Scores
     truth: np.ndarray
 
     @classmethod
     def joined(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
-        return cls(concatenate([each.scores for each in parts]), np.concatenate([each.truth for each in parts]))
+        return cls(concatenate([part.scores for part in parts]), np.concatenate([part.truth for part in parts]))
 
     def by_file(self) -> "HeldOut":
-        """Each file's highest score, against whether the species is labelled anywhere in it."""
+        """Reduce to one row per file: each species' highest score, and whether it is labelled anywhere in the file."""
         scores = self.scores
         firsts = np.flatnonzero(scores.start_s == 0)
         values = np.maximum.reduceat(scores.values, firsts)
@@ -37,11 +37,11 @@ class HeldOut:
         return HeldOut(whole, np.fmax.reduceat(self.truth, firsts))
 
     def only(self, species: np.ndarray) -> "HeldOut":
-        """Forget the labels of all but the flagged species."""
+        """Return a copy in which the truth is unknown (NaN) for all but the flagged species."""
         return HeldOut(self.scores, np.where(species, self.truth, np.nan))
 
     def soundscape_metrics(self) -> dict[str, float]:
-        return _ranking(self) | {"file_cmap": _ranking(self.by_file())["cmap"]}
+        return _ranking_metrics(self) | {"file_cmap": _ranking_metrics(self.by_file())["cmap"]}
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class Validation:
 
     @classmethod
     def joined(cls, parts: Sequence["Validation"]) -> "Validation":
-        recordings = [each.recordings for each in parts if each.recordings]
-        soundscapes = [each.soundscapes for each in parts if each.soundscapes]
+        recordings = [part.recordings for part in parts if part.recordings]
+        soundscapes = [part.soundscapes for part in parts if part.soundscapes]
         return cls(
             HeldOut.joined(recordings) if recordings else None, HeldOut.joined(soundscapes) if soundscapes else None
         )
 
     def metrics(self) -> dict[str, float]:
-        """BirdCLEF's two come first. One that no species defines is left out."""
+        """Compute the validation metrics, macro AUC and cmAP first. Undefined ones are left out."""
         results: dict[str, float] = {}
         if self.recordings:
-            results |= _ranking(self.recordings) | _recording_metrics(self.recordings)
+            results |= _ranking_metrics(self.recordings) | _recording_metrics(self.recordings)
         if self.soundscapes:
             prefix = "soundscape_" if self.recordings else ""
             results |= {prefix + name: value for name, value in self.soundscapes.soundscape_metrics().items()}
@@ -69,6 +69,7 @@ class Validation:
 
 
 def first_windows(predictor: Predictor, recordings: Sequence[Recording], items: Sequence[Labelled]) -> HeldOut:
+    """Score the first window of each recording, and pair the scores with the recording's labels."""
     length = round(predictor.window_s * predictor.rate_hz)
     starts = range(0, len(items) * length, length)
     scored = predict_windows(predictor, (item.sound.read(0, length) for item in items), starts)
@@ -82,7 +83,7 @@ def first_windows(predictor: Predictor, recordings: Sequence[Recording], items: 
 
 
 def every_window(predictor: Predictor, tracks: Sequence[Track]) -> HeldOut:
-    """Cut as `scan` cuts them."""
+    """Score every window of each track, cut as `scan` cuts them, and pair the scores with the labels."""
     window_s = predictor.window_s
     parts = []
     for track in tracks:
@@ -107,7 +108,7 @@ def per_species_metrics(held_out: HeldOut) -> dict[str, list[float]]:
     }
 
 
-def _ranking(held_out: HeldOut) -> dict[str, float]:
+def _ranking_metrics(held_out: HeldOut) -> dict[str, float]:
     arguments = (held_out.truth == 1, held_out.scores.values, np.isfinite(held_out.truth))
     return {"macro_auc": metrics.macro_auc(*arguments), "cmap": metrics.cmap(*arguments)}
 
