@@ -50,7 +50,7 @@ def common_names(species: Sequence[Species], language: str, source: str = "") ->
             return tuple(name or taxon.common_name for name, taxon in zip(chosen, species, strict=True))
         offered.update(languages)
     options = [*offered, *(name for name, short in CODES.items() if not offered or _closest_language(short, offered))]
-    listing = f"Choose from: {', '.join(sorted(offered))}." if offered else "Give a code such as de, fr or pt_BR."
+    listing = f"There are: {', '.join(sorted(offered))}." if offered else "Give a code such as de, fr or pt_BR."
     raise UserError(f"There are no common names in the language '{language}'.{did_you_mean(typed, options)} {listing}")
 
 
