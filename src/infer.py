@@ -436,7 +436,7 @@ def open_ensemble(
     predictors = [open_model(model, device) for model in models]
     fingerprints = [predictor.fingerprint for predictor in predictors]
     if twice := [model.path for index, model in enumerate(predictors) if model.fingerprint in fingerprints[:index]]:
-        raise UserError(f"{twice[0]} has the same weights as an earlier --model. Name it once, and use --weights.")
+        raise UserError(f"{twice[0]} has the same weights as an earlier --model. Name it once; `tune` fits weights.")
     species = _choose_species(predictors, listed, asked)
     scorer = Scorer(predictors, tuple(listed) if fixed_columns else species, frozenset(species), shifts_s)
 
