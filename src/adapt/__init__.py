@@ -1,1 +1,1 @@
-"""Adapting a model to the user's own sites, and searching a scan, from embeddings. Neither needs torch."""
+"""Adapt a model to the user's own sites, and search a scan. Both work on embeddings, and neither needs torch."""

@@ -1,4 +1,4 @@
-"""The `apply` job: an adapted model's scores for a finished scan."""
+"""The `apply` job: rescore a finished scan with an adapted model."""
 
 from pathlib import Path
 
@@ -10,11 +10,11 @@ from ..scan.store import open_store
 
 
 def apply_model(scan: Path | str, model: Path | str | None) -> None:
-    """Give a scan the scores of an adapted model, without its audio, and write its tables again.
+    """Rescore a scan with an adapted model, without reading its audio, and rewrite its tables.
 
     Args:
         scan: The folder that `scan` wrote, with embeddings.
-        model: A model that was adapted from the scan's own. None undoes an earlier one.
+        model: A model adapted from the one that made the scan. None restores the original scores.
 
     Example:
         import fieldmark
@@ -33,6 +33,8 @@ def apply_model(scan: Path | str, model: Path | str | None) -> None:
         return
     stored = find_model(model)
     if not stored.learnt_from:
-        raise UserError(f"{model} is no adapted model. `fieldmark adapt` makes one, and --undo goes back to the base.")
+        raise UserError(
+            f"There is no adapted model at {model}. Make one with `fieldmark adapt`, or revert with --undo."
+        )
     adapt_scan(scan, stored.open_audio_model("cpu", 1))
     log.info(f"To go back to {settings.model.name}: fieldmark apply {scan} --undo")

@@ -1,4 +1,4 @@
-"""Chosen windows of a scan, with their stored embeddings and scores. No audio is read."""
+"""Sample a scan's windows, and load their stored embeddings and scores without reading audio."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,15 +16,15 @@ from ..scan.store import DamagedScores, ScanStore
 
 Item = TypeVar("Item")
 MAX_SAMPLED_BLOCKS = 300
-Chosen = Mapping[ScannedFile, set[int]]
+WindowsByFile = Mapping[ScannedFile, set[int]]
 
 
 @dataclass(frozen=True, eq=False)
 class StoredWindows:
-    """A row for each window. In `scores`, which is SPARSE, `window` is the row."""
+    """Windows of a scan, one per row. `scores` has the SPARSE dtype, and its `window` field is the row index."""
 
     files: list[ScannedFile]
-    numbers: np.ndarray  # of each window in its file
+    numbers: np.ndarray  # each window's index in its file
     embeddings: np.ndarray
     scores: np.ndarray
 
@@ -32,7 +32,7 @@ class StoredWindows:
         return len(self.files)
 
     def probabilities(self, columns: np.ndarray) -> np.ndarray:
-        """(windows, columns), for rising `columns`. What the scan did not keep is 0."""
+        """Return dense scores (windows, columns) for ascending `columns`. Scores that were not stored are 0."""
         scores = self.scores[np.isin(self.scores["species"], columns)]
         values = np.zeros((len(self), len(columns)), np.float32)
         values[scores["window"], np.searchsorted(columns, scores["species"])] = scores["score"]
@@ -40,7 +40,7 @@ class StoredWindows:
 
 
 def embedded_files(store: ScanStore) -> list[ScannedFile]:
-    """Raises UserError if there are none."""
+    """Return the scan's files that have embeddings, and warn about the rest. Raise UserError if there are none."""
     scanned = [file for file in store.files() if file.windows and not file.dead]
     files = [file for file in scanned if file.embedded]
     if not files:
@@ -53,26 +53,26 @@ def embedded_files(store: ScanStore) -> list[ScannedFile]:
     return files
 
 
-def once_each(files: Sequence[ScannedFile]) -> list[ScannedFile]:
-    """Exact copies are one recording, with one set of verdicts."""
+def unique_files(files: Sequence[ScannedFile]) -> list[ScannedFile]:
+    """Keep one file of each set of exact copies, because copies share their verdicts."""
     return list({file.content: file for file in files}.values())
 
 
 def spread(items: Sequence[Item], count: int, phase: float = 0.5) -> list[Item]:
-    """At most `count`, evenly apart. Another `phase`, from 0 to under 1, takes others."""
+    """Pick at most `count` evenly spaced items. A different `phase`, in [0, 1), picks different items."""
     if len(items) <= count:
         return list(items)
-    return [items[int((at + phase) * len(items) / count)] for at in range(count)]
+    return [items[int((index + phase) * len(items) / count)] for index in range(count)]
 
 
 def sample(files: Sequence[ScannedFile], count: int, rng: np.random.Generator) -> dict[ScannedFile, set[int]]:
-    """All windows, or about `count` from blocks that are spread over the files, as a block is read whole."""
+    """Sample about `count` window indices, by file. They come from evenly spaced blocks, as a block is read whole."""
     if sum(file.windows for file in files) <= count:
         return {file: set(range(file.windows)) for file in files}
     blocks = [(file, first) for file in files for first in range(0, file.windows, BLOCK_WINDOWS)]
-    # Many short files take no longer to read than a few whole blocks.
-    whole_share = sum(file.windows for file in files) / len(blocks) / BLOCK_WINDOWS
-    blocks = spread(blocks, min(round(MAX_SAMPLED_BLOCKS / whole_share), count), rng.random())
+    # Short files have small blocks, so more of them can be read in the same time.
+    mean_fill = sum(file.windows for file in files) / len(blocks) / BLOCK_WINDOWS
+    blocks = spread(blocks, min(round(MAX_SAMPLED_BLOCKS / mean_fill), count), rng.random())
     chosen = defaultdict[ScannedFile, set[int]](set)
     for file, first in blocks:
         numbers = first + rng.permutation(min(BLOCK_WINDOWS, file.windows - first))
@@ -80,15 +80,15 @@ def sample(files: Sequence[ScannedFile], count: int, rng: np.random.Generator) -
     return dict(chosen)
 
 
-def read_windows(store: ScanStore, chosen: Chosen, layer: int | None) -> StoredWindows:
-    """Without windows in which the microphone was dead, and files whose stored scores are damaged.
+def read_windows(store: ScanStore, chosen: WindowsByFile, layer: int | None) -> StoredWindows:
+    """Load the embeddings of the chosen windows with their scores in `layer`, or without scores if that is None.
 
-    The scores are those of `layer`; with None, there are none.
+    Windows in which the microphone was dead are left out, and so are files whose stored scores are damaged.
     """
     parts = []
     for file, numbers in chosen.items():
         try:
-            parts += _of_file(store, file, np.array(sorted(numbers), int), layer)
+            parts += _read_file(store, file, np.array(sorted(numbers), int), layer)
         except DamagedScores as error:
             log.warning(str(error))
     if not parts:
@@ -105,7 +105,7 @@ def read_windows(store: ScanStore, chosen: Chosen, layer: int | None) -> StoredW
     )
 
 
-def _of_file(store: ScanStore, file: ScannedFile, numbers: np.ndarray, layer: int | None) -> list[StoredWindows]:
+def _read_file(store: ScanStore, file: ScannedFile, numbers: np.ndarray, layer: int | None) -> list[StoredWindows]:
     stored = np.zeros(0, SPARSE) if layer is None else store.scores(file, 0, layer)
     parts = []
     for first, block in store.embedded_blocks(file, np.unique(numbers - numbers % BLOCK_WINDOWS).tolist()):

@@ -1,4 +1,4 @@
-"""The examples that a model is adapted on: labelled windows with their embeddings, from folders or verdicts."""
+"""Build the examples that a model is adapted on: labelled windows with their embeddings, from folders or verdicts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,23 +34,23 @@ from ..scan.file_identity import is_at
 from ..scan.records import ScannedFile
 from ..scan.settings import BASE, ScanSettings
 from ..scan.store import ScanStore
-from .archive import StoredWindows, once_each, read_windows, sample
+from .archive import StoredWindows, read_windows, sample, unique_files
 
 MAX_WINDOWS = 60_000
-LIKELY_SHARE = 0.5  # of the best score within a loose label, from which a window is taken to hold the bird
+LIKELY_SHARE = 0.5  # within an inexact label, windows with this share of the best score count as positive
 
 N_ANCHORS = 2000
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """A row for each window, and a column for each labelled species.
+    """Windows to adapt a model on, with a row for each window and a column for each labelled species.
 
-    A row that is neither `complete` nor has a label is an anchor: it shows what the archive is like.
+    A row that is not `complete` and has no label is an anchor: an ordinary window whose scores should not change.
     """
 
     embeddings: np.ndarray  # (windows, features)
-    probabilities: np.ndarray  # (windows, species), from the model that is adapted; 0 for a new class
+    probabilities: np.ndarray  # (windows, species), from the model being adapted; 0 for a new class
     labels: np.ndarray  # (windows, species): 1, 0, or NaN where nothing is known
     complete: np.ndarray  # (windows,): someone listened for every species
     recordings: np.ndarray  # (windows,) text
@@ -61,7 +61,7 @@ class Examples:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(*(getattr(self, each.name)[rows] for each in fields(self)))
+        return Examples(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @property
     def labelled(self) -> np.ndarray:
@@ -69,48 +69,49 @@ class Examples:
 
 
 def join(parts: Sequence[Examples]) -> Examples:
-    return Examples(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(Examples)))
+    """Concatenate the rows of several sets of examples."""
+    return Examples(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Examples)))
 
 
 class Classes:
-    """The labelled species under the model's names, where it has them, and the column that each label goes to.
+    """The labelled species, under the model's names where it has them, and the column of each label.
 
-    One that the model lacks, and that is only ever `absent`, has nothing to be learnt from, and gets no column.
+    A species that the model lacks and that is only ever `absent` has no positives to learn from, and gets no column.
     """
 
     def __init__(self, present: Iterable[Species], absent: Iterable[Species], known: Sequence[Species]) -> None:
         present = set(present)
-        names = sorted({*present, *absent}, key=lambda each: (each not in present, not each.scientific_name, each.code))
-        found = dict(zip(names, match(names, known), strict=True))
-        old = sorted({at for at in found.values() if at is not None})
-        self.column_of = {name: old.index(at) for name, at in found.items() if at is not None}
+        names = sorted({*present, *absent}, key=lambda bird: (bird not in present, not bird.scientific_name, bird.code))
+        positions = dict(zip(names, match(names, known), strict=True))
+        existing = sorted({index for index in positions.values() if index is not None})
+        self.column_of = {name: existing.index(index) for name, index in positions.items() if index is not None}
         self.new: list[Species] = []
-        for name in (name for name in names if found[name] is None):
-            [at] = match([name], self.new)
-            if at is None and name in present:
-                at = len(self.new)
+        for name in (name for name in names if positions[name] is None):
+            [index] = match([name], self.new)
+            if index is None and name in present:
+                index = len(self.new)
                 self.new.append(name)
-            if at is not None:
-                self.column_of[name] = len(old) + at
+            if index is not None:
+                self.column_of[name] = len(existing) + index
         self.left_out = [name for name in names if name not in self.column_of]
-        self.species = (*(known[at] for at in old), *self.new)
-        self.in_model: list[int | None] = [*old, *(None for _ in self.new)]
-        self.in_adapted = np.array([*old, *range(len(known), len(known) + len(self.new))], int)
+        self.species = (*(known[index] for index in existing), *self.new)
+        self.in_model: list[int | None] = [*existing, *(None for _ in self.new)]
+        self.in_adapted = np.array([*existing, *range(len(known), len(known) + len(self.new))], int)
 
 
 def embed_files(files: Sequence[AnnotatedFile], predictor: Predictor, classes: Classes) -> list[Examples]:
-    """One part for each file that can be read. Windows overlap by half, or by less where that gives too many."""
+    """Return the examples of each readable file. Windows overlap by half, or by less if there would be too many."""
     seconds = sum(end_s - start_s for file in files for start_s, end_s in _known_spans(file))
     hop_s = max(predictor.window_s / 2, seconds / MAX_WINDOWS)
     if hop_s > predictor.window_s or len(files) > MAX_WINDOWS:
         raise UserError(
             f"These are {seconds / 3600:,.0f} hours in {plural(len(files), 'file')}, and adapt takes at most "
-            f"{MAX_WINDOWS * predictor.window_s / 3600:,.0f} hours or {MAX_WINDOWS:,} files. Give a part, or train."
+            f"{MAX_WINDOWS * predictor.window_s / 3600:,.0f} hours or {MAX_WINDOWS:,} files. Use fewer, or train."
         )
     pool = ThreadPoolExecutor(usable_cores())
     try:
         with one_thread_for_each_call():
-            parts = pool.map(lambda file: _embed(file, predictor, classes, hop_s), files)
+            parts = pool.map(lambda file: _embed_file(file, predictor, classes, hop_s), files)
             return [
                 part for part in progress(parts, what="Embedding", unit="file", total=len(files)) if part is not None
             ]
@@ -119,7 +120,10 @@ def embed_files(files: Sequence[AnnotatedFile], predictor: Predictor, classes: C
 
 
 def window_starts(file: AnnotatedFile, window_s: float, hop_s: float) -> np.ndarray:
-    """Drawn labels cover a whole file, whose last windows are padded as in a scan. Others keep inside each span."""
+    """Return the start times, in seconds, of the windows to embed from a file.
+
+    Exact labels cover the whole file, whose last windows are padded as in a scan. Other windows stay inside each span.
+    """
     if file.annotations and file.annotations[0].exact:
         return np.arange(0, max(file.spans[-1][1], hop_s), hop_s)
     starts = []
@@ -130,6 +134,7 @@ def window_starts(file: AnnotatedFile, window_s: float, hop_s: float) -> np.ndar
 
 
 def _known_spans(file: AnnotatedFile) -> Sequence[tuple[float, float]]:
+    """Return the file's fully labelled spans or, if it has none, the spans that its annotations cover."""
     return file.spans or joined_spans((annotation.start_s, annotation.end_s) for annotation in file.annotations)
 
 
@@ -154,7 +159,7 @@ def window_labels(
     return labels
 
 
-def _embed(file: AnnotatedFile, predictor: Predictor, classes: Classes, hop_s: float) -> Examples | None:
+def _embed_file(file: AnnotatedFile, predictor: Predictor, classes: Classes, hop_s: float) -> Examples | None:
     samples = [round(start_s * predictor.rate_hz) for start_s in window_starts(file, predictor.window_s, hop_s)]
     decoder = Decoder(file.path, predictor.rate_hz, channel=file.channel, start=samples[0])
     starts = []
@@ -187,9 +192,9 @@ def _embed(file: AnnotatedFile, predictor: Predictor, classes: Classes, hop_s: f
 def read_data(
     data: Path, species: Sequence[Species], labels: Path | None = None, label_column: str | None = None
 ) -> list[AnnotatedFile]:
-    """`species` are the model's, and choose among the columns of a Raven table."""
+    """Read a folder of soundscapes, class folders or review clips. The model's `species` pick Raven's label column."""
     if not data.is_dir():
-        raise UserError(f"There is no folder {data}. --data names labelled soundscapes, or a folder for each class.")
+        raise UserError(f"There is no folder {data}. --data takes labelled soundscapes, or a folder for each class.")
     if is_review(data):
         files = read_review_clips(data)
     elif labels or label_table(data) or has_label_tables(data):
@@ -202,23 +207,23 @@ def read_data(
     if not files:
         raise UserError(
             f"There are no labels in {data}. It needs recordings with Raven or Audacity files named like them, "
-            "or a folder of clips for each class. A scan's verdicts come in through --scan."
+            "or a folder of clips for each class. For a scan's verdicts, use --scan."
         )
     if tests := [file.path.name for file in files if is_test_audio(file.path)]:
-        log.warning(f"{some(tests, 3)}: test soundscapes. Adapting to them spoils every score on them.")
+        log.warning(f"{some(tests, 3)}: these are test soundscapes. Adapting to them inflates every score on them.")
     return [file for file in files if file.is_labelled]
 
 
 class JudgedScan:
-    """The outcomes of the verdicts on an open scan. `heard` has all of them, and `decided` the right and wrong ones."""
+    """An open scan with its verdicts. `judged` has every judged window, and `decided` the right and wrong ones."""
 
     def __init__(self, store: ScanStore) -> None:
         self.store = store
         self.settings: ScanSettings = store.read_settings()
         self.findings = Findings(store, self.settings)
-        self.files = once_each([file for file in self.findings.files if file.windows])
-        self.heard = list(self.findings.judged_windows(self.files))
-        self.decided = [judged for judged in self.heard if judged.outcome.is_decided]
+        self.files = unique_files([file for file in self.findings.files if file.windows])
+        self.judged = list(self.findings.judged_windows(self.files))
+        self.decided = [judged for judged in self.judged if judged.outcome.is_decided]
 
     @property
     def present(self) -> list[Species]:
@@ -230,25 +235,25 @@ class JudgedScan:
 
     @property
     def n_verdicts(self) -> int:
-        """Count the decided clips. A correction is one, though it labels two species."""
+        """The number of decided clips. A correction counts once, though it labels two species."""
         outcomes = [judged.outcome for judged in self.decided]
         return sum(outcome.is_main and not outcome.deciding[0].instead_of for outcome in outcomes)
 
     def has_embeddings_of(self, predictor: Predictor) -> bool:
         return predictor.base.fingerprint == self.settings.model.fingerprint and all(
-            each.file.embedded for each in self.decided
+            judged.file.embedded for judged in self.decided
         )
 
     def stored_examples(self, predictor: Predictor, classes: Classes) -> Examples:
-        """The judged windows, and others as anchors."""
+        """Build examples from the stored embeddings of the decided windows, and of a sample of others as anchors."""
         chosen = sample([file for file in self.files if file.embedded], N_ANCHORS, np.random.default_rng(0))
         for file, numbers in windows_of(self.decided).items():
             chosen[file] = chosen.get(file, set()) | numbers
         windows = read_windows(self.store, chosen, BASE)
-        return self.examples(windows, _predicted(windows, predictor, classes.in_adapted), classes)
+        return self.examples(windows, _predict_stored(windows, predictor, classes.in_adapted), classes)
 
     def examples(self, windows: StoredWindows, probabilities: np.ndarray, classes: Classes) -> Examples:
-        """Label the judged windows. A verdict labels its own species and no other."""
+        """Turn stored windows into examples labelled by the verdicts. A verdict labels only its own species."""
         labels = np.full(probabilities.shape, np.nan, np.float32)
         row_of = {place: row for row, place in enumerate(zip(windows.files, windows.numbers.tolist(), strict=True))}
         for judged in self.decided:
@@ -266,10 +271,10 @@ class JudgedScan:
         )
 
     def labelled_files(self) -> list[AnnotatedFile]:
-        """Return one for each decided clip whose audio is still there."""
+        """Return an AnnotatedFile for each decided clip whose audio is still where the scan found it."""
         gone = {file for file in {judged.file for judged in self.decided} if not is_at(file, file.path)}
         if gone:
-            log.warning(f"no longer where the scan found them, so left out: {some(sorted(file.name for file in gone))}")
+            log.warning(f"left out, as they are missing or have changed: {some(sorted(file.name for file in gone))}")
         return [
             AnnotatedFile(
                 judged.file.path,
@@ -284,14 +289,15 @@ class JudgedScan:
 
 
 def windows_of(judged: Iterable[JudgedWindow]) -> dict[ScannedFile, set[int]]:
+    """Group the indices of judged windows by file."""
     windows = defaultdict[ScannedFile, set[int]](set)
-    for each in judged:
-        windows[each.file].add(each.window)
+    for judged_window in judged:
+        windows[judged_window.file].add(judged_window.window)
     return dict(windows)
 
 
-def _predicted(windows: StoredWindows, predictor: Predictor, columns: np.ndarray) -> np.ndarray:
-    """The probabilities of `predictor`, whose base made the scan."""
+def _predict_stored(windows: StoredWindows, predictor: Predictor, columns: np.ndarray) -> np.ndarray:
+    """Compute a model's probabilities for `columns` from the scores and embeddings that its base model stored."""
     if not len(windows):
         return windows.probabilities(columns)
     head = predictor.head

@@ -1,4 +1,4 @@
-"""The `adapt` job: a model and labels in, a model that fits those sites out."""
+"""The `adapt` job: fit a model to the user's labels or verdicts, and write the adapted model."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,15 +24,15 @@ from .examples import Classes, Examples, JudgedScan, embed_files, join, read_dat
 from .fitting import Gains, fit_and_measure
 
 GAINS = "gains.csv"
-IN_SCAN = "adapted"  # the folder of the model that a scan's page makes
+IN_SCAN = "adapted"  # the subfolder of a scan for the model that its review page adapts
 STARTED_FROM = "adapted from"
 MAX_NAMED = 40
-MISSPELT = 0.88  # the likeness of two names from which one may be a slip for the other
+TYPO_SIMILARITY = 0.88  # two names that are at least this similar may be misspellings of each other
 
 
 @dataclass(frozen=True)
 class Changes:
-    """`detections` has each adapted species with its number of detections before and after."""
+    """The result of adapting a scan. `detections` holds (species, count before, count after) per adapted species."""
 
     gains: Gains
     detections: list[tuple[Species, int, int]]
@@ -49,14 +49,14 @@ def adapt_model(
     device: Device = "auto",
     overwrite: bool = False,
 ) -> Gains:
-    """Fit a model to labels, and write a model that `--model` accepts.
+    """Adapt a model to labels or verdicts, and write it to a folder that `--model` accepts.
 
     Args:
-        model: Any audio model, also an adapted one.
+        model: Any audio model, including an adapted one.
         out: The folder to write.
-        data: Folders of labelled soundscapes, of a folder of clips for each class, or of a review's clips.
-        scans: Scans whose verdicts are learnt from.
-        labels: A table of labels or a folder of label files, if they are not in the one folder of `data`.
+        data: Folders that each hold labelled soundscapes, a subfolder of clips per class, or a review's clips.
+        scans: Scans whose verdicts are used as labels.
+        labels: A table of labels or a folder of label files, if they are not in `data`. `data` must then be one folder.
         label_column: The Raven column that names the species.
         device: Where the model runs.
         overwrite: Replace an adapted model in `out`.
@@ -75,7 +75,7 @@ def adapt_model(
     if not folders and not scan_folders:
         raise UserError("Give labels to adapt to: --data DIR, or --scan SCAN for a scan's verdicts.")
     if labels and len(folders) != 1:
-        raise UserError("--labels goes with just one --data.")
+        raise UserError("--labels needs exactly one --data.")
     check_folder_free(out, MANIFEST, overwrite=overwrite)
     stored = find_model(model)
     with ExitStack() as stack:
@@ -84,12 +84,12 @@ def adapt_model(
             raise UserError(f"The scan in {empty[0]} has no verdicts yet. Listen with: fieldmark open {empty[0]}")
         predictor = stored.open_audio_model(device, 1)
         files = [file for folder in folders for file in read_data(folder, predictor.species, labels, label_column)]
-        classes = _classes(files, judged, predictor)
-        examples = _examples(files, judged, predictor, classes)
+        classes = _collect_classes(files, judged, predictor)
+        examples = _collect_examples(files, judged, predictor, classes)
     correction, gains = fit_and_measure(examples, classes)
     sources = [folder.resolve().name for folder in folders]
     sources += [f"{scan.store.folder.resolve().name} (verdicts: {scan.n_verdicts:,})" for scan in judged]
-    _write(out, stored, predictor, classes, correction, gains, some(sources))
+    _write_model(out, stored, predictor, classes, correction, gains, some(sources))
     for line in gains.lines():
         log.info(line)
     log.info(f"Wrote {out}. Give it as --model or, for a finished scan, run: fieldmark apply SCAN --model {out}")
@@ -97,7 +97,7 @@ def adapt_model(
 
 
 def adapt_to_verdicts(scan: Path) -> Changes:
-    """Adapt the scan's model to its verdicts, and apply that. A second call starts where the first did."""
+    """Adapt a scan's model to its verdicts, and rescore the scan. Repeated calls start from the same original model."""
     with open_store(scan) as store:
         shown = store.read_settings().shown
         earlier = store.read_document(STARTED_FROM) or {}
@@ -111,37 +111,37 @@ def adapt_to_verdicts(scan: Path) -> Changes:
     with open_store(scan) as store:
         store.write_document(STARTED_FROM, {"source": source, "result": predictor.fingerprint})
     after = _count_detections(scan)
-    species = [each.species for each in gains.species]
-    return Changes(gains, [(each, before[each.code], after[each.code]) for each in species])
+    species = [gain.species for gain in gains.species]
+    return Changes(gains, [(bird, before[bird.code], after[bird.code]) for bird in species])
 
 
 def _count_detections(scan: Path) -> Counter[str]:
     with open_store(scan) as store:
         findings = Findings(store, store.read_settings())
-        counts = Counter(column for found in findings for column in found.detections["species"].tolist())
+        counts = Counter(column for result in findings for column in result.detections["species"].tolist())
     return Counter({findings.species[column].code: count for column, count in counts.items()})
 
 
-def _classes(files: Sequence[AnnotatedFile], scans: Sequence[JudgedScan], predictor: Predictor) -> Classes:
+def _collect_classes(files: Sequence[AnnotatedFile], scans: Sequence[JudgedScan], predictor: Predictor) -> Classes:
     present = [species for file in files for species in file.species()]
     present += [species for scan in scans for species in scan.present]
     absent = [species for file in files for species in file.species(present=False)]
     absent += [species for scan in scans for species in scan.absent]
     classes = Classes(present, absent, predictor.species)
     if classes.left_out:
-        log.warning(f"only ever marked as absent, and not in the model, so left out: {some(classes.left_out)}")
+        log.warning(f"species only marked as absent and not in the model are left out: {some(classes.left_out)}")
     if not classes.species:
-        raise UserError("No label names a species, so none would change. For clips that are not X, name a folder -X.")
+        raise UserError("No label names a species, so nothing can be adapted. Put clips without X in a folder -X.")
     if classes.new:
         log.info(f"New classes, which {predictor.name} lacks: {some(classes.new, MAX_NAMED)}")
-    names = [name for each in predictor.species for name in (each.scientific_name, each.common_name or each.code)]
+    names = [name for bird in predictor.species for name in (bird.scientific_name, bird.common_name or bird.code)]
     for new in classes.new[:MAX_NAMED]:
-        if alike := get_close_matches(new.code, names, n=1, cutoff=MISSPELT):
-            log.warning(f"'{new}' becomes a new class. If it means '{alike[0]}', mend the label and adapt again.")
+        if alike := get_close_matches(new.code, names, n=1, cutoff=TYPO_SIMILARITY):
+            log.warning(f"'{new}' becomes a new class. If it means '{alike[0]}', fix the label and adapt again.")
     return classes
 
 
-def _examples(
+def _collect_examples(
     files: Sequence[AnnotatedFile], scans: Sequence[JudgedScan], predictor: Predictor, classes: Classes
 ) -> Examples:
     parts = []
@@ -159,13 +159,13 @@ def _examples(
         raise UserError(f"{predictor.name} gives no embeddings, so it cannot be adapted.")
     if (examples.labels == 1).all():
         raise UserError(
-            f"Every window holds {some(classes.species)}, so nothing shows what that is not. "
+            f"Every window holds {some(classes.species)}, so there are no negative examples. "
             "Add a folder called Noise with other sounds of your sites."
         )
     return examples
 
 
-def _write(
+def _write_model(
     out: Path,
     stored: StoredModel,
     predictor: Predictor,
@@ -189,9 +189,9 @@ def _write(
     with replacing_folder(out, manifest=MANIFEST) as draft:
         adapted = write_adapted(draft, adapted, (*predictor.head.corrections, correction), stored.base)
         gains.write(draft / GAINS)
-        if tuning:  # a species without labels keeps its threshold too
-            changed = {each.code for each in classes.species}
-            own = tuning.thresholds_for(predictor.species)
-            kept = {code: threshold for code, threshold in own.items() if code not in changed}
-            named = tuple(each for each in predictor.species if each.code in kept)
+        if tuning:  # species that were not adapted keep their tuned thresholds
+            changed = {bird.code for bird in classes.species}
+            thresholds = tuning.thresholds_for(predictor.species)
+            kept = {code: threshold for code, threshold in thresholds.items() if code not in changed}
+            named = tuple(bird for bird in predictor.species if bird.code in kept)
             store_tuning(draft, replace(tuning, weights={adapted.fingerprint: 1.0}, thresholds=kept, species=named))

@@ -1,1 +1,1 @@
-"""Other people's data layouts and tables."""
+"""Readers and writers for dataset layouts, competition tables and annotation files."""

@@ -1,4 +1,4 @@
-"""Annotations of soundscapes: one reader for every kind of label table, and the targets that they give a window."""
+"""Soundscape annotations: read any kind of label table, and turn its labels into targets for a window."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
@@ -20,7 +20,7 @@ from .competition import with_audio
 from .raven import MarkedAudio, measured_seconds
 from .tables import has_columns
 
-MIN_OVERLAP_S = 0.25  # of an exact annotation with a window, unless the window holds half of the annotation
+MIN_OVERLAP_S = 0.25  # a window needs this much of an exact annotation, or half of a shorter one, to be positive
 MIN_COVERED = 0.8  # the share of a window that must lie in fully labelled spans for other species to count as absent
 NO_BIRD = ("other", "silence", "noise", "background", "nocall")  # labels that name no species
 Labels = dict[str, frozenset[str]]
@@ -28,11 +28,11 @@ Labels = dict[str, frozenset[str]]
 
 @dataclass(frozen=True)
 class Annotation:
-    """What a person said about one species in some seconds of a file.
+    """A person's label for one species in a time range of a file.
 
     Attributes:
         present: True if the species is there, False if it was ruled out, and None if that is unchecked or in doubt.
-        exact: Whether the seconds were drawn around the sound. Otherwise the sound is somewhere within them.
+        exact: Whether the range was drawn tightly around the sound. Otherwise the sound is somewhere within it.
     """
 
     start_s: float
@@ -47,10 +47,10 @@ class AnnotatedFile:
     """An audio file with its annotations.
 
     Attributes:
-        spans: The stretches, in seconds, in which every bird was labelled. Elsewhere only the annotations are known.
+        spans: The time ranges, in seconds, in which every bird is labelled. Elsewhere only annotations are known.
         recording: A name shared by clips of one recording, so that they are held out together. By default, the path.
         channel: The only channel that was listened to, counted from 1.
-        excerpt: A part of the file that stands in for it. All times then count from `excerpt_start_s`.
+        excerpt: An excerpt that is read instead of the file. All times then count from `excerpt_start_s`.
     """
 
     path: Path
@@ -72,7 +72,7 @@ class AnnotatedFile:
 
     @property
     def name(self) -> str:
-        """The name under which a run lists it."""
+        """The name under which a training run lists this file."""
         start = f" from {self.excerpt_start_s:g} s" if self.excerpt else ""
         return f"{self.path.absolute().parent.name}/{self.path.name}{start}"
 
@@ -82,10 +82,10 @@ class AnnotatedFile:
 
 
 class WindowTargets:
-    """Turns a file's annotations into the targets of any window. `columns` gives each species its place in a target."""
+    """Training targets for any window of an annotated file. `columns` maps each species to its target column."""
 
     def __init__(self, file: AnnotatedFile, columns: Mapping[Species, int], n_species: int) -> None:
-        used = [each for each in file.annotations if each.species in columns or each.present is None]
+        used = [label for label in file.annotations if label.species in columns or label.present is None]
         used.sort(key=lambda annotation: annotation.start_s)
         self._start_s = np.array([annotation.start_s for annotation in used])
         self._end_s = np.array([annotation.end_s for annotation in used])
@@ -103,13 +103,13 @@ class WindowTargets:
         return np.unique(self._columns[self._present == 1])
 
     def with_unknown(self, species: np.ndarray) -> "WindowTargets":
-        """Return a copy in which the flagged species are unknown, and not absent, where they have no annotation."""
+        """Return a copy in which the species in the boolean mask are unknown, not absent, where not annotated."""
         targets = copy(self)
         targets._unlabelled = np.where(species, np.nan, self._unlabelled)
         return targets
 
     def of_window(self, start_s: float, end_s: float) -> np.ndarray:
-        """Return 1, 0 or NaN for each species. NaN means unlabelled, or that the sound only grazes the window."""
+        """Return a window's target for each species: 1, 0, or NaN if it is unlabelled or barely overlaps the window."""
         near, overlap_s = self._overlaps(start_s, end_s)
         columns, present = self._columns[near], self._present[near]
         covered_s = np.diff(self._spans.clip(start_s, end_s)).sum()
@@ -127,17 +127,17 @@ class WindowTargets:
         return self._columns[near][(self._present[near] == 0) & (overlap_s >= (end_s - start_s) / 2)]
 
     def _overlaps(self, start_s: float, end_s: float) -> tuple[slice, np.ndarray]:
-        """Find the annotations that may reach into a window, and the seconds that each shares with it."""
+        """Return the slice of annotations that may overlap a window, and the overlap of each in seconds."""
         near = slice(np.searchsorted(self._latest_end_s, start_s), np.searchsorted(self._start_s, end_s))
         return near, np.minimum(self._end_s[near], end_s) - np.maximum(self._start_s[near], start_s)
 
 
 @dataclass(frozen=True)
 class LabelledSet:
-    """Labelled soundscapes with the 5 s rows that they are measured on.
+    """Labelled soundscapes with the 5 s rows that they are evaluated on.
 
-    The labels are either `row_labels`, from a table of rows, or Raven's and Audacity's `selections`. These and
-    `lengths_s` go by a soundscape's name.
+    The labels are either `row_labels`, from a competition's table, or `selections`, from Raven or Audacity files.
+    `selections` and `lengths_s` are keyed by soundscape name.
     """
 
     soundscapes: tuple[Soundscape, ...]
@@ -146,30 +146,30 @@ class LabelledSet:
     lengths_s: Mapping[str, float] = field(default_factory=dict)
 
     def files(self, species: Sequence[Species] = ()) -> list[AnnotatedFile]:
-        """List the soundscapes that have audio. `species` choose among the label columns of a Raven table."""
+        """List the annotated soundscapes that have audio. `species` decides which Raven label column is used."""
         if absent := [soundscape.name for soundscape in self.soundscapes if soundscape.path is None]:
-            log.warning(f"labelled, but there is no such audio, so left out: {some(absent)}")
+            log.warning(f"labelled soundscapes whose audio is missing are left out: {some(absent)}")
         if self.selections:
-            return self._drawn_files(species)
-        return [self._file_of_rows(soundscape, soundscape.path) for soundscape in self.soundscapes if soundscape.path]
+            return self._files_from_selections(species)
+        return [self._file_from_rows(soundscape, soundscape.path) for soundscape in self.soundscapes if soundscape.path]
 
     def labels(self, species: Sequence[Species] = ()) -> Labels:
-        """Return the labels of each row, by its id."""
+        """Return the labels of each 5 s row, keyed by row id."""
         labels = dict(self.row_labels)
-        for soundscape, file in zip(self.soundscapes, self._drawn_files(species), strict=False):
+        for soundscape, file in zip(self.soundscapes, self._files_from_selections(species), strict=False):
             named = list(set(file.species()))
-            targets = WindowTargets(file, {each: column for column, each in enumerate(named)}, len(named))
+            targets = WindowTargets(file, {bird: column for column, bird in enumerate(named)}, len(named))
             for number, row in enumerate(soundscape.rows):
                 is_present = targets.of_window(number * ROW_S, (number + 1) * ROW_S) == 1
-                labels[row.row_id] = frozenset(each.code for each in compress(named, is_present))
+                labels[row.row_id] = frozenset(bird.code for bird in compress(named, is_present))
         return labels
 
     def truth(self, row_ids: Sequence[str], species: Sequence[Species]) -> np.ndarray:
-        """Return which species each row has, as (rows, species). Other labels are warned of, and count as no bird."""
+        """Return the ground truth as (rows, species). Labels of other species log a warning and count as no bird."""
         labels = self.labels(species)
         names = sorted(frozenset().union(*labels.values()))
         columns = match_typed([from_label(name) for name in names], species)
-        codes = {name: species[at].code for name, at in zip(names, columns, strict=True) if at is not None}
+        codes = {name: species[index].code for name, index in zip(names, columns, strict=True) if index is not None}
         if names and not codes:
             raise UserError(
                 f"None of the labels ({some(names, 4)}) is a species of the model ({some(species, 4)}). "
@@ -178,25 +178,25 @@ class LabelledSet:
         if unknown := [name for name in names if name not in codes]:
             misses = described_misses([from_label(name) for name in unknown], species)
             log.warning(f"labels that are not among the species, and count as no bird: {misses}")
-        if doubts := sum(len(file.species(present=None)) for file in self._drawn_files(species)):
+        if doubts := sum(len(file.species(present=None)) for file in self._files_from_selections(species)):
             log.warning(f"{plural(doubts, 'mark is', 'marks are')} unchecked or in doubt, and counted as no bird")
         rows = [{codes[name] for name in labels[row_id] if name in codes} for row_id in row_ids]
-        return as_matrix(rows, [each.code for each in species])
+        return as_matrix(rows, [bird.code for bird in species])
 
-    def _drawn_files(self, species: Sequence[Species]) -> list[AnnotatedFile]:
-        selections = raven.labelled_for(self.selections, species) if species else self.selections
+    def _files_from_selections(self, species: Sequence[Species]) -> list[AnnotatedFile]:
+        selections = raven.choose_label_columns(self.selections, species) if species else self.selections
         files = []
         for soundscape in self.soundscapes:
             if soundscape.path and soundscape.name in selections:
                 annotations = tuple(
-                    Annotation(each.start_s, each.end_s, from_label(each.label), each.present)
-                    for each in selections[soundscape.name]
-                    if each.label and folded(each.label) not in NO_BIRD
+                    Annotation(mark.start_s, mark.end_s, from_label(mark.label), mark.present)
+                    for mark in selections[soundscape.name]
+                    if mark.label and folded(mark.label) not in NO_BIRD
                 )
                 files.append(AnnotatedFile(soundscape.path, annotations, ((0.0, self.lengths_s[soundscape.name]),)))
         return files
 
-    def _file_of_rows(self, soundscape: Soundscape, path: Path) -> AnnotatedFile:
+    def _file_from_rows(self, soundscape: Soundscape, path: Path) -> AnnotatedFile:
         spans = {
             row.row_id: (0.0, measured_seconds(path)) if row.end_s is None else (max(row.end_s - ROW_S, 0), row.end_s)
             for row in soundscape.rows
@@ -211,7 +211,7 @@ class LabelledSet:
 
 
 def joined_spans(spans: Iterable[tuple[float, float]]) -> tuple[tuple[float, float], ...]:
-    """Sort stretches of seconds, and join those that overlap or touch."""
+    """Sort (start, end) time spans, and merge those that overlap or touch."""
     joined: list[tuple[float, float]] = []
     for start_s, end_s in sorted(spans):
         if joined and start_s <= joined[-1][1]:
@@ -230,63 +230,68 @@ def label_table(data: Path) -> Path | None:
 
 
 def has_label_tables(data: Path) -> bool:
-    """Say whether a folder holds BirdCLEF's soundscape labels, or Raven or Audacity files."""
+    """Return whether a folder holds BirdCLEF's soundscape labels, or Raven or Audacity files."""
     texts = (path for path in find_files(data, (".txt",)) if path.stat().st_size)
     return (data / birdclef.LABELS).is_file() or any(map(raven.is_label_file, texts))
 
 
 def read_solution(path: Path) -> Labels:
-    """Each row's species, from Cornell's `birds`, BirdCLEF's soundscape labels, or a column of 0 and 1 per class."""
+    """Read each row's species from Cornell's `birds` column, BirdCLEF's soundscape labels, or 0/1 class columns."""
     if has_columns(path, "filename") and not has_columns(path, "row_id"):
         return birdclef.read_labels(path)
     if has_columns(path, "row_id", "birds") or not has_columns(path, "row_id"):
         return cornell.read_birds(path)
     row_ids, classes, values = birdclef.read_probabilities(path)
     if not np.isin(values, (0, 1)).all():
-        raise UserError(f"{path} holds other values than 0 and 1, so it is no solution. The submission comes first.")
+        raise UserError(f"{path} has values other than 0 and 1, so it is not a solution. Give the submission first.")
     return {
-        row_id: frozenset(classes[at] for at in row.nonzero()[0]) for row_id, row in zip(row_ids, values, strict=True)
+        row_id: frozenset(classes[i] for i in row.nonzero()[0]) for row_id, row in zip(row_ids, values, strict=True)
     }
 
 
 def read_labelled(data: Path, labels: Path | None = None, label_column: str | None = None) -> LabelledSet:
-    """`labels` is a table, or a folder of Raven or Audacity files. Without it they are looked for in `data`."""
-    for place in (data, labels):
-        if place and not place.exists():
-            raise UserError(f"There is no {place}.")
+    """Read the labelled soundscapes in the folder `data`.
+
+    `labels` is a table, or a folder of Raven or Audacity files. By default the labels are looked for in `data`.
+    """
+    for given in (data, labels):
+        if given and not given.exists():
+            raise UserError(f"There is no {given}.")
     labels = labels or label_table(data) or data
     if labels.is_dir():
         files = [path for path in sorted(labels.rglob("*")) if path.suffix.lower() == ".txt"]
         visible = [path for path in files if not any(part.startswith(".") for part in path.relative_to(labels).parts)]
-        found = _from_marks([path for path in visible if raven.is_label_file(path)], data, label_column)
+        labelled = _read_selection_tables([path for path in visible if raven.is_label_file(path)], data, label_column)
     elif raven.is_label_file(labels) and not has_columns(labels, "row_id"):
-        found = _from_marks([labels], data, label_column)
+        labelled = _read_selection_tables([labels], data, label_column)
     else:
-        found = _from_solution(labels, data)
-    if not any(soundscape.path for soundscape in found.soundscapes):
+        labelled = _read_solution_set(labels, data)
+    if not any(soundscape.path for soundscape in labelled.soundscapes):
         raise UserError(
             f"No labelled soundscapes were found in {data}. It needs their audio, and {cornell.SOLUTION}, "
-            f"{birdclef.LABELS}, or Raven or Audacity files named like the audio. --labels names another table."
+            f"{birdclef.LABELS}, or Raven or Audacity files named like the audio. Give other labels with --labels."
         )
-    return found
+    return labelled
 
 
-def _from_solution(path: Path, data: Path) -> LabelledSet:
+def _read_solution_set(path: Path, data: Path) -> LabelledSet:
+    """Read a competition's solution table, and pair its rows with the audio files in `data`."""
     labels = read_solution(path)
     if (data / cornell.TEST_TABLE).is_file():
         rows, row_ids = cornell.read_test_rows(data / cornell.TEST_TABLE)
         if labels.keys() & set(row_ids):
             if unlisted := labels.keys() - set(row_ids):
                 raise UserError(f"{path} has rows that {cornell.TEST_TABLE} lacks: {some(sorted(unlisted), 3)}.")
-            asked = {name: kept for name in rows if (kept := [row for row in rows[name] if row.row_id in labels])}
-            return LabelledSet(with_audio(asked, find_audio(data / cornell.TEST_AUDIO)), labels)
-    own_audio = (
+            labelled = {name: kept for name in rows if (kept := [row for row in rows[name] if row.row_id in labels])}
+            return LabelledSet(with_audio(labelled, find_audio(data / cornell.TEST_AUDIO)), labels)
+    train_audio = (
         find_audio(data / birdclef.LABELLED_AUDIO) if path.name in (birdclef.LABELS, birdclef.LABELS_OF_2021) else []
     )
-    return LabelledSet(with_audio(birdclef.rows_by_file(labels, path), own_audio or find_audio(data)), labels)
+    return LabelledSet(with_audio(birdclef.rows_by_file(labels, path), train_audio or find_audio(data)), labels)
 
 
-def _from_marks(tables: Iterable[Path], data: Path, label_column: str | None) -> LabelledSet:
+def _read_selection_tables(tables: Iterable[Path], data: Path, label_column: str | None) -> LabelledSet:
+    """Read Raven or Audacity files, and pair their selections with the audio files in `data`."""
     audio = MarkedAudio(data)
     by_path = audio.read(tables, label_column)
     paths = {path.relative_to(data).as_posix(): path for path in sorted(by_path)}

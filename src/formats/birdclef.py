@@ -1,4 +1,4 @@
-"""The tables of BirdCLEF 2023 to 2026."""
+"""Read and write the tables of BirdCLEF 2023 to 2026."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,21 +22,22 @@ LABELS_OF_2021 = "train_soundscape_labels.csv"
 LABELLED_AUDIO = "train_soundscapes"
 LABEL_COLUMNS = ("filename", "start", "end", CODE_COLUMN)
 FIRST_CLASS_OF_2023 = "abethr1"
-PLACEHOLDER_ROWS = 3  # what the sample holds until the scoring run
+PLACEHOLDER_ROWS = 3  # rows in the sample submission before Kaggle's scoring run
 
 
 def is_competition(data: Path) -> bool:
+    """Return whether a folder has a BirdCLEF sample submission, with a column for each class."""
     return (data / SAMPLE).is_file() and not has_columns(data / SAMPLE, "row_id", "birds")
 
 
 def read_sample(data: Path) -> tuple[list[str], list[str]]:
-    """The sample submission's row ids and class codes, in its order."""
+    """Return the sample submission's row ids and class codes, in file order."""
     table = read_table(data / SAMPLE, "row_id")
-    return table.unique("row_id"), _classes(table)
+    return table.unique("row_id"), _class_columns(table)
 
 
 def read_taxonomy(data: Path) -> dict[str, Species]:
-    """Names by code, from BirdCLEF's taxonomy.csv or an eBird taxonomy, whichever the folder has."""
+    """Read the species by code from BirdCLEF's taxonomy.csv or an eBird taxonomy, whichever the folder has."""
     paths = [*sorted(data.glob("eBird_Taxonomy*.csv")), *data.glob("taxonomy.csv")]
     return {code: species for path in paths for code, species in read_taxonomy_file(path).items()}
 
@@ -49,7 +50,7 @@ def read_taxonomy_file(path: Path) -> dict[str, Species]:
 
 
 def split_labels(cell: str) -> list[str]:
-    """`['a', 'b']`, `a;b` or `a b`. In quotes, a label may hold spaces."""
+    """Split a cell such as `['a', 'b']`, `a;b` or `a b` into labels, without `nocall`. Quoted ones may have spaces."""
     if cell.startswith("["):
         labels = [part.strip(" '\"") for part in cell.strip("[]").split(",")]
     else:
@@ -58,14 +59,17 @@ def split_labels(cell: str) -> list[str]:
 
 
 def row_of(stem: str, end_s: float) -> Row:
+    """Return the submission row for the window of a file that ends at `end_s`."""
     return Row(f"{stem}_{end_s:.10g}", end_s)
 
 
 def rows_of_file(stem: str, duration_s: float) -> tuple[Row, ...]:
+    """Return a submission row for each 5 s window of a file, and at least one."""
     return tuple(row_of(stem, ROW_S * number) for number in range(1, max(round(duration_s / ROW_S), 1) + 1))
 
 
 def rows_by_file(row_ids: Iterable[str], table: Path) -> dict[str, list[Row]]:
+    """Parse row ids of the form <file name>_<end second>, and group the rows by file name."""
     rows: dict[str, list[Row]] = {}
     for row_id in row_ids:
         stem, _, end = row_id.rpartition("_")
@@ -76,22 +80,22 @@ def rows_by_file(row_ids: Iterable[str], table: Path) -> dict[str, list[Row]]:
 
 
 def read_labels(path: Path) -> dict[str, frozenset[str]]:
-    """The soundscape labels of 2026, by row id. Rows that repeat count once."""
+    """Read BirdCLEF 2026's soundscape labels, keyed by row id. The labels of repeated rows are merged."""
     table = read_table(path, *LABEL_COLUMNS)
     labels: dict[str, frozenset[str]] = {}
     columns = (table.filled("filename"), table.filled("start"), table.filled("end"), table.optional(CODE_COLUMN))
-    for at, (filename, start, end, cell) in enumerate(zip(*columns, strict=True)):
-        start_s = _seconds(table, at, start)
-        end_s = _seconds(table, at, end)
+    for row, (filename, start, end, cell) in enumerate(zip(*columns, strict=True)):
+        start_s = _parse_seconds(table, row, start)
+        end_s = _parse_seconds(table, row, end)
         if abs(end_s - start_s - ROW_S) > 1e-3:
-            raise table.error(at, f"{start} to {end} is not a window of {ROW_S:g} s")
+            raise table.error(row, f"{start} to {end} is not a window of {ROW_S:g} s")
         row_id = row_of(stem_of(filename), end_s).row_id
         labels[row_id] = labels.get(row_id, frozenset()) | frozenset(split_labels(cell))
     return labels
 
 
 def read_probabilities(path: Path) -> tuple[list[str], list[str], np.ndarray]:
-    """A table of row_id and one column per class: its row ids, classes and values (rows, classes)."""
+    """Read a table of row_id and a column per class. Return its row ids, classes and values (rows, classes)."""
     row_ids, classes, values = read_numbers(path, "row_id", ignored=["usage"])
     _check_classes(path, classes)
     return row_ids, classes, values
@@ -104,8 +108,8 @@ def write_probabilities(
     write_table(path, ["row_id", *classes], rows, verbatim=verbatim)
 
 
-def _classes(table: Table) -> list[str]:
-    # Without a title: an index that pandas wrote, or a spreadsheet's empty column. Kaggle adds Usage.
+def _class_columns(table: Table) -> list[str]:
+    # An untitled column is a pandas index or an empty spreadsheet column. Kaggle adds the Usage column.
     other = (table.title("row_id"), table.title("usage"), "")
     classes = [title for title in table.header if title not in other]
     _check_classes(table.path, classes)
@@ -114,9 +118,9 @@ def _classes(table: Table) -> list[str]:
 
 def _check_classes(path: Path, classes: Sequence[str]) -> None:
     if not classes or len(set(classes)) < len(classes):
-        raise UserError(f"{path} needs row_id and one column for each class, each class once.")
+        raise UserError(f"{path} needs row_id and exactly one column for each class.")
 
 
-def _seconds(table: Table, row: int, cell: str) -> float:
-    """`00:01:05`, `1:05` or `65`."""
+def _parse_seconds(table: Table, row: int, cell: str) -> float:
+    """Convert a time such as `00:01:05`, `1:05` or `65` to seconds."""
     return sum(table.number(row, part) * 60**power for power, part in enumerate(reversed(cell.split(":"))))

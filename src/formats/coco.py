@@ -1,4 +1,4 @@
-"""Photos with boxes, in COCO's JSON."""
+"""Find, read and validate datasets of photos with bounding boxes in COCO's JSON format."""
 
 import re
 from collections import defaultdict
@@ -20,12 +20,12 @@ from ..media.images import UnreadableImage, read_photo, upright_size
 from .tables import MAX_TABLE_BYTES
 
 BIRD_ID = 16
-MODEL_LABELLED = "coco.json"  # as `detect` writes it
+MODEL_LABELLED = "coco.json"  # the file that `detect` writes
 ID_LISTS = {"hid_id.npy": "occluded", "nc_id.npy": "unclear", "dir_id.npy": "not_side", "lit_id.npy": "backlit"}
 SPLIT_WORDS = {"train": ("train",), "validation": ("val",), "test": ("val", "test"), "final": ("test",)}
 HELD_OUT_FOLDER = re.compile(r"(val|valid|validation|test|testing)[-_]?\d*")
-NOTHING = ("empty", "blank", "nothing", "noanimal", "falsetrigger")
-SLACK_PX = 2  # labelling tools round outwards
+NO_ANIMAL = ("empty", "blank", "nothing", "noanimal", "falsetrigger")
+SLACK_PX = 2  # a box may exceed its image by this much, because labelling tools round outwards
 MAX_PROBLEMS_SHOWN = 10
 
 
@@ -40,7 +40,7 @@ class _Image(BaseModel):
 class _Annotation:
     image_id: int | str
     category_id: int | str
-    bbox: list[float] | None = None  # camera traps label many photos without one
+    bbox: list[float] | None = None  # camera-trap datasets label many photos without a box
     id: int | str = ""
     area: float | None = None
     iscrowd: bool = False
@@ -62,7 +62,7 @@ class _Document(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Photo:
-    """Per box: corners, the category's key, whether it is a crowd, its area and its flags."""
+    """A photo with its boxes. Each box has corners, a category key, a crowd flag, an area and attribute flags."""
 
     name: str
     path: Path
@@ -76,7 +76,7 @@ class Photo:
 
 @dataclass
 class PhotoSet:
-    """`categories` has names by their key. `problems` are rows of file, status and cause."""
+    """The photos of COCO datasets. `categories` maps keys to names; `problems` holds (file, status, cause) rows."""
 
     photos: list[Photo] = field(default_factory=list)
     categories: dict[str, str] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class PhotoSet:
 
 
 def find_sets(data: Path, split: str) -> list[Path]:
-    """The JSON files of a split: `train.json`, `annotations/instances_train2017.json`, `train/x.json` and the like."""
+    """Find a split's JSON files, such as `train.json`, `annotations/instances_train2017.json` or `train/x.json`."""
     if data.is_file():
         return [data] if split in ("train", "test") else []
     files = [file for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for file in sorted(data.glob(pattern))]
@@ -95,56 +95,58 @@ def find_sets(data: Path, split: str) -> list[Path]:
         if not file.name.startswith(("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_"))
     ]
     for word in SPLIT_WORDS[split]:
-        if found := [file for file in files if _names(file.relative_to(data), word)]:
-            return found
+        if matching := [file for file in files if _path_has_word(file.relative_to(data), word)]:
+            return matching
     return [data / MODEL_LABELLED] if split == "train" and (data / MODEL_LABELLED).is_file() else []
 
 
 def is_held_out(file: Path) -> bool:
-    """By its name or, where that says nothing, as Roboflow's does not, by its folder's."""
+    """Return whether a JSON file is a validation or test split, by its name or else (as for Roboflow) its folder's."""
     name = Path(file.name)
-    if _names(name, "train"):
+    if _path_has_word(name, "train"):
         return False
     in_split_folder = HELD_OUT_FOLDER.fullmatch(file.absolute().parent.name.lower())
-    return any(_names(name, word) for word in SPLIT_WORDS["test"]) or bool(in_split_folder)
+    return any(_path_has_word(name, word) for word in SPLIT_WORDS["test"]) or bool(in_split_folder)
 
 
 def image_ids(file: Path) -> dict[str, int | str]:
+    """Return the id of each image in a COCO file, keyed by file name."""
     return {image.file_name.replace("\\", "/"): image.id for image in _read_document(file).images}
 
 
 def listed_photos(file: Path) -> set[Path]:
-    """Where its photos are, without opening any. A set that came without its photos has none."""
+    """Return the paths of a COCO file's photos without opening them, or an empty set if the photos are missing."""
     document = _read_document(file)
     try:
-        folder = _photo_folder(file, document, document.info if isinstance(document.info, dict) else {})
+        folder = _find_photo_folder(file, document, document.info if isinstance(document.info, dict) else {})
     except UserError:
         return set()
     return {(folder / image.file_name.replace("\\", "/")).resolve() for image in document.images}
 
 
 def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
-    """Categories are matched by name. Photos and boxes that cannot be used are left out, and listed.
+    """Read COCO files into one photo set, merging their categories by name.
 
-    With `limit`, only about that many photos of each set are read, from all through it.
+    Unusable photos and boxes are left out and listed in `problems`. With `limit`, only about that many photos are read
+    from each file, evenly spaced.
     """
     merged = PhotoSet()
     for file in files:
         document = _read_document(file)
         categories = _real_categories(document)
-        keys = {str(each.id): category_key(each.name) for each in categories}
-        merged.categories = {category_key(each.name): each.name for each in categories} | merged.categories
-        empty = {str(each.id) for each in document.categories if category_key(each.name) in NOTHING}
+        keys = {str(category.id): category_key(category.name) for category in categories}
+        merged.categories = {category_key(category.name): category.name for category in categories} | merged.categories
+        empty = {str(category.id) for category in document.categories if category_key(category.name) in NO_ANIMAL}
         info = document.info if isinstance(document.info, dict) else {}
         before = len(merged.photos)
-        folder = _photo_folder(file, document, info)
-        flagged = _listed_flags(file, document)
+        folder = _find_photo_folder(file, document, info)
+        flagged = _read_flag_lists(file, document)
         by_image = defaultdict(list)
         for annotation in document.annotations:
             if str(annotation.category_id) not in empty:
                 by_image[str(annotation.image_id)].append(annotation)
         if len(ids := {str(image.id) for image in document.images}) < len(document.images):
-            raise UserError(f"{file} gives two photos one id, so their boxes cannot be told apart.")
+            raise UserError(f"{file} gives two photos the same id, so their boxes cannot be told apart.")
         if orphans := by_image.keys() - ids:
             merged.problems.append(
                 (str(file), "partial", f"it has boxes for photos that it does not list: {some(sorted(orphans))}")
@@ -164,7 +166,7 @@ def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
                     merged.problems.append((image.file_name, "skipped", "it has an animal's label without a box"))
                 else:
                     merged.photos.append(
-                        _photo(image, folder, size, by_image[str(image.id)], keys, flagged, merged.problems)
+                        _build_photo(image, folder, size, by_image[str(image.id)], keys, flagged, merged.problems)
                     )
         by_model = f", model-labelled by {info['model_labelled_by']}" if "model_labelled_by" in info else ""
         merged.sources.append(
@@ -180,17 +182,17 @@ def read_sets(files: Sequence[Path], limit: int | None = None) -> PhotoSet:
 
 
 def _real_categories(document: _Document) -> list[_Category]:
-    """Leave out a camera trap's `empty`, and the unused parent that Roboflow puts above all categories."""
+    """Return the categories without a camera trap's `empty` and the unused parent category that Roboflow adds."""
     used = {str(annotation.category_id) for annotation in document.annotations}
-    parents = {each.supercategory for each in document.categories if each.supercategory != each.name}
+    parents = {child.supercategory for child in document.categories if child.supercategory != child.name}
     return [
         category
         for category in document.categories
-        if category_key(category.name) not in NOTHING and (str(category.id) in used or category.name not in parents)
+        if category_key(category.name) not in NO_ANIMAL and (str(category.id) in used or category.name not in parents)
     ]
 
 
-def _names(path: Path, word: str) -> bool:
+def _path_has_word(path: Path, word: str) -> bool:
     return re.search(rf"(?<![a-z]){word}", path.as_posix().lower()) is not None
 
 
@@ -207,7 +209,7 @@ def _read_document(file: Path) -> _Document:
         ) from None
 
 
-def _photo_folder(file: Path, document: _Document, info: dict[str, Any]) -> Path:
+def _find_photo_folder(file: Path, document: _Document, info: dict[str, Any]) -> Path:
     stem = file.stem.removeprefix("instances_")
     inner = (stem, f"images/{stem}", f"{stem}/images", "images", "")
     folders = [parent / name for parent in (file.parent, file.resolve().parent.parent) for name in inner]
@@ -219,8 +221,8 @@ def _photo_folder(file: Path, document: _Document, info: dict[str, Any]) -> Path
     return best
 
 
-def _listed_flags(file: Path, document: _Document) -> dict[str, set[str]]:
-    """TH-Birds keeps its flags as lists of annotation ids beside the JSON."""
+def _read_flag_lists(file: Path, document: _Document) -> dict[str, set[str]]:
+    """Read the annotation ids of each flag from the .npy files that TH-Birds keeps beside its JSON."""
     flagged = {}
     for path, flag in ((file.with_name(name), flag) for name, flag in ID_LISTS.items()):
         if path.is_file():
@@ -228,13 +230,13 @@ def _listed_flags(file: Path, document: _Document) -> dict[str, set[str]]:
                 flagged[flag] = set(map(str, np.load(path, allow_pickle=False).astype(int).ravel().tolist()))
             except (ValueError, EOFError) as error:
                 raise UserError(f"{path} is not a plain list of annotation ids: {first_line(error)}") from None
-            if flagged[flag].isdisjoint(str(each.id) for each in document.annotations):
+            if flagged[flag].isdisjoint(str(annotation.id) for annotation in document.annotations):
                 log.warning(f"{path} has no annotation id of {file.name}, so no bird counts as {flag}")
     return flagged
 
 
 def _checked_size(folder: Path, image: _Image) -> tuple[int, int] | str:
-    """The upright size, or what is wrong with the photo."""
+    """Check a photo, and return its upright (width, height), or a message that says why it cannot be used."""
     try:
         size = upright_size(path := folder / image.file_name.replace("\\", "/"))
         read_photo(path, 32)
@@ -242,11 +244,11 @@ def _checked_size(folder: Path, image: _Image) -> tuple[int, int] | str:
         return str(error)
     if image.width and image.height and (image.width, image.height) != size:
         stated = f"{image.width:g} x {image.height:g}"
-        return f"upright it is {size[0]} x {size[1]}, but its boxes were drawn on {stated}, so they would not fit"
+        return f"its upright size is {size[0]} x {size[1]}, but its boxes were drawn on {stated} and would not fit"
     return size
 
 
-def _photo(
+def _build_photo(
     image: _Image,
     folder: Path,
     size: tuple[int, int],
@@ -255,38 +257,37 @@ def _photo(
     flagged: dict[str, set[str]],
     problems: list[tuple[str, str, str]],
 ) -> Photo:
+    """Build a Photo from its annotations. Invalid boxes are left out and appended to `problems`."""
     kept = []
-    for each in annotations:
-        if problem := _fault(each.bbox or (), size) or (
-            "" if str(each.category_id) in keys else "has an unknown category"
+    for box in annotations:
+        if problem := _box_problem(box.bbox or (), size) or (
+            "" if str(box.category_id) in keys else "has an unknown category"
         ):
-            problems.append((image.file_name, "partial", f"box {each.id} {each.bbox} {problem}, and is left out"))
+            problems.append((image.file_name, "partial", f"box {box.id} {box.bbox} {problem}, and is left out"))
         else:
-            kept.append(each)
-    boxes = np.array([each.bbox for each in kept], float).reshape(-1, 4)
-    corners = np.c_[boxes[:, :2], boxes[:, :2] + boxes[:, 2:]].clip(0, np.tile(size, 2))
+            kept.append(box)
+    bboxes = np.array([box.bbox for box in kept], float).reshape(-1, 4)
+    corners = np.c_[bboxes[:, :2], bboxes[:, :2] + bboxes[:, 2:]].clip(0, np.tile(size, 2))
     flags = (
         frozenset(
-            name.lower()
-            for name, value in (each.attributes or {}).items()
-            if str(value).lower() in ("1", "true", "yes")
+            name.lower() for name, value in (box.attributes or {}).items() if str(value).lower() in ("1", "true", "yes")
         )
-        | {flag for flag, ids in flagged.items() if str(each.id) in ids}
-        for each in kept
+        | {flag for flag, ids in flagged.items() if str(box.id) in ids}
+        for box in kept
     )
     return Photo(
         image.file_name,
         folder / image.file_name.replace("\\", "/"),
         size,
         corners,
-        tuple(keys[str(each.category_id)] for each in kept),
-        np.array([each.iscrowd for each in kept], bool),
-        np.array([each.area or box[2] * box[3] for each, box in zip(kept, boxes, strict=True)], float),
+        tuple(keys[str(box.category_id)] for box in kept),
+        np.array([box.iscrowd for box in kept], bool),
+        np.array([box.area or bbox[2] * bbox[3] for box, bbox in zip(kept, bboxes, strict=True)], float),
         tuple(flags),
     )
 
 
-def _fault(box: Sequence[float], size: tuple[int, int]) -> str:
+def _box_problem(box: Sequence[float], size: tuple[int, int]) -> str:
     if len(box) != 4 or not np.isfinite(box).all():
         return "is not four numbers"
     x, y, width, height = box
@@ -297,11 +298,12 @@ def _fault(box: Sequence[float], size: tuple[int, int]) -> str:
 
 
 def training_sets(source: Path) -> list[Path]:
+    """Find the COCO files to train on. Raise UserError if there is none, or if one is named like a held-out split."""
     if not (files := find_sets(source, "train")):
         raise UserError(
             f"There is no COCO JSON to train on in {source.absolute()}, such as train.json or "
             "annotations/instances_train2017.json. Give --data DIR; input/README.md shows the layouts."
         )
     if held_out := [file for file in files if is_held_out(file)]:
-        raise UserError(f"By its name {held_out[0]} is for measuring, and training on it would spoil every result.")
+        raise UserError(f"{held_out[0]} is named like a split for measuring. Training on it would inflate the results.")
     return files

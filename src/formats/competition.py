@@ -1,4 +1,4 @@
-"""What a competition's folder asks for, and the submission that answers it."""
+"""Read a competition's test soundscapes and rows, pair them with audio files, and write the submission."""
 
 import re
 from collections import Counter
@@ -21,7 +21,7 @@ def is_test_audio(file: Path) -> bool:
 
 @dataclass(frozen=True)
 class Competition:
-    """`classes` are BirdCLEF's columns, and None for Cornell, whose rows name their species."""
+    """A competition's test set. `classes` holds BirdCLEF's columns, and is None for Cornell, whose rows list names."""
 
     name: str
     audio: Path
@@ -38,14 +38,14 @@ class Competition:
             self.write_scores(path, answers, species, verbatim=True)
             return
         birds = {
-            row_id: [species[at].code for at in chosen.nonzero()[0]]
+            row_id: [species[column].code for column in chosen.nonzero()[0]]
             for row_id, chosen in zip(answers.row_ids, answers.chosen, strict=True)
         }
         cornell.write_submission(path, self.row_ids, birds)
 
     def write_scores(self, path: Path, answers: Answers, species: Sequence[Species], *, verbatim: bool = False) -> None:
         values = dict(zip(answers.row_ids, answers.probabilities, strict=True))
-        birdclef.write_probabilities(path, self.row_ids, [each.code for each in species], values, verbatim=verbatim)
+        birdclef.write_probabilities(path, self.row_ids, [bird.code for bird in species], values, verbatim=verbatim)
 
 
 def read_competition(data: Path) -> Competition:
@@ -62,7 +62,7 @@ def read_competition(data: Path) -> Competition:
 
 
 def files_by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
-    """Of one name in several formats, the cheapest to read comes first."""
+    """Group audio files by normalised stem. Within a group, the format that is fastest to decode comes first."""
     by_stem: dict[str, list[Path]] = {}
     for file in sorted(files, key=lambda file: AUDIO_SUFFIXES.index(file.suffix.lower())):
         by_stem.setdefault(folded(file.stem), []).append(file)
@@ -70,18 +70,18 @@ def files_by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
 
 
 def with_audio(rows: Mapping[str, Sequence[Row]], files: Iterable[Path]) -> tuple[Soundscape, ...]:
-    """Pair each name's rows with the file of that name, whatever its extension."""
+    """Build soundscapes by pairing each name's rows with the audio file of that name, whatever its extension."""
     by_stem = files_by_stem(files)
-    # BirdCLEF 2021 leaves the date of 7001_SSW_20170304.ogg out of its rows.
+    # BirdCLEF 2021's row ids omit the date in file names such as 7001_SSW_20170304.ogg.
     short = {stem: re.sub(r"_\d{8}$", "", stem) for stem in by_stem}
     uses = Counter(short.values())
     undated = {name: by_stem[stem] for stem, name in short.items() if uses[name] == 1}
     soundscapes = []
-    for name, asked in rows.items():
-        found = by_stem.get(folded(stem_of(name))) or undated.get(folded(name), [])
-        if twins := [file for file in found if file.parent != found[0].parent]:
-            raise UserError(f"'{name}' may mean {found[0]} or {twins[0]}. Rename or move one of them.")
-        soundscapes.append(Soundscape(name, found[0] if found else None, tuple(asked)))
+    for name, file_rows in rows.items():
+        matches = by_stem.get(folded(stem_of(name))) or undated.get(folded(name), [])
+        if elsewhere := [file for file in matches if file.parent != matches[0].parent]:
+            raise UserError(f"'{name}' may mean {matches[0]} or {elsewhere[0]}. Rename or move one of them.")
+        soundscapes.append(Soundscape(name, matches[0] if matches else None, tuple(file_rows)))
     return tuple(soundscapes)
 
 
@@ -90,10 +90,10 @@ def _read_birdclef(data: Path) -> Competition:
     rows: Mapping[str, Sequence[Row]] = birdclef.rows_by_file(row_ids, data / birdclef.SAMPLE)
     files = find_audio(data / birdclef.TEST_AUDIO)
     lengths_s = {file.stem: stated_seconds(file) for file in files}
-    usual_s = Counter(filter(None, lengths_s.values())).most_common(1) or [(0.0, 0)]
-    of_files = {stem: birdclef.rows_of_file(stem, length_s or usual_s[0][0]) for stem, length_s in lengths_s.items()}
-    # The sample lists every row in the scoring run. Before it, it holds a few rows as an illustration.
-    if files and (len(row_ids) <= birdclef.PLACEHOLDER_ROWS or not rows.keys() & of_files.keys()):
-        rows = of_files
-        row_ids = [row.row_id for asked in rows.values() for row in asked]
+    mode_s = Counter(filter(None, lengths_s.values())).most_common(1) or [(0.0, 0)]
+    by_audio = {stem: birdclef.rows_of_file(stem, length_s or mode_s[0][0]) for stem, length_s in lengths_s.items()}
+    # The sample submission lists every row only in Kaggle's scoring run. Before that it has a few example rows.
+    if files and (len(row_ids) <= birdclef.PLACEHOLDER_ROWS or not rows.keys() & by_audio.keys()):
+        rows = by_audio
+        row_ids = [row.row_id for file_rows in rows.values() for row in file_rows]
     return Competition("BirdCLEF", data / birdclef.TEST_AUDIO, with_audio(rows, files), row_ids, classes)

@@ -1,4 +1,4 @@
-"""Lists of species: a user's own, and the label files of published models."""
+"""Read lists of species: a user's own, and the label files of published models."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ SCIENTIFIC_COLUMNS = ("sci_name", "scientific_name", "latin_name")
 COMMON_COLUMNS = ("common_name", "primary_com_name", "com_name", "english_name", "vernacular_name", "species")
 NAME_COLUMNS = (*CODE_COLUMNS, *SCIENTIFIC_COLUMNS, *COMMON_COLUMNS, "species_name", "label", "name")
 
-PERCH_HEADER = "inat2024_fsd50k"  # the name of its list of classes
+PERCH_HEADER = "inat2024_fsd50k"  # the header of Perch's label file
 
 
 def read_species_list(path: Path) -> tuple[Species, ...]:
-    """A table with a column of codes or names, such as train.csv or a run's species.csv, works too."""
+    """Read a file with one species per line, or a table with a column of codes or names, such as train.csv."""
     if key := name_column(path):
         listed = list(filter(None, species_in_table(read_table(path, key), key)))
     else:
@@ -46,24 +46,27 @@ def species_in_table(table: Table, key: str) -> list[Species | None]:
 
 
 def species_on_list(asked: Sequence[Species], offered: Sequence[Species], known: Sequence[Species]) -> list[Species]:
-    """Those `offered` that a user's list asks for. It may give a bare name, and the `known` entry has the others."""
-    named = [species if at is None else known[at] for species, at in zip(asked, match_typed(asked, known), strict=True)]
-    found = [
+    """Return the `offered` species that a user's list asks for, and warn about entries that match none.
+
+    An entry may be a single name, so it is also matched by the other names that its species has in `known`.
+    """
+    named = [species if i is None else known[i] for species, i in zip(asked, match_typed(asked, known), strict=True)]
+    positions = [
         a if a is not None else b for a, b in zip(match_typed(asked, offered), match_typed(named, offered), strict=True)
     ]
-    if absent := [species for species, at in zip(asked, found, strict=True) if at is None]:
+    if absent := [species for species, i in zip(asked, positions, strict=True) if i is None]:
         where = "models" if offered is known else "data"
         log.warning(f"on the species list, but not in the {where}: {described_misses(absent, offered)}")
-    return [offered[at] for at in sorted({at for at in found if at is not None})]
+    return [offered[i] for i in sorted({i for i in positions if i is not None})]
 
 
 def read_text_labels(path: Path) -> tuple[Species, ...]:
-    """BirdNET v2.4's: `Scientific name_Common name` on each line."""
-    return tuple(Species(line, *line.split("_", 1)) for line in _filled_lines(path))
+    """Read BirdNET v2.4's labels, which have `Scientific name_Common name` on each line."""
+    return tuple(Species(line, *line.split("_", 1)) for line in _nonblank_lines(path))
 
 
 def read_perch_labels(path: Path) -> tuple[Species, ...]:
-    names = (line.strip('"') for line in _filled_lines(path))
+    names = (line.strip('"') for line in _nonblank_lines(path))
     return tuple(Species(name, name) for name in names if name != PERCH_HEADER)
 
 
@@ -73,7 +76,7 @@ def read_label_table(path: Path) -> Table:
 
 
 def species_in(table: Table) -> tuple[Species, ...]:
-    """A class without an eBird code of its own goes by its scientific name."""
+    """Return the species in a model's label table. A class without a unique eBird code uses its name as its code."""
     codes = table.optional("ebird_code")
     uses = Counter(codes)
     names = zip(codes, table.optional("scientific_name"), table.optional("common_name"), strict=True)
@@ -83,5 +86,5 @@ def species_in(table: Table) -> tuple[Species, ...]:
     )
 
 
-def _filled_lines(path: Path) -> list[str]:
+def _nonblank_lines(path: Path) -> list[str]:
     return list(filter(None, map(str.strip, read_lines(path))))

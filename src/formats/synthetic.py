@@ -1,4 +1,4 @@
-"""Generated bird-like audio in the Cornell layout, for the demo and the tests. No real bird sounds like it."""
+"""Generate bird-like audio in the Cornell layout, for the demo and the tests. It resembles no real bird."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,15 +41,16 @@ VOICES = {
 
 
 def ensure_data(folder: Path) -> Path:
-    """Generate the data, unless it is there already."""
+    """Generate the demo dataset in `folder` unless that exists, and return the folder."""
     if not folder.exists():
         with replacing_folder(folder) as draft:
-            _write_all(draft, np.random.default_rng(0))
+            _write_dataset(draft, np.random.default_rng(0))
     log.info(f"Using generated audio in {folder}")
     return folder
 
 
 def song(voice: Voice, rng: np.random.Generator) -> np.ndarray:
+    """Synthesise one song of a voice: a repeated frequency sweep, with slightly random pitch and note length."""
     pitch = rng.uniform(0.95, 1.05)
     length = round(voice.note_s * rng.uniform(0.85, 1.15) * RATE_HZ)
     phase = 2 * np.pi * np.cumsum(np.linspace(voice.from_hz, voice.to_hz, length) * pitch) / RATE_HZ
@@ -58,7 +59,7 @@ def song(voice: Voice, rng: np.random.Generator) -> np.ndarray:
 
 
 def ambience(seconds: float, rng: np.random.Generator) -> np.ndarray:
-    """Noise that is louder at low frequencies, with a deviation of 1."""
+    """Generate background noise that is louder at low frequencies, with a standard deviation of 1."""
     length = round(seconds * RATE_HZ)
     spectrum = np.fft.rfft(rng.standard_normal(length))
     noise = np.fft.irfft(spectrum / (np.fft.rfftfreq(length, 1 / RATE_HZ) + 100) ** rng.uniform(0.2, 0.8), length)
@@ -66,6 +67,7 @@ def ambience(seconds: float, rng: np.random.Generator) -> np.ndarray:
 
 
 def _sing(into: np.ndarray, voice: Voice, from_s: float, within_s: float, rng: np.random.Generator) -> None:
+    """Add one song to the waveform `into`, at a random gain and position in the `within_s` seconds after `from_s`."""
     sound = song(voice, rng) * rng.uniform(2, 8)
     start = round(from_s * RATE_HZ + rng.uniform(0, within_s * RATE_HZ - len(sound) - 1))
     into[start : start + len(sound)] += sound
@@ -76,7 +78,7 @@ def _write_sound(path: Path, samples: np.ndarray) -> None:
     soundfile.write(path, 0.8 * samples / np.abs(samples).max(), RATE_HZ)
 
 
-def _write_all(folder: Path, rng: np.random.Generator) -> None:
+def _write_dataset(folder: Path, rng: np.random.Generator) -> None:
     _write_recordings(folder / "audio", folder / "train.csv", range(RECORDINGS), rng)
     extra = range(RECORDINGS, RECORDINGS + EXTRA_RECORDINGS)
     _write_recordings(folder / "extra_audio", folder / "train_extended.csv", extra, rng)
@@ -91,8 +93,8 @@ def _write_recordings(audio: Path, table: Path, numbers: range, rng: np.random.G
         for number in numbers:
             songs = int(rng.integers(2, 6))
             samples = ambience(2.5 * songs + 1, rng)
-            for at in range(songs):
-                _sing(samples, voice, 2.5 * at, 2.5, rng)
+            for index in range(songs):
+                _sing(samples, voice, 2.5 * index, 2.5, rng)
             _write_sound(audio / code / f"{code}{number}.flac", samples)
             rows.append((code, f"{code}{number}.mp3", voice.name, f"Avis {code}", f"recorder {number // 2}"))
     write_table(table, ["ebird_code", "filename", "species", "sci_name", "author"], rows)
@@ -106,20 +108,20 @@ def _write_soundscapes(folder: Path, rng: np.random.Generator) -> None:
         whole_file = site == "site_3"
         samples = ambience(ROW_S * WINDOWS_PER_SOUNDSCAPE, rng)
         present = rng.choice(list(VOICES), 3, replace=False)
-        heard = set()
+        all_codes = set()
         for window in range(WINDOWS_PER_SOUNDSCAPE):
             codes = sorted(rng.choice(present, rng.choice(3, p=[0.4, 0.5, 0.1]), replace=False))
             for code in codes:
                 for half in (0, 0.5):
                     _sing(samples, VOICES[code], (window + half) * ROW_S, ROW_S / 2, rng)
-            heard.update(codes)
+            all_codes.update(codes)
             if not whole_file:
                 end_s = round((window + 1) * ROW_S)
                 test.append((site, f"{site}_{audio_id}_{end_s}", end_s, audio_id))
                 solution.append((test[-1][1], " ".join(codes) or NOCALL))
         if whole_file:
             test.append((site, f"{site}_{audio_id}", "", audio_id))
-            solution.append((test[-1][1], " ".join(sorted(heard)) or NOCALL))
+            solution.append((test[-1][1], " ".join(sorted(all_codes)) or NOCALL))
         _write_sound(folder / "test_audio" / f"{audio_id}.flac", samples)
     write_table(folder / "test.csv", ["site", "row_id", "seconds", "audio_id"], test)
     write_table(folder / "solution.csv", ["row_id", "birds"], solution)

@@ -20,7 +20,7 @@ from .tables import has_columns, read_table
 
 @dataclass(frozen=True)
 class Part:
-    """A kind of audio folder: the names it goes by, and where Cornell's copy comes from."""
+    """A kind of audio folder, with the name patterns that match it and where to download it for Cornell."""
 
     title: str
     patterns: tuple[str, ...]
@@ -46,7 +46,7 @@ EXTRA_TABLE = "train_extended.csv"
 EXTRA_TABLE_SOURCE = (
     "in the authors' repository, github.com/TheoViel/kaggle_birdcall_identification; or --set extra=false"
 )
-# In a folder of species folders these are no species, and test soundscapes must never be trained on.
+# These folder names are never taken for a species. In particular, test soundscapes must never be trained on.
 OTHER_FOLDERS = (
     *AUDIO.patterns, *EXTRA.patterns, *HELD_OUT.patterns, *TRAIN.patterns, "bird-backgrounds", "*test_audio",
     "*soundscapes", "field", "output", "cache", "__macosx", ".*",
@@ -56,7 +56,7 @@ MAX_SPECIES = 20_000
 
 @dataclass(frozen=True)
 class DataFiles:
-    """The files of a data folder. `in_folders` is its content where no table lists it."""
+    """The files in a data folder. `in_folders` holds the recordings in class folders, if no table lists them."""
 
     audio: list[Path]
     extra_audio: list[Path]
@@ -66,7 +66,10 @@ class DataFiles:
 
 
 def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> DataFiles:
-    """Or say all that is missing. With `extra="auto"` the extra recordings are used if they are there."""
+    """Find the training files, or raise a UserError that lists everything that is missing.
+
+    With `extra="auto"`, the extra recordings are used if they exist.
+    """
     main_table = _main_table(paths.data)
     extra_table = paths.data / EXTRA_TABLE
     warnings: list[str] = []
@@ -83,13 +86,13 @@ def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> DataFile
         line
         for absent, line in (
             (not (main_table.is_file() or unlisted), f"the list of recordings: {main_table} ({COMPETITION})"),
-            (not (audio or unlisted), _looked_for(AUDIO, paths.data, paths.audio)),
+            (not (audio or unlisted), _describe_missing(AUDIO, paths.data, paths.audio)),
             (
                 extra and not extra_table.is_file(),
                 f"the list of extra recordings: {extra_table} ({EXTRA_TABLE_SOURCE})",
             ),
-            (extra and not extra_audio, _looked_for(EXTRA, paths.data, paths.extra_audio)),
-            (needs_noise and not noise, _looked_for(NOISE, paths.data, paths.background)),
+            (extra and not extra_audio, _describe_missing(EXTRA, paths.data, paths.extra_audio)),
+            (needs_noise and not noise, _describe_missing(NOISE, paths.data, paths.background)),
         )
         if absent
     ]
@@ -104,28 +107,28 @@ def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> DataFile
 
 
 def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Collection:
-    """Find the files, as `find_data` does, and read the tables."""
-    found = find_data(paths, extra=extra, needs_noise=needs_noise)
-    for warning in found.warnings:
+    """Find the training files as `find_data` does, and read their tables into a Collection."""
+    files = find_data(paths, extra=extra, needs_noise=needs_noise)
+    for warning in files.warnings:
         log.warning(warning)
-    if found.in_folders.recordings:
-        species = {each.code: each for each in found.in_folders.species}
-        recordings = list(found.in_folders.recordings)
+    if files.in_folders.recordings:
+        species = {bird.code: bird for bird in files.in_folders.species}
+        recordings = list(files.in_folders.recordings)
     else:
-        species, recordings = _read_listing(_main_table(paths.data), found.audio, extra=False)
-    if found.extra_audio:
-        more_species, more = _read_listing(paths.data / EXTRA_TABLE, found.extra_audio, species, extra=True)
+        species, recordings = _read_listing(_main_table(paths.data), files.audio, extra=False)
+    if files.extra_audio:
+        more_species, more = _read_listing(paths.data / EXTRA_TABLE, files.extra_audio, species, extra=True)
         species = more_species | species
         recordings = recordings + more
     if len(species) > MAX_SPECIES:
         raise UserError(f"The data names {len(species):,} species, and the limit is {MAX_SPECIES:,}.")
     ordered = _named(sorted(species), species, paths.data)
-    labelled = _with_known_secondary(_once_each(recordings), ordered)
-    return Collection(ordered, labelled, tuple(found.noise), negatives=found.in_folders.negatives)
+    labelled = _resolve_secondary(_deduplicate(recordings), ordered)
+    return Collection(ordered, labelled, tuple(files.noise), negatives=files.in_folders.negatives)
 
 
 def listed_species(data: Path, *, extra: bool = True) -> tuple[Species, ...]:
-    """BirdCLEF's classes in the sample's order, or else the training tables' species by code. Empty without either."""
+    """Return BirdCLEF's classes in submission order, or else the training tables' species sorted by code, if any."""
     species: dict[str, Species] = {}
     for table in (_main_table(data), data / EXTRA_TABLE)[: 1 + extra]:
         if table.is_file():
@@ -138,14 +141,14 @@ def _main_table(data: Path) -> Path:
 
 
 def _named(codes: Iterable[str], species: Mapping[str, Species], data: Path) -> tuple[Species, ...]:
-    """With a taxonomy's names where the training table has none."""
+    """Return the species of each code, with names from a taxonomy file where the training table has none."""
     named = [species.get(code, Species(code)) for code in codes]
-    taxonomy = {} if all(each.scientific_name for each in named) else birdclef.read_taxonomy(data)
-    return tuple(each if each.scientific_name else taxonomy.get(each.code, each) for each in named)
+    taxonomy = {} if all(bird.scientific_name for bird in named) else birdclef.read_taxonomy(data)
+    return tuple(bird if bird.scientific_name else taxonomy.get(bird.code, bird) for bird in named)
 
 
 def _read_class_folders(paths: Paths, warnings: list[str]) -> Collection:
-    """A folder for each class, named as for BirdNET-Analyzer: in the data folder, its audio folder or `train`."""
+    """Read one folder per class, named as for BirdNET-Analyzer, from the audio folder, `train` or the data folder."""
     roots = paths.audio or _folders_of(AUDIO, paths.data) or _folders_of(TRAIN, paths.data) or [paths.data]
     folders = [folder for root in roots for folder in sorted(root.glob("*")) if folder.is_dir()]
     if not paths.audio:
@@ -156,56 +159,56 @@ def _read_class_folders(paths: Paths, warnings: list[str]) -> Collection:
     for folder in folders:
         files = [] if folder in paths.background else find_audio(folder)
         classes = classes_of_folder(folder.name)
-        if _is_named(folder, OTHER_FOLDERS):
-            if files and not _is_named(folder, (*NOISE.patterns, *EXTRA.patterns, ".*")):
-                warnings.append(f"{folder} is not taken for a species, and is not trained on")
+        if _name_matches(folder, OTHER_FOLDERS):
+            if files and not _name_matches(folder, (*NOISE.patterns, *EXTRA.patterns, ".*")):
+                warnings.append(f"{folder} is not treated as a species folder, and is not trained on")
         elif classes.present:
-            code, *others = (each.code for each in classes.present)
-            recordings += [Recording(code, _stem(file, folder, code), file, also=tuple(others)) for file in files]
+            code, *others = (bird.code for bird in classes.present)
+            recordings += [Recording(code, _clip_name(file, folder, code), file, also=tuple(others)) for file in files]
         elif classes.complete:
             noise += files
         elif not classes.absent:
             warnings.append(f"{folder} names no species, and is not trained on")
         else:
-            pairs = product((each.code for each in classes.absent), files)
-            negatives += [Recording(code, _stem(file, folder, code), file) for code, file in pairs]
-    codes = sorted({code for each in recordings for code in (each.code, *each.also)})
+            pairs = product((bird.code for bird in classes.absent), files)
+            negatives += [Recording(code, _clip_name(file, folder, code), file) for code, file in pairs]
+    codes = sorted({code for recording in recordings for code in (recording.code, *recording.also)})
     species = tuple(map(from_label, codes))
-    return Collection(species, tuple(recordings), tuple(noise), negatives=_of_species(negatives, species, warnings))
+    return Collection(species, tuple(recordings), tuple(noise), negatives=_matched(negatives, species, warnings))
 
 
-def _stem(file: Path, folder: Path, code: str) -> str:
-    """It keeps subfolders and the extension apart, as nothing says that two files are one recording."""
+def _clip_name(file: Path, folder: Path, code: str) -> str:
+    """Name a recording by its relative path, so files that differ only in subfolder or extension stay distinct."""
     return file.relative_to(folder if folder.name == code else folder.parent).as_posix().replace("/", "\\")
 
 
-def _of_species(
-    negatives: Sequence[Recording], species: Sequence[Species], warnings: list[str]
-) -> tuple[Recording, ...]:
-    positions = match([from_label(each.code) for each in negatives], species)
+def _matched(negatives: Sequence[Recording], species: Sequence[Species], warnings: list[str]) -> tuple[Recording, ...]:
+    """Give each negative the code of its training species. Leave out those of other species, with a warning."""
+    positions = match([from_label(clip.code) for clip in negatives], species)
     pairs = list(zip(negatives, positions, strict=True))
-    if unknown := sorted({each.code for each, at in pairs if at is None}):
-        warnings.append(f"there are negatives but no recordings, so these are left out: {some(unknown)}")
-    return tuple(replace(each, code=species[at].code) for each, at in pairs if at is not None)
+    if unknown := sorted({clip.code for clip, index in pairs if index is None}):
+        warnings.append(f"these species are left out, as there are negatives but no recordings: {some(unknown)}")
+    return tuple(replace(clip, code=species[index].code) for clip, index in pairs if index is not None)
 
 
-def _is_named(folder: Path, patterns: Iterable[str]) -> bool:
+def _name_matches(folder: Path, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(folder.name.lower(), pattern) for pattern in patterns)
 
 
 def _folders_of(part: Part, data: Path) -> list[Path]:
-    return [folder for folder in sorted(data.glob("*")) if folder.is_dir() and _is_named(folder, part.patterns)]
+    return [folder for folder in sorted(data.glob("*")) if folder.is_dir() and _name_matches(folder, part.patterns)]
 
 
 def _find_part(part: Part, data: Path, named: Sequence[Path], warnings: list[str]) -> list[Path]:
+    """List the audio files of a part, from the `named` folders or else those in `data` that match its patterns."""
     folders = named or _folders_of(part, data)
-    found = [find_audio(folder) for folder in folders]
-    if any(found) and (empty := [folder for folder, files in zip(folders, found, strict=True) if not files]):
+    listings = [find_audio(folder) for folder in folders]
+    if any(listings) and (empty := [folder for folder, files in zip(folders, listings, strict=True) if not files]):
         warnings.append(f"no {part.title} in {some(empty)}")
-    return [file for files in found for file in files]
+    return [file for files in listings for file in files]
 
 
-def _looked_for(part: Part, data: Path, named: Sequence[Path]) -> str:
+def _describe_missing(part: Part, data: Path, named: Sequence[Path]) -> str:
     places = named or [data / pattern for pattern in part.patterns]
     return f"the {part.title}: {' or '.join(map(str, places))} ({part.source})"
 
@@ -213,6 +216,7 @@ def _looked_for(part: Part, data: Path, named: Sequence[Path]) -> str:
 def _read_listing(
     path: Path, files: Sequence[Path], known: Iterable[str] = (), *, extra: bool
 ) -> tuple[dict[str, Species], list[Recording]]:
+    """Read a training table such as train.csv. Return its species by code, and its recordings paired with `files`."""
     # Cornell's own table has both columns, and its primary_label is a name.
     is_birdclef = has_columns(path, birdclef.CODE_COLUMN) and not has_columns(path, cornell.CODE_COLUMN)
     code_column = birdclef.CODE_COLUMN if is_birdclef else cornell.CODE_COLUMN
@@ -226,7 +230,7 @@ def _read_listing(
     ):
         if code not in species or not species[code].scientific_name:
             species[code] = Species(code, scientific, common)
-    # Tables say .mp3 whatever the files are. Where several formats exist, the cheapest to read wins.
+    # Tables say .mp3 whatever the real format is. If several formats exist, the fastest to decode is used.
     by_cost = sorted(files, key=lambda file: AUDIO_SUFFIXES.index(file.suffix.lower()), reverse=True)
     by_name = {(folded(file.parent.name), folded(file.stem)): file for file in by_cost}
     stems = map(stem_of, table.filled("filename"))
@@ -238,22 +242,22 @@ def _read_listing(
     ]
 
 
-def _with_known_secondary(recordings: Sequence[Recording], species: Sequence[Species]) -> tuple[Recording, ...]:
-    """Secondary labels, which may be names, as the codes of those that are among the species."""
+def _resolve_secondary(recordings: Sequence[Recording], species: Sequence[Species]) -> tuple[Recording, ...]:
+    """Convert secondary labels, which may be names, to species codes. Drop those that are not among `species`."""
     labels = sorted({label for recording in recordings for label in recording.secondary})
     positions = match([from_label(label) for label in labels], species)
-    codes = {label: species[at].code for label, at in zip(labels, positions, strict=True) if at is not None}
+    codes = {label: species[index].code for label, index in zip(labels, positions, strict=True) if index is not None}
     return tuple(
-        replace(each, secondary=tuple(codes[label] for label in each.secondary if label in codes))
-        for each in recordings
+        replace(recording, secondary=tuple(codes[label] for label in recording.secondary if label in codes))
+        for recording in recordings
     )
 
 
-def _once_each(recordings: Iterable[Recording]) -> tuple[Recording, ...]:
-    """A second listing would let a recording train the fold that validates on it."""
+def _deduplicate(recordings: Iterable[Recording]) -> tuple[Recording, ...]:
+    """Sort the recordings and drop repeats, which could land in both the training and validation sets of a fold."""
     first: dict[str, Recording] = {}
-    repeated = [each.key for each in recordings if first.setdefault(each.key, each) is not each]
+    repeated = [entry.key for entry in recordings if first.setdefault(entry.key, entry) is not entry]
     if repeated:
-        log.warning(f"listed more than once, and used once: {some(repeated)}")
+        log.warning(f"recordings that are listed more than once are used only once: {some(repeated)}")
     # Sorted, so that the order of a table's rows does not change the folds.
     return tuple(sorted(first.values(), key=lambda recording: (recording.extra, recording.key)))
