@@ -1,4 +1,4 @@
-"""The `scan` job: an archive of recordings to detections. The same command resumes where it stopped."""
+"""The `scan` job, which turns an archive of recordings into tables of detections. An interrupted scan can resume."""
 
 import os
 import re
@@ -51,7 +51,7 @@ NUMBERS = (
 
 @dataclass(frozen=True)
 class ScanResult:
-    """The tables in a scan's `folder`. Each is read when it is asked for."""
+    """The result of a scan: the tables in `folder`, each of which is read on demand."""
 
     folder: Path
 
@@ -71,10 +71,10 @@ class ScanResult:
         """Read one of the scan's tables.
 
         Args:
-            name: Its file's name without `.csv`, such as `occupancy`.
+            name: The table's file name without `.csv`, such as `occupancy`.
 
         Returns:
-            Its rows. Seconds, scores and counts are numbers, and the rest is text.
+            The table. Seconds, scores and counts are numbers, and all other columns are text.
         """
         path = self.folder / f"{name}.csv"
         if not path.is_file():
@@ -97,23 +97,23 @@ def scan_audio(
     threads: int | None = None,
     device: Device = "auto",
 ) -> ScanResult:
-    """Score recordings and write their tables. A scan that is in `out` already is resumed, or added to.
+    """Score recordings and write tables of detections. If `out` already holds a scan, resume or extend it.
 
     Args:
         sources: Files, and folders that are searched at any depth.
-        model: A model's name or path. None is the one that `out` was scanned with, or else the default.
+        model: A model's name or path. None uses the model that `out` was scanned with, or else the default.
         out: The folder of the scan.
-        options: What the tables hold.
-        overlap_s: The seconds that a window shares with the next. None is as before, or else 0.
-        channel: The only channel to scan, from 1. None is as before, or else chosen for each file.
-        embeddings: False leaves them out, and True also reads again the files that lack them. None is as before.
-        only_these: Whether files that were scanned earlier, and are gone or not in `sources` now, leave the tables.
+        options: The thresholds, filters and formats of the tables.
+        overlap_s: The overlap of consecutive windows, in seconds. None keeps the scan's earlier value, or else uses 0.
+        channel: The only channel to scan, counted from 1. None keeps the earlier value, or else chooses per file.
+        embeddings: Whether to store embeddings. True also rescans files that lack them. None keeps the earlier value.
+        only_these: Whether to drop files from the tables that were scanned earlier but are gone or not in `sources`.
         shard: `I/N`, to scan only the I-th of N parts of the files.
-        threads: None is one for each core.
-        device: Where networks run.
+        threads: The number of threads. None uses one per core.
+        device: The device on which the model runs.
 
     Returns:
-        The scan, whose tables are read as DataFrames when they are asked for.
+        The scan, whose tables are read as DataFrames on demand.
 
     Example:
         import fieldmark
@@ -126,42 +126,42 @@ def scan_audio(
     options = options or TableOptions()
     part = _parse_shard(shard) if shard else None
     if channel is not None and channel < 1:
-        raise UserError("--channel counts from 1.")
+        raise UserError("--channel must be 1 or higher.")
     check_scan_folder(out)
     paths, listing = list_sources(
         [sources] if isinstance(sources, str | Path) else sources, AUDIO_SUFFIXES, "recordings"
     )
     root = common_folder(paths)
     earlier = _earlier_settings(out)
-    stored_model = find_model(model or _model_of(earlier, out))
+    stored_model = find_model(model or _earlier_or_default_model(earlier, out))
     predictor = stored_model.open_audio_model(device, 1)
     adapted = predictor if predictor.head.corrections else None
     base = predictor.base
-    described = describe(base, stored_model.base.source, _step_s(base, overlap_s, earlier))
-    settings = ScanSettings(model=described, root=printable(root.as_posix()), shard=part, channel=channel)
+    scan_model = describe(base, stored_model.base.source, _step_s(base, overlap_s, earlier))
+    settings = ScanSettings(model=scan_model, root=printable(root.as_posix()), shard=part, channel=channel)
     of_other_shards = None
     if part:
         names = {name_from(root, file): file for file in listing.files}
-        settings = replace(settings, archive=digest(*sorted(names)), probes=_probes(names))
-        listing.files, of_other_shards = _split(names, part)
+        settings = replace(settings, archive=digest(*sorted(names)), probes=_sample_probes(names))
+        listing.files, of_other_shards = _split_for_shard(names, part)
     if earlier:
-        settings = _continued(earlier, settings, out)
+        settings = _resumed_settings(earlier, settings, out)
     if embeddings is False and (adapted or settings.adapted):
         raise UserError("An adapted model needs the embeddings. Leave --no-embeddings out.")
     if embeddings is not None or adapted:
         settings = replace(settings, embeddings=embeddings is not False)
-    shown = describe(adapted, "", described.step_s) if adapted else settings.adapted
-    wished = options.applied_to(replace(settings, adapted=shown))
-    _warn_of_other_endings(listing, root)
+    shown = describe(adapted, "", scan_model.step_s) if adapted else settings.adapted
+    requested = options.applied_to(replace(settings, adapted=shown))
+    _warn_of_skipped_audio(listing, root)
 
     with open_store(out, create=True) as store:
-        if store.has_scores:  # another command may have come between
+        if store.has_scores:  # another command may have scanned since the settings were read
             check_same_scoring(store.read_settings(), settings, out)
         if earlier and part and not only_these and set(earlier.probes).isdisjoint(settings.probes):
             check_same_card(store, [*listing.files, *(of_other_shards or ())])
-        stored = replace(settings, embeddings=earlier.embeddings if earlier else True)
-        store.write_settings(stored)
-        left = plan(
+        stored_settings = replace(settings, embeddings=earlier.embeddings if earlier else True)
+        store.write_settings(stored_settings)
+        to_scan = plan(
             store,
             paths,
             listing,
@@ -170,47 +170,49 @@ def scan_audio(
             of_other_shards=of_other_shards,
         )
         if options.sites and earlier:
-            wished = replace(wished, sites=_with_earlier_cards(wished.sites, earlier.sites, store, listing))
-        if left:
-            check_range_model(wished, left)
+            requested = replace(requested, sites=_with_earlier_cards(requested.sites, earlier.sites, store, listing))
+        if to_scan:
+            check_range_model(requested, to_scan)
         if adapted:  # before any audio is read, so that a killed scan resumes with this model
             settings = with_adaptation(store, settings, adapted)
-            store.write_settings(replace(settings, embeddings=stored.embeddings))
-        if left and settings.adapted and not adapted:
+            store.write_settings(replace(settings, embeddings=stored_settings.embeddings))
+        if to_scan and settings.adapted and not adapted:
             adapted = open_adapted(settings, out)
-        known = len(listing.files) - len(left)
-        log.info(f"{plural(len(listing.files), 'file')}: {known:,} scanned before, {len(left):,} to scan")
-        _score(store, settings, left, base, threads or usable_cores())
+        n_scanned = len(listing.files) - len(to_scan)
+        log.info(f"{plural(len(listing.files), 'file')}: {n_scanned:,} scanned before, {len(to_scan):,} to scan")
+        _score_files(store, settings, to_scan, base, threads or usable_cores())
         if settings.adapted and not adapted and _lacks_adapted_scores(store, settings):
             adapted = open_adapted(settings, out)
         if adapted:
             settings = with_adaptation(store, settings, adapted)
             add_adapted_scores(store, settings, adapted)
-        settings = replace(wished, finished=True, adapted=settings.adapted, layer=settings.layer)
+        settings = replace(requested, finished=True, adapted=settings.adapted, layer=settings.layer)
         write_tables(store, settings, options.format_names(), only_if_changed=True)
     return ScanResult(out)
 
 
 def check_scan_folder(out: Path) -> None:
+    """Check that `out` can hold a scan, and that no unrelated file in it would be overwritten."""
     if out.is_file():
         raise UserError(f"{out} is a file, and a scan needs a folder. Choose another --out.")
-    ours = (*TABLES, *(next(iter(files)) for files in FORMATS.values()))
-    if not (out / DATABASE).exists() and (present := [name for name in ours if (out / name).exists()]):
-        raise UserError(f"{out} is no scan, yet holds {some(present)}, which a scan may replace. Choose another --out.")
+    output_names = (*TABLES, *(next(iter(files)) for files in FORMATS.values()))
+    if not (out / DATABASE).exists() and (present := [name for name in output_names if (out / name).exists()]):
+        raise UserError(f"{out} is no scan folder, and a scan may overwrite its {some(present)}. Choose another --out.")
 
 
 def check_same_scoring(earlier: ScanSettings, settings: ScanSettings, folder: Path) -> None:
-    held = earlier.model
+    """Check that two sets of scan settings use the same model, windows and channel."""
+    old = earlier.model
     new = settings.model
-    if held.fingerprint != new.fingerprint or held.species != new.species:
+    if old.fingerprint != new.fingerprint or old.species != new.species:
         raise UserError(
-            f"{folder} holds a scan with another model ({held.name}, {held.fingerprint[:8]}; this is {new.name}, "
-            f"{new.fingerprint[:8]}). Results of two models are never mixed: give each its own folder."
+            f"{folder} holds a scan with another model ({old.name}, {old.fingerprint[:8]}; this is {new.name}, "
+            f"{new.fingerprint[:8]}). Results of two models are never mixed: give each model its own folder."
         )
-    if (held.window_s, held.step_s) != (new.window_s, new.step_s):
+    if (old.window_s, old.step_s) != (new.window_s, new.step_s):
         raise UserError(
-            f"{folder} holds a scan with other windows (--overlap {held.window_s - held.step_s:g}). "
-            "Give that overlap, or give each its own folder."
+            f"{folder} holds a scan with other windows (--overlap {old.window_s - old.step_s:g}). "
+            "Use that overlap, or give each overlap its own folder."
         )
     if earlier.channel != settings.channel:
         holds = f"channel {earlier.channel}" if earlier.channel else "no single channel"
@@ -218,7 +220,7 @@ def check_same_scoring(earlier: ScanSettings, settings: ScanSettings, folder: Pa
 
 
 def _earlier_settings(out: Path) -> ScanSettings | None:
-    """A command that got no score binds the next to nothing."""
+    """Return the settings of the scan in `out`, or None if there is none or it stopped before scoring anything."""
     if not (out / DATABASE).exists():
         return None
     with open_store(out, exclusive=True) as store:
@@ -228,28 +230,27 @@ def _earlier_settings(out: Path) -> ScanSettings | None:
         return settings if settings.finished or store.has_scores else None
 
 
-def _model_of(earlier: ScanSettings | None, out: Path) -> str:
+def _earlier_or_default_model(earlier: ScanSettings | None, out: Path) -> str:
     if earlier and not earlier.model.source:
-        raise UserError(f"{out} was scanned with {earlier.model.name}. Name that with --model.")
+        raise UserError(f"{out} was scanned with {earlier.model.name}. Name that model with --model.")
     return earlier.model.source if earlier else DEFAULT_MODEL
 
 
-def _continued(earlier: ScanSettings, asked: ScanSettings, out: Path) -> ScanSettings:
-    """The scan's own settings, with what this command brings."""
-    if earlier.shard != asked.shard:
+def _resumed_settings(earlier: ScanSettings, new: ScanSettings, out: Path) -> ScanSettings:
+    """Return the earlier scan's settings updated with the `new` ones, after checking that they agree."""
+    if earlier.shard != new.shard:
         holds = "shard {}/{}".format(*earlier.shard) if earlier.shard else "a scan without --shard"
         raise UserError(f"{out} holds {holds}. Give each shard its own --out.")
-    if earlier.channel and not asked.channel:
+    if earlier.channel and not new.channel:
         log.info(f"Using --channel {earlier.channel} as before")
-    channel = asked.channel or earlier.channel
-    settings = replace(
-        earlier, model=asked.model, root=asked.root, archive=asked.archive, probes=asked.probes, channel=channel
-    )
+    channel = new.channel or earlier.channel
+    settings = replace(earlier, model=new.model, root=new.root, archive=new.archive, probes=new.probes, channel=channel)
     check_same_scoring(earlier, settings, out)
     return replace(settings, finished=False)
 
 
 def _step_s(predictor: Predictor, overlap_s: float | None, earlier: ScanSettings | None) -> float:
+    """Return the seconds between window starts, from `overlap_s` or else as in the earlier scan."""
     if overlap_s is None:
         if earlier and earlier.model.step_s != earlier.model.window_s:
             log.info(f"Using --overlap {earlier.model.window_s - earlier.model.step_s:g} as before")
@@ -260,25 +261,25 @@ def _step_s(predictor: Predictor, overlap_s: float | None, earlier: ScanSettings
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
-    if not found or not 1 <= int(found[1]) <= int(found[2]):
+    match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UserError(f"--shard takes I/N with I from 1 to N, such as 1/4, not '{text}'.")
-    return int(found[1]), int(found[2])
+    return int(match[1]), int(match[2])
 
 
-def _split(names: Mapping[str, Path], part: tuple[int, int]) -> tuple[list[Path], list[Path]]:
-    """Return a shard's files and the others. It goes by name alone, so that a file stays when others are added."""
+def _split_for_shard(names: Mapping[str, Path], part: tuple[int, int]) -> tuple[list[Path], list[Path]]:
+    """Return a shard's files and all others. Only the name decides, so adding files moves none to another shard."""
     number, total = part
-    is_own = {file: zlib.crc32(name.encode()) % total == number - 1 for name, file in names.items()}
-    return [file for file in is_own if is_own[file]], [file for file in is_own if not is_own[file]]
+    in_shard = {file: zlib.crc32(name.encode()) % total == number - 1 for name, file in names.items()}
+    return [file for file in in_shard if in_shard[file]], [file for file in in_shard if not in_shard[file]]
 
 
-def _probes(names: Mapping[str, Path]) -> tuple[str, ...]:
-    """Probe a few files, as two recorders on one schedule give theirs the same names."""
+def _sample_probes(names: Mapping[str, Path]) -> tuple[str, ...]:
+    """Return the probe digests of a few files. Names are not enough: recorders on one schedule use the same ones."""
     probes = []
     for name in sorted(names, key=lambda name: zlib.crc32(name.encode()))[:PROBED_FILES]:
         with suppress(OSError):
-            if names[name].is_file() and (probe := probe_of(names[name])).telling:
+            if names[name].is_file() and (probe := probe_of(names[name])).distinctive:
                 probes.append(probe.digest)
     return tuple(probes)
 
@@ -286,7 +287,7 @@ def _probes(names: Mapping[str, Path]) -> tuple[str, ...]:
 def _with_earlier_cards(
     given: Sequence[Site], earlier: Sequence[Site], store: ScanStore, listing: Listing
 ) -> tuple[Site, ...]:
-    """Keep a table that comes with a later card from renaming the earlier ones."""
+    """Return the `given` sites, adjusted so that a later memory card's table does not rename the earlier cards."""
     files = [file for file in store.placements() if file.listed]
     present = set(listing.files)
     labels = {file.root.label for file in files if file.path in present and is_there(file)}
@@ -295,13 +296,13 @@ def _with_earlier_cards(
     return for_later_card(given, earlier, label, {file.root.label for file in files})
 
 
-def _warn_of_other_endings(listing: Listing, root: Path) -> None:
-    """They are not scanned unasked, since `x.wav.bak` would count a recording twice."""
+def _warn_of_skipped_audio(listing: Listing, root: Path) -> None:
+    """Warn of audio with a hidden name or unknown extension. Scanning `x.wav.bak` would count a recording twice."""
     named = set(listing.files) if listing.others else set()
     if names := [name_from(root, file) for file in listing.others if file not in named and looks_like_audio(file)]:
         log.warning(
             f"{plural(len(names), 'file holds', 'files hold')} audio under a hidden name or an unknown extension, "
-            f"and will be left out: {some(names, MAX_NAMED)}. To scan one, rename it or name it by itself."
+            f"and will be left out: {some(names, MAX_NAMED)}. To scan one, rename it or pass its own path."
         )
 
 
@@ -310,9 +311,10 @@ def _lacks_adapted_scores(store: ScanStore, settings: ScanSettings) -> bool:
     return any(file.windows and file.embedded and file.recording not in done for file in store.files())
 
 
-def _score(
+def _score_files(
     store: ScanStore, settings: ScanSettings, files: Sequence[FileEntry], predictor: Predictor, threads: int
 ) -> None:
+    """Score `files` into the store, with a progress bar. Raise UserError if a drive vanishes meanwhile."""
     if not files:
         return
     keep_freed_memory()
@@ -322,23 +324,23 @@ def _score(
     scorer = ScanScheduler(store, settings, predictor, threads)
     with hours_bar("Scanning") as bar, one_thread_for_each_call():
 
-        def tell(done_s: float, all_s: float) -> None:
-            bar.total = all_s / 3600 + 1e-6  # a bar past its total forgets it
+        def show_progress(done_s: float, all_s: float) -> None:
+            bar.total = all_s / 3600 + 1e-6  # tqdm drops the total once the count passes it
             bar.update(done_s / 3600 - bar.n)
 
-        scorer.run(files, tell)
+        scorer.run(files, show_progress)
     if seconds := scorer.scored_s:
         took_s = time.perf_counter() - began
         log.info(f"Scored {seconds / 3600:,.2f} hours in {took_s:,.1f} s, {seconds / took_s:,.0f} times real time")
     if gone := sorted(filter(_is_gone, {Path(os.path.realpath(file.path)).parent for file in scorer.unread})):
         raise UserError(
             f"{some(gone, 3)} vanished during the scan, which is not finished. "
-            "Plug the drive in again, and the same command resumes where it stopped."
+            "Plug the drive in again, then run the same command to resume."
         )
 
 
 def _is_gone(folder: Path) -> bool:
-    """The folder at which a drive was mounted stays behind, empty."""
+    """Check whether a folder is missing or empty. An unplugged drive leaves an empty mount point behind."""
     try:
         return not any(folder.iterdir())
     except OSError:

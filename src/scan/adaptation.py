@@ -1,4 +1,4 @@
-"""An adapted model's scores, made from a scan's stored scores and embeddings, and kept beside those."""
+"""Apply an adapted model to a scan's stored scores and embeddings, and store the new scores in a separate layer."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from .tables import write_tables
 
 
 def adapt_scan(scan: Path | str, predictor: Predictor) -> None:
-    """From now on the tables of `scan` hold the scores of `predictor`. No audio is read."""
+    """Switch the tables of `scan` to the scores of the adapted model `predictor`, without reading any audio."""
     with open_store(Path(scan), exclusive=True) as store:
         settings = store.read_settings()
         if predictor.base.fingerprint != settings.model.fingerprint:
@@ -28,9 +28,9 @@ def adapt_scan(scan: Path | str, predictor: Predictor) -> None:
         add_adapted_scores(store, settings, predictor)
         write_tables(store, settings)
     changed = (predictor.species[column] for column in predictor.head.columns)
-    if held := [each.common_name or each.code for each in changed if each.code in settings.selection.thresholds]:
+    if names := [label.common_name or label.code for label in changed if label.code in settings.selection.thresholds]:
         log.warning(
-            f"the thresholds from --thresholds still hold for {some(held)}, whose scores have changed. "
+            f"the thresholds from --thresholds still hold for {some(names)}, whose scores have changed. "
             f"To drop them: fieldmark tables {scan} --forget thresholds"
         )
 
@@ -41,7 +41,10 @@ def undo_adaptation(scan: Path | str) -> None:
 
 
 def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: Predictor) -> ScanSettings:
-    """Another model gets an empty layer, so the scan stays as it was until those settings are stored."""
+    """Return `settings` with `predictor` as the adapted model.
+
+    A new model gets a new, empty layer of scores, so the scan's results stay the same until the settings are stored.
+    """
     adapted = describe(predictor, str(predictor.path.absolute()), settings.model.step_s)
     if (base := Path(settings.model.source)).is_absolute() and not base.exists():
         settings = replace(settings, model=replace(settings.model, source=str(predictor.base.path.resolve())))
@@ -52,7 +55,7 @@ def with_adaptation(store: ScanStore, settings: ScanSettings, predictor: Predict
 
 
 def open_adapted(settings: ScanSettings, scan: Path) -> Predictor:
-    """The model that the scan was adapted with. One in the scan's folder, or beside it, may have moved with that."""
+    """Open the model that the scan was adapted with. Also look in and beside the scan, in case both have moved."""
     assert settings.adapted
     source = Path(settings.adapted.source)
     for folder in (source, scan / source.name, scan.resolve().parent / source.name):
@@ -66,7 +69,7 @@ def open_adapted(settings: ScanSettings, scan: Path) -> Predictor:
 
 
 def add_adapted_scores(store: ScanStore, settings: ScanSettings, predictor: Predictor) -> None:
-    """For the recordings that lack them, and have embeddings."""
+    """Compute and store the adapted scores of the recordings that have embeddings but no such scores yet."""
     done = store.recordings_in(settings.layer)
     files = {file.recording: file for file in store.files() if file.embedded and file.recording not in done}
     for file in progress(files.values(), what="Adapting", unit="file"):

@@ -1,4 +1,4 @@
-"""Turn a scan's stored scores and verdicts into detections with a site, a time and a range check."""
+"""Turn a scan's stored scores into detections: smoothing, thresholds, verdicts, merging and the range filter."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,20 +26,20 @@ from .verdicts import Verdict
 DETECTION = np.dtype([("start_s", "f8"), ("end_s", "f8"), ("species", "u2"), ("score", "f8"), ("right", "?")])
 DECIMALS = 4  # scores are rounded before a threshold is applied, so that a table and its threshold agree
 
-POSITION_DECIMALS = 2  # a kilometre, so that a GPS that wanders does not make a new place of each file
-MAX_PEEKS = 100  # files whose headers are searched for coordinates before a scan
-WAY_OUT = f"To do without a range model, add --allow {EVERY_SPECIES}."
+POSITION_DECIMALS = 2  # about a kilometre, so that GPS drift does not give each file a new position
+MAX_HEADERS_READ = 100  # files whose headers are searched for coordinates before a scan
+NO_RANGE_MODEL_HINT = f"To do without a range model, add --allow {EVERY_SPECIES}."
 
-MAX_KEPT_BYTES = 100_000_000
+MAX_CACHED_BYTES = 100_000_000
 ROUNDING = 10.0**-DECIMALS
 NO_DETECTIONS = np.zeros(0, DETECTION)
-Span = tuple[datetime, float, np.ndarray]  # a time in it, the seconds of the file in it, and its detections' species
+Span = tuple[datetime, float, np.ndarray]  # part of a file: its start time, its seconds, its detections' species
 
 
 def smooth_scores(scores: np.ndarray, windows: int, weight: float, reach: int) -> np.ndarray:
-    """Each score mixed with those `reach` windows to either side, as `postprocess.smooth` does for all.
+    """Mix each sparse score with the scores `reach` windows to either side, like the dense `postprocess.smooth`.
 
-    A window with no score of its own gets one from its neighbours.
+    A window with no stored score gets one from its neighbours.
     """
     if not weight or not len(scores):
         return scores
@@ -50,20 +50,21 @@ def smooth_scores(scores: np.ndarray, windows: int, weight: float, reach: int) -
 
     def values_at(step: int) -> np.ndarray:
         wanted = keys + (step << 16)
-        at = np.searchsorted(stored, wanted).clip(max=len(stored) - 1)
-        return np.where(stored[at] == wanted, scores["score"][at], 0.0)
+        index = np.searchsorted(stored, wanted).clip(max=len(stored) - 1)
+        return np.where(stored[index] == wanted, scores["score"][index], 0.0)
 
     neighbours = np.count_nonzero([window >= reach, window + reach < windows], axis=0)
-    own = values_at(0)
-    mixed = (1 - weight) * own + weight * (values_at(-reach) + values_at(reach)) / np.maximum(neighbours, 1)
+    centre = values_at(0)
+    mixed = (1 - weight) * centre + weight * (values_at(-reach) + values_at(reach)) / np.maximum(neighbours, 1)
     result = np.zeros(len(keys), SPARSE)
     result["window"] = window
     result["species"] = keys & 0xFFFF
-    result["score"] = np.where(neighbours > 0, mixed, own)
+    result["score"] = np.where(neighbours > 0, mixed, centre)
     return result
 
 
 def windows_to_seconds(scores: np.ndarray, step_s: float, window_s: float, seconds: float) -> np.ndarray:
+    """Convert SPARSE scores to DETECTION rows, with start and end times in seconds."""
     start_s = scores["window"] * step_s
     rows = np.zeros(len(scores), DETECTION)
     rows["start_s"] = start_s.round(3)
@@ -74,7 +75,7 @@ def windows_to_seconds(scores: np.ndarray, step_s: float, window_s: float, secon
 
 
 def merge_adjacent(detections: np.ndarray) -> np.ndarray:
-    """Windows of one species that touch or overlap become one detection, with their highest score."""
+    """Merge the touching or overlapping windows of each species into one detection with their highest score."""
     if not len(detections):
         return detections
     rows = detections[np.lexsort((detections["start_s"], detections["species"]))]
@@ -87,19 +88,20 @@ def merge_adjacent(detections: np.ndarray) -> np.ndarray:
 
 
 class RangeFilter:
-    """Raises UserError if there is no range model to be had. Sounds that are no species are likely anywhere."""
+    """A filter for the species that are likely at a place and week. It raises UserError without a range model."""
 
     def __init__(self, species: Sequence[Species], source: str, allowed: Collection[str]) -> None:
         try:
             self.ranges = open_ranges(species, source)
         except (UserError, OSError) as error:
-            raise UserError(f"{error} {WAY_OUT}") from None
-        self._exempt = np.array([each.code in allowed or not is_species(each) for each in species])
-        self._remembered = lru_cache(maxsize=1024)(self._ask)
+            raise UserError(f"{error} {NO_RANGE_MODEL_HINT}") from None
+        # Sounds that are not species are likely anywhere.
+        self._exempt = np.array([label.code in allowed or not is_species(label) for label in species])
+        self._cached_likely = lru_cache(maxsize=1024)(self._compute_likely)
 
     def likely(self, position: Position, week: int) -> np.ndarray:
-        """A flag for each species."""
-        return self._remembered(
+        """Return a boolean for each species: whether it is likely at `position` in `week`."""
+        return self._cached_likely(
             round(position.latitude, POSITION_DECIMALS), round(position.longitude, POSITION_DECIMALS), week
         )
 
@@ -107,19 +109,19 @@ class RangeFilter:
         """Return the range model's probability of each species, and 1 for those that are allowed anywhere."""
         return np.where(self._exempt, 1, self.ranges.probabilities(position.latitude, position.longitude, week)[0])
 
-    def _ask(self, latitude: float, longitude: float, week: int) -> np.ndarray:
+    def _compute_likely(self, latitude: float, longitude: float, week: int) -> np.ndarray:
         return self.probabilities(Position(latitude, longitude), week) >= MIN_PROBABILITY
 
 
 def needs_range_model(settings: ScanSettings, files: Iterable[Origin | ScannedFile]) -> bool:
     if EVERY_SPECIES in settings.selection.allowed:
         return False
-    return bool(settings.selection.position) or any(each.position for each in chain(settings.sites, files))
+    return bool(settings.selection.position) or any(place.position for place in chain(settings.sites, files))
 
 
 def check_range_model(settings: ScanSettings, files: Sequence[FileEntry]) -> None:
-    """Before a scan. Only --lat and --lon ask for the filter outright, so with other coordinates the scan goes on."""
-    origins = (read_origin(file.path) for file in files[:: len(files) // MAX_PEEKS + 1])
+    """Check before a scan that a range model is available if needed. Raise with --lat and --lon, and else warn."""
+    origins = (read_origin(file.path) for file in files[:: len(files) // MAX_HEADERS_READ + 1])
     try:
         if needs_range_model(settings, origins):
             RangeFilter((), settings.model.source, ())
@@ -131,11 +133,13 @@ def check_range_model(settings: ScanSettings, files: Sequence[FileEntry]) -> Non
 
 @dataclass(frozen=True, slots=True)
 class FileDetections:
+    """The detections of one file, with its site and local start time."""
+
     file: ScannedFile
     place: Site
     began: datetime | None
     detections: np.ndarray  # of DETECTION
-    unlikely: np.ndarray  # those that the range model has set aside
+    unlikely: np.ndarray  # the detections that the range model has set aside
 
     @property
     def site(self) -> str:
@@ -143,11 +147,11 @@ class FileDetections:
 
     @property
     def live_share(self) -> float:
-        """Of the file, in which the microphone was not dead."""
+        """The fraction of the file's windows in which the microphone was not dead."""
         return max(1 - self.file.dead_windows / self.file.windows, 0) if self.file.windows else 0
 
     def time_at(self, second: float) -> datetime | None:
-        """The clock time of a second of the file, allowing for what a triggered recorder left out."""
+        """Return the clock time at a second of the file, allowing for the gaps of a triggered recorder."""
         if self.began is None:
             return None
         return later(
@@ -159,7 +163,7 @@ class FileDetections:
         return time.isoformat(timespec="seconds") if time else ""
 
     def weeks(self) -> np.ndarray:
-        """The range model's week for each detection, or a single one that holds for all."""
+        """Return the range model's week for each detection, or a single week if it is the same for all."""
         first = self.began
         last = self.time_at(self.file.seconds)
         if first is None or last is None:
@@ -169,11 +173,11 @@ class FileDetections:
         return np.array([week_of(self.time_at(start_s) or first) for start_s in self.detections["start_s"].tolist()])
 
     def hours(self) -> Iterator[Span]:
-        """The hours of the clock that the file reaches into."""
-        return self.spans(_rest_of_hour)
+        """Split the file at every full hour of the clock, and yield a Span for each part."""
+        return self.spans(_time_to_next_hour)
 
     def spans(self, time_left: Callable[[datetime], timedelta]) -> Iterator[Span]:
-        """The file in pieces. `time_left` says, of a time, how soon the next piece begins."""
+        """Split the file by clock time, and yield a Span for each part. `time_left` gives the time to the next cut."""
         gaps = gaps_from_bytes(self.file.gaps) if self.file.gaps else None
         elapsed = 0.0
         start_s = 0.0
@@ -189,6 +193,8 @@ class FileDetections:
 
 @dataclass(frozen=True, slots=True)
 class JudgedWindow:
+    """The outcome of the verdicts on one species in one window of a file."""
+
     file: ScannedFile
     window: int
     column: int
@@ -197,20 +203,20 @@ class JudgedWindow:
 
     @property
     def annotation(self) -> Annotation:
-        """The outcome as a label for training or adapting. It must be decided."""
+        """The outcome as a label for training or adapting. Use it only if the outcome is right or wrong."""
         return Annotation(*self.outcome.span, self.species, present=self.outcome.word == "right", exact=False)
 
 
-def _rest_of_hour(time: datetime) -> timedelta:
+def _time_to_next_hour(time: datetime) -> timedelta:
     return timedelta(minutes=60 - time.minute, seconds=-time.second, microseconds=-time.microsecond)
 
 
 class Findings:
-    """Iterate as often as needed: the first pass is kept, as far as it is small.
+    """The detections of a scan, as an iterable of FileDetections. The first pass is cached up to MAX_CACHED_BYTES.
 
-    Unless it is `judged`, it takes no notice of verdicts and rules, nor of the range model unless it is `ranged`.
-    `species` have their common names in the scan's language, and `own_species` as the model has them.
-    `unstored` verdicts count beside the scan's own.
+    With `judged` False, verdicts and rules are ignored. `ranged` switches the range filter, and defaults to `judged`.
+    `unstored` verdicts count in addition to the stored ones. `species` has common names in the scan's language, and
+    `own_species` has the model's names.
     """
 
     def __init__(
@@ -234,39 +240,41 @@ class Findings:
         names = selection.common_names
         self.own_species = tuple(self.judge.species)
         self.species = tuple(
-            replace(each, common_name=names[each.code]) if each.code in names else each for each in self.own_species
+            replace(species, common_name=names[species.code]) if species.code in names else species
+            for species in self.own_species
         )
         self.needs_range_model = (judged if ranged is None else ranged) and needs_range_model(settings, self.files)
         self.common_threshold = selection.min_score or self.model.threshold
-        own = ({} if selection.min_score else self.model.thresholds) | selection.thresholds
+        species_thresholds = ({} if selection.min_score else self.model.thresholds) | selection.thresholds
         self.thresholds = np.full(len(self.species), self.common_threshold)
-        for code, column in self._columns(list(own)).items():
-            self.thresholds[column] = own[code]
+        for code, column in self._columns_by_code(list(species_thresholds)).items():
+            self.thresholds[column] = species_thresholds[code]
         self.wanted = np.full(len(self.species), selection.species is None)
-        self.wanted[list(self._columns(selection.species or ()).values())] = True
+        self.wanted[list(self._columns_by_code(selection.species or ()).values())] = True
         self._lowest = np.where(self.wanted, self.thresholds, np.inf)
-        self._kept: list[FileDetections] = []
-        self._kept_bytes = 0
+        self._cached: list[FileDetections] = []
+        self._cached_bytes = 0
 
     def __iter__(self) -> Iterator[FileDetections]:
         for number, file in enumerate(self.files):
-            found = self._kept[number] if number < len(self._kept) else self.found(file)
-            if number == len(self._kept) and self._kept_bytes < MAX_KEPT_BYTES:
-                self._kept.append(found)
-                self._kept_bytes += found.detections.nbytes + found.unlikely.nbytes
-            yield found
+            detections = self._cached[number] if number < len(self._cached) else self.found(file)
+            if number == len(self._cached) and self._cached_bytes < MAX_CACHED_BYTES:
+                self._cached.append(detections)
+                self._cached_bytes += detections.detections.nbytes + detections.unlikely.nbytes
+            yield detections
 
     @cached_property
     def is_species(self) -> np.ndarray:
-        """False for the classes that are engines, dogs, people and other sounds."""
-        return np.array([is_species(each) for each in self.own_species])
+        """A boolean for each class, which is False for engines, dogs, people and other sounds that are not species."""
+        return np.array([is_species(species) for species in self.own_species])
 
     def name_of(self, column: int) -> str:
+        """Return the name to show for the species in `column`."""
         species = self.species[column]
         return species.common_name or species.scientific_name or species.code
 
     def of_species(self, found: FileDetections) -> np.ndarray:
-        """The detections of a file that count as species."""
+        """Return a file's detections without those of sounds that are not species."""
         return found.detections[self.is_species[found.detections["species"]]]
 
     @property
@@ -278,7 +286,7 @@ class Findings:
 
     @cached_property
     def range_filter(self) -> RangeFilter | None:
-        """None if there is no use for one, or with a warning if none can be had."""
+        """The range filter, or None if it is not needed. Also None, with a warning, if there is no range model."""
         try:
             source = self.settings.model.source
             return RangeFilter(self.own_species, source, self.expected) if self.needs_range_model else None
@@ -287,6 +295,7 @@ class Findings:
             return None
 
     def found(self, file: ScannedFile) -> FileDetections:
+        """Return one file's detections, after thresholds, rules, verdicts, merging and the range filter."""
         site = self.site_of(file)
         began = site.local(datetime.fromisoformat(file.clock), file.name) if file.clock else None
         try:
@@ -298,10 +307,10 @@ class Findings:
         if never := self.never_at(site.name):
             rows = rows[~np.isin(rows["species"], never)]
         if self.judge.has_verdicts(file):
-            rows = self._judged(file, rows)
+            rows = self._apply_verdicts(file, rows)
             rows = rows[self.wanted[rows["species"]]]
         rows = merge_adjacent(rows) if self.settings.selection.merge else rows
-        return self._in_range(FileDetections(file, site, began, rows, NO_DETECTIONS))
+        return self._apply_range_filter(FileDetections(file, site, began, rows, NO_DETECTIONS))
 
     def never_at(self, site: str) -> list[int]:
         """List the columns of the species that a rule excludes from a site."""
@@ -318,10 +327,10 @@ class Findings:
         return [judged for judged in self.judged_windows() if judged.outcome.word == "disputed"]
 
     def score_of(self, file: ScannedFile) -> ScoreOf:
-        """Return a function that looks up a stored score of `file`, or 0. The scores are read when first needed."""
+        """Return a function that gives the stored score of a spot in `file`, or 0. Scores are read on first use."""
 
         @cache
-        def stored() -> tuple[np.ndarray, np.ndarray]:
+        def sorted_scores() -> tuple[np.ndarray, np.ndarray]:
             try:
                 rows = self._windows(file, np.zeros(len(self.species)))
             except DamagedScores:  # the tables report it
@@ -331,29 +340,30 @@ class Findings:
             return keys[order], rows["score"][order]
 
         def score(spot: Spot) -> float:
-            keys, scores = stored()
-            at = np.searchsorted(keys, key := spot[0] << 16 | spot[1])
-            return float(scores[at]) if at < len(keys) and keys[at] == key else 0.0
+            keys, scores = sorted_scores()
+            index = np.searchsorted(keys, key := spot[0] << 16 | spot[1])
+            return float(scores[index]) if index < len(keys) and keys[index] == key else 0.0
 
         return score
 
     def _keys(self, rows: np.ndarray) -> np.ndarray:
+        """Pack each detection's window number and species column into one sortable integer."""
         return np.rint(rows["start_s"] / self.model.step_s).astype(np.int64) << 16 | rows["species"]
 
-    def _judged(self, file: ScannedFile, rows: np.ndarray) -> np.ndarray:
-        """Return a file's detections without the wrong ones, and with the right ones."""
+    def _apply_verdicts(self, file: ScannedFile, rows: np.ndarray) -> np.ndarray:
+        """Return a file's detections with those judged wrong removed and those judged right added."""
         score_of = self.score_of(file)
-        decided = {spot: each.word for spot, each in self.judge.outcomes(file, score_of).items() if each.is_decided}
+        words = {spot: result.word for spot, result in self.judge.outcomes(file, score_of).items() if result.is_decided}
         right = [
             (*span_of(file, self.model, spot[0]), spot[1], score_of(spot), True)
-            for spot, word in decided.items()
+            for spot, word in words.items()
             if word == "right"
         ]
-        unjudged = rows[~np.isin(self._keys(rows), [window << 16 | column for window, column in decided])]
+        unjudged = rows[~np.isin(self._keys(rows), [window << 16 | column for window, column in words])]
         rows = np.concatenate([unjudged, np.array(right, DETECTION)])
         return rows[np.argsort(self._keys(rows))]
 
-    def _in_range(self, found: FileDetections) -> FileDetections:
+    def _apply_range_filter(self, found: FileDetections) -> FileDetections:
         rows = found.detections
         position = found.place.position
         if not len(rows) or position is None or self.range_filter is None:
@@ -365,16 +375,16 @@ class Findings:
         return found if likely.all() else replace(found, detections=rows[likely], unlikely=rows[~likely])
 
     def windows(self, file: ScannedFile, lowest: float = FLOOR) -> np.ndarray:
-        """Every stored score of the wanted species from `lowest` up, whatever its threshold or verdict."""
+        """Return all stored scores of the wanted species from `lowest` up, ignoring thresholds and verdicts."""
         return self._windows(file, np.where(self.wanted, lowest, np.inf))
 
     def _windows(self, file: ScannedFile, lowest: np.ndarray) -> np.ndarray:
-        """`lowest` has a value for each species."""
+        """Return a file's smoothed scores as DETECTION rows, from `lowest` up, which has a value for each species."""
         model = self.model
         layer = self.settings.layer
         scores = self.store.scores(file, lowest.min(), layer)
         high = scores["score"] >= lowest[scores["species"]] - ROUNDING
-        if model.smoothing and high.any():  # smoothing lifts no species above its best window
+        if model.smoothing and high.any():  # smoothing never raises a species above its highest score
             species = scores["species"][high]
             scores = self.store.scores(file, 0, layer)
             scores = scores[np.isin(scores["species"], species)]
@@ -384,6 +394,6 @@ class Findings:
         rows = windows_to_seconds(scores, model.step_s, model.window_s, file.seconds)
         return rows.compress(rows["score"] >= lowest[rows["species"]])
 
-    def _columns(self, codes: Sequence[str]) -> dict[str, int]:
+    def _columns_by_code(self, codes: Sequence[str]) -> dict[str, int]:
         columns = match([Species(code) for code in codes], self.own_species) if codes else []
         return {code: column for code, column in zip(codes, columns, strict=True) if column is not None}

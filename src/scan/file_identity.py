@@ -12,22 +12,22 @@ from typing import NamedTuple
 
 from .records import FileEntry, ScannedFile, Stamp, StoredRecording
 
-UNHASHED = "unhashed-"  # starts the `content` of a recording from the first scan format, which kept only a probe
+UNHASHED = "unhashed-"  # prefix of `content` for recordings from scan format 1, which stored only a probe
 PROBE_BYTES = 8192
 MIN_NOISE_BYTES = 512  # digital silence and test tones compress to less than this
 
-MAX_HASHED_BYTES = 16 << 20  # a larger file that has moved with its date is known by its probe
+MAX_HASHED_BYTES = 16 << 20  # a larger file that moved and kept its modification time is matched by its probe alone
 
 
 class Probe(NamedTuple):
-    """A digest of a file's start and middle. It is `telling` if the middle holds noise, which no other file shares."""
+    """A digest of a file's start and middle. It is `distinctive` if the middle holds noise, unique to this file."""
 
     digest: str
-    telling: bool
+    distinctive: bool
 
 
 def stamp_of(path: Path) -> Stamp | None:
-    """None for a pipe or a device. Raises OSError."""
+    """Return a file's size, times and inode, or None for a pipe or a device. Raise OSError if `stat` fails."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         return None
@@ -35,6 +35,7 @@ def stamp_of(path: Path) -> Stamp | None:
 
 
 def probe_of(path: Path) -> Probe:
+    """Hash a few kilobytes from the start and middle of a file, as a quick test of its identity."""
     with path.open("rb") as file:
         head = file.read(PROBE_BYTES)
         file.seek(os.fstat(file.fileno()).st_size // 2)
@@ -43,60 +44,62 @@ def probe_of(path: Path) -> Probe:
 
 
 def content_of(path: Path) -> str:
-    """A digest of every byte."""
+    """Return a digest of all the bytes of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def is_hashed(content: str) -> bool:
-    """Say whether a recording's `content` is a digest of all its bytes. The first scan format had no such digest."""
+    """Check whether a recording's `content` is a digest of all its bytes. Scan format 1 stored no such digest."""
     return bool(content) and not content.startswith(UNHASHED)
 
 
 def is_at(file: ScannedFile, path: Path) -> bool:
-    """Whether `path` holds this recording. A file is read whole only if its probe falls on silence."""
+    """Check whether `path` holds the recording of `file`. Hash the whole file only if its probe falls on silence."""
     with suppress(OSError):
         stamp = stamp_of(path)
         if stamp and stamp.size == file.size and (probe := probe_of(path)).digest == file.probe:
-            return probe.telling or not is_hashed(file.content) or content_of(path) == file.content
+            return probe.distinctive or not is_hashed(file.content) or content_of(path) == file.content
     return False
 
 
 class Recogniser:
+    """A matcher of files to stored recordings. It tries the stamp, then the probe, then a digest of all bytes."""
+
     def __init__(self, recordings: Mapping[int, StoredRecording], placements: Iterable[FileEntry]) -> None:
-        self._sizes = {each.size for each in recordings.values()}
-        self._by_content = {each.content: each.id for each in recordings.values()}
-        self._alike = defaultdict[tuple[int, str], list[int]](list)
+        self._sizes = {stored.size for stored in recordings.values()}
+        self._by_content = {stored.content: stored.id for stored in recordings.values()}
+        self._by_probe = defaultdict[tuple[int, str], list[int]](list)
         for stored in recordings.values():
             if is_hashed(stored.content):
-                self._alike[stored.size, stored.probe].append(stored.id)
+                self._by_probe[stored.size, stored.probe].append(stored.id)
         self._by_stamp: dict[tuple[Stamp, Path | None], int] = {}
         self._stamps = defaultdict[int, list[Stamp]](list)
         self._unhashed = defaultdict[tuple[object, ...], list[FileEntry]](list)
-        for each in placements:
-            if recording := recordings.get(each.recording or 0):
-                self._by_stamp[each.stamp, None] = self._by_stamp[each.stamp, each.path] = recording.id
-                self._stamps[recording.id].append(each.stamp)
+        for file in placements:
+            if recording := recordings.get(file.recording or 0):
+                self._by_stamp[file.stamp, None] = self._by_stamp[file.stamp, file.path] = recording.id
+                self._stamps[recording.id].append(file.stamp)
                 if not is_hashed(recording.content):
-                    for place in (each.path, each.path.parts[-2:], each.path.name, None):
-                        self._unhashed[recording.probe, each.stamp[:2], place].append(each)
-                    self._unhashed[recording.probe, recording.size, each.path.name].append(each)
+                    for place in (file.path, file.path.parts[-2:], file.path.name, None):
+                        self._unhashed[recording.probe, file.stamp[:2], place].append(file)
+                    self._unhashed[recording.probe, recording.size, file.path.name].append(file)
 
     def __call__(self, path: Path, stamp: Stamp) -> int | None:
-        """The recording's id, or None if it is new. Raises OSError."""
+        """Return the id of the recording in `path`, or None if it is new. Raise OSError if it cannot be read."""
         if stamp.is_unique and (stamp, None) in self._by_stamp:
             return self._by_stamp.get((stamp, path)) or self._by_stamp[stamp, None]
         if stamp.size not in self._sizes:
             return None
         probe = probe_of(path)
-        alike = self._alike.get((stamp.size, probe.digest), [])
-        if probe.telling and len(alike) == 1 and self._is_unchanged(alike[0], stamp):
-            return alike[0]
-        known = self._by_content.get(content_of(path)) if alike else None
-        return known or self._among_unhashed(path, stamp, probe)
+        same_probe = self._by_probe.get((stamp.size, probe.digest), [])
+        if probe.distinctive and len(same_probe) == 1 and self._is_unchanged(same_probe[0], stamp):
+            return same_probe[0]
+        known = self._by_content.get(content_of(path)) if same_probe else None
+        return known or self._find_unhashed(path, stamp, probe)
 
     def _is_unchanged(self, recording: int, now: Stamp) -> bool:
-        """Whether the stamp bears out what the probe says."""
+        """Check whether the stamp `now` shows an unedited file, so that a matching probe can be trusted."""
         for then in self._stamps[recording]:
             if then.modified_ns == now.modified_ns:
                 on_the_same_card = not now.is_unique and then.changed_ns == now.changed_ns
@@ -105,11 +108,14 @@ class Recogniser:
                     return True
         return False
 
-    def _among_unhashed(self, path: Path, stamp: Stamp, probe: Probe) -> int | None:
-        """The first format kept a probe, a date and a path. A probe of silence is believed only the first time."""
+    def _find_unhashed(self, path: Path, stamp: Stamp, probe: Probe) -> int | None:
+        """Find the file among the recordings of scan format 1, by probe, size, modification time and path.
+
+        A probe that falls on silence is trusted only the first time that the file is matched.
+        """
         for place in (path, path.parts[-2:], path.name, None):
-            fitting = self._unhashed.get((probe.digest, stamp[:2], place), [])
-            if len(fitting) == 1 and (probe.telling or not fitting[0].stamp.inode):
-                return fitting[0].recording
-        copied = self._unhashed.get((probe.digest, stamp.size, path.name), [])  # without its date
-        return copied[0].recording if probe.telling and len(copied) == 1 and copied[0].path != path else None
+            candidates = self._unhashed.get((probe.digest, stamp[:2], place), [])
+            if len(candidates) == 1 and (probe.distinctive or not candidates[0].stamp.inode):
+                return candidates[0].recording
+        copied = self._unhashed.get((probe.digest, stamp.size, path.name), [])  # copied without its modification time
+        return copied[0].recording if probe.distinctive and len(copied) == 1 and copied[0].path != path else None

@@ -1,7 +1,7 @@
-"""What the verdicts on a window amount to. Every table, page and trainer asks `Judge.outcomes`.
+"""Combine listeners' verdicts into one outcome per window and species, and resolve the 'never here' rules.
 
-The answer depends on the set of verdicts alone, and never on the order in which they arrived. A report, which runs
-without Python, repeats the rules for a single window in `review/page/outcomes.js`.
+Every table, page and trainer uses `Judge.outcomes`. The result depends only on the set of verdicts, never on the order
+in which they arrived. Reports run without Python, so `review/page/outcomes.js` repeats the logic for one window.
 """
 
 from collections import Counter, defaultdict
@@ -25,13 +25,13 @@ EVERYWHERE = ""
 
 @dataclass(frozen=True, slots=True)
 class Opinion:
-    """What one listener's `verdict` says of one species in one window.
+    """One listener's `verdict`, as it applies to one species in one window.
 
     Attributes:
-        corrected: Where the true species is, if the verdict names one.
-        instead_of: Where the rejected species is, if this is the true one.
-        is_main: Whether this is the one window that stands for the verdict, of all that it reaches.
-        is_partial: Whether a `wrong` holds too little of the window to remove it.
+        corrected: The spot of the true species, if the verdict names one.
+        instead_of: The spot of the rejected species, if this opinion is on the true species of a correction.
+        is_main: Whether this window represents the verdict, among all the windows that the verdict covers.
+        is_partial: Whether a `wrong` verdict covers too little of the window to remove its detection.
     """
 
     verdict: Verdict
@@ -51,7 +51,7 @@ class Opinion:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What the listeners' `opinions`, which are oldest first, amount to. `deciding` are those that give `word`."""
+    """The combined result of the listeners' `opinions`, oldest first. `deciding` has those that determine `word`."""
 
     word: Literal["right", "wrong", "unsure", "disputed"]
     opinions: tuple[Opinion, ...]
@@ -68,13 +68,13 @@ class Outcome:
 
     @property
     def span(self) -> tuple[float, float]:
-        """The seconds that were judged, which need not be a window's."""
+        """The start and end of the judged clip in seconds, which need not match a window."""
         verdict = (self.deciding or self.opinions)[0].verdict
         return verdict.start_s, verdict.end_s
 
     @property
     def is_sought(self) -> bool:
-        """Whether the clip was first heard for another reason than its score."""
+        """Whether the clip was first reviewed for a reason other than its score."""
         first = self.opinions[0]
         return first.verdict.sought or first.instead_of is not None
 
@@ -83,7 +83,7 @@ Outcomes = dict[Spot, Outcome]
 
 
 class Judge:
-    """Holds a scan's verdicts. `species` are the model's, and after them those that only a listener has named."""
+    """A scan's verdicts and their outcomes. `species` lists the model's, then those that only a listener named."""
 
     def __init__(self, model: ScanModel, verdicts: Iterable[Verdict] = ()) -> None:
         self.model = model
@@ -94,7 +94,7 @@ class Judge:
         self.add(verdicts)
 
     def add(self, verdicts: Iterable[Verdict]) -> set[str]:
-        """Take in more verdicts, and return the recordings that they are on."""
+        """Add verdicts, and return the content digests of the recordings that they concern."""
         verdicts = list(verdicts)
         self.columns([species for verdict in verdicts for species in (verdict.species, verdict.corrected) if species])
         for verdict in verdicts:
@@ -104,7 +104,7 @@ class Judge:
         return changed
 
     def columns(self, named: Sequence[Species]) -> list[int]:
-        """Return each species' column. One that the model lacks is given a new column."""
+        """Return each species' column. A species that the model lacks is given a new column."""
         if new := sorted(set(named) - self._columns.keys(), key=repr):
             known = len(self.model.species)
             for species, column in zip(new, match(new, self.model.species), strict=True):
@@ -123,13 +123,14 @@ class Judge:
         return self._latest.get(content, [])
 
     def history(self, content: str) -> list[Verdict]:
+        """Return all verdicts on one recording, including replaced and withdrawn ones."""
         return self._history.get(content, [])
 
     def has_verdicts(self, file: ScannedFile) -> bool:
         return bool(self._latest.get(file.content))
 
     def outcomes(self, file: ScannedFile, score_of: ScoreOf) -> Outcomes:
-        """Return the outcome of each species in each window of `file` that a verdict reaches."""
+        """Return the outcome of each species in each window of `file` that a verdict covers."""
         by_listener = defaultdict[str, list[Verdict]](list)
         for verdict in self.latest(file.content):
             by_listener[listener(verdict.who)].append(verdict)
@@ -138,41 +139,42 @@ class Judge:
             for spot, opinion in self._opinions(verdicts, file, score_of).items():
                 by_spot[spot].append(opinion)
 
-        # A correction confirms its species only if the listeners agree on it, and holds only if that is confirmed.
-        claimed = {spot: _outcome(opinions).corrected for spot, opinions in by_spot.items()}
+        # A correction confirms the true species only if listeners agree on it, and is dropped unless that is confirmed.
+        claimed = {spot: _combine_opinions(opinions).corrected for spot, opinions in by_spot.items()}
         outcomes = {}
         for spot, opinions in sorted(by_spot.items()):
-            if standing := [each for each in opinions if _is_agreed(each, spot, claimed)]:
-                outcomes[spot] = _outcome(standing)
+            if standing := [opinion for opinion in opinions if _is_agreed(opinion, spot, claimed)]:
+                outcomes[spot] = _combine_opinions(standing)
         for spot, outcome in outcomes.items():
             if outcome.corrected and (outcome.corrected not in outcomes or outcomes[outcome.corrected].word != "right"):
                 outcomes[spot] = replace(outcome, corrected=None)
         return outcomes
 
     def _latest_of(self, history: Sequence[Verdict]) -> list[Verdict]:
+        """Reduce a recording's verdicts to each listener's latest on each clip, without the withdrawn ones."""
         latest: dict[object, Verdict] = {}
         last_undated: dict[object, object] = {}
-        for verdict in sorted(history, key=_order):
+        for verdict in sorted(history, key=_sort_key):
             clip = (verdict.start_s, verdict.end_s, self._columns[verdict.species], listener(verdict.who))
-            if verdict.when == verdict.saved:  # saving a table again does not make its undated rows new
-                said = (verdict.verdict, verdict.corrected, verdict.note)
-                if last_undated.get(clip) == said:
+            if verdict.when == verdict.saved:  # an undated row is not a new verdict each time its table is saved
+                answer = (verdict.verdict, verdict.corrected, verdict.note)
+                if last_undated.get(clip) == answer:
                     continue
-                last_undated[clip] = said
+                last_undated[clip] = answer
             earlier = latest.pop(clip, None)
             if verdict.verdict == "cleared":
                 continue
-            if earlier:  # second thoughts do not change how the clip was found, and a table need not repeat a note
+            if earlier:  # a revised verdict keeps `sought`, and one from a table keeps the note if it has none
                 note = verdict.note or (earlier.note if verdict.saved else "")
                 verdict = replace(verdict, sought=earlier.sought, note=note)
             latest[clip] = verdict
         return list(latest.values())
 
     def _opinions(self, verdicts: Sequence[Verdict], file: ScannedFile, score_of: ScoreOf) -> dict[Spot, Opinion]:
-        """Lay one listener's verdicts, which are oldest first, over the windows."""
+        """Map one listener's verdicts, given oldest first, to one opinion for each spot that they cover."""
         ranked: dict[Spot, tuple[tuple[bool, ...], Opinion]] = {}
         for verdict in verdicts:
-            for spot, opinion, is_exact in self._reach(verdict, file, score_of):
+            for spot, opinion, is_exact in self._spots_of(verdict, file, score_of):
                 # A bird that is in one part of a window is in the window.
                 rank = (is_exact, verdict.verdict == "right", not opinion.is_partial)
                 if spot not in ranked or rank >= ranked[spot][0]:
@@ -180,21 +182,21 @@ class Judge:
         opinions = {spot: opinion for spot, (_, opinion) in ranked.items()}
 
         corrections = [(spot, opinion) for spot, opinion in opinions.items() if opinion.corrected]
-        for spot, opinion in sorted(corrections, key=lambda pair: _order(pair[1].verdict), reverse=True):
+        for spot, opinion in sorted(corrections, key=lambda pair: _sort_key(pair[1].verdict), reverse=True):
             if opinions[spot] is not opinion or not opinion.corrected:
                 continue  # a later correction names this species as the true one
-            own = opinions.get(opinion.corrected)
-            is_later = own is not None and _order(own.verdict) > _order(opinion.verdict)
-            if own is None or (own.word != "right" and not is_later):
+            existing = opinions.get(opinion.corrected)
+            is_later = existing is not None and _sort_key(existing.verdict) > _sort_key(opinion.verdict)
+            if existing is None or (existing.word != "right" and not is_later):
                 opinions[opinion.corrected] = Opinion(replace(opinion.verdict, overrules=()), instead_of=spot)
-            elif own.word != "right":
+            elif existing.word != "right":
                 opinions[spot] = replace(opinion, corrected=None)
             elif is_later:
-                opinions[opinion.corrected] = replace(own, verdict=replace(own.verdict, sought=True))
+                opinions[opinion.corrected] = replace(existing, verdict=replace(existing.verdict, sought=True))
         return opinions
 
-    def _reach(self, verdict: Verdict, file: ScannedFile, score_of: ScoreOf) -> list[tuple[Spot, Opinion, bool]]:
-        """List the spots that a verdict speaks of, each with whether it has exactly the verdict's seconds."""
+    def _spots_of(self, verdict: Verdict, file: ScannedFile, score_of: ScoreOf) -> list[tuple[Spot, Opinion, bool]]:
+        """List (spot, opinion, whether the window equals the judged clip) for each spot that a verdict covers."""
         model = self.model
         first = max(floor((verdict.start_s - model.window_s) / model.step_s), 0)
         stop = min(ceil(verdict.end_s / model.step_s) + 1, file.windows)
@@ -210,15 +212,15 @@ class Judge:
         if not (choices := exact or inside or around):
             return []
 
-        def best_spot(species: Species) -> Spot:
+        def highest_scoring_spot(species: Species) -> Spot:
             spots = [(window, self._columns[species]) for window in choices]
             return spots[0] if len(spots) == 1 else max(spots, key=lambda spot: (score_of(spot), spot))
 
-        main = best_spot(verdict.species)
-        corrected = best_spot(verdict.corrected) if verdict.corrected else None
+        main = highest_scoring_spot(verdict.species)
+        corrected = highest_scoring_spot(verdict.corrected) if verdict.corrected else None
         if corrected and corrected[1] == main[1]:
             corrected = None
-        # In the scan where it was given, each overlapping window is judged by itself.
+        # In the scan where a verdict was given, it does not spread to overlapping windows.
         spreads = verdict.verdict == "wrong" and inside and not (exact and verdict.step_s == model.step_s)
         is_partial = verdict.verdict == "wrong" and not inside
         return [
@@ -234,29 +236,31 @@ def span_of(file: ScannedFile, model: ScanModel, window: int) -> tuple[float, fl
 
 
 def overlap_step_s(model: ScanModel) -> float:
-    """Return the `step_s` of a verdict that is given in a scan with these windows."""
+    """Return the step between windows if they overlap, or else 0, as `Verdict.step_s` stores it."""
     return model.step_s if model.step_s < model.window_s - SAME_S else 0.0
 
 
-def _order(verdict: Verdict) -> tuple[object, ...]:
-    """Order verdicts by time, and those of one time by what they say. An edited table is saved after its original."""
+def _sort_key(verdict: Verdict) -> tuple[object, ...]:
+    """Return a key that sorts verdicts by time, then by content. An edited table sorts after its original."""
     return verdict.when, verdict.saved, verdict.verdict, verdict.who, verdict.note, str(verdict.corrected)
 
 
 def _is_agreed(opinion: Opinion, spot: Spot, claimed: Mapping[Spot, Spot | None]) -> bool:
+    """Check that an opinion is either direct, or comes from a correction on which the listeners agree."""
     if opinion.instead_of is None:
         return True
     corrected = claimed[opinion.instead_of]
     return corrected is not None and corrected[1] == spot[1]
 
 
-def _outcome(opinions: Iterable[Opinion]) -> Outcome:
-    opinions = tuple(sorted(opinions, key=lambda opinion: _order(opinion.verdict)))
+def _combine_opinions(opinions: Iterable[Opinion]) -> Outcome:
+    """Combine the opinions on one spot. It is disputed if listeners who were not overruled disagree."""
+    opinions = tuple(sorted(opinions, key=lambda opinion: _sort_key(opinion.verdict)))
     overruled: set[str] = set()
     for opinion in reversed(opinions):
         if opinion.listener not in overruled and opinion.word in DECIDED:
             overruled |= set(map(listener, opinion.verdict.overrules)) - {opinion.listener}
-    deciding = tuple(each for each in opinions if each.word in DECIDED and each.listener not in overruled)
+    deciding = tuple(opinion for opinion in opinions if opinion.word in DECIDED and opinion.listener not in overruled)
     words = {opinion.word for opinion in deciding}
     corrections = [opinion.corrected for opinion in deciding if opinion.corrected]
     if len(words) > 1 or len({column for _, column in corrections}) > 1:
@@ -267,7 +271,7 @@ def _outcome(opinions: Iterable[Opinion]) -> Outcome:
     return Outcome("wrong" if is_wrong else "unsure", opinions, deciding, min(corrections, default=None))
 
 
-# --- Rules that a species is never at a site. A rule follows the site's recordings, even if the site is renamed
+# --- 'Never here' rules. A rule is tied to its site's recordings, so it survives a renaming of the site
 
 
 def anchor_rule(rule: NeverHere, files: Iterable[ScannedFile], site_of: Sites) -> NeverHere:
@@ -281,7 +285,7 @@ def anchor_rule(rule: NeverHere, files: Iterable[ScannedFile], site_of: Sites) -
 def rules_in_force(
     history: Sequence[NeverHere], judge: Judge, files: Iterable[ScannedFile], site_of: Sites
 ) -> dict[str, list[int]]:
-    """Return the columns of the species that are ruled out at each site, by the name that it has now."""
+    """Return the columns of the species that are ruled out at each site, keyed by the site's current name."""
     anchors = {content for rule in history for folder in rule.anchors for content in folder}
     sites = defaultdict[str, set[str]](set)
     folders = {}
@@ -292,12 +296,12 @@ def rules_in_force(
             sites[file.content].add(folders[folder])
     n_folders = Counter(folders.values())
     history = sorted(history, key=lambda rule: (rule.when, str(rule.active), rule.who))
-    own: dict[tuple[str, int, str], bool | None] = {}
+    by_listener: dict[tuple[str, int, str], bool | None] = {}
     for rule, column in zip(history, judge.columns([rule.species for rule in history]), strict=True):
         for site in _sites_of(rule, sites, n_folders):
-            own.pop(key := (site, column, listener(rule.who)), None)
-            own[key] = rule.active
-    latest = {(site, column): active for (site, column, _), active in own.items() if active is not None}
+            by_listener.pop(key := (site, column, listener(rule.who)), None)
+            by_listener[key] = rule.active
+    latest = {(site, column): active for (site, column, _), active in by_listener.items() if active is not None}
     never = defaultdict(list)
     for site, column in sorted(key for key, active in latest.items() if active):
         never[site].append(column)
@@ -305,9 +309,10 @@ def rules_in_force(
 
 
 def _sites_of(rule: NeverHere, sites: Mapping[str, set[str]], n_folders: Mapping[str, int]) -> set[str]:
-    """Find where the rule's folders have gone. `sites` has those of each anchor. Without any, go by the name.
+    """Return the current sites of a rule's folders, or its own site if no anchor is found.
 
-    A site that was split keeps the rule in each part, but a few misfiled folders do not bring it to another site.
+    `sites` maps each anchor to its sites. Every part of a split site keeps the rule, but a few misfiled folders do not
+    carry it to another site.
     """
     gone_to = Counter[str]()
     for folder in rule.anchors:

@@ -56,6 +56,7 @@ SCHEMA = VERSION_2 + ADDED_IN_VERSION_3
 
 
 def insert(table: str, values: int) -> str:
+    """Return the SQL that inserts or replaces a row of `values` columns in `table`."""
     return f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * values)})"
 
 
@@ -72,7 +73,7 @@ def _split_files_into_recordings_and_placements(database: sqlite3.Connection) ->
     for number, row in enumerate(database.execute("SELECT * FROM files"), 1):
         listed, name, path, size, modified_ns, probe, status, seconds, message, clock, windows, blob = row
         content = UNHASHED + digest(path, size, modified_ns, probe)
-        scores = _first_scores(blob, windows, species)
+        scores = _version_1_scores(blob, windows, species)
         if scores is None:
             recording = StoredRecording(number, content, size, probe, "skipped", "its stored scores were damaged")
         else:
@@ -95,17 +96,17 @@ def _split_files_into_recordings_and_placements(database: sqlite3.Connection) ->
     return database
 
 
-def _first_scores(blob: object, windows: object, species: int) -> np.ndarray | None:
-    """None if the row is damaged."""
+def _version_1_scores(blob: object, windows: object, species: int) -> np.ndarray | None:
+    """Decode the SPARSE scores of a row of scan format 1, or return None if the row is damaged."""
     if not isinstance(blob, bytes) or not isinstance(windows, int) or len(blob) % SPARSE.itemsize:
         return None
     scores = np.frombuffer(blob, SPARSE)
-    sound = (scores["window"] < windows) & (scores["species"] < species) & (scores["score"] <= 1)
-    return scores if sound.all() else None
+    valid = (scores["window"] < windows) & (scores["species"] < species) & (scores["score"] <= 1)
+    return scores if valid.all() else None
 
 
-def _tell_listeners_apart(database: sqlite3.Connection) -> sqlite3.Connection:
-    """Version 2 let the last row win, and knew the site of a rule by its name alone."""
+def _support_several_listeners(database: sqlite3.Connection) -> sqlite3.Connection:
+    """Migrate to version 3, which has several listeners. In 2 the last row won, and a rule had only a site name."""
     for statement in ADDED_IN_VERSION_3:
         database.execute(statement)
     for (text,) in database.execute("SELECT json FROM documents WHERE name = 'settings'").fetchall():
@@ -116,13 +117,14 @@ def _tell_listeners_apart(database: sqlite3.Connection) -> sqlite3.Connection:
     for row, name, clock in database.execute("SELECT rowid, name, clock FROM placements").fetchall():
         if (corrected := corrected_clock(clock, name)) != clock:
             database.execute("UPDATE placements SET clock = ? WHERE rowid = ?", [corrected, row])
-    _keep_the_owners_last_word(database)
+    _mark_owner_overrules(database)
     for table in ("verdicts", "rules"):
         _keep_order_within_seconds(database, table)
     return database
 
 
 def _anchor_rules(database: sqlite3.Connection, site_of: Sites) -> None:
+    """Tie each stored rule to a few recordings of its site."""
     sites = [site for (site,) in database.execute("SELECT DISTINCT site FROM rules WHERE site != ''").fetchall()]
     query = """
         SELECT name, root, label, card, content FROM placements JOIN recordings ON id = recording
@@ -136,21 +138,22 @@ def _anchor_rules(database: sqlite3.Connection, site_of: Sites) -> None:
         database.execute("UPDATE rules SET anchors = ? WHERE site = ?", [json.dumps(anchors_of(site, places)), site])
 
 
-def _keep_the_owners_last_word(database: sqlite3.Connection) -> None:
-    """The page signs with the login name, and showed the earlier verdict, so such a row was meant to overrule it."""
-    owner = None
+def _mark_owner_overrules(database: sqlite3.Connection) -> None:
+    """Mark the owner's verdicts as overruling earlier ones that differ, as the page showed those to the owner."""
+    owner = None  # the page signs verdicts with the login name
     with suppress(OSError, KeyError, ImportError):
         owner = getpass.getuser()
-    said = defaultdict[tuple[object, ...], dict[str, object]](dict)
+    by_clip = defaultdict[tuple[object, ...], dict[str, object]](dict)
     query = "SELECT rowid, who, verdict, corrected, content, start_s, end_s, species FROM verdicts ORDER BY rowid"
     for row, who, word, corrected, *clip in database.execute(query).fetchall():
-        earlier = said[tuple(clip)]
+        earlier = by_clip[tuple(clip)]
         earlier[who] = (word, corrected)
         if who == owner and (others := [other for other in earlier if earlier[other] != earlier[who]]):
             database.execute("UPDATE verdicts SET overrules = ? WHERE rowid = ?", [json.dumps(others), row])
 
 
 def _keep_order_within_seconds(database: sqlite3.Connection, table: str) -> None:
+    """Add microseconds to rows with equal times, so that sorting by time keeps their order."""
     seen = Counter[str]()
     for row, time in database.execute(f"SELECT rowid, time FROM {table} ORDER BY rowid").fetchall():
         if seen[time]:
@@ -159,14 +162,14 @@ def _keep_order_within_seconds(database: sqlite3.Connection, table: str) -> None
         seen[time] += 1
 
 
-SCAN_FORMAT = Format("scan", (_split_files_into_recordings_and_placements, _tell_listeners_apart))
+SCAN_FORMAT = Format("scan", (_split_files_into_recordings_and_placements, _support_several_listeners))
 
 
 def migrate_record_of_tables(folder: Path) -> None:
     """Turn the `.as-written.json` of earlier releases into file lists, for the tables that still match it."""
     if not (record := folder / ".as-written.json").is_file():
         return
-    with suppress(UserError, TypeError):  # without a sound record, every table counts as edited
+    with suppress(UserError, TypeError):  # without a valid record, every table counts as edited
         digests = read_json(record, Format("as-written"))
         for path in [path for path in folder.iterdir() if path.name in digests]:
             files = [path] if path.is_file() else sorted(file for file in path.rglob("[!.]*") if file.is_file())

@@ -1,4 +1,4 @@
-"""The options of the tables. A scan remembers each until it is given anew or forgotten."""
+"""The options of a scan's tables, and the reader of thresholds files. A scan remembers options between commands."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from .outputs import FORMATS
 from .settings import EVERY_SPECIES, ScanSettings, TableSettings
 from .sites import read_sites
 
-# By the name of its flag: the field of TableSettings that keeps it, and that of TableOptions that gives it.
+# Maps each remembered flag to its field in TableSettings and its field in TableOptions.
 REMEMBERED = {
     "min-score": ("min_score", "min_score"),
     "thresholds": ("thresholds", "thresholds"),
@@ -43,24 +43,24 @@ COLUMNS = (
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
-    """What the tables of a scan hold. An option that is left out stays as the scan's last command had it.
+    """Options for the tables of a scan. An option that is left out keeps its value from the scan's last command.
 
     Args:
         min_score: The threshold for every species, in place of the model's own.
-        thresholds: A table of `species_code` and `threshold`, which wins over `min_score`.
+        thresholds: A table of `species_code` and `threshold`, which takes precedence over `min_score`.
         species_list: A file that names the only species to list.
         merge: Whether a species' adjacent windows become one detection.
         sites: A table that gives each folder its site, time zone and coordinates.
         latitude: In degrees north, for the files that have no coordinates of their own or from `sites`.
-        longitude: In degrees east, for the same.
-        allow: Species that are never unlikely, beside those allowed before. `all` switches the range filter off.
-        language: That of the common names, such as `de` or `German`.
-        formats: More results: `raven`, `audacity`, `birdnet`, `kaleidoscope`, `occupancy`, `plots`, `darwin-core`,
+        longitude: In degrees east, for the same files.
+        allow: Species to exempt from the range filter, in addition to earlier ones. `all` switches the filter off.
+        language: The language of the common names, such as `de` or `German`.
+        formats: Extra outputs: `raven`, `audacity`, `birdnet`, `kaleidoscope`, `occupancy`, `plots`, `darwin-core`,
             `ebird` or `all`.
         forget: Remembered options to drop, by the names of their flags, such as `min-score`; or `all`.
         confirmed_only: Whether Darwin Core leaves out the detections that nobody has confirmed, as eBird always does.
         exact_coordinates: Whether Darwin Core and eBird get exact coordinates, in place of ones rounded to 0.1 degrees.
-        withhold: Species to leave out of Darwin Core and eBird, beside those withheld before.
+        withhold: Species to leave out of Darwin Core and eBird, in addition to those withheld before.
     """
 
     min_score: float | None = None
@@ -79,10 +79,13 @@ class TableOptions:
     withhold: Sequence[str] | None = None
 
     def applied_to(self, settings: ScanSettings, added: Sequence[Species] = ()) -> ScanSettings:
-        """Read and check the files that the options name. `added` are species that only listeners have named."""
+        """Return `settings` updated with these options, after reading and checking the files that they name.
+
+        `added` has the species that only listeners have named.
+        """
         self.format_names()
         check_min_score(self.min_score)
-        forgotten = _chosen(self.forget, [*REMEMBERED, "sites"], "remembered option")
+        forgotten = _parse_choices(self.forget, [*REMEMBERED, "sites"], "remembered option")
         defaults = {kept: getattr(TableSettings(), kept) for flag, (kept, _) in REMEMBERED.items() if flag in forgotten}
         selection = replace(settings.selection, **defaults)
         if repeated := [
@@ -103,90 +106,93 @@ class TableOptions:
             listed = species_on_list(asked, known, known)
             if not listed:
                 raise UserError(f"{settings.shown.name} knows no species of {self.species_list}: only {some(known)}.")
-            # A listener may name one that the model lacks, and an adapted model may learn it.
+            # Keep species that the model lacks: a listener may name one, and an adapted model may learn it.
             others = (
-                each.scientific_name or each.code
-                for each, at in zip(asked, match_typed(asked, known), strict=True)
-                if at is None
+                species.scientific_name or species.code
+                for species, column in zip(asked, match_typed(asked, known), strict=True)
+                if column is None
             )
-            selection = replace(selection, species=(*(each.code for each in listed), *others))
+            selection = replace(selection, species=(*(species.code for species in listed), *others))
         for name in ("merge", "confirmed_only", "exact_coordinates"):
             if (value := getattr(self, name)) is not None:
                 selection = replace(selection, **{name: value})
         if self.withhold:
-            withheld = _codes(self.withhold, (*known, *added), selection, "--withhold")
+            withheld = _species_codes(self.withhold, (*known, *added), selection, "--withhold")
             selection = replace(selection, withheld=tuple(sorted({*selection.withheld, *withheld})))
         if position := checked_position(self.latitude, self.longitude):
-            selection = _moved(selection, position)
+            selection = _with_position(selection, position)
         if self.allow:
-            selection = _allowing(selection, self.allow, known)
+            selection = _with_allowed_species(selection, self.allow, known)
         sites = () if "sites" in forgotten else settings.sites
         return replace(settings, selection=selection, sites=read_sites(Path(self.sites)) if self.sites else sites)
 
     def format_names(self) -> list[str]:
-        return _chosen(self.formats, FORMATS, "format")
+        return _parse_choices(self.formats, FORMATS, "format")
 
 
 def check_min_score(min_score: float | None) -> None:
     if min_score is not None and not FAINT_FLOOR <= min_score <= 1:
-        raise UserError(f"--min-score lies between {FAINT_FLOOR}, the lowest score that a scan keeps, and 1.")
+        raise UserError(f"--min-score must be between {FAINT_FLOOR}, the lowest score that a scan keeps, and 1.")
 
 
 def _in_language(selection: TableSettings, language: str | None, settings: ScanSettings) -> TableSettings:
+    """Return `selection` with the common names in `language`, which are looked up only if they may have changed."""
     # An adapted model may have brought new classes since the names were looked up.
     if not language or (language == selection.language and not settings.adapted):
         return selection if selection.language else replace(selection, common_names={})
     species = settings.shown.species
     names = zip(species, common_names(species, language, settings.model.source), strict=True)
-    changed = {each.code: name for each, name in names if name != each.common_name}
+    changed = {label.code: name for label, name in names if name != label.common_name}
     return replace(selection, language=language, common_names=changed)
 
 
-def _translated(selection: TableSettings) -> list[Species]:
+def _translated_species(selection: TableSettings) -> list[Species]:
     return [Species(code, common_name=name) for code, name in selection.common_names.items()]
 
 
 def _untranslated(asked: Sequence[Species], selection: TableSettings) -> list[Species]:
-    """People name a species as the tables do, in their language."""
-    offered = _translated(selection)
-    found = match(asked, offered, synonyms=False)
-    return [each if at is None else Species(offered[at].code) for each, at in zip(asked, found, strict=True)]
+    """Replace species that were named in the scan's language, as the tables show them, with their codes."""
+    offered = _translated_species(selection)
+    rows = match(asked, offered, synonyms=False)
+    return [label if row is None else Species(offered[row].code) for label, row in zip(asked, rows, strict=True)]
 
 
-def _moved(selection: TableSettings, position: Position) -> TableSettings:
+def _with_position(selection: TableSettings, position: Position) -> TableSettings:
     if (earlier := selection.position) and earlier != position:
         log.warning(
-            f"--lat and --lon were {earlier[0]:g}, {earlier[1]:g}, and the new ones hold for the earlier files too. "
-            "To give each folder its own, use --sites."
+            f"--lat and --lon were {earlier[0]:g}, {earlier[1]:g}, and the new ones apply to the earlier files too. "
+            "To give each folder its own coordinates, use --sites."
         )
     return replace(selection, position=(position.latitude, position.longitude))
 
 
-def _allowing(selection: TableSettings, typed: Sequence[str], known: Sequence[Species]) -> TableSettings:
+def _with_allowed_species(selection: TableSettings, typed: Sequence[str], known: Sequence[Species]) -> TableSettings:
     return replace(selection, allowed=tuple(sorted({*selection.allowed, *allowed_codes(typed, known, selection)})))
 
 
 def allowed_codes(typed: Sequence[str], known: Sequence[Species], selection: TableSettings | None = None) -> set[str]:
-    """What `--allow` names. A scan's `selection` has the names in its language."""
-    return _codes(typed, known, selection or TableSettings(), "--allow")
+    """Return the codes of the species given to `--allow`. A scan's `selection` adds the names in its language."""
+    return _species_codes(typed, known, selection or TableSettings(), "--allow")
 
 
-def _codes(typed: Sequence[str], known: Sequence[Species], selection: TableSettings, flag: str) -> set[str]:
+def _species_codes(typed: Sequence[str], known: Sequence[Species], selection: TableSettings, flag: str) -> set[str]:
+    """Return the codes of the comma-separated species names given to `flag`. Raise UserError for an unknown one."""
     names = [name.strip() for part in ([typed] if isinstance(typed, str) else typed) for name in part.split(",")]
     asked = _untranslated(list(map(from_label, names)), selection)
     codes = set()
-    for name, at in zip(names, match_typed(asked, known), strict=True):
+    for name, column in zip(names, match_typed(asked, known), strict=True):
         if name.lower() == EVERY_SPECIES and flag == "--allow":
             codes.add(EVERY_SPECIES)
-        elif at is None:
-            hint = suggestion(from_label(name), [*known, *_translated(selection)])
+        elif column is None:
+            hint = suggestion(from_label(name), [*known, *_translated_species(selection)])
             raise UserError(f"{flag}: the model has no species '{name}'.{hint}")
         else:
-            codes.add(known[at].code)
+            codes.add(known[column].code)
     return codes
 
 
-def _chosen(typed: Iterable[str], choices: Collection[str], what: str) -> list[str]:
+def _parse_choices(typed: Iterable[str], choices: Collection[str], what: str) -> list[str]:
+    """Parse comma-separated names and check them against `choices`. The name `all` selects every choice."""
     parts = [typed] if isinstance(typed, str) else typed
     names = [name.strip().lower().lstrip("-").replace("_", "-") for part in parts for name in part.split(",")]
     for name in names:
@@ -200,7 +206,7 @@ def _chosen(typed: Iterable[str], choices: Collection[str], what: str) -> list[s
 def read_thresholds(
     path: Path, known: Sequence[Species], untranslated: Callable[[list[Species]], list[Species]] = list
 ) -> dict[str, float]:
-    """Return each species' threshold by its code in `known`. One with an empty cell keeps the common threshold."""
+    """Read a table of thresholds, keyed by the codes of `known`. Species with an empty cell are left out."""
     key = name_column(path) or "species_code"
     title = next((title for title in VALUE_COLUMNS if has_columns(path, key, title)), VALUE_COLUMNS[0])
     table = read_table(path, key, title)
@@ -220,7 +226,7 @@ def read_thresholds(
         if folded(cell) != NEVER:
             threshold = table.number(row, cell.removesuffix("%")) / (100 if cell.endswith("%") else 1)
             if not FAINT_FLOOR <= threshold <= 1:
-                raise table.error(row, f"a threshold lies between {FAINT_FLOOR} and 1, or is '{NEVER}', not {cell}")
+                raise table.error(row, f"a threshold must be between {FAINT_FLOOR} and 1, or '{NEVER}', not {cell}")
         if thresholds.setdefault(known[column].code, threshold) != threshold:
             raise table.error(row, f"an earlier line gives {known[column]} another threshold")
     return thresholds

@@ -1,4 +1,4 @@
-"""When and where a recording was made: its clock time, its coordinates and its time zone."""
+"""Read when and where a recording was made from its name and header, and parse coordinates and time zones."""
 
 import re
 from contextlib import suppress
@@ -22,8 +22,8 @@ DEGREES = re.compile(
     r"[°º'\"\u2032\u2033\u2019\u201d\s]*(?P<side>[NSEW]?)"
 )
 PAIR = r"([+-]?\d{1,2}(?:\.\d+)?)(?:[\s,]+|(?=[+-]))([+-]?\d{1,3}(?:\.\d+)?)"
-# Strict, because clips are often named after the seconds that they span.
-IN_NAME = (
+# Coordinates in file names. The patterns are strict, because clips are often named after the seconds that they span.
+POSITIONS_IN_NAME = (
     re.compile(r"\[([+-]?\d{1,2}\.\d+)(?:[ ,]+|(?=[+-]\d+\.\d{4}))([+-]?\d{1,3}\.\d+)\]"),
     re.compile(r"_([+-]?\d{1,2}\.\d{4,}) ([+-]?\d{1,3}\.\d{4,})"),
     re.compile(r"[_ ]([+-]\d{1,2}\.\d{2,})([+-]\d{1,3}\.\d{2,})"),  # ISO 6709
@@ -43,7 +43,7 @@ SHORT_DATE = r"(?P<year>0[5-9]|[1-3]\d)(?P<month>\d\d)(?P<day>\d\d)"
 TIME = r"(?P<hour>\d\d)[-_.:h]?(?P<minute>\d\d)[-_.:m]?(?P<second>\d\d)"
 FRACTION = r"(?:[.](?P<fraction>\d{1,9})(?![\dA-Y])|(?:_(?=\d{3}$)|(?=\d{3}(?:[+-]\d{4}|Z)))(?P<milliseconds>\d{3}))?"
 SHORT_TIME = r"(?!00(?!00|15|30|45))(?P<hour>\d\d)(?P<minute>\d\d)"  # 0001 is a handheld's first take
-NAMES = [
+TIMES_IN_NAME = [
     re.compile(rf"(?<!\d)(?={form}(?!\d)(?P<rest>.*))")
     for form in (
         rf"{DATE}(?P<between>-birdnet-(?:RTSP_\d+-)?| at |[-_ T$]|__|_T)?{TIME}{FRACTION}",
@@ -51,7 +51,7 @@ NAMES = [
         rf"(?<=\d\.){SHORT_DATE}{TIME}",  # SoundTrap, after its serial number
         rf"{DATE}(?P<between>[-_ T]){SHORT_TIME}",
         rf"(?<![A-Za-z]){SHORT_DATE}[-_]{SHORT_TIME}",
-        # The day may as well be the month, unless it is past 12 or they are the same.
+        # Day and month could be swapped, so match only if the day is above 12 or equals the month.
         r"(?P<hour>\d\d)(?P<minute>\d\d)-(?=1[3-9]|[23]\d|(\d\d)\3)(?P<day>\d\d)(?P<month>\d\d)(?P<year>20\d\d)",
     )
 ]
@@ -61,18 +61,18 @@ OFFSET_IN_NAME = re.compile(
 UTC_IN_NAME = re.compile(r"Z(?![a-zA-Z])|[ _-]Z$|[ _-]?\(?(?:UTC|GMT|utc)(?![a-zA-Z])")
 BIRDNET_GO_NAME = re.compile(r"_\d{1,3}p_\d{8}T\d{6}Z")  # local time, whatever the Z says
 HEXADECIMAL_NAME = re.compile(r"[56][0-9A-F]{7}")  # the first AudioMoths counted seconds since 1970, in UTC
-MAX_RECORDING = timedelta(hours=10)  # up to which -0600 in a name may be the time at which it ended
+MAX_RECORDING = timedelta(hours=10)  # -0600 in a name may be an end time if the recording would be at most this long
 
 
 class Position(NamedTuple):
-    """In degrees north and east."""
+    """A latitude and longitude, in degrees north and east."""
 
     latitude: float
     longitude: float
 
 
 def checked_position(latitude: float | None, longitude: float | None) -> Position | None:
-    """Of numbers that the user gave. None if neither was given."""
+    """Check the coordinates that the user gave and return them as a Position, or None if neither was given."""
     if latitude is None and longitude is None:
         return None
     if latitude is None or longitude is None:
@@ -87,15 +87,15 @@ def checked_position(latitude: float | None, longitude: float | None) -> Positio
 
 
 def parse_degrees(text: str, sides: str) -> float:
-    """`-7.5`, `-7,5`, `7.5 W` or `7°30'W`. `sides` is `NS` for a latitude and `EW` for a longitude."""
+    """Parse degrees such as `-7.5`, `-7,5`, `7.5 W` or `7°30'W`. `sides` is `NS` for latitude, `EW` for longitude."""
     if isfinite(number := parse_number(text)):
         return number
-    found = DEGREES.fullmatch(re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text.strip().upper()))
-    parts = [float(part.replace(",", ".")) for part in found.group(2, 3, 4) if part] if found else []
+    match = DEGREES.fullmatch(re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text.strip().upper()))
+    parts = [float(part.replace(",", ".")) for part in match.group(2, 3, 4) if part] if match else []
     whole = all(part.is_integer() for part in parts[:-1]) and all(part < 60 for part in parts[1:])
-    if not found or not whole or (found["sign"] and found["side"]):
+    if not match or not whole or (match["sign"] and match["side"]):
         raise UserError(f"'{text}' is not in degrees, such as -7.5, 7.5 {sides[1]} or 7°30'{sides[1]}.")
-    side = found["sign"] or found["side"]
+    side = match["sign"] or match["side"]
     if side.isalpha() and side not in sides:
         raise UserError(f"'{text}' is not {' or '.join(sides)}. Are latitude and longitude swapped?")
     degrees = sum(part / 60**place for place, part in enumerate(parts))
@@ -103,73 +103,74 @@ def parse_degrees(text: str, sides: str) -> float:
 
 
 def position_in_header(text: str) -> Position | None:
-    """`53.1 -7.5`, `[+53.1-007.5]`, or Wildlife Acoustics' `WGS84,53.1,N,7.5,W`."""
-    text = re.sub(r"([\d.]+)[\s,]*([NSEW])\b", _signed, re.sub(r"^\s*WGS[^,]*,", "", text))
-    return _recorded(re.match(rf"[\s\[]*{PAIR}(?![\d.])", text))
+    """Parse coordinates such as `53.1 -7.5`, `[+53.1-007.5]` or Wildlife Acoustics' `WGS84,53.1,N,7.5,W`."""
+    text = re.sub(r"([\d.]+)[\s,]*([NSEW])\b", _signed_degrees, re.sub(r"^\s*WGS[^,]*,", "", text))
+    return _valid_position(re.match(rf"[\s\[]*{PAIR}(?![\d.])", text))
 
 
 def position_in_name(name: str) -> Position | None:
-    return next(filter(None, (_recorded(pattern.search(name)) for pattern in IN_NAME)), None)
+    return next(filter(None, (_valid_position(pattern.search(name)) for pattern in POSITIONS_IN_NAME)), None)
 
 
 def without_position(name: str) -> str:
     """Remove the coordinates that a recorder has written into a name."""
-    for pattern in IN_NAME[:-1]:  # the last has whole degrees
+    for pattern in POSITIONS_IN_NAME[:-1]:  # the last pattern has only whole degrees
         name = pattern.sub("", name)
     return name
 
 
 def zone_at(position: Position) -> str:
-    """At sea it is a fixed offset, named `Etc/...`."""
+    """Return the name of the time zone at a position. At sea it is a fixed offset, named `Etc/...`."""
     return _zone_at(round(position.latitude, 3), round(position.longitude, 3))
 
 
 @lru_cache(maxsize=4096)
 def _zone_at(latitude: float, longitude: float) -> str:
-    from tzfpy import get_tz  # holds every border in memory, and many scans have no coordinates
+    from tzfpy import get_tz  # imported late: it loads every border, and many scans have no coordinates
 
     return get_tz(longitude, latitude)
 
 
-def _signed(found: re.Match[str]) -> str:
-    return f"-{found[1]}" if found[2] in "SW" else found[1]
+def _signed_degrees(match: re.Match[str]) -> str:
+    return f"-{match[1]}" if match[2] in "SW" else match[1]
 
 
-def _recorded(found: re.Match[str] | None) -> Position | None:
-    if not found:
+def _valid_position(match: re.Match[str] | None) -> Position | None:
+    """Convert a matched pair of numbers to a Position, or None if it is out of range or (0, 0), meaning no fix."""
+    if not match:
         return None
-    position = Position(float(found[1]), float(found[2]))
+    position = Position(float(match[1]), float(match[2]))
     has_fix = position != (0, 0)
     return position if has_fix and abs(position.latitude) <= 90 and abs(position.longitude) <= 180 else None
 
 
 @dataclass(frozen=True)
 class Origin:
-    """`clock` is naive where the zone is unknown."""
+    """The start time and position of a recording. `clock` is a naive datetime if the time zone is unknown."""
 
     clock: datetime | None
     position: Position | None
 
 
 def read_origin(path: Path) -> Origin:
-    """A time that states its zone wins, and then the header over the name."""
+    """Read a file's start time and position. Prefer a time that states its zone, then the header to the name."""
     chunks, tags = _read_header(path)
     guano = guano_fields(chunks.get(b"guan", b""))
-    wamd = {field: _text(value) for field, value in wamd_fields(chunks.get(b"wamd", b"")).items()}
+    wamd = {field: _decode_text(value) for field, value in wamd_fields(chunks.get(b"wamd", b"")).items()}
     stem = stem_of(path.name)
     candidates = (
-        _from_header(guano.get("timestamp", "")),
-        _from_header(wamd.get(WAMD_TIME, "")),
-        _from_header(tags.get("com.apple.quicktime.creationdate", "")),
-        _from_comment(" ".join([_text(chunks.get(b"LIST", b"")), *tags.values()])),
-        _from_name(stem, NAMES[:1]),
-        _from_header(tags.get("recordingstart", "")),
-        _from_header(_text(chunks.get(b"bext", b"")[BEXT_TIME])),  # after a full name: editors write when they saved
+        _time_in_header(guano.get("timestamp", "")),
+        _time_in_header(wamd.get(WAMD_TIME, "")),
+        _time_in_header(tags.get("com.apple.quicktime.creationdate", "")),
+        _time_in_comment(" ".join([_decode_text(chunks.get(b"LIST", b"")), *tags.values()])),
+        _time_in_stem(stem, TIMES_IN_NAME[:1]),
+        _time_in_header(tags.get("recordingstart", "")),
+        _time_in_header(_decode_text(chunks.get(b"bext", b"")[BEXT_TIME])),  # after the name, as editors overwrite it
         clock_in_name(path.name),
     )
     times = [time for time in candidates if time and _was_set(time)]
-    # This tag comes last of all, as a program that converts a file may write when it did so.
-    times = times or [time for time in [_from_header(tags.get("creation_time", ""))] if time and _was_set(time)]
+    # This tag is the last resort, as a converter may set it to the time of conversion.
+    times = times or [time for time in [_time_in_header(tags.get("creation_time", ""))] if time and _was_set(time)]
     places = (guano.get("loc position", ""), wamd.get(WAMD_POSITION, ""), *(tags.get(tag, "") for tag in PLACE_TAGS))
     return Origin(
         next((time for time in times if time.tzinfo), times[0] if times else None),
@@ -178,14 +179,15 @@ def read_origin(path: Path) -> Origin:
 
 
 def clock_in_name(name: str) -> datetime | None:
+    """Return the start time that a file name gives, or None."""
     stem = stem_of(name)
     if HEXADECIMAL_NAME.fullmatch(stem) and not stem.isdigit():
         return datetime.fromtimestamp(int(stem, 16), UTC)
-    return _from_name(stem, NAMES)
+    return _time_in_stem(stem, TIMES_IN_NAME)
 
 
 def corrected_clock(stored: str, name: str) -> str:
-    """A clock that an earlier version stored, with what that version missed in the file's name."""
+    """Return a start time that an earlier release stored, corrected with what it missed in the file's name."""
     named = clock_in_name(name)
     if named is None:
         return stored
@@ -195,8 +197,8 @@ def corrected_clock(stored: str, name: str) -> str:
 
 
 def parse_zone(text: str) -> tzinfo:
-    """`Europe/Paris`, `UTC`, `UTC-5` or `+05:30`."""
-    if offset := _offset(text):
+    """Parse a time zone such as `Europe/Paris`, `UTC`, `UTC-5` or `+05:30`."""
+    if offset := _parse_utc_offset(text):
         return offset
     names = {name.casefold(): name for name in available_timezones()}
     if name := names.get(text.casefold().replace(" ", "_")):
@@ -209,7 +211,7 @@ def parse_zone(text: str) -> tzinfo:
 
 
 def later(start: datetime, seconds: float) -> datetime:
-    """In elapsed time, so that a recording may run through a change to summer time."""
+    """Add `seconds` of elapsed time to `start`, correctly even across a change to or from summer time."""
     if start.tzinfo is None:
         return start + timedelta(seconds=seconds)
     return (start.astimezone(UTC) + timedelta(seconds=seconds)).astimezone(start.tzinfo)
@@ -219,40 +221,40 @@ def zone_name(time: datetime | None) -> str:
     return "" if time is None else str(time.tzinfo or "unknown")
 
 
-def _offset(text: str) -> timezone | None:
+def _parse_utc_offset(text: str) -> timezone | None:
     text = re.sub(r"^(UTC|GMT|Z)\s*", "", text.strip().replace("\N{MINUS SIGN}", "-"), flags=re.IGNORECASE)
     if text in ("", "0"):
         return UTC
-    found = re.fullmatch(OFFSET, text if text[0] in "+-" else f"+{text}")  # a spreadsheet drops the plus
-    if not found or int(found[2]) > 14 or int(found[3] or 0) > 59:
+    match = re.fullmatch(OFFSET, text if text[0] in "+-" else f"+{text}")  # a spreadsheet drops the plus
+    if not match or int(match[2]) > 14 or int(match[3] or 0) > 59:
         return None
-    return timezone(int(f"{found[1]}1") * timedelta(hours=int(found[2]), minutes=int(found[3] or 0)))
+    return timezone(int(f"{match[1]}1") * timedelta(hours=int(match[2]), minutes=int(match[3] or 0)))
 
 
-def _from_comment(comment: str) -> datetime | None:
-    if found := COMMENT.search(comment):
-        time, day, month, year, zone = found.groups()
+def _time_in_comment(comment: str) -> datetime | None:
+    if match := COMMENT.search(comment):
+        time, day, month, year, zone = match.groups()
         with suppress(ValueError):
             return datetime.fromisoformat(f"{year}-{month}-{day}T{time}").replace(
-                tzinfo=_offset(zone) if zone else None
+                tzinfo=_parse_utc_offset(zone) if zone else None
             )
     return None
 
 
-def _from_header(text: str) -> datetime | None:
-    if found := HEADER_TIME.match(text):
-        *numbers, fraction, zone = found.groups()
+def _time_in_header(text: str) -> datetime | None:
+    if match := HEADER_TIME.match(text):
+        *numbers, fraction, zone = match.groups()
         with suppress(ValueError):
             time = datetime.strptime("".join(numbers).replace(" ", "0"), "%Y%m%d%H%M%S")
             time = time.replace(microsecond=int(float(fraction or 0) * 1e6 + 1e-3))
-            return time.replace(tzinfo=_offset(zone) if zone.strip() else None)
+            return time.replace(tzinfo=_parse_utc_offset(zone) if zone.strip() else None)
     return None
 
 
-def _from_name(stem: str, patterns: list[re.Pattern[str]]) -> datetime | None:
-    """The first time in a name. A second one is when the recording ended."""
-    for found in (found for pattern in patterns for found in pattern.finditer(stem)):
-        parts = found.groupdict()
+def _time_in_stem(stem: str, patterns: list[re.Pattern[str]]) -> datetime | None:
+    """Return the first time in a file name that matches one of `patterns`. A second time would be the end time."""
+    for match in (match for pattern in patterns for match in pattern.finditer(stem)):
+        parts = match.groupdict()
         hour, minute, second = (int(parts.get(unit) or 0) for unit in ("hour", "minute", "second"))
         if (hour, minute, second) > (24, 0, 0) or max(minute, second) > 59:
             continue
@@ -270,29 +272,29 @@ def _from_name(stem: str, patterns: list[re.Pattern[str]]) -> datetime | None:
 
 
 def _zone_in_name(rest: str, time: datetime, *, iso: bool) -> timezone | None:
-    """From what follows the time. Where a minus may as well lead a counter or an end time, the zone stays unknown."""
-    found = OFFSET_IN_NAME.match(rest)
-    if not found:
+    """Parse the zone in `rest`, the text after a name's time. Return None if it could be a counter or an end time."""
+    match = OFFSET_IN_NAME.match(rest)
+    if not match:
         return UTC if UTC_IN_NAME.match(rest) else None
-    if found["marked"] and found["marked"] != "(":
-        return _offset(found["offset"])
-    if len(found["hours"]) < 2:
+    if match["marked"] and match["marked"] != "(":
+        return _parse_utc_offset(match["offset"])
+    if len(match["hours"]) < 2:
         return None
-    if found["offset"].startswith("+") or found["marked"]:
-        return _offset(found["offset"])
-    if not found["minutes"]:
-        return _offset(found["offset"]) if iso or re.match(r"_\d", rest[found.end() :]) else None
-    as_end = timedelta(hours=int(found["hours"]) - time.hour, minutes=int(found["minutes"]) - time.minute)
-    return _offset(found["offset"]) if iso or as_end % timedelta(days=1) > MAX_RECORDING else None
+    if match["offset"].startswith("+") or match["marked"]:
+        return _parse_utc_offset(match["offset"])
+    if not match["minutes"]:
+        return _parse_utc_offset(match["offset"]) if iso or re.match(r"_\d", rest[match.end() :]) else None
+    as_end = timedelta(hours=int(match["hours"]) - time.hour, minutes=int(match["minutes"]) - time.minute)
+    return _parse_utc_offset(match["offset"]) if iso or as_end % timedelta(days=1) > MAX_RECORDING else None
 
 
 def _was_set(time: datetime) -> bool:
-    """A clock that was never set starts in 1970 or 1980."""
+    """Check whether a time is plausible. A clock that was never set starts in 1970 or 1980."""
     return 1980 < time.year < 2200
 
 
 def _read_header(path: Path) -> tuple[dict[bytes, bytes], dict[str, str]]:
-    """A WAV's chunks and any file's tags. The decoder is the one to say what is wrong with a file."""
+    """Return a file's WAV chunks and its container tags. Errors are ignored, as the decoder reports them."""
     chunks: dict[bytes, bytes] = {}
     with suppress(UnreadableAudio), open_file(path) as file:
         if layout := read_layout(file):
@@ -300,9 +302,9 @@ def _read_header(path: Path) -> tuple[dict[bytes, bytes], dict[str, str]]:
         if b"Recorded at" not in chunks.get(b"LIST", b""):
             with open_container(file) as container:
                 tags = [*(track.metadata for track in container.streams.audio[:1]), container.metadata]
-                return chunks, {name.lower(): text for each in tags for name, text in each.items()}
+                return chunks, {name.lower(): text for metadata in tags for name, text in metadata.items()}
     return chunks, {}
 
 
-def _text(raw: bytes) -> str:
+def _decode_text(raw: bytes) -> str:
     return raw.decode("utf-8", "replace").replace("\0", " ")

@@ -1,4 +1,4 @@
-"""The records of a scan: its files, its recordings, and their scores and embeddings as stored bytes."""
+"""The record types of a scan (files, recordings, blocks of scores, embeddings), and their encoding as bytes."""
 
 import zlib
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from ..common.window_scores import FLOOR, SPARSE
 
 FAT_TICK_NS = 10_000_000
 
-BLOCK_WINDOWS = 256  # so that a window's place in its block is one byte
+BLOCK_WINDOWS = 256  # so that a window's index in its block fits in one byte
 STRONG = np.dtype([("window", "u1"), ("species", "<u2"), ("score", "<f4")])
 FAINT = np.dtype([("window", "u1"), ("species", "<u2"), ("score", "<f2")])
-CHECK_BYTES = 4
+CHECKSUM_BYTES = 4
 
 
 class Stamp(NamedTuple):
-    """What the file system says of a file."""
+    """A file's size, times and inode, as the file system reports them."""
 
     size: int = 0
     modified_ns: int = 0
@@ -28,12 +28,12 @@ class Stamp(NamedTuple):
 
     @property
     def is_unique(self) -> bool:
-        """Not on a memory card: FAT's times are coarse and its inodes made up, so two cards can share a stamp."""
+        """Whether the stamp identifies one file. On FAT cards it does not: times are coarse and inodes made up."""
         return self.changed_ns % FAT_TICK_NS != 0 and self.inode != "0"
 
 
 class Root(NamedTuple):
-    """A scanned folder. Its files are named by `label` and their path from it. Cards at one path differ in `card`."""
+    """A scanned folder. A file's name is `label` plus its relative path. `card` numbers the cards at one path."""
 
     path: Path
     label: str = ""
@@ -42,7 +42,7 @@ class Root(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StoredRecording:
-    """Audio, known by its `content`. It has no `status` until it has been read to its end once."""
+    """A piece of audio, identified by the digest `content`. `status` is empty until it has been read to its end."""
 
     id: int
     content: str
@@ -60,7 +60,7 @@ class StoredRecording:
 
 @dataclass(frozen=True, slots=True)
 class FileEntry:
-    """A file. Without a `recording` it waits to be scanned, or `message` says why it cannot be."""
+    """A file in a scan. If it has no `recording`, it is waiting to be scanned, or `message` says why it cannot be."""
 
     name: str
     path: Path
@@ -71,13 +71,13 @@ class FileEntry:
     clock: str = ""  # ISO 8601, or empty
     position: tuple[float, float] | None = None
     gaps: bytes = b""
-    listed: bool = True  # in the tables
+    listed: bool = True  # whether it appears in the tables
     gone: bool = False  # deleted or overwritten since it was scanned
 
 
 @dataclass(frozen=True, slots=True)
 class ScannedFile:
-    """A placement with its recording, as the tables see it."""
+    """A FileEntry joined with its StoredRecording, as the tables use it."""
 
     name: str
     path: Path
@@ -100,12 +100,13 @@ class ScannedFile:
 
     @property
     def dead(self) -> bool:
+        """Whether the microphone was dead in every window."""
         return 0 < self.windows <= self.dead_windows
 
 
 @dataclass(frozen=True)
 class Embedded:
-    """Embeddings in a byte for each value: `codes` (windows, features) times a window's `scale`, plus its `offset`."""
+    """Embeddings quantised to 8 bits: `codes` (windows, features) times a window's `scale`, plus its `offset`."""
 
     codes: np.ndarray
     scale: np.ndarray
@@ -113,6 +114,7 @@ class Embedded:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Embedded":
+        """Quantise float embeddings of shape (windows, features)."""
         values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
         offset = values.min(axis=1, initial=0)
         scale = (values.max(axis=1, initial=0) - offset) / 255
@@ -121,7 +123,7 @@ class Embedded:
 
     @classmethod
     def from_bytes(cls, data: bytes, windows: int) -> "Embedded":
-        """Raises ValueError if the bytes do not fit."""
+        """Decode the output of `to_bytes`. Raise ValueError if its length does not fit `windows`."""
         scale, offset = np.frombuffer(data, "<f4", 2 * windows).reshape(2, windows)
         return cls(np.frombuffer(data, np.uint8, offset=8 * windows).reshape(windows, -1), scale, offset)
 
@@ -135,12 +137,13 @@ class Embedded:
         return Embedded(self.codes[rows], self.scale[rows], self.offset[rows])
 
     def values(self) -> np.ndarray:
+        """Return the embeddings as floats of shape (windows, features)."""
         return self.codes * self.scale[:, None] + self.offset[:, None]
 
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive windows from `first`. `scores` are SPARSE, and count windows from the recording's start."""
+    """The results of consecutive windows from `first`. The SPARSE `scores` count windows from the file's start."""
 
     first: int
     windows: int
@@ -150,7 +153,7 @@ class Block:
 
 
 def joined(parts: Sequence[Embedded]) -> Embedded:
-    """A part in which all windows were dead has no features, and gets zeros."""
+    """Concatenate embeddings. A part whose windows were all dead has no features, and is filled with zeros."""
     features = max(part.codes.shape[1] for part in parts)
     codes = [part.codes if part.codes.size else np.zeros((len(part), features), np.uint8) for part in parts]
     scale = np.concatenate([part.scale for part in parts])
@@ -158,27 +161,28 @@ def joined(parts: Sequence[Embedded]) -> Embedded:
 
 
 def packed_scores(block: Block) -> tuple[bytes, bytes]:
-    """Those from FLOOR up, which most tables need, and apart from them the many fainter ones."""
+    """Encode a block's scores in two parts: those from FLOOR up, which most tables need, and the many lower ones."""
     scores = np.array(block.scores, SPARSE)
     scores["window"] -= block.first
     strong = scores["score"] >= FLOOR
-    return _checked(scores[strong].astype(STRONG).tobytes()), _checked(scores[~strong].astype(FAINT).tobytes())
+    return _with_crc(scores[strong].astype(STRONG).tobytes()), _with_crc(scores[~strong].astype(FAINT).tobytes())
 
 
 def unpacked_scores(data: bytes, layout: np.dtype, first: int) -> np.ndarray:
-    """Raises ValueError or TypeError if the bytes are damaged."""
-    if _checked(data[CHECK_BYTES:]) != data:
+    """Decode one part from `packed_scores` to SPARSE scores. Raise ValueError or TypeError if it is damaged."""
+    if _with_crc(data[CHECKSUM_BYTES:]) != data:
         raise ValueError("the checksum differs")
-    scores = np.frombuffer(data, layout, offset=CHECK_BYTES).astype(SPARSE)
+    scores = np.frombuffer(data, layout, offset=CHECKSUM_BYTES).astype(SPARSE)
     scores["window"] += first
     return scores
 
 
 def in_blocks(scores: np.ndarray, windows: int) -> list[Block]:
+    """Split a recording's SPARSE scores into blocks of BLOCK_WINDOWS windows."""
     firsts = range(0, windows, BLOCK_WINDOWS)
     parts = np.split(scores, np.searchsorted(scores["window"], firsts[1:]))
     return [Block(first, min(BLOCK_WINDOWS, windows - first), part) for first, part in zip(firsts, parts, strict=False)]
 
 
-def _checked(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(CHECK_BYTES, "little") + data
+def _with_crc(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES, "little") + data

@@ -1,4 +1,4 @@
-"""Score many files on many threads. Reading and scoring are separate tasks, so one long file fills cores too."""
+"""Score many files on many threads. Decoding and scoring are separate tasks, so one long file can use several cores."""
 
 import time
 from collections import deque
@@ -28,34 +28,34 @@ from .records import BLOCK_WINDOWS, Block, Embedded, FileEntry, StoredRecording,
 from .settings import ScanSettings
 from .store import ScanStore
 
-FULL_RATE_HZ = 32_000  # holds all that birds sing, whatever rate a model takes
+FULL_RATE_HZ = 32_000  # high enough for all bird song, even if a model takes a higher rate
 NOTE_OF_RETRY = "the next scan tries again"
 
-MIN_AUDIO_S = 3600  # less is not worth a trial
+MIN_AUDIO_S = 3600  # less audio is not worth timing the model for
 LONG_SCAN_S = 120
 SAMPLED_FILES = 20
 TRIAL_WINDOWS = 8
 SLOW_MODELS = (PUBLISHED[BIRDNET_3].title, PUBLISHED[PERCH_2].title)
-SLOWNESS = 10  # their multiplications for a second of audio, against those of BirdNET v2.4
+SLOWNESS = 10  # their multiplications per second of audio, relative to BirdNET v2.4
 
 
 @dataclass(frozen=True)
-class _Scored:
-    """Consecutive windows: their SPARSE scores, which of them are dead, and their embeddings if those are kept."""
+class _ScoredWindows:
+    """The results of consecutive windows: SPARSE scores, a flag for each dead window, and embeddings if stored."""
 
     scores: np.ndarray
     dead: np.ndarray
     embedded: Embedded | None
 
-    def split(self, first: int, windows: int) -> tuple["_Scored", "_Scored"]:
-        """After so many `windows`, where `first` is the number of the first."""
-        at = np.searchsorted(self.scores["window"], first + windows)
-        head = _Scored(self.scores[:at], self.dead[:windows], self.embedded and self.embedded[:windows])
-        return head, _Scored(self.scores[at:], self.dead[windows:], self.embedded and self.embedded[windows:])
+    def split(self, first: int, windows: int) -> tuple["_ScoredWindows", "_ScoredWindows"]:
+        """Split the results in two after `windows` windows. `first` is the number of the first window."""
+        index = np.searchsorted(self.scores["window"], first + windows)
+        head = _ScoredWindows(self.scores[:index], self.dead[:windows], self.embedded and self.embedded[:windows])
+        return head, _ScoredWindows(self.scores[index:], self.dead[windows:], self.embedded and self.embedded[windows:])
 
 
-class _Reading:
-    """A recording on its way through. At most one thread reads it at a time."""
+class _Reader:
+    """The state of one recording while it is decoded and scored. At most one thread decodes it at a time."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class _Reading:
         predictor: Predictor,
         settings: ScanSettings,
     ) -> None:
-        """`done` has the number of dead windows in each block that is stored already."""
+        """Resume after the stored blocks. `done` has the number of dead windows in each of them."""
         self.file = file
         self.recording = recording
         self.predictor = predictor
@@ -77,16 +77,17 @@ class _Reading:
         start = next(islice(regular_starts(settings.model.step_s, rate_hz), self.stored, None))
         starts = islice(regular_starts(settings.model.step_s, rate_hz), self.stored, None)
         self.decoder = Decoder(file.path, rate_hz, channel=settings.channel, start=start)
-        # Damage before the place of resuming is not seen again.
+        # A resumed decoder skips any damage before its start, so keep the earlier message.
         self.earlier_problem = recording.message if done and not recording.status else ""
         self._batches = batches(self.decoder, starts, rate_hz, predictor.window_s)
-        self.parts: dict[int, _Scored] = {}
+        self.parts: dict[int, _ScoredWindows] = {}
         self.tasks = 0
         self.ended = False
         self.failure = ""
         self.retry = False
 
     def read(self) -> np.ndarray | None:
+        """Decode the next batch of waveforms. Return None at the end, or after an error, which `failure` keeps."""
         try:
             return next(self._batches, (None, None))[1]
         except UnreadableAudio as error:
@@ -97,7 +98,8 @@ class _Reading:
             self.retry = True
         return None
 
-    def score(self, first: int, waveforms: np.ndarray) -> _Scored:
+    def score(self, first: int, waveforms: np.ndarray) -> _ScoredWindows:
+        """Run the model on a batch of waveforms that starts at window `first`. Dead windows score 0."""
         dead = dead_windows(waveforms, self.predictor.rate_hz)
         probabilities = np.zeros((len(dead), 1), np.float32)
         embeddings = np.zeros((len(dead), 0), np.float32)
@@ -106,10 +108,10 @@ class _Reading:
             probabilities = np.where(dead[:, None], 0, prediction.probabilities)
             embeddings = np.where(dead[:, None], 0, prediction.embeddings)
         embedded = Embedded.of(embeddings) if self.settings.embeddings else None
-        return _Scored(sparse(probabilities, first, self.settings.model.floor), dead, embedded)
+        return _ScoredWindows(sparse(probabilities, first, self.settings.model.floor), dead, embedded)
 
     def blocks(self, until: int | None = None) -> Iterator[Block]:
-        """The blocks that are ready: all `until` a window, or else whole ones that are surely not the last."""
+        """Yield the blocks to store: all up to window `until`, or else the full ones that cannot be the last."""
         ready = self.stored
         while ready in self.parts:
             ready += len(self.parts[ready].dead)
@@ -130,18 +132,18 @@ class _Reading:
             yield Block(first, stop - first, np.concatenate([part.scores for part in parts]), dead, embedded)
 
     def _sure_windows(self) -> int:
-        """Fewer than the file will turn out to have."""
+        """Return a number of windows that is certainly below the file's final count."""
         model = self.settings.model
         return max(self.windows - 1 - int(model.window_s / model.step_s), 0)
 
     def last_window(self) -> int:
-        """With overlap, the last windows may hold nothing that the one before did not."""
+        """Return the number of windows to keep. With overlap, final windows that add no new audio are dropped."""
         model = self.settings.model
         fresh_s = self.decoder.seconds - (model.window_s - model.step_s) - SHORTEST_TAIL_S
         return max(min(self.windows, max(int(fresh_s / model.step_s + 1e-6) + 1, 1)), self.stored)
 
     def outcome(self) -> StoredRecording:
-        """Once all blocks are stored."""
+        """Return the recording with its final status, message and duration. Call it once all blocks are stored."""
         decoder = self.decoder
         model = self.settings.model
         windows = self.stored
@@ -168,7 +170,7 @@ class _Reading:
 
 
 class ScanScheduler:
-    """Only the thread that calls `run` uses the store."""
+    """A scheduler that decodes and scores files on a thread pool. Only the thread that calls `run` uses the store."""
 
     def __init__(self, store: ScanStore, settings: ScanSettings, predictor: Predictor, threads: int) -> None:
         self.store = store
@@ -177,26 +179,26 @@ class ScanScheduler:
         self.threads = threads
         self.scored_s = 0.0
         self.unread: list[FileEntry] = []  # files that the system could not read to their end
-        self._recordings = {each.id: each for each in store.recordings()}
-        self._by_content = {each.content: each.id for each in self._recordings.values()}
+        self._recordings = {stored.id: stored for stored in store.recordings()}
+        self._by_content = {stored.content: stored.id for stored in self._recordings.values()}
         self._unhashed = {
-            (each.size, each.probe): each for each in self._recordings.values() if not is_hashed(each.content)
+            (stored.size, stored.probe): stored for stored in self._recordings.values() if not is_hashed(stored.content)
         }
         self._last_id = max(self._recordings, default=0)
         self._begun = set[int]()
 
-    def run(self, files: Sequence[FileEntry], tell: Callable[[float, float], None]) -> None:
-        """`tell` gets the seconds of audio scored so far, and an estimate of all."""
+    def run(self, files: Sequence[FileEntry], on_progress: Callable[[float, float], None]) -> None:
+        """Score `files` and store the results. `on_progress` gets the seconds scored so far and the estimated total."""
         waiting = deque(files)
         all_bytes = sum(file.stamp.size for file in files)
         opened_s = 0.0
         opened_bytes = 1
-        idle: deque[_Reading] = deque()
-        pending: dict[Future[Any], tuple[_Reading | FileEntry, int]] = {}
+        idle: deque[_Reader] = deque()
+        pending: dict[Future[Any], tuple[_Reader | FileEntry, int]] = {}
 
-        def submit(reading: _Reading, task: Callable[..., object], *arguments: object) -> None:
-            reading.tasks += 1
-            pending[pool.submit(task, *arguments)] = (reading, reading.windows)
+        def submit(reader: _Reader, task: Callable[..., object], *arguments: object) -> None:
+            reader.tasks += 1
+            pending[pool.submit(task, *arguments)] = (reader, reader.windows)
 
         with ThreadPoolExecutor(self.threads) as pool:
             while pending or idle or waiting:
@@ -206,36 +208,36 @@ class ScanScheduler:
                         submit(following, following.read)
                     else:
                         file = waiting.popleft()
-                        pending[pool.submit(_identified, file)] = (file, 0)
+                        pending[pool.submit(_identify, file)] = (file, 0)
                 done = wait(pending, return_when=FIRST_COMPLETED).done
                 for task in [task for task in pending if task in done]:
-                    reading, first = pending.pop(task)
-                    if isinstance(reading, FileEntry):
-                        idle.extend(self._begin(reading, task))
+                    reader, first = pending.pop(task)
+                    if isinstance(reader, FileEntry):
+                        idle.extend(self._begin(reader, task))
                         continue
-                    reading.tasks -= 1
+                    reader.tasks -= 1
                     result = task.result()
                     if result is None:
-                        reading.ended = True
-                    elif isinstance(result, _Scored):
-                        reading.parts[first] = result
-                        self._checkpoint(reading)
+                        reader.ended = True
+                    elif isinstance(result, _ScoredWindows):
+                        reader.parts[first] = result
+                        self._store_ready_blocks(reader)
                         self.scored_s += len(result.dead) * self.settings.model.step_s
-                        tell(self.scored_s, max(opened_s * all_bytes / opened_bytes, self.scored_s))
+                        on_progress(self.scored_s, max(opened_s * all_bytes / opened_bytes, self.scored_s))
                     else:
-                        if not reading.windows and reading.decoder.stated_s:
-                            opened_s += reading.decoder.stated_s
-                            opened_bytes += reading.file.stamp.size
-                        submit(reading, reading.score, reading.windows, result)
-                        reading.windows += len(result)
-                        idle.append(reading)
-                    if reading.ended and not reading.tasks:
-                        self._finish(reading)
+                        if not reader.windows and reader.decoder.stated_s:
+                            opened_s += reader.decoder.stated_s
+                            opened_bytes += reader.file.stamp.size
+                        submit(reader, reader.score, reader.windows, result)
+                        reader.windows += len(result)
+                        idle.append(reader)
+                    if reader.ended and not reader.tasks:
+                        self._finish(reader)
                 self.store.save_if_due()
         self.store.save()
 
-    def _begin(self, file: FileEntry, task: "Future[tuple[FileEntry, str, Probe]]") -> list[_Reading]:
-        """Nothing if the file cannot be opened, or is a copy of one that needs no more reading."""
+    def _begin(self, file: FileEntry, task: "Future[tuple[FileEntry, str, Probe]]") -> list[_Reader]:
+        """Store a file's entry and return its reader in a list, which is empty for an unreadable file or a copy."""
         try:
             file, content, probe = task.result()
         except OSError as error:
@@ -254,81 +256,84 @@ class ScanScheduler:
         done = self.store.whole_blocks(key, embedded=self.settings.embeddings)
         if recording.status:
             done = done[: max(recording.windows - 1, 0) // BLOCK_WINDOWS]
-        return [_Reading(file, recording, done, self.predictor, self.settings)]
+        return [_Reader(file, recording, done, self.predictor, self.settings)]
 
     def _add_recording(self, content: str, size: int, probe: Probe) -> int:
+        """Store a new recording and return its id. It inherits the verdicts of the same audio in scan format 1."""
         self._last_id += 1
         self._recordings[self._last_id] = StoredRecording(self._last_id, content, size, probe.digest)
         self._by_content[content] = self._last_id
         self.store.put_recording(self._recordings[self._last_id])
-        if probe.telling and (same := self._unhashed.get((size, probe.digest))):  # but for its date
+        if probe.distinctive and (same := self._unhashed.get((size, probe.digest))):  # only its date differs
             verdicts = self.store.verdicts
-            verdicts.add(replace(each, content=content) for each in verdicts.history(same.content))
+            verdicts.add(replace(verdict, content=content) for verdict in verdicts.history(same.content))
         return self._last_id
 
-    def _checkpoint(self, reading: _Reading) -> None:
-        for block in reading.blocks():
-            self.store.put_block(reading.recording.id, block)
-            if reading.decoder.problem and not reading.recording.status:
-                self.store.put_recording(replace(reading.recording, message=reading.decoder.problem))
+    def _store_ready_blocks(self, reader: _Reader) -> None:
+        for block in reader.blocks():
+            self.store.put_block(reader.recording.id, block)
+            if reader.decoder.problem and not reader.recording.status:
+                self.store.put_recording(replace(reader.recording, message=reader.decoder.problem))
 
-    def _finish(self, reading: _Reading) -> None:
-        if reading.retry:
-            self.unread.append(reading.file)
-            if reading.recording.status and reading.last_window() <= reading.recording.windows:
-                return  # an earlier try got as far
-        for block in reading.blocks(until=reading.last_window()):
-            self.store.put_block(reading.recording.id, block)
-        recording = reading.outcome()
+    def _finish(self, reader: _Reader) -> None:
+        """Store a recording's last blocks and its final status."""
+        if reader.retry:
+            self.unread.append(reader.file)
+            if reader.recording.status and reader.last_window() <= reader.recording.windows:
+                return  # an earlier attempt got at least as far
+        for block in reader.blocks(until=reader.last_window()):
+            self.store.put_block(reader.recording.id, block)
+        recording = reader.outcome()
         with suppress(OSError):
-            if (now := stamp_of(reading.file.path)) and now[:2] != reading.file.stamp[:2]:  # it is still being written
+            if (now := stamp_of(reader.file.path)) and now[:2] != reader.file.stamp[:2]:  # it is still being written
                 recording = replace(recording, retry=True)
         self._recordings[recording.id] = recording
         self.store.put_recording(recording)
 
 
-def _identified(file: FileEntry) -> tuple[FileEntry, str, Probe]:
+def _identify(file: FileEntry) -> tuple[FileEntry, str, Probe]:
+    """Return the file with its origin, its content digest (empty if its recording is known), and its probe."""
     return with_origin(file), "" if file.recording else content_of(file.path), probe_of(file.path)
 
 
 def say_duration(sizes: Sequence[tuple[Path, int]], predictor: Predictor, step_s: float, threads: int) -> None:
-    """`sizes` has each file to scan and its bytes. It says nothing of a short scan."""
+    """Log an estimate of how long the scan will take, unless it is short. `sizes` pairs paths with bytes."""
     audio_s = _audio_seconds(sizes)
     if audio_s < MIN_AUDIO_S:
         return
     threads = min(threads, usable_cores())
-    scan_s = audio_s / step_s * _seconds_per_window(predictor) / threads
+    scan_s = audio_s / step_s * _measure_seconds_per_window(predictor) / threads
     if scan_s < LONG_SCAN_S:
         return
     log.info(
-        f"About {_duration(audio_s)} of audio: at this computer's pace the model needs about {_duration(scan_s)}. "
-        "The scan can be stopped at any time, and the same command resumes it."
+        f"About {_format_duration(audio_s)} of audio: the model needs about {_format_duration(scan_s)} "
+        "on this computer. The scan can be stopped at any time, and the same command resumes it."
     )
     if predictor.name in SLOW_MODELS:
         log.info(
-            f"--model {BIRDNET_2} would need about {_duration(scan_s / SLOWNESS)}, in a new --out. "
+            f"--model {BIRDNET_2} would need about {_format_duration(scan_s / SLOWNESS)}, in a new --out. "
             "It is less accurate, and for non-commercial use only."
         )
 
 
 def _audio_seconds(sizes: Sequence[tuple[Path, int]]) -> float:
-    """From the headers of a few files, spread over all."""
+    """Estimate the total duration of the files from the headers of an evenly spread sample."""
     sample = [(stated_seconds(path), size) for path, size in sizes[:: len(sizes) // SAMPLED_FILES + 1]]
     sampled_bytes = sum(size for seconds, size in sample if seconds)
     all_bytes = sum(size for _, size in sizes)
     return sum(seconds for seconds, _ in sample) * all_bytes / sampled_bytes if sampled_bytes else 0.0
 
 
-def _seconds_per_window(predictor: Predictor) -> float:
+def _measure_seconds_per_window(predictor: Predictor) -> float:
     samples = round(predictor.window_s * predictor.rate_hz)
     noise = np.random.default_rng(0).random((TRIAL_WINDOWS, samples), np.float32) - 0.5
-    predictor.predict(noise[:1])  # the first call pays for starting
+    predictor.predict(noise[:1])  # warm-up
     began = time.perf_counter()
     predictor.predict(noise)
     return (time.perf_counter() - began) / TRIAL_WINDOWS
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     for unit, unit_s, most in (("seconds", 1, 100), ("minutes", 60, 100), ("hours", 3600, 72)):
         if seconds < most * unit_s:
             return f"{seconds / unit_s:.0f} {unit}"

@@ -1,4 +1,4 @@
-"""What a scan remembers of its commands. A new field with a default needs no migration."""
+"""The settings that a scan stores between commands. A new field with a default needs no migration."""
 
 from dataclasses import dataclass, field
 
@@ -8,14 +8,14 @@ from ..models.base import Predictor
 from ..models.run_folder import find_tuning
 from .sites import Site
 
-BASE = 0  # the layer of the scores that came from the audio
+BASE = 0  # the layer of the base model's scores, which are computed from the audio
 SMOOTHED_FLOOR = 5e-5  # a neighbour under this cannot change a smoothed score's last decimal
-EVERY_SPECIES = "all"  # among the allowed ones, it switches the range filter off
+EVERY_SPECIES = "all"  # as an allowed species, this switches the range filter off
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScanModel:
-    """The model and its windows. `thresholds` has the species that `tune` gave one of their own."""
+    """A description of a scan's model and windows. `thresholds` has the per-species thresholds from `tune`."""
 
     name: str
     fingerprint: str
@@ -27,26 +27,27 @@ class ScanModel:
     smoothing: float
     threshold: float
     thresholds: dict[str, float]
-    source: str = ""  # what opens it again
+    source: str = ""  # the name or path with which to open the model again
 
     @property
     def floor(self) -> float:
+        """The lowest score that the scan stores."""
         return SMOOTHED_FLOOR if self.smoothing else FAINT_FLOOR
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableSettings:
-    """Which scores the tables count as detections, and what they call them. Species are given by code.
+    """The settings that decide which scores count as detections, and how they are named. Species are given by code.
 
-    `common_names` are those in `language`, kept here so that the tables need no label files later.
+    `common_names` holds the names in `language`, so that the tables need no label files later.
     """
 
     min_score: float | None = None
     thresholds: dict[str, float] = field(default_factory=dict)
     species: tuple[str, ...] | None = None
     merge: bool = False
-    position: tuple[float, float] | None = None  # of the files that have no other
-    allowed: tuple[str, ...] = ()  # whatever the range model says
+    position: tuple[float, float] | None = None  # for files without coordinates of their own
+    allowed: tuple[str, ...] = ()  # species that are kept whatever the range model says
     language: str = ""
     common_names: dict[str, str] = field(default_factory=dict)
     # For Darwin Core and eBird:
@@ -57,9 +58,10 @@ class TableSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ScanSettings:
-    """`archive` stands for the names of all files before they were split into shards, and `probes` for their audio.
+    """All the stored settings of a scan.
 
-    The scores of an `adapted` model lie in `layer`, beside those of `model`, its base.
+    In a shard, `archive` is a digest of the file names of all shards, and `probes` has digests of a few of those files.
+    The scores of an `adapted` model are stored in `layer`, beside those of its base `model`.
     """
 
     model: ScanModel
@@ -82,6 +84,7 @@ class ScanSettings:
 
 
 def describe(predictor: Predictor, source: str, step_s: float) -> ScanModel:
+    """Build the ScanModel of a predictor, with its tuned post-processing and thresholds if it has any."""
     tuning = find_tuning([predictor.path], [predictor.fingerprint])
     postprocess = (tuning or predictor).postprocess
     return ScanModel(

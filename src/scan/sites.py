@@ -1,4 +1,4 @@
-"""The table that gives each folder of recordings its site, time zone and coordinates."""
+"""Read the sites table, which gives each folder a site name, time zone and coordinates, and match files to it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -21,14 +21,14 @@ COLUMNS = (
 NO_VALUE = ("", "na", "n/a")  # R writes NA for an empty cell
 EVERY_FOLDER = "*"
 MAX_ANCHORED_FOLDERS = 50
-MAX_HOURS_FROM_SUN = 4  # western China's clocks are 3 hours ahead of it
+MAX_HOURS_FROM_SUN = 4  # western China's clocks are 3 hours ahead of solar time
 
 _zone = cache(parse_zone)
 
 
 @dataclass(frozen=True)
 class Site:
-    """Times are shown in `time_zone`. `clock_zone` is the one that the recorder was set to, whatever its files say."""
+    """A recording site. Times are shown in `time_zone`. `clock_zone` is the recorder's, and overrides its files'."""
 
     folder: str
     name: str = ""
@@ -42,18 +42,18 @@ class Site:
         return None if self.latitude is None or self.longitude is None else Position(self.latitude, self.longitude)
 
     def local(self, clock: datetime, name: str = "") -> datetime:
-        """The time at which the file called `name` began, by its `clock`."""
+        """Convert `clock`, the start time of the file called `name`, to the site's time zone."""
         if (clock.tzinfo is None or self.overrules(clock, name)) and (zone := self.clock_zone or self.time_zone):
             clock = clock.replace(tzinfo=_zone(zone))
         return clock.astimezone(_zone(self.time_zone)) if self.time_zone else clock
 
     def is_ambiguous(self, clock: datetime) -> bool:
-        """Say whether a time without a zone is one that the change to or from summer time skips or repeats."""
+        """Check whether a time without a zone is skipped or repeated by a change to or from summer time."""
         zone = None if clock.tzinfo else self.clock_zone or self.time_zone
         return bool(zone and _zone(zone).utcoffset(clock) != _zone(zone).utcoffset(clock.replace(fold=1)))
 
     def overrules(self, clock: datetime, name: str = "") -> bool:
-        """Whether the file states another zone than `clock_zone`."""
+        """Check whether `clock_zone` overrides a different time zone that the file states."""
         if not self.clock_zone or clock.tzinfo is None:
             return False
         on_that_clock = clock.astimezone(_zone(self.clock_zone))
@@ -65,9 +65,10 @@ class Site:
 
 
 def overruled_warning(names: Sequence[str]) -> str:
+    """Return the warning for files whose own time zone was overridden by `clock_zone`."""
     files = plural(len(names), "file states", "files state")
     return (
-        f"{files} another zone, in the header or name, than clock_zone in the sites table, which was used: "
+        f"{files} another zone in the header or name, but clock_zone from the sites table was used: "
         f"{some(names, 3)}. If the files are right, leave clock_zone empty."
     )
 
@@ -82,18 +83,18 @@ def read_sites(path: Path) -> tuple[Site, ...]:
     columns = [table.optional(*names) for names in COLUMNS]
     for row, cells in enumerate(zip(table.filled("folder"), *columns, strict=True)):
         try:
-            site = _site(*cells)
+            site = _parse_site(*cells)
         except UserError as error:
             raise table.error(row, str(error)) from None
         if sites.setdefault(_key(site.folder), site) != site:
-            raise table.error(row, f"the folder '{site.folder}' is there twice")
-        if doubt := _doubt(site):
-            log.warning(str(table.error(row, f"{doubt}. Is a minus missing, or are latitude and longitude swapped?")))
+            raise table.error(row, f"the folder '{site.folder}' is listed twice")
+        if problem := _coordinate_problem(site):
+            log.warning(str(table.error(row, f"{problem}. Is a minus missing, or are latitude and longitude swapped?")))
     return tuple(sites.values())
 
 
 class Sites:
-    """The site of each file. A row may give a folder as the tables do, or from the one that was scanned."""
+    """A lookup of each file's site. A row may name a folder as the tables do, or relative to the scanned folder."""
 
     def __init__(self, sites: Sequence[Site], default: tuple[float, float] | None = None) -> None:
         self._default = Position(*default) if default else None
@@ -101,18 +102,19 @@ class Sites:
         self.unused = {site.folder for site in sites}
 
     def __call__(self, file: ScannedFile | FileEntry) -> Site:
-        """Coordinates are the row's, or else the file's own, or else the default."""
-        own = default_site(file.root, file.name)
-        site = Site(own, own)
+        """Return a file's site. Coordinates come from its row, or else from the file, or else from the default."""
+        default_name = default_site(file.root, file.name)
+        site = Site(default_name, default_name)
         if row := self._row(file.root, file.name):
             self.unused.discard(row.folder)
-            site = replace(row, name=row.name or own)
+            site = replace(row, name=row.name or default_name)
         if place := site.position or (file.position and Position(*file.position)) or self._default:
             time_zone = site.time_zone or zone_at(place)
             return replace(site, time_zone=time_zone, latitude=place.latitude, longitude=place.longitude)
         return site
 
     def _row(self, root: Root, name: str) -> Site | None:
+        """Find the row of the sites table for a file, trying its nearest folder first and the folder `*` last."""
         if not self._rows:
             return None
         top = PurePosixPath(printable(root.path.as_posix()))
@@ -124,7 +126,7 @@ class Sites:
                 if row := self._rows.get(_key(str(spelling))):
                     is_later = root.card > 1 or (row.name and root.label and spelling is folder)
                     if is_later and not site_folder(folder):
-                        # It describes the first card as a whole. Another may come from anywhere in that time zone.
+                        # The row describes the whole first card. A later card inherits only its time zones.
                         return Site(row.folder, "", row.time_zone, row.clock_zone)
                     return row
         above = self._rows.get(_key(top.parent.name)) or self._rows.get(_key(str(top.parent))) if root.label else None
@@ -139,9 +141,9 @@ def default_site(root: Root, name: str) -> str:
 def for_later_card(
     given: Sequence[Site], earlier: Sequence[Site], label: str, labels: Collection[str]
 ) -> tuple[Site, ...]:
-    """Return the sites of a scan whose command brings a table together with the later card `label`.
+    """Combine the `earlier` sites with a table that is `given` together with the later memory card `label`.
 
-    If that table gives `.` a new name or place, it means this card, and the earlier ones keep theirs.
+    If that table gives the folder `.` a new name or position, this applies only to that card, not to the earlier ones.
     """
     row = next((site for site in given if _key(site.folder) == "."), None)
     cards = {".", *map(_key, labels)} - {_key(label)}
@@ -160,25 +162,25 @@ def for_later_card(
 
 
 def anchors_of(site: str, places: Sequence[tuple[str, str, str]]) -> tuple[tuple[str, ...], ...]:
-    """Choose a few recordings from each folder of a site. `places` has each file's site, name and content.
+    """Choose a few recordings from each folder of a site. `places` has each file's site, name and content digest.
 
-    If no site has that name, it is taken for a folder, as which a site is known until it is given a name.
+    If no site has that name, it is read as a folder, because an unnamed site goes by the name of its folder.
     """
-    own = [place for place in places if _key(place[0]) == _key(site)]
-    own = own or [place for place in places if _key(site) in _spellings(PurePosixPath(place[1]).parent)]
+    at_site = [place for place in places if _key(place[0]) == _key(site)]
+    at_site = at_site or [place for place in places if _key(site) in _name_keys(PurePosixPath(place[1]).parent)]
     folders = defaultdict[str, list[str]](list)
     copies = Counter(content for _, _, content in places)  # silent files are the same at every site
-    for _, name, content in [place for place in own if copies[place[2]] == 1] or own:
+    for _, name, content in [place for place in at_site if copies[place[2]] == 1] or at_site:
         folders[name.rpartition("/")[0]].append(content)
     chosen = list(folders.values())[:: len(folders) // MAX_ANCHORED_FOLDERS + 1]
     return tuple((contents[0], contents[len(contents) // 2], contents[-1]) for contents in chosen)
 
 
-def _spellings(folder: PurePosixPath) -> tuple[str, str]:
+def _name_keys(folder: PurePosixPath) -> tuple[str, str]:
     return _key(str(folder)), _key(site_folder(folder))
 
 
-def _site(folder: str, name: str, time_zone: str, clock_zone: str, latitude: str, longitude: str) -> Site:
+def _parse_site(folder: str, name: str, time_zone: str, clock_zone: str, latitude: str, longitude: str) -> Site:
     time_zone = "" if time_zone.casefold() in NO_VALUE else time_zone
     clock_zone = "" if clock_zone.casefold() in NO_VALUE else clock_zone
     for zone in filter(None, (time_zone, clock_zone)):
@@ -189,8 +191,8 @@ def _site(folder: str, name: str, time_zone: str, clock_zone: str, latitude: str
     return Site(folder, name, time_zone, clock_zone, north, east)
 
 
-def _doubt(site: Site) -> str:
-    """What speaks against a row's coordinates."""
+def _coordinate_problem(site: Site) -> str:
+    """Return the reason why a row's coordinates look wrong, or an empty string."""
     if site.position is None:
         return ""
     if not site.time_zone:
@@ -203,4 +205,5 @@ def _doubt(site: Site) -> str:
 
 
 def _key(folder: str) -> str:
+    """Normalise a folder's path, so that different spellings of it compare equal."""
     return folded(str(PurePosixPath(folder.replace("\\", "/"))))

@@ -1,4 +1,4 @@
-"""A scan's record, which all tables are made from: recordings, their scores and embeddings, and where they lie."""
+"""Read and write a scan's database: its settings, files, recordings, scores and embeddings."""
 
 import json
 import os
@@ -46,11 +46,11 @@ UNREAD = (0, "", 0, "", "skipped")
 
 
 class DamagedScores(UserError):
-    """What is stored of one recording cannot be read."""
+    """The error raised when the stored scores or embeddings of one recording cannot be read."""
 
 
 class ScanStore:
-    """What is added waits in memory until `save`, so that the database is locked for moments only."""
+    """The contents of a scan's database. Writes wait in memory until `save`, so that locks are held only briefly."""
 
     def __init__(self, folder: Path, database: sqlite3.Connection, *, exclusive: bool) -> None:
         self.folder = folder
@@ -77,11 +77,11 @@ class ScanStore:
 
     @property
     def is_new(self) -> bool:
-        return not self._rows("SELECT 1 FROM documents WHERE name = 'settings'")
+        return not self._fetch("SELECT 1 FROM documents WHERE name = 'settings'")
 
     @property
     def has_scores(self) -> bool:
-        return bool(self._rows("SELECT 1 FROM scores LIMIT 1"))
+        return bool(self._fetch("SELECT 1 FROM scores LIMIT 1"))
 
     def read_settings(self) -> ScanSettings:
         if self.is_new:
@@ -95,56 +95,62 @@ class ScanStore:
         self.write_document("settings", asdict(settings))
 
     def read_document(self, name: str) -> Any:
-        """Plain values that are kept with the scan, or None."""
-        rows = self._rows("SELECT json FROM documents WHERE name = ?", name)
-        with self._checking_rows():
+        """Return the JSON value that is stored with the scan under `name`, or None."""
+        rows = self._fetch("SELECT json FROM documents WHERE name = ?", name)
+        with self._reporting_damaged_rows():
             return json.loads(rows[0][0]) if rows else None
 
     def write_document(self, name: str, values: object) -> None:
-        self._add("documents", name, json.dumps(values))
+        self._queue_insert("documents", name, json.dumps(values))
         self.save()
 
     # --- Files
 
     def files(self, *, listed: bool = True) -> list[ScannedFile]:
-        """List the files that are in the tables, or else those that have left them, in the order of their names."""
-        with self._checking_rows():
-            return list(map(_file, self._rows(f"{FILES_QUERY} AND listed = ? ORDER BY name", listed)))
+        """List the files that are in the tables, sorted by name. With `listed` False, list those that were dropped."""
+        with self._reporting_damaged_rows():
+            return list(map(_file_from_row, self._fetch(f"{FILES_QUERY} AND listed = ? ORDER BY name", listed)))
 
     def find(self, name: str) -> ScannedFile | None:
-        rows = self._rows(f"{FILES_QUERY} AND name = ? ORDER BY listed DESC", name)
-        with self._checking_rows():
-            return _file(rows[0]) if rows else None
+        """Return the file called `name`, preferring one that is in the tables, or None."""
+        rows = self._fetch(f"{FILES_QUERY} AND name = ? ORDER BY listed DESC", name)
+        with self._reporting_damaged_rows():
+            return _file_from_row(rows[0]) if rows else None
 
     def recordings(self) -> list[StoredRecording]:
-        return [StoredRecording(*row) for row in self._rows("SELECT * FROM recordings")]
+        return [StoredRecording(*row) for row in self._fetch("SELECT * FROM recordings")]
 
     def placements(self) -> list[FileEntry]:
-        with self._checking_rows():
-            return list(map(_placement, self._rows("SELECT * FROM placements")))
+        """Return every file entry, including those that are not yet scanned or no longer listed."""
+        with self._reporting_damaged_rows():
+            return list(map(_file_entry_from_row, self._fetch("SELECT * FROM placements")))
 
     def put_recording(self, recording: StoredRecording) -> None:
-        self._add("recordings", *astuple(recording))
+        self._queue_insert("recordings", *astuple(recording))
 
     def put_placement(self, placement: FileEntry) -> None:
+        """Add a file entry, replacing any listed entry with the same name."""
         self._unsaved.append(("DELETE FROM placements WHERE listed AND name = ?", [placement.name]))
-        self._add("placements", *_placement_row(placement))
+        self._queue_insert("placements", *_file_entry_to_row(placement))
 
     def replace_placements(self, placements: Iterable[FileEntry]) -> None:
         self._unsaved.append(("DELETE FROM placements", ()))
         for placement in placements:
-            self._add("placements", *_placement_row(placement))
+            self._queue_insert("placements", *_file_entry_to_row(placement))
         self.save()
 
     # --- Scores and embeddings
 
     def scores(self, file: ScannedFile, lowest: float = 0.0, layer: int = BASE) -> np.ndarray:
-        """SPARSE, by window and species; some may lie under `lowest`. A file that lacks `layer` gives the base's."""
+        """Return a file's SPARSE scores in `layer`, or else in the base layer, sorted by window and species.
+
+        `lowest` only avoids reading the faint scores, so the result may include scores below it.
+        """
         query = "SELECT first, data FROM {} WHERE recording = ? AND layer = ? ORDER BY first"
-        strong = self._rows(query.format("scores"), file.recording, layer)
+        strong = self._fetch(query.format("scores"), file.recording, layer)
         if not strong and layer != BASE:
             return self.scores(file, lowest)
-        faint = self._rows(query.format("faint_scores"), file.recording, layer) if lowest < FLOOR else []
+        faint = self._fetch(query.format("faint_scores"), file.recording, layer) if lowest < FLOOR else []
         with self._checking_scores(file):
             if len(strong) * BLOCK_WINDOWS < file.windows:
                 raise ValueError("a block is missing")
@@ -156,39 +162,40 @@ class ScanStore:
         return scores[: np.searchsorted(scores["window"], file.windows)]
 
     def embedded_blocks(self, file: ScannedFile, firsts: Iterable[int] | None = None) -> Iterator[tuple[int, Embedded]]:
-        """The first window and embeddings of each block, or of those at `firsts`. Dead blocks are left out."""
+        """Yield (first window, embeddings) for each block, or for those that start at `firsts`. Skip dead blocks."""
         stored = range(0, file.windows if file.embedded else 0, BLOCK_WINDOWS)
         for first in stored if firsts is None else (first for first in firsts if first in stored):
-            embedded = self._embedded(file, first)
+            embedded = self._read_embeddings(file, first)
             if embedded.codes.size:
                 yield first, embedded
 
     def put_block(self, recording: int, block: Block, layer: int = BASE) -> None:
         strong, faint = packed_scores(block)
-        if layer == BASE:  # what was made from the old scores no longer holds
+        if layer == BASE:  # adapted scores that were computed from the old ones are stale
             for table in ("scores", "faint_scores"):
                 self._unsaved.append((f"DELETE FROM {table} WHERE recording = ? AND layer > {BASE}", [recording]))
-        self._add("scores", recording, layer, block.first, block.windows, block.dead_windows, strong)
-        self._add("faint_scores", recording, layer, block.first, faint)
+        self._queue_insert("scores", recording, layer, block.first, block.windows, block.dead_windows, strong)
+        self._queue_insert("faint_scores", recording, layer, block.first, faint)
         if block.embedded is not None:
-            self._add("embeddings", recording, block.first, block.windows, block.embedded.to_bytes())
+            self._queue_insert("embeddings", recording, block.first, block.windows, block.embedded.to_bytes())
 
     def whole_blocks(self, recording: int, *, embedded: bool) -> list[int]:
-        """The number of dead windows in each whole block that need not be scored again."""
+        """Return the number of dead windows in each complete stored block, which need not be scored again."""
         query = f"""
             SELECT first, dead_windows FROM scores s LEFT JOIN embeddings e USING (recording, first)
             WHERE recording = ? AND layer = {BASE} AND s.windows = {BLOCK_WINDOWS} AND (NOT ? OR e.windows = s.windows)
             ORDER BY first
         """
-        rows = self._rows(query, recording, embedded)
+        rows = self._fetch(query, recording, embedded)
         return [dead for number, (first, dead) in enumerate(rows) if first == number * BLOCK_WINDOWS]
 
     def recordings_in(self, layer: int) -> set[int]:
-        return {row[0] for row in self._rows("SELECT recording FROM scores WHERE layer = ? AND first = 0", layer)}
+        """Return the ids of the recordings that have scores in `layer`."""
+        return {row[0] for row in self._fetch("SELECT recording FROM scores WHERE layer = ? AND first = 0", layer)}
 
     def drop_layers_except(self, layer: int) -> None:
-        """And except the base's. A recording at a time, so that others need not wait."""
-        for recording, other in self._rows(
+        """Delete all scores but those of `layer` and the base, in small transactions so that others need not wait."""
+        for recording, other in self._fetch(
             f"SELECT recording, layer FROM scores WHERE layer NOT IN ({BASE}, ?) AND first = 0", layer
         ):
             for table in ("scores", "faint_scores"):
@@ -198,22 +205,22 @@ class ScanStore:
         self.save()
 
     def discard_scores(self, recording: int, message: str) -> None:
-        """So that the next scan reads the recording again."""
+        """Delete a recording's scores and embeddings, so that the next scan reads it again."""
         self._drop_blocks(recording)
         change = "status = 'skipped', message = ?, seconds = 0, windows = 0, embedded = 0, retry = 1"
         self._unsaved.append((f"UPDATE recordings SET {change} WHERE id = ?", [message, recording]))
         self.save()
 
     def copy_blocks(self, other: "ScanStore", theirs: int, ours: int) -> None:
-        """The base's scores and the embeddings of a recording in another scan."""
+        """Copy the base scores and embeddings of recording `theirs` in another scan to recording `ours`."""
         self._drop_blocks(ours)
         for table in ("scores", "faint_scores", "embeddings"):
             layer = "" if table == "embeddings" else f"AND layer = {BASE}"
-            for _, *values in other._rows(f"SELECT * FROM {table} WHERE recording = ? {layer}", theirs):
-                self._add(table, ours, *values)
+            for _, *values in other._fetch(f"SELECT * FROM {table} WHERE recording = ? {layer}", theirs):
+                self._queue_insert(table, ours, *values)
 
-    def _embedded(self, file: ScannedFile, first: int) -> Embedded:
-        rows = self._rows(
+    def _read_embeddings(self, file: ScannedFile, first: int) -> Embedded:
+        rows = self._fetch(
             "SELECT data, windows FROM embeddings WHERE recording = ? AND first = ?", file.recording, first
         )
         with self._checking_scores(file):
@@ -223,14 +230,14 @@ class ScanStore:
         for table in ("scores", "faint_scores", "embeddings"):
             self._unsaved.append((f"DELETE FROM {table} WHERE recording = ?", [recording]))
 
-    def _add(self, table: str, *values: object) -> None:
+    def _queue_insert(self, table: str, *values: object) -> None:
         self._unsaved.append((insert(table, len(values)), values))
 
-    def _rows(self, query: str, *values: object) -> list[Any]:
+    def _fetch(self, query: str, *values: object) -> list[Any]:
         return self._database.execute(query, values).fetchall()
 
     @contextmanager
-    def _checking_rows(self) -> Iterator[None]:
+    def _reporting_damaged_rows(self) -> Iterator[None]:
         try:
             yield
         except (ValueError, TypeError) as error:
@@ -238,6 +245,7 @@ class ScanStore:
 
     @contextmanager
     def _checking_scores(self, file: ScannedFile) -> Iterator[None]:
+        """Turn decoding errors into DamagedScores. If the store is exclusive, also discard the file's scores."""
         try:
             yield
         except (ValueError, TypeError, IndexError):
@@ -251,9 +259,9 @@ class ScanStore:
 
 @contextmanager
 def open_store(folder: Path, *, create: bool = False, exclusive: bool = False) -> Iterator[ScanStore]:
-    """Any number of commands may read a scan and store verdicts, beside one that has it `exclusive`.
+    """Open the scan in `folder`, and save what was added on exit, even after an error.
 
-    What a command added is kept, however it ends.
+    Only one command at a time may open a scan as `exclusive`. Any number of others may read it and store verdicts.
     """
     exclusive = exclusive or create
     with open_database(folder, create=create, exclusive=exclusive) as database:
@@ -265,15 +273,15 @@ def open_store(folder: Path, *, create: bool = False, exclusive: bool = False) -
 
 
 @lru_cache(maxsize=4096)
-def _root(path: bytes, label: str, card: int) -> Root:
+def _make_root(path: bytes, label: str, card: int) -> Root:
     return Root(Path(os.fsdecode(path)), label, card)
 
 
-def _position(latitude: float | None, longitude: float | None) -> tuple[float, float] | None:
+def _make_position(latitude: float | None, longitude: float | None) -> tuple[float, float] | None:
     return None if latitude is None or longitude is None else (float(latitude), float(longitude))
 
 
-def _file(row: Sequence[Any]) -> ScannedFile:
+def _file_from_row(row: Sequence[Any]) -> ScannedFile:
     name, path, root, label, card, clock, latitude, longitude, gaps, gone, unread, *recorded = row
     if unread:
         recorded = [*UNREAD, unread, 0.0, 0, 0, 0.0, False]
@@ -283,9 +291,9 @@ def _file(row: Sequence[Any]) -> ScannedFile:
     return ScannedFile(
         name=name,
         path=Path(os.fsdecode(path)),
-        root=_root(root, label, card),
+        root=_make_root(root, label, card),
         clock=clock,
-        position=_position(latitude, longitude),
+        position=_make_position(latitude, longitude),
         gaps=gaps,
         recording=recording,
         content=content,
@@ -302,13 +310,15 @@ def _file(row: Sequence[Any]) -> ScannedFile:
     )
 
 
-def _placement(row: Sequence[Any]) -> FileEntry:
+def _file_entry_from_row(row: Sequence[Any]) -> FileEntry:
     listed, name, path, root, label, card, *stamp, recording, message, clock, latitude, longitude, gaps, gone = row
-    place = (name, Path(os.fsdecode(path)), _root(root, label, card), Stamp(*stamp))
-    return FileEntry(*place, recording, message, clock, _position(latitude, longitude), gaps, bool(listed), bool(gone))
+    place = (name, Path(os.fsdecode(path)), _make_root(root, label, card), Stamp(*stamp))
+    return FileEntry(
+        *place, recording, message, clock, _make_position(latitude, longitude), gaps, bool(listed), bool(gone)
+    )
 
 
-def _placement_row(file: FileEntry) -> tuple[object, ...]:
+def _file_entry_to_row(file: FileEntry) -> tuple[object, ...]:
     place = (file.name, os.fsencode(file.path), os.fsencode(file.root.path), file.root.label, file.root.card)
     origin = (file.clock, *(file.position or (None, None)), file.gaps)
     return file.listed, *place, *file.stamp, file.recording, file.message, *origin, file.gone

@@ -1,4 +1,4 @@
-"""What a command says of a scan once its tables are written."""
+"""The warnings, totals and range-filter report that are logged after a scan's tables are written."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -15,20 +15,21 @@ from .settings import BASE, EVERY_SPECIES
 from .sites import overruled_warning
 
 MAX_SHOWN = 10
-Line = tuple[int, str]  # a level of logging, and the text
+Line = tuple[int, str]  # a log level and the text
 
 MAX_RARITIES = 5
 MIN_TO_DOUBT = 50  # unlikely detections; if they also outnumber the likely ones, the place may be mistyped
 
 
 def summarise(findings: Findings) -> list[Line]:
-    """The lines are stored, and said again by a scan that changes nothing."""
+    """Return a scan's summary as (log level, text) lines. They are stored, for a rerun that changes nothing."""
     ranges = RangeSummary(findings)
     warnings = (*_warnings(findings), *ranges.warnings())
     return [*((WARNING, text) for text in warnings), *((INFO, text) for text in (*_totals(findings), *ranges.lines()))]
 
 
 def _warnings(findings: Findings) -> Iterator[str]:
+    """Yield warnings about problem files, copies, time zones, disputed clips, unused sites and missing scores."""
     problems = defaultdict[tuple[str, str], list[str]](list)
     copies = defaultdict[str, list[str]](list)
     zoneless = 0
@@ -78,7 +79,7 @@ def _warnings(findings: Findings) -> Iterator[str]:
             f"{DISAGREEMENTS} lists each, and `open` lets you settle it."
         )
     if unused := findings.site_of.unused:
-        yield f"in the table of sites, but the folder of no file: {some(sorted(unused))}"
+        yield f"in the table of sites, but no file is in these folders: {some(sorted(unused))}"
     scored = [file for file in findings.files if file.windows]
     lowest = findings.thresholds[findings.wanted].min(initial=1)
     if coarse := [file for file in scored if file.floor > lowest]:
@@ -91,11 +92,12 @@ def _warnings(findings: Findings) -> Iterator[str]:
         if lacking := [file for file in scored if file.recording not in adapted]:
             yield (
                 f"{plural(len(lacking), 'file has', 'files have')} the scores of {findings.settings.model.name}, and "
-                f"not of {findings.model.name}. Scan with --embeddings to mend that."
+                f"not of {findings.model.name}. Scan with --embeddings to fix that."
             )
 
 
 def _totals(findings: Findings) -> Iterator[str]:
+    """Yield the summary's lines that count files, hours and detections, and list the commonest species."""
     statuses = Counter[str]()
     counts = np.zeros(len(findings.species), int)
     seconds = 0.0
@@ -107,8 +109,10 @@ def _totals(findings: Findings) -> Iterator[str]:
     yield f"{plural(statuses.total(), 'file')}, {seconds / 3600:,.2f} hours: {outcomes}"
     if gone := sum(file.gone for file in findings.files):
         yield f"{plural(gone, 'file is', 'files are')} gone. Results are kept until a scan with --only-these."
-    own = int((findings.thresholds != findings.common_threshold)[findings.wanted].sum())
-    threshold = f"a threshold of {findings.common_threshold:g}" + (f" (species with their own: {own})" if own else "")
+    n_own = int((findings.thresholds != findings.common_threshold)[findings.wanted].sum())
+    threshold = f"a threshold of {findings.common_threshold:g}" + (
+        f" (species with their own: {n_own})" if n_own else ""
+    )
     commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     species = commonest[findings.is_species[commonest]]
     if len(species):
@@ -118,14 +122,15 @@ def _totals(findings: Findings) -> Iterator[str]:
     elif len(commonest) or any(len(found.unlikely) for found in findings):
         yield f"No likely species was found at {threshold}"
     else:
-        yield f"Nothing was found at {threshold}. {_highest(findings)}"
+        yield f"Nothing was found at {threshold}. {_describe_highest_score(findings)}"
     if sounds := [
         f"{findings.name_of(column)} ({counts[column]:,})" for column in commonest if not findings.is_species[column]
     ]:
         yield f"Other sounds, not counted as species: {some(sounds)}"
 
 
-def _highest(findings: Findings) -> str:
+def _describe_highest_score(findings: Findings) -> str:
+    """Return a sentence about the highest score in the scan, for when nothing reached the threshold."""
     windows = ((findings.windows(found.file), found.file.name) for found in findings if found.file.windows)
     peaks = ((rows[rows["score"].argmax()], name) for rows, name in windows if len(rows))
     row, name = max(peaks, key=lambda peak: peak[0]["score"], default=(None, ""))
@@ -133,17 +138,19 @@ def _highest(findings: Findings) -> str:
         return f"The highest score was under {FLOOR}."
     return (
         f"The highest score was {row['score']:.3f}, for {findings.name_of(row['species'])} at {row['start_s']:g} s of "
-        f"{name}. A lower --min-score needs no second reading of the audio."
+        f"{name}. You can lower --min-score without scanning the audio again."
     )
 
 
 class RangeSummary:
+    """The part of a scan's summary that reports what the range filter set aside."""
+
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.unplaced_files = 0
         self.likely = Counter[int]()
         self.unlikely = Counter[int]()
-        self.best: dict[int, tuple[float, str]] = {}  # of the unlikely ones: the score, and the site
+        self.best: dict[int, tuple[float, str]] = {}  # each unlikely species' highest score, and its site
         for found in findings:
             if found.place.position is None:
                 self.unplaced_files += 1 if found.file.windows else 0
@@ -155,9 +162,10 @@ class RangeSummary:
 
     def warnings(self) -> Iterator[str]:
         if self.unlikely.total() >= max(MIN_TO_DOUBT, self.likely.total()):
-            yield "most detections are unlikely there and then. Check the coordinates: west and south need a minus."
+            yield "most detections are unlikely for the place and date. Check coordinates: west and south need a minus."
 
     def lines(self) -> Iterator[str]:
+        """Yield lines about missing coordinates and the highest-scoring unlikely species."""
         findings = self.findings
         allowed = findings.settings.selection.allowed
         if EVERY_SPECIES in allowed:
@@ -185,4 +193,4 @@ class RangeSummary:
         for column in sorted(self.best, key=self.best.__getitem__, reverse=True)[:MAX_RARITIES]:
             score, site = self.best[column]
             yield f"  {self.unlikely[column]:>9,}  {findings.name_of(column)}, scoring {score:.2f} at {site}"
-        yield "Hear them with `clips --unlikely`, and take one back with `tables --allow NAME`."
+        yield "Listen to them with `clips --unlikely`, and restore a species with `tables --allow NAME`."

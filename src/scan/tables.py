@@ -1,4 +1,4 @@
-"""The `tables` job, with which every scan ends: stored scores to tables and a summary. It reads no audio."""
+"""The `tables` job, which ends every scan: it writes tables and a summary from the stored scores, without audio."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,7 @@ from .settings import ScanSettings
 from .store import ScanStore, open_store
 from .summary import summarise
 
-LAST_TABLES = "tables"  # the store's document of what they were made from, and of their summary
+LAST_TABLES = "tables"  # the stored document with a digest of the last tables' inputs, and their summary
 
 
 def warn_if_unfinished(store: ScanStore, settings: ScanSettings) -> None:
@@ -48,9 +48,10 @@ def rebuild_tables(scan: Path | str, options: TableOptions | None = None) -> Non
 def write_tables(
     store: ScanStore, settings: ScanSettings, formats: Sequence[str] = (), *, only_if_changed: bool = False
 ) -> None:
-    """Formats that were written before are written again, so that no two tables disagree.
+    """Write a scan's tables and log its summary. With `only_if_changed`, skip writing if they are up to date.
 
-    `settings` become the scan's own only once every table is written.
+    Formats that were written before are written again, so that no two tables disagree. `settings` are stored only after
+    every table is written.
     """
     folder = store.folder
     clear_drafts(folder)
@@ -59,7 +60,7 @@ def write_tables(
     for name, files in FORMATS.items():
         if name in formats or (folder / next(iter(files))).exists():
             writers |= files
-    revision = store.verdicts.revision()  # first, as a page may add verdicts meanwhile
+    revision = store.verdicts.revision()  # read first, as a review page may add verdicts meanwhile
     findings = Findings(store, settings)
     if findings.needs_range_model or (folder / UNLIKELY).exists():
         writers[UNLIKELY] = write_unlikely
@@ -67,11 +68,11 @@ def write_tables(
         writers[DISAGREEMENTS] = write_disagreements
     adapted = sorted(store.recordings_in(settings.layer)) if settings.adapted else []
 
-    def state(files: Iterable[ScannedFile]) -> str:
+    def digest_of(files: Iterable[ScannedFile]) -> str:
         return digest(TABLES_VERSION, settings, list(writers), revision, adapted, *map(digest, files))
 
     last = store.read_document(LAST_TABLES) if only_if_changed else None
-    unchanged = isinstance(last, dict) and last.get("state") == state(findings.files)
+    unchanged = isinstance(last, dict) and last.get("state") == digest_of(findings.files)
     if last and unchanged and all(_is_unedited(folder / file) for file in writers):
         summary = last["summary"]
         outcome = f"The tables in {folder} are up to date"
@@ -86,8 +87,10 @@ def write_tables(
             for file, write in progress(writers.items(), what="Writing results", unit="table"):
                 write(findings, drafts.enter_context(_replacing_unless_edited(folder / file)))
             summary = summarise(findings)
-        if not unfiltered:  # or the next command would not try again
-            store.write_document(LAST_TABLES, {"state": state(found.file for found in findings), "summary": summary})
+        if not unfiltered:  # otherwise the next command would not try the range model again
+            store.write_document(
+                LAST_TABLES, {"state": digest_of(found.file for found in findings), "summary": summary}
+            )
         outcome = f"Wrote {', '.join(writers)} to {folder}"
     store.write_settings(settings)
     store.drop_layers_except(settings.layer)
@@ -98,11 +101,11 @@ def write_tables(
 
 @contextmanager
 def _replacing_unless_edited(path: Path) -> Iterator[Path]:
-    """Yield a draft of a table, or of a folder of tables if `path` has no suffix. One that was edited is set aside."""
+    """Yield a draft that replaces a table, or a folder if `path` has no suffix. An edited one is renamed and kept."""
     with replacing(path) if path.suffix else replacing_folder(path) as draft:
         yield draft
-        new = _contents(draft)
-        if path.exists() and not _is_unedited(path) and _contents(path) != new:
+        new = _fingerprint_file_or_folder(draft)
+        if path.exists() and not _is_unedited(path) and _fingerprint_file_or_folder(path) != new:
             places = (path.with_stem(f"{path.stem}-edited-{number}") for number in count(1))
             aside = path.rename(next(place for place in places if not place.exists()))
             log.warning(f"{path} was edited, so it is kept as {aside}")
@@ -114,5 +117,5 @@ def _is_unedited(path: Path) -> bool:
     return read_file_list(path) == fingerprints_in(path) if path.is_dir() else is_as_written(path.parent, path.name)
 
 
-def _contents(path: Path) -> object:
+def _fingerprint_file_or_folder(path: Path) -> object:
     return fingerprints_in(path) if path.is_dir() else fingerprint([path])
