@@ -1,4 +1,4 @@
-"""A detector's augmentations side by side on the user's own photos, for the notebook."""
+"""A figure for notebooks that shows a detector's augmentations side by side on the user's own photos."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def show_augmentations(data: Path | str, *, photos: int = 4, seed: int = 0) -> P
 
     Args:
         data: a folder with COCO JSON to train on.
-        photos: how many to show, a row each.
+        photos: how many photos to show, one per row.
         seed: chooses the photos and the augmentations' parameters.
 
     Returns:
@@ -36,7 +36,7 @@ def show_augmentations(data: Path | str, *, photos: int = 4, seed: int = 0) -> P
     labelled = coco.read_sets(training_sets(Path(data)), limit=MAX_READ)
     rng = np.random.default_rng(seed)
     birds = {photo: rows for photo in labelled.photos if len(rows := bird_rows(photo, list(labelled.categories)))}
-    chosen = [list(birds)[at] for at in rng.permutation(len(birds))[:photos]]
+    chosen = [list(birds)[index] for index in rng.permutation(len(birds))[:photos]]
     effects = {
         "stochastic blur": BoxAugment(blur_p=1, branches=False),
         "branches, grey": BoxAugment(blur=False, branches_p=1, branch_colours="grey"),
@@ -50,8 +50,8 @@ def show_augmentations(data: Path | str, *, photos: int = 4, seed: int = 0) -> P
             "labelled": with_boxes(image, corners),
             "the usual four": with_boxes(*with_standard_augmentations(image, corners, image.size, BoxAugment(), rng)),
             **{
-                name: Image.fromarray(with_field_effects(np.asarray(image), corners, each, rng))
-                for name, each in effects.items()
+                name: Image.fromarray(with_field_effects(np.asarray(image), corners, settings, rng))
+                for name, settings in effects.items()
             },
             **{f"evaluate: {name}": corrupt(image, corners, rng) for name, corrupt in CORRUPTIONS.items()},
         }

@@ -33,7 +33,7 @@ NO_ANSWER = -1
 
 @dataclass(frozen=True)
 class MediaEvaluation:
-    """`answers` has each side's best species for each asset, as the identifier's column."""
+    """The result of `evaluate_media`. `answers` has each asset's top species column by sight, by sound and fused."""
 
     figures: dict[str, float]
     identifier: Identifier
@@ -42,7 +42,7 @@ class MediaEvaluation:
     answers: dict[str, np.ndarray]
 
     def disagreements(self, most: int = 6) -> list[plots.Plot]:
-        """Cards of files for which the two models name different species, though a bird is heard."""
+        """Draw cards for up to `most` files where a bird is heard and the two models name different species."""
         if "sound" not in self.answers:
             raise UserError("These files or models have no sound, so nothing can disagree with the image model.")
         cards: list[plots.Plot] = []
@@ -66,7 +66,7 @@ def evaluate_media(
     """Measure top-1 and top-5 accuracy on photos or videos. A model without an answer for a file counts as wrong.
 
     Args:
-        models: an audiovisual run or its export and, if wanted, an audio model and a detector that crops first.
+        models: an audiovisual run or its export and, optionally, an audio model and a detector to crop the images.
         data: a folder in SSW60's layout, whose test videos are used, or with a folder for each species.
         out: the folder for `metrics.json`, the tables and the confusion matrix.
         fusion: `score` or `calibrated`; by default the run's own.
@@ -83,20 +83,20 @@ def evaluate_media(
     out = Path(out)
     data = Path(data)
     check_writable(out / METRICS)
-    species, listed, what = _test_set(data)
+    species, listed, what = _read_test_set(data)
     identifier = open_identifier(models, method=fusion, device=device)
     columns = match(species, identifier.species)
-    if unknown := [species[label] for label in sorted({each.label for each in listed}) if columns[label] is None]:
-        if all(columns[each.label] is None for each in listed):
+    if unknown := [species[label] for label in sorted({asset.label for asset in listed}) if columns[label] is None]:
+        if all(columns[asset.label] is None for asset in listed):
             raise UserError(f"The model knows no species of {data}, such as {some(unknown, 3)}.")
         log.warning(f"unknown to the model, so always wrong: {some(unknown)}")
     assets, scores, look_unknown = _identify_all(listed, identifier)
-    labels = np.array([each.label for each in assets])
-    truth = [species[each.label] for each in assets]
-    ranks = {side: _ranks(each.values, [columns[label] for label in labels]) for side, each in scores.items()}
+    labels = np.array([asset.label for asset in assets])
+    truth = [species[asset.label] for asset in assets]
+    ranks = {side: _ranks(table.values, [columns[label] for label in labels]) for side, table in scores.items()}
     answers = {
-        side: np.where(np.isnan(each.values).all(axis=1), NO_ANSWER, np.nan_to_num(each.values).argmax(axis=1))
-        for side, each in scores.items()
+        side: np.where(np.isnan(table.values).all(axis=1), NO_ANSWER, np.nan_to_num(table.values).argmax(axis=1))
+        for side, table in scores.items()
     }
     metrics = {f"{side}_top{k}": float((rank <= k).mean()) for side, rank in ranks.items() for k in (1, 5)}
     log.info(f"{len(assets):,} {what}, {len(set(labels)):,} species\n         top-1  top-5  answered")
@@ -105,13 +105,13 @@ def evaluate_media(
         log.info(f"  {side:<7}{metrics[f'{side}_top1']:.3f}  {metrics[f'{side}_top5']:.3f}  {answered:,}")
     if look_unknown:
         metrics["none_of_these"] = float(np.mean(look_unknown))
-        log.info(f"None of these, to the image model: {sum(look_unknown):,}. They are ranked like the others.")
+        log.info(f"Marked 'none of these' by the image model, but still ranked: {sum(look_unknown):,}")
 
     result = MediaEvaluation(metrics, identifier, assets, truth, answers)
     _write_tables(result, ranks, out)
-    for side, each in scores.items():
-        run_folder.write_scores(out / f"{side}_scores.npz", each)
-    origins = _origins(identifier, cite=media_sets.is_ssw60(data))
+    for side, table in scores.items():
+        run_folder.write_scores(out / f"{side}_scores.npz", table)
+    origins = _provenance(identifier, cite=media_sets.is_ssw60(data))
     for name, lines in origins.items():
         log.info(f"{name.replace('_', ' ').capitalize()}: {'; '.join(lines) or 'none'}")
     counts = {"measured_on": what, "files": len(assets), "skipped": len(listed) - len(assets)}
@@ -120,12 +120,13 @@ def evaluate_media(
     return result
 
 
-def _test_set(data: Path) -> tuple[tuple[Species, ...], list[Asset], str]:
+def _read_test_set(data: Path) -> tuple[tuple[Species, ...], list[Asset], str]:
+    """Return the test set's species, its files, and a phrase that describes it."""
     if not media_sets.is_ssw60(data):
         species, assets = media_sets.read_species_folders(data, "test", PHOTO_SUFFIXES + VIDEO_SUFFIXES)
         if not media_sets.has_splits(data) and data.resolve().name.lower() not in ("test", "val", "validation"):
             log.warning(
-                f"{data} has no test folder, so all of it is measured. Files that were trained on flatter the result."
+                f"{data} has no test folder, so all files are scored. Any training files will inflate the accuracy."
             )
         return species, assets, "files"
     ssw60 = Ssw60(data)
@@ -137,12 +138,12 @@ def _test_set(data: Path) -> tuple[tuple[Species, ...], list[Asset], str]:
 
 
 def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list[Asset], dict[str, Scores], list[bool]]:
-    """The files that could be read, each side's scores, and which look unknown, if the image model can tell."""
+    """Return the readable files, their sight, sound and fused scores, and which look unknown to the image model."""
     assets = []
     absent = np.full(len(identifier.species), np.nan)
     rows: dict[str, list[np.ndarray]] = {"sight": [], "sound": [], "fused": []}
     unknown = []
-    answers = identifier.identify_all(each.path for each in listed)
+    answers = identifier.identify_all(asset.path for asset in listed)
     for asset, identification in zip(progress(listed, what="Identifying", unit="file"), answers, strict=True):
         if not isinstance(identification, Identification):
             log.warning(f"left out {asset.name}: {identification}")
@@ -155,7 +156,7 @@ def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list
             rows[side].append(absent if values is None else values)
     if not assets:
         raise UserError("No file could be read.")
-    names = np.array([each.name for each in assets])
+    names = np.array([asset.name for asset in assets])
     zeros = np.zeros(len(assets))
     answered = {side: np.array(values, np.float32) for side, values in rows.items() if not np.isnan(values).all()}
     scores = {side: Scores(names, zeros, zeros, identifier.species, values) for side, values in answered.items()}
@@ -163,13 +164,15 @@ def _identify_all(listed: Sequence[Asset], identifier: Identifier) -> tuple[list
 
 
 def _ranks(values: np.ndarray, truth: Sequence[int | None]) -> np.ndarray:
-    """Of the true species, from 1, with ties counted against it. Infinite where it has no score."""
-    own = np.array([np.nan if at is None else row[at] for row, at in zip(values, truth, strict=True)])
-    return np.where(np.isnan(own), np.inf, (values >= own[:, None]).sum(axis=1))
+    """Return the true species' rank in each row, from 1, with ties counted against it. It is infinite if unscored."""
+    true_scores = np.array(
+        [np.nan if column is None else row[column] for row, column in zip(values, truth, strict=True)]
+    )
+    return np.where(np.isnan(true_scores), np.inf, (values >= true_scores[:, None]).sum(axis=1))
 
 
-def _origins(identifier: Identifier, *, cite: bool) -> dict[str, list[str]]:
-    """SSW60 asks that results state all training data and pretrained weights."""
+def _provenance(identifier: Identifier, *, cite: bool) -> dict[str, list[str]]:
+    """List the models' training data and pretrained weights, which SSW60 asks every result to state."""
     models = [identifier.image_model] if identifier.image_model else []
     origins = {
         "training_data": [line for model in models for line in model.settings.trained_on],
@@ -183,22 +186,23 @@ def _origins(identifier: Identifier, *, cite: bool) -> dict[str, list[str]]:
 
 
 def _write_tables(result: MediaEvaluation, ranks: dict[str, np.ndarray], out: Path) -> None:
-    codes = np.array([each.code for each in result.truth])
+    """Write the predictions, the accuracy per species, the most frequent confusions and the confusion matrix."""
+    codes = np.array([species.code for species in result.truth])
     named = {
-        side: [result.identifier.species[at].code if at != NO_ANSWER else "" for at in best]
+        side: [result.identifier.species[column].code if column != NO_ANSWER else "" for column in best]
         for side, best in result.answers.items()
     }
-    names = [each.name for each in result.assets]
+    names = [asset.name for asset in result.assets]
     write_table(out / PREDICTIONS, ("file", "species_code", *named), zip(names, codes, *named.values(), strict=True))
     titles = [f"{side}_top{k}" for side in ranks for k in (1, 5)]
     rows = (
         (
-            each.code,
-            each.common_name,
-            int(own.sum()),
-            *(float((rank[own] <= k).mean()) for rank in ranks.values() for k in (1, 5)),
+            species.code,
+            species.common_name,
+            int(mask.sum()),
+            *(float((rank[mask] <= k).mean()) for rank in ranks.values() for k in (1, 5)),
         )
-        for each, own in ((each, codes == each.code) for each in dict.fromkeys(result.truth))
+        for species, mask in ((species, codes == species.code) for species in dict.fromkeys(result.truth))
     )
     write_table(out / BY_SPECIES, ("species_code", "common_name", "files", *titles), rows)
 
@@ -216,7 +220,7 @@ def _write_tables(result: MediaEvaluation, ranks: dict[str, np.ndarray], out: Pa
 
 
 class _CallableModule(ModuleType):
-    """Makes `fieldmark.evaluate_media(...)` call the function, although this module has the same name."""
+    """A module type that makes `fieldmark.evaluate_media(...)` call the function, though the module shares its name."""
 
     __call__ = staticmethod(evaluate_media)
 

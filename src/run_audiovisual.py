@@ -58,7 +58,7 @@ WARMUP = 0.05
 
 @dataclass(frozen=True)
 class TrainingMedia:
-    """Nothing of the test split is in it."""
+    """The files that a run trains and validates on. It never includes the test split."""
 
     species: tuple[Species, ...]
     photos: list[Asset]
@@ -100,11 +100,11 @@ def train_audiovisual(
     with distributed.rank_zero_first():
         if start := backbone_of(config.sight).starting_weights(config.sight):
             network.backbone.load_state_dict(start)
-        if config.sound:  # now, and not after hours of the first stage
+        if config.sound:  # check the audio backbone before the hours of image training
             AudioNetwork(config.sound, 1)
             starting_weights(config.sound, "sound.")
     run = Run(out, name or out.absolute().name, config, media.species, (None,), absolute(paths))
-    names = [(each.name, each.label) for each in (*media.photos, *media.recordings, *media.videos)]
+    names = [(asset.name, asset.label) for asset in (*media.photos, *media.recordings, *media.videos)]
     with (
         replacing_run(out, overwrite=overwrite) as folder,
         training(folder, config, digest(names), overwrite=overwrite),
@@ -117,6 +117,7 @@ def train_audiovisual(
 
 
 def _read_media(config: AudiovisualConfig, data: Path) -> TrainingMedia:
+    """List the training files in `data`, which has a folder per species or SSW60's layout."""
     if not (config.sound or config.train_on_frames or media_sets.is_ssw60(data)):
         species, photos = media_sets.read_species_folders(data, "train", PHOTO_SUFFIXES)
         return TrainingMedia(species, photos, [], [], [])
@@ -127,7 +128,7 @@ def _read_media(config: AudiovisualConfig, data: Path) -> TrainingMedia:
         others.append(media_sets.VIDEOS)
     ssw60.require([*sets, *others])
     photos, validation = (
-        [each for part in sets for each in ssw60.assets(part, split)] for split in ("train", "validation")
+        [asset for part in sets for asset in ssw60.assets(part, split)] for split in ("train", "validation")
     )
     recordings, videos = (
         ssw60.assets(part, "train") if part in others else [] for part in (media_sets.RECORDINGS, media_sets.VIDEOS)
@@ -136,6 +137,8 @@ def _read_media(config: AudiovisualConfig, data: Path) -> TrainingMedia:
 
 
 class _Stages:
+    """The training stages of one audiovisual run, and the state that they share."""
+
     def __init__(
         self, run: Run[AudiovisualConfig], media: TrainingMedia, network: ImageNetwork, hardware: Hardware, paths: Paths
     ) -> None:
@@ -149,6 +152,7 @@ class _Stages:
         self.histories: dict[str, History] = {}
 
     def train(self) -> Run[AudiovisualConfig]:
+        """Run every stage that the config asks for, and write the finished run."""
         config = self.config
         media = self.media
         folder = self.run.folder
@@ -159,10 +163,10 @@ class _Stages:
         unseen, fitted_on = (
             (media.videos, "training videos") if media.videos else (media.validation, "validation photos")
         )
-        if not unseen and config.sight.frozen and (unseen := _every_fifth(media.photos)):
-            # A second head costs seconds, so a trial can spare photos that the real one then trains on.
+        if not unseen and config.sight.frozen and (unseen := _hold_out_photos(media.photos)):
+            # A head trains in seconds, so fit the fusion with a trial head, then train the real one on all photos.
             self._train_image_model(
-                "trial", sorted(set(media.photos) - set(unseen), key=lambda each: each.name), unseen
+                "trial", sorted(set(media.photos) - set(unseen), key=lambda photo: photo.name), unseen
             )
             self._fit_fusion(unseen, None, "photos held out of a trial")
         self._train_image_model("photos", media.photos, media.validation)
@@ -199,31 +203,32 @@ class _Stages:
         log.info(f"Stage: image model, on {stage}")
 
         def validate() -> dict[str, float]:
-            features = self.extractor.of(held_out)
-            right = [
-                rows.argmax() == each.label for each, rows in zip(features, head_logits(network, features), strict=True)
+            features = self.extractor.extract(held_out)
+            correct = [
+                rows.argmax() == asset.label
+                for asset, rows in zip(features, head_logits(network, features), strict=True)
             ]
-            return {"top1": float(np.mean(right))} if right else {}
+            return {"top1": float(np.mean(correct))} if correct else {}
 
         def train(checkpoint: Checkpoint) -> History:
             with distributed.rank_zero_first():
-                usable = self.extractor.of(assets) if sight.frozen else self.extractor.readable(assets)
-            if len(labels := {each.label for each in usable}) < 2:
+                usable = self.extractor.extract(assets) if sight.frozen else self.extractor.readable(assets)
+            if len(labels := {asset.label for asset in usable}) < 2:
                 raise UserError("Images of at least two species must be readable.")
-            if absent := [species for at, species in enumerate(self.media.species) if at not in labels]:
-                log.warning(f"no images, so the model will not learn: {some(absent)}")
+            if absent := [species for label, species in enumerate(self.media.species) if label not in labels]:
+                log.warning(f"these species have no images, so the model will not learn them: {some(absent)}")
             examples = (
                 FeatureDataset(usable, seed) if isinstance(usable, dict) else ImageDataset(usable, sight.size_px, seed)
             )
             if isinstance(examples, FeatureDataset):
                 network.head.reset(examples.centre)
-            again = stage == "photos and frames" and not sight.frozen
-            epochs = max(config.finetune_epochs, 1) if again else sight.epochs
+            is_finetuning = stage == "photos and frames" and not sight.frozen
+            epochs = max(config.finetune_epochs, 1) if is_finetuning else sight.epochs
             batches = Batches(len(examples), sight.batch_size, epochs, seed, config.accumulate)
             schedule = Schedule(
                 epochs=epochs,
                 steps_per_epoch=len(batches.starts),
-                learning_rate=sight.learning_rate * (config.finetune_rate_share if again else 1),
+                learning_rate=sight.learning_rate * (config.finetune_rate_share if is_finetuning else 1),
                 warmup=WARMUP,
                 weight_decay=sight.weight_decay,
             )
@@ -242,7 +247,7 @@ class _Stages:
         self.histories[stage] = train_once(self.run.folder, stage, model, train)
 
     def _train_audio_model(self, earlier: Run[AudioConfig] | None) -> Run[AudioConfig]:
-        """Each stage is an audio run of its own, inside this one."""
+        """Train the audio model on recordings, or fine-tune `earlier` on the videos, as a nested audio run."""
         config = self.config
         media = self.media
         assert config.sound
@@ -252,7 +257,9 @@ class _Stages:
         if (folder / run_folder.MANIFEST).is_file():
             log.info(f"Finished before, and not trained again: {folder.name}")
             return run_folder.open_run(folder)
-        shared = {each.name: value for each in fields(Config) if (value := getattr(config, each.name)) != each.default}
+        shared = {
+            field.name: value for field in fields(Config) if (value := getattr(config, field.name)) != field.default
+        }
         sound = replace(config.sound, **shared)
         assets = media.recordings
         noise = []
@@ -261,27 +268,27 @@ class _Stages:
             sound = replace(sound, epochs=config.finetune_epochs, learning_rate=rate)
             assets = list(filter(_has_sound, media.videos))
             if config.use_reliable_audio:
-                noise = [each.path for each in assets if not each.reliable_audio]
-                assets = media.recordings + [each for each in assets if each.reliable_audio]
+                noise = [asset.path for asset in assets if not asset.reliable_audio]
+                assets = media.recordings + [asset for asset in assets if asset.reliable_audio]
         recordings = (
-            Recording(media.species[each.label].code, each.name.replace("/", "\\"), each.path) for each in assets
+            Recording(media.species[asset.label].code, asset.name.replace("/", "\\"), asset.path) for asset in assets
         )
         collection = Collection(media.species, tuple(recordings), tuple(noise))
         if len(collection.recordings) < 2:
-            way_out = " Skip this stage with --set finetune_epochs=0." if earlier else ""
+            advice = " Skip this stage with --set finetune_epochs=0." if earlier else ""
             raise UserError(
-                f"Fewer than two training {'videos have sound' if earlier else 'recordings are listed'}.{way_out}"
+                f"Fewer than two training {'videos have sound' if earlier else 'recordings are listed'}.{advice}"
             )
         name = f"{self.run.name}/{folder.name}"
         return train_collection(sound, collection, self.paths, folder, name, overwrite=True, continuing=earlier)
 
     def _fit_fusion(self, unseen: Sequence[Asset], sound: Run[AudioConfig] | None, fitted_on: str) -> None:
-        """Called before either network has trained on `unseen`. The first fit of a run stands."""
+        """Fit and store both fusions on `unseen`, which no network has trained on yet. Keep any earlier fit."""
         if not distributed.is_rank_zero() or (self.run.folder / run_folder.FUSION).exists():
             return
-        features = self.extractor.of(unseen[:: 1 + len(unseen) // MAX_FITTING_FILES])
+        features = self.extractor.extract(unseen[:: 1 + len(unseen) // MAX_FITTING_FILES])
         logits = head_logits(self.network, features)
-        labels = [each.label for each in features]
+        labels = [asset.label for asset in features]
         audio_scores = dict.fromkeys(features)
         if sound:
             predictor = RunPredictor.load(sound, self.hardware, sound.folds)
@@ -289,28 +296,32 @@ class _Stages:
                 with suppress(UnreadableAudio):
                     audio_scores[asset] = predict_audio(predictor, asset.path)
         fusions = [
-            fit_fusion(start, logits, [each and each.pooled(start.method) for each in audio_scores.values()], labels)
+            fit_fusion(start, logits, [audio and audio.pooled(start.method) for audio in audio_scores.values()], labels)
             for start in (Fusion(method="calibrated"), Fusion(method="score"))
         ]
         write_fusions(self.run.folder, fusions, f"{len(labels):,} {fitted_on}" if labels else "nothing")
         if labels:
-            chosen = next(each for each in fusions if each.method == self.config.fusion)
+            chosen = next(fusion for fusion in fusions if fusion.method == self.config.fusion)
             log.info(f"Stage: fusion, fitted on {len(labels):,} {fitted_on} that no network had trained on: {chosen}")
 
     def _store_known_photos(self, unknown_share: float) -> None:
+        """Store the training photos' features and the similarity threshold below which an image is 'none of these'."""
         by_label = attrgetter("label")
         per_species = max(MAX_KNOWN_PHOTOS // len(self.media.species), MIN_KNOWN_PER_SPECIES)
-        species = (list(own) for _, own in groupby(sorted(self.media.photos, key=by_label), by_label))
-        features = self.extractor.of([each for own in species for each in own[:: ceil(len(own) / per_species)]])
+        by_species = (list(photos) for _, photos in groupby(sorted(self.media.photos, key=by_label), by_label))
+        features = self.extractor.extract(
+            [photo for photos in by_species for photo in photos[:: ceil(len(photos) / per_species)]]
+        )
         if len(features) < 2:
-            raise UserError("Too few photos are readable to tell unknown birds. Add --set sight.unknown_share=none.")
-        labels = np.array([each.label for each in features])
-        videos = self.extractor.of(self.media.videos[:: 1 + len(self.media.videos) // MAX_FITTING_FILES])
+            raise UserError("Too few photos are readable to detect unknown birds. Add --set sight.unknown_share=none.")
+        labels = np.array([photo.label for photo in features])
+        videos = self.extractor.extract(self.media.videos[:: 1 + len(self.media.videos) // MAX_FITTING_FILES])
         known = fit_known_photos(np.concatenate(list(features.values())), labels, unknown_share, list(videos.values()))
         write_known_photos(self.run.folder, known)
-        log.info(f"None of these: under a similarity of {known.threshold:.3f} to {len(labels):,} training photos")
+        log.info(f"'None of these' threshold: similarity {known.threshold:.3f} to {len(labels):,} training photos")
 
     def _trained_on(self) -> tuple[str, ...]:
+        """Describe the training data, with one line each for photos, recordings and videos."""
         config = self.config
         media = self.media
         source = self.paths.data.resolve().name
@@ -324,9 +335,11 @@ class _Stages:
         return tuple(f"{source}: {len(assets):,} training {what}" for what, assets in parts.items() if assets)
 
 
-def _every_fifth(photos: Sequence[Asset]) -> list[Asset]:
-    """Never a species' first, so each keeps some to train on."""
-    return [each for _, own in groupby(photos, lambda each: each.label) for each in list(own)[1::HELD_OUT_EVERY]]
+def _hold_out_photos(photos: Sequence[Asset]) -> list[Asset]:
+    """Return every fifth photo of each species, starting at the second so that each keeps one to train on."""
+    return [
+        photo for _, group in groupby(photos, lambda photo: photo.label) for photo in list(group)[1::HELD_OUT_EVERY]
+    ]
 
 
 def _has_sound(video: Asset) -> bool:

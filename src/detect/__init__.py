@@ -1,4 +1,4 @@
-"""The `detect` job: boxes around the birds in photos and videos."""
+"""The `detect` job: find bounding boxes of birds in photos and videos, optionally tile by tile."""
 
 import json
 from collections import Counter
@@ -19,7 +19,7 @@ from ..common.storage import Format, check_folder_free, replacing_folder, write_
 from ..errors import UserError, plural, some
 from ..formats import coco
 from ..formats.tables import read_results, write_table
-from ..identify.identifier import NONE_OF_THESE, YES_NO, Identifier, open_identifier, sort_models
+from ..identify.identifier import NONE_OF_THESE, YES_NO, Identifier, models_by_kind, open_identifier
 from ..media.images import LONGEST_PX, PHOTO_SUFFIXES, UnreadableImage, read_photo, squared, upright_size, with_boxes
 from ..media.video import VIDEO_SUFFIXES, Frames, evenly, is_video
 from ..models.base import DEFAULT_DETECTOR, Detector
@@ -51,24 +51,24 @@ COLUMNS = (
 )
 DETECT_FORMAT = Format("detect")
 
-OVERLAP = 0.25  # of a tile's side. Each size of tile is twice the last, so every bird is whole in one that it suits.
-EDGE = 0.01  # a box this near to a cut, in shares of the tile, is of something that goes on beyond it
-SAME_IOU = 0.5
-SAME_INSIDE = 0.9
+OVERLAP = 0.25  # of a tile's side. Tile sizes double, so every bird lies whole in a tile of a suitable size.
+EDGE = 0.01  # of a tile's side. A box this close to an inner tile edge shows an object that was cut off.
+DUPLICATE_IOU = 0.5
+DUPLICATE_INSIDE = 0.9
 Tile = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DetectOptions:
-    """How `detect_birds` searches, and what it saves.
+    """The options that set how `detect_birds` searches and what it saves.
 
     Args:
-        min_score: the least score of a box.
+        min_score: the lowest score at which a box is kept.
         tile_px: the side of the smallest tiles, to also search a large photo in parts.
         every_s: the seconds between the frames of a video that are searched.
         crops: whether each bird is saved as an image.
         draw: whether the images with birds are saved, with their boxes.
-        size_px: the pixels that the detector sees; by default its own.
+        size_px: the detector's input size in pixels; by default its own.
         ids: a COCO file whose image ids the results use.
     """
 
@@ -109,11 +109,11 @@ def detect_birds(
 
     Args:
         sources: files, or folders of them.
-        models: a detector, by default DETR, and to name each box's species, an image model.
+        models: a detector (by default DETR) and, optionally, an image model to name the species in each box.
         out: a new folder for the results.
         options: a `DetectOptions`.
         device: where the networks run.
-        precision: of the detector's arithmetic. Its boxes are in fp32 either way.
+        precision: the floating-point precision of the detector. Its boxes are always in fp32.
         overwrite: whether earlier results in `out` may be replaced.
 
     Returns:
@@ -131,24 +131,24 @@ def detect_birds(
     check_folder_free(out, MANIFEST, overwrite=overwrite)
     root, files = name_files(sources, PHOTO_SUFFIXES + VIDEO_SUFFIXES, "photos or videos")
     if any(path.resolve().is_relative_to(out.resolve()) for path in (*files.values(), *map(Path, models))):
-        raise UserError(f"Writing {out} would replace what is to be read. Choose another --out.")
-    by_kind = sort_models(models)
+        raise UserError(f"Writing {out} would replace an input file or a model. Choose another --out.")
+    by_kind = models_by_kind(models)
     if other := by_kind.get("audio"):
         raise UserError(
-            f"{other} is no detector. --model takes a detector's run or export, or a name such as {DEFAULT_DETECTOR}."
+            f"{other} is not a detector. Give a detector's run or export, or a name such as {DEFAULT_DETECTOR}."
         )
     if "detector" not in by_kind:
         log.info(f"No detector is given, so this uses {DEFAULT_DETECTOR}. The first time, that downloads 167 MB.")
     ids = _image_ids([name for name, path in files.items() if not is_video(path)], options.ids)
     detector = open_detector(by_kind.get("detector", DEFAULT_DETECTOR), device, options.size_px, precision)
-    namer = open_identifier([by_kind["audiovisual"]], device=device) if "audiovisual" in by_kind else None
+    classifier = open_identifier([by_kind["audiovisual"]], device=device) if "audiovisual" in by_kind else None
     with replacing_folder(out, manifest=MANIFEST) as draft:
-        search = _Search(detector, namer, options, draft, ids)
+        search = _Search(detector, classifier, options, draft, ids)
         write_table(draft / BOXES, COLUMNS, search.rows(progress(files.items(), what="Detecting", unit="file")))
         statuses = [(name, status, search.counts[name], problem) for name, status, problem in search.files]
         write_table(draft / FILES, ("file", "status", "boxes", "message"), statuses)
         write_text(draft / RESULTS, json.dumps(search.results))
-        write_text(draft / coco.MODEL_LABELLED, json.dumps(search.as_data_set(root)))
+        write_text(draft / coco.MODEL_LABELLED, json.dumps(search.as_coco_dataset(root)))
         write_json(
             draft / MANIFEST, DETECT_FORMAT, {"detector": detector.name, **vars(options), "size_px": detector.size_px}
         )
@@ -158,29 +158,29 @@ def detect_birds(
         f"{len(files) - len(counts):,} skipped. Wrote {out}"
     )
     if counts and not any(counts):
-        log.info(f"The highest score was {search.highest:.2f}. Try a lower --min-score, or --tile.")
+        log.info(f"The highest score was {search.highest_score:.2f}. Try a lower --min-score, or --tile.")
     return DetectResult(out)
 
 
-def _stem(name: str, at_s: float | None) -> str:
+def _output_stem(name: str, at_s: float | None) -> str:
     return name if at_s is None else f"{name}_{at_s:09.2f}s"
 
 
 def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | str]:
-    """Those of a COCO file, or else numbers in the order of the names."""
+    """Map photo names to image ids: those in the COCO file `listing`, or else 1, 2, 3 in the order of the names."""
     if listing is None:
         return {name: number for number, name in enumerate(names, 1)}
     known = coco.image_ids(listing)
     known = {name.rpartition("/")[2]: number for name, number in known.items()} | known
-    found = {name: known.get(name, known.get(name.rpartition("/")[2])) for name in names}
-    if unknown := [name for name, number in found.items() if number is None]:
+    ids = {name: known.get(name, known.get(name.rpartition("/")[2])) for name in names}
+    if unknown := [name for name, number in ids.items() if number is None]:
         raise UserError(f"{listing} has no id for {some(unknown, 4)}.")
-    return {name: number for name, number in found.items() if number is not None}
+    return {name: number for name, number in ids.items() if number is not None}
 
 
 @dataclass(frozen=True)
 class _Picture:
-    """A photo, or a video's frame at `at_s`. `size` is the file's own, where `image` may have been read smaller."""
+    """A photo, or a video's frame at `at_s`. `size` is the original size, as `image` may have been scaled down."""
 
     name: str
     at_s: float | None
@@ -190,8 +190,10 @@ class _Picture:
 
 @dataclass
 class _Search:
+    """One pass of the detector over files, which collects statuses, counts and COCO results as it goes."""
+
     detector: Detector
-    namer: Identifier | None
+    classifier: Identifier | None
     options: DetectOptions
     folder: Path
     ids: dict[str, int | str]
@@ -199,19 +201,21 @@ class _Search:
     counts: Counter[str] = field(default_factory=Counter)
     images: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
-    highest: float = 0.0
+    highest_score: float = 0.0
 
     def rows(self, files: Iterable[tuple[str, Path]]) -> Iterator[Sequence[object]]:
+        """Detect the birds in `files`, in batches, and yield a table row for each box."""
         pictures = (picture for name, path in files for picture in self._pictures(name, path))
         tile_px = self.options.tile_px
         while batch := list(islice(pictures, 1 if tile_px else self.detector.batch_size)):
             images = [picture.image for picture in batch]
-            found = [self._find_in_tiles(images[0], tile_px)] if tile_px else self._find(images)
-            for picture, boxes in zip(batch, found, strict=True):
+            detections = [self._find_in_tiles(images[0], tile_px)] if tile_px else self._find(images)
+            for picture, boxes in zip(batch, detections, strict=True):
                 self.counts[picture.name] += len(boxes)
                 yield from self._rows_of(picture, boxes)
 
     def _pictures(self, name: str, path: Path) -> Iterator[_Picture]:
+        """Yield a photo or a video's sampled frames, then record the file's status."""
         options = self.options
         try:
             images: Iterable[tuple[float | None, Image.Image]]
@@ -219,7 +223,7 @@ class _Search:
                 images = Frames(path, lambda seconds: evenly(max(round(seconds / options.every_s), 1), seconds))
                 size = None
             else:
-                in_full = options.tile_px or options.crops or self.namer
+                in_full = options.tile_px or options.crops or self.classifier
                 min_px = max(self.detector.size_px, LONGEST_PX // 2 if options.draw else 0)
                 images = [(None, read_photo(path, None if in_full else min_px))]
                 size = upright_size(path)
@@ -235,22 +239,23 @@ class _Search:
             log.warning(f"{status}: {name}: {problem}")
         self.files.append((name, status, problem))
 
-    def as_data_set(self, root: Path) -> dict[str, Any]:
+    def as_coco_dataset(self, root: Path) -> dict[str, Any]:
         return {
             "info": {"model_labelled_by": self.detector.name, "photo_folder": printable(root)},
             "images": self.images,
             "annotations": [
-                each | {"id": number, "iscrowd": 0, "area": each["bbox"][2] * each["bbox"][3]}
-                for number, each in enumerate(self.results, 1)
+                result | {"id": number, "iscrowd": 0, "area": result["bbox"][2] * result["bbox"][3]}
+                for number, result in enumerate(self.results, 1)
             ],
             "categories": [{"id": coco.BIRD_ID, "name": BIRD}],
         }
 
     def _rows_of(self, picture: _Picture, boxes: Boxes) -> Iterator[Sequence[object]]:
+        """Yield a row for each box in a picture. Also record its COCO results, and save its crops and drawing."""
         name = picture.name
         at_s = picture.at_s
         image = picture.image
-        stem = _stem(name, at_s)
+        stem = _output_stem(name, at_s)
         in_file = as_coco(boxes.moved(scale=np.divide(picture.size, image.size).tolist()).corners).round(1).tolist()
         captions = []
         for number, (corners, box, score) in enumerate(
@@ -262,17 +267,17 @@ class _Search:
             caption = f"{category} {score:.2f}"
             if self.options.crops:
                 self._save(image.crop(crop), f"{CROPS}/{stem}_{number + 1}.jpg")
-            if self.namer and self.namer.image_model:
-                (named,) = self.namer.image_model.predict([image.crop(crop)], [True])
-                chances = self.namer.fusion.image_scores(named.logits[None])
-                best = self.namer.image_model.species[int(chances.argmax())]
-                chance = float(chances.max())
+            if self.classifier and self.classifier.image_model:
+                (prediction,) = self.classifier.image_model.predict([image.crop(crop)], [True])
+                probabilities = self.classifier.fusion.image_scores(prediction.logits[None])
+                best = self.classifier.image_model.species[int(probabilities.argmax())]
+                probability = float(probabilities.max())
                 species = (
                     ("", "", "", "yes")
-                    if named.unknown
-                    else (best.code, chance, best.common_name, YES_NO[named.unknown])
+                    if prediction.unknown
+                    else (best.code, probability, best.common_name, YES_NO[prediction.unknown])
                 )
-                caption = NONE_OF_THESE if named.unknown else f"{best.common_name or best.code} {chance:.2f}"
+                caption = NONE_OF_THESE if prediction.unknown else f"{best.common_name or best.code} {probability:.2f}"
             if at_s is None:
                 self.results.append(
                     {"image_id": self.ids[name], "category_id": coco.BIRD_ID, "bbox": box, "score": score}
@@ -283,16 +288,17 @@ class _Search:
             self._save(with_boxes(image, boxes.corners, captions), f"{DRAWN}/{stem}.jpg")
 
     def _find(self, images: Sequence[Image.Image]) -> list[Boxes]:
-        found = [boxes.birds() for boxes in self.detector.find_each(images)]
-        self.highest = max(self.highest, *(boxes.scores.max(initial=0) for boxes in found))
-        return [boxes[boxes.scores >= self.options.min_score] for boxes in found]
+        """Return each image's bird boxes that reach `min_score`."""
+        detections = [boxes.birds() for boxes in self.detector.find_each(images)]
+        self.highest_score = max(self.highest_score, *(boxes.scores.max(initial=0) for boxes in detections))
+        return [boxes[boxes.scores >= self.options.min_score] for boxes in detections]
 
     def _find_in_tiles(self, image: Image.Image, tile_px: int) -> Boxes:
-        found: dict[Tile, Boxes] = {}
+        by_tile: dict[Tile, Boxes] = {}
         remaining = tiles(image.size, tile_px)
         while batch := list(islice(remaining, self.detector.batch_size)):
-            found |= dict(zip(batch, self._find([image.crop(tile) for tile in batch]), strict=True))
-        return find_in_tiles(found.__getitem__, image.size, tile_px)
+            by_tile |= dict(zip(batch, self._find([image.crop(tile) for tile in batch]), strict=True))
+        return find_in_tiles(by_tile.__getitem__, image.size, tile_px)
 
     def _save(self, image: Image.Image, name: str) -> None:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -303,7 +309,7 @@ class _Search:
 
 
 def tiles(size: tuple[int, int], tile_px: int) -> Iterator[Tile]:
-    """From the smallest up to the whole image."""
+    """Yield overlapping tiles of side `tile_px`, then of twice that side and so on, and last the whole image."""
     while tile_px < max(size):
         xs, ys = (
             np.linspace(0, max(side - tile_px, 0), ceil(max(side - tile_px, 0) / (tile_px * (1 - OVERLAP))) + 1)
@@ -318,7 +324,7 @@ def tiles(size: tuple[int, int], tile_px: int) -> Iterator[Tile]:
 
 
 def find_in_tiles(find: Callable[[Tile], Boxes], size: tuple[int, int], tile_px: int) -> Boxes:
-    """`find` gives a tile's boxes in that tile's own pixels."""
+    """Merge all tiles' boxes, dropping duplicates and cut-off ones. `find` returns a tile's boxes in its own pixels."""
     parts = []
     for tile in tiles(size, tile_px):
         boxes = find(tile).moved(shift=tile[:2])
@@ -326,4 +332,4 @@ def find_in_tiles(find: Callable[[Tile], Boxes], size: tuple[int, int], tile_px:
         is_cut = edges != (0, 0, *size)
         touching = np.abs(boxes.corners - edges) < EDGE * np.tile(edges[2:] - edges[:2], 2)
         parts.append(boxes[~(touching & is_cut).any(axis=1)])
-    return joined(parts).nms(SAME_IOU, SAME_INSIDE)
+    return joined(parts).nms(DUPLICATE_IOU, DUPLICATE_INSIDE)

@@ -21,14 +21,14 @@ from ..schema import BoxAugment
 MAX_BOXES = 300
 NO_BOX = -1
 MIN_BOX_PX = 2
-CROP_TRIALS = 10  # with torchvision's 40, crops that no small bird can meet take half of the loader's time
+CROP_TRIALS = 10  # with torchvision's default of 40, failed crops of small birds take half of the loader's time
 GREY = (124, 116, 104)
 
 MIN_BIRD_PX = 25
 BARK = np.array([87.35, 89.24, 82.97])
 BARK_GRAIN = np.array([2.487, 2.497, 2.435])
-BARK_SPREAD = 43.0  # of lightness between the measured barks
-BARK_TINT = 8.0  # of each channel around that lightness
+BARK_SPREAD = 43.0  # the standard deviation of lightness among the measured barks
+BARK_TINT = 8.0  # the standard deviation of each channel around that lightness
 THICKNESS = 0.1  # of the bird's shorter side
 THICKNESS_DEVIATION_PX = 1.0
 STEP_PX = 8
@@ -37,7 +37,7 @@ STEP_PX = 8
 def with_field_effects(
     pixels: np.ndarray, birds: np.ndarray, settings: BoxAugment, rng: np.random.Generator
 ) -> np.ndarray:
-    """Each effect has its own stream of random numbers, so switching one changes nothing else."""
+    """Add random blur and branches over the birds. Each has its own random stream, so one never affects the other."""
     for_blur, for_branches = rng.spawn(2)
     for box in birds:
         if settings.blur and for_blur.random() < settings.blur_p:
@@ -52,7 +52,7 @@ def with_field_effects(
 def with_standard_augmentations(
     image: Image.Image, corners: np.ndarray, size: tuple[int, int], settings: BoxAugment, rng: np.random.Generator
 ) -> tuple[Image.Image, np.ndarray]:
-    """Expansion, crop, flip and colour, at `size`. A box whose middle is cropped away comes back without area."""
+    """Expand, crop, flip, resize to `size` and jitter colours. A box whose centre is cropped away gets zero area."""
     changes = v2.Compose(
         [
             v2.RandomZoomOut(GREY, settings.expand_ratio, settings.expand_p),
@@ -70,7 +70,7 @@ def with_standard_augmentations(
 
 
 class BoxDataset(Dataset[Example]):
-    """`image` in bytes; centred `boxes` in shares of it and their `labels`, padded with NO_BOX."""
+    """A dataset of augmented photos: a uint8 `image`, normalised cxcywh `boxes`, and `labels` padded with NO_BOX."""
 
     def __init__(
         self,
@@ -104,26 +104,26 @@ class BoxDataset(Dataset[Example]):
         canvas = Image.new("RGB", (side, side))
         corners = []
         labels = []
-        for (left, top, right, bottom), at in zip(places, chosen, strict=True):
-            image, own_corners, own_labels = self._changed(self.photos[at], (right - left, bottom - top), rng)
+        for (left, top, right, bottom), index in zip(places, chosen, strict=True):
+            image, photo_corners, photo_labels = self._augment(self.photos[index], (right - left, bottom - top), rng)
             canvas.paste(image, (left, top))
-            corners.append(own_corners + np.array([left, top, left, top]))
-            labels.append(own_labels)
+            corners.append(photo_corners + np.array([left, top, left, top]))
+            labels.append(photo_labels)
         first, last = np.split(np.concatenate(corners)[:MAX_BOXES] / side, 2, axis=1)
-        spare = MAX_BOXES - len(first)
+        padding = MAX_BOXES - len(first)
         return {
             "image": np.asarray(canvas).transpose(2, 0, 1).copy(),
-            "boxes": np.pad(np.c_[(first + last) / 2, last - first], ((0, spare), (0, 0))).astype(np.float32),
-            "labels": np.pad(np.concatenate(labels)[:MAX_BOXES], (0, spare), constant_values=NO_BOX),
+            "boxes": np.pad(np.c_[(first + last) / 2, last - first], ((0, padding), (0, 0))).astype(np.float32),
+            "labels": np.pad(np.concatenate(labels)[:MAX_BOXES], (0, padding), constant_values=NO_BOX),
         }
 
-    def _changed(
+    def _augment(
         self, photo: Photo, size: tuple[int, int], rng: np.random.Generator
     ) -> tuple[Image.Image, np.ndarray, np.ndarray]:
         image = read_photo(photo.path, 2 * self.size_px)
         single = np.flatnonzero(~photo.crowd)
         corners = photo.corners[single] * np.tile(np.divide(image.size, photo.size), 2)
-        keys = [photo.categories[at] for at in single]
+        keys = [photo.categories[row] for row in single]
         birds = corners[np.array([key in self.bird_keys for key in keys], bool)]
         image = Image.fromarray(with_field_effects(np.asarray(image), birds, self.settings, rng))
         image, corners = with_standard_augmentations(image, corners, size, self.settings, rng)
@@ -132,7 +132,7 @@ class BoxDataset(Dataset[Example]):
 
 
 # --- The augmentations of TH-Birds: stochastic blur and random branches
-# Each is drawn from a seeded generator and then applied to uint8 pixels (height, width, 3). No box changes.
+# Each is sampled from a seeded generator, then applied to uint8 pixels (height, width, 3). Boxes stay the same.
 
 
 @dataclass(frozen=True)
@@ -151,16 +151,17 @@ class Branch:
 
 
 def draw_blur(rng: np.random.Generator, box: np.ndarray, reach: float, motion_p: float) -> Blur:
-    """An area of at least half of each side of the box. k is at most `reach` of the bird's size."""
+    """Sample a blur over at least half of each side of `box`. Its radius k is at most `reach` times the bird's size."""
     sides = box[2:] - box[:2]
-    own = sides * rng.uniform(0.5, 1, 2)
-    first = box[:2] + rng.uniform(0, 1, 2) * (sides - own)
+    area_sides = sides * rng.uniform(0.5, 1, 2)
+    first = box[:2] + rng.uniform(0, 1, 2) * (sides - area_sides)
     k = int(rng.integers(1, max(round(reach * np.sqrt(sides.prod())), 1) + 1))
-    left, top, right, bottom = np.r_[np.floor(first), np.ceil(first + own)].astype(int).tolist()
+    left, top, right, bottom = np.r_[np.floor(first), np.ceil(first + area_sides)].astype(int).tolist()
     return Blur((left, top, right, bottom), (1, 4 * k + 1) if rng.random() < motion_p else (2 * k + 1, 2 * k + 1))
 
 
 def blurred(pixels: np.ndarray, blur: Blur) -> np.ndarray:
+    """Return a copy of the pixels with a mean filter applied to the blur's area."""
     left, top, right, bottom = blur.area
     margin = max(blur.kernel)
     x = max(left - margin, 0)
@@ -172,7 +173,7 @@ def blurred(pixels: np.ndarray, blur: Blur) -> np.ndarray:
 
 
 def draw_branches(rng: np.random.Generator, box: np.ndarray, colours: Literal["grey", "varied"]) -> list[Branch]:
-    """Two or three, or none for a small bird. Their ends stay inside the box."""
+    """Sample two or three random branches that end inside `box`, or none for a small bird."""
     sides = box[2:] - box[:2]
     branches = []
     for _ in range(rng.integers(2, 4) if sides.min() > MIN_BIRD_PX else 0):
@@ -193,6 +194,7 @@ def draw_branches(rng: np.random.Generator, box: np.ndarray, colours: Literal["g
 
 
 def with_branches(pixels: np.ndarray, branches: list[Branch]) -> np.ndarray:
+    """Return a copy of the pixels with the branches painted on."""
     result = pixels.copy()
     for branch in branches:
         reach = branch.thicknesses.max() / 2

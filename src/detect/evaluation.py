@@ -1,4 +1,4 @@
-"""The `evaluate` job for a detector: COCO's measures, then each flag, false boxes and synthetic hardships."""
+"""The `evaluate` job for a detector: COCO metrics (overall, per flag, with synthetic corruptions) and false boxes."""
 
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -22,10 +22,10 @@ from ..models.registry import open_detector
 from ..models.run_folder import METRICS, METRICS_FORMAT
 from ..schema import Device, Precision
 
-FALSE_FROM_SCORE = 0.5  # the default of `detect`
-COCO_SHOWN = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "recall")
-PART_SHOWN = ("ap", "ap50", "recall")
-NAMES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "recall_1", "recall_10", "recall")
+FALSE_BOX_SCORE = 0.5  # the default of `detect`
+OVERALL_METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "recall")
+SUBSET_METRICS = ("ap", "ap50", "recall")
+STATS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "recall_1", "recall_10", "recall")
 IGNORED_AREA = -1.0  # outside every range of sizes, so that finding such a bird neither helps nor harms
 
 DEFOCUS = 0.025  # of a bird's size
@@ -44,35 +44,35 @@ def evaluate_detector(
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> dict[str, float]:
-    """Measure on the validation sets in `data`, or on the JSON file that it names. NaN marks an undefined metric."""
+    """Score a detector on the COCO file `data`, or the held-out sets in that folder. An undefined metric is NaN."""
     out = Path(out)
     check_writable(out / METRICS)
     detector = open_detector(model, device, size_px, precision)
     labelled = read_validation(Path(data))
     photos = labelled.photos
     keys = list(labelled.categories)
-    found = find_all(detector, labelled)
+    preds = find_all(detector, labelled)
     birds = [bird_rows(photo, keys) for photo in photos]
-    overall = coco_metrics(photos, found, keys)
-    results = {name: overall[name] for name in COCO_SHOWN}
-    log.info(f"{plural(len(photos), 'photo')}, {plural(sum(map(len, birds)), 'bird')}\n  {_line(results)}")
+    overall = coco_metrics(photos, preds, keys)
+    results = {name: overall[name] for name in OVERALL_METRICS}
+    log.info(f"{plural(len(photos), 'photo')}, {plural(sum(map(len, birds)), 'bird')}\n  {_format_metrics(results)}")
     if len(keys) > 1:
-        results["ap_all_categories"] = coco_metrics(photos, found, keys, birds=False)["ap"]
+        results["ap_all_categories"] = coco_metrics(photos, preds, keys, birds=False)["ap"]
         log.info(f"  AP over all {len(keys)} categories {results['ap_all_categories']:.3f}")
 
     flags = [flag for photo, rows in zip(photos, birds, strict=True) for row in rows for flag in photo.flags[row]]
-    parts = {flag: coco_metrics(photos, found, keys, flag=flag) for flag in sorted(set(flags))}
+    parts = {flag: coco_metrics(photos, preds, keys, flag=flag) for flag in sorted(set(flags))}
     for name in CORRUPTIONS if synthetic else ():
         parts[f"synthetic_{name}"] = coco_metrics(photos, find_all(detector, labelled, name), keys)
-    for part, own in parts.items():
-        results |= {f"{part}_{name}": own[name] for name in PART_SHOWN}
+    for part, metrics in parts.items():
+        results |= {f"{part}_{name}": metrics[name] for name in SUBSET_METRICS}
         title = f"{part} ({plural(flags.count(part), 'bird')})" if part in flags else part.replace("_", "ally ", 1)
-        log.info(f"  {title:<28}{_line({name: own[name] for name in PART_SHOWN})}")
-    false = [len(boxes.birds(FALSE_FROM_SCORE)) for boxes, rows in zip(found, birds, strict=True) if not len(rows)]
-    results["false_boxes_per_bird_free_photo"] = float(np.mean(false)) if false else nan
-    if false:
-        bird_free = plural(len(false), "photo")
-        log.info(f"  {np.mean(false):.2f} false boxes over {FALSE_FROM_SCORE} per bird-free photo ({bird_free})")
+        log.info(f"  {title:<28}{_format_metrics({name: metrics[name] for name in SUBSET_METRICS})}")
+    false_boxes = [len(boxes.birds(FALSE_BOX_SCORE)) for boxes, rows in zip(preds, birds, strict=True) if not len(rows)]
+    results["false_boxes_per_bird_free_photo"] = float(np.mean(false_boxes)) if false_boxes else nan
+    if false_boxes:
+        bird_free = plural(len(false_boxes), "photo")
+        log.info(f"  {np.mean(false_boxes):.2f} false boxes over {FALSE_BOX_SCORE} per bird-free photo ({bird_free})")
 
     about = {"model": detector.name, "size_px": detector.size_px, "data": labelled.sources, "photos": len(photos)}
     write_json(
@@ -86,6 +86,7 @@ def evaluate_detector(
 
 
 def read_validation(data: Path) -> PhotoSet:
+    """Read the test or validation sets in `data`, and warn if their boxes are model-labelled."""
     if not (files := coco.find_sets(data, "test")):
         raise UserError(f"There is no val.json, test.json or the like in {data.absolute()}. Give --data the COCO file.")
     labelled = coco.read_sets(files)
@@ -95,13 +96,14 @@ def read_validation(data: Path) -> PhotoSet:
 
 
 def bird_rows(photo: Photo, keys: Sequence[str]) -> np.ndarray:
+    """Return the indices of a photo's boxes whose category, among `keys`, counts as a bird."""
     return np.flatnonzero(np.isin(photo.categories, np.array(keys)[are_birds(keys)]))
 
 
 def find_all(
     detector: Detector, labelled: PhotoSet, corruption: str | None = None, *, quietly: bool = False
 ) -> list[Boxes]:
-    """A corruption is the same for every detector, as it is seeded by the photo's position."""
+    """Run the detector on every photo. A `corruption` is seeded by the photo's index, so all detectors get the same."""
 
     def read(number: int, photo: Photo) -> Image.Image:
         image = read_photo(photo.path, 2 * detector.size_px)
@@ -111,15 +113,15 @@ def find_all(
         birds = photo.corners[rows[~photo.crowd[rows]]] / np.tile(np.divide(photo.size, image.size), 2)
         return CORRUPTIONS[corruption](image, birds, np.random.default_rng(number))
 
-    found = []
+    detections = []
     photos = enumerate(labelled.photos if quietly else progress(labelled.photos, what="Detecting", unit="photo"))
     while batch := [(photo, read(number, photo)) for number, photo in islice(photos, detector.batch_size)]:
         for (photo, image), boxes in zip(batch, detector.find_each([image for _, image in batch]), strict=True):
-            found.append(boxes.moved(scale=np.divide(photo.size, image.size).tolist()))
-    return found
+            detections.append(boxes.moved(scale=np.divide(photo.size, image.size).tolist()))
+    return detections
 
 
-def _line(results: dict[str, float]) -> str:
+def _format_metrics(results: dict[str, float]) -> str:
     titles = {name: name.replace("ap", "AP", 1).replace("_", " ") for name in results}
     return "  ".join(
         f"{titles[name]} {'undefined' if isnan(value) else f'{value:.3f}'}" for name, value in results.items()
@@ -127,25 +129,26 @@ def _line(results: dict[str, float]) -> str:
 
 
 def coco_metrics(
-    photos: Sequence[Photo], found: Sequence[Boxes], keys: Sequence[str], *, flag: str | None = None, birds: bool = True
+    photos: Sequence[Photo], preds: Sequence[Boxes], keys: Sequence[str], *, flag: str | None = None, birds: bool = True
 ) -> dict[str, float]:
-    """Of the birds among the categories `keys`, as one class, or else of each category. NaN where undefined.
+    """Return COCO's AP and recall metrics, with NaN where one is undefined.
 
-    With a `flag`, birds without it are ignored, and false boxes on every photo still count.
+    The bird categories among `keys` count as one class. If `birds` is false, each category is its own class.
+    If a `flag` is given, birds without it are ignored, but false boxes on every photo still count.
     """
     with needing("faster-coco-eval", "vision"):
         from faster_coco_eval import COCO, COCOeval_faster
 
     chosen = np.array(keys)[are_birds(keys)].tolist() if birds else keys
-    ids = {key: 1 if birds else at for at, key in enumerate(chosen, 1)}
+    ids = {key: 1 if birds else number for number, key in enumerate(chosen, 1)}
     truth = list[dict[str, object]]()
     results = []
-    for image, (photo, boxes) in enumerate(zip(photos, found, strict=True), 1):
-        for at, key in enumerate(photo.categories):
+    for image, (photo, boxes) in enumerate(zip(photos, preds, strict=True), 1):
+        for row, key in enumerate(photo.categories):
             if key in ids:
-                area = photo.areas[at] if flag is None or flag in photo.flags[at] else IGNORED_AREA
-                box = {"image_id": image, "category_id": ids[key], "bbox": as_coco(photo.corners[at]).tolist()}
-                truth.append(box | {"id": len(truth) + 1, "area": float(area), "iscrowd": int(photo.crowd[at])})
+                area = photo.areas[row] if flag is None or flag in photo.flags[row] else IGNORED_AREA
+                box = {"image_id": image, "category_id": ids[key], "bbox": as_coco(photo.corners[row]).tolist()}
+                truth.append(box | {"id": len(truth) + 1, "area": float(area), "iscrowd": int(photo.crowd[row])})
         boxes = boxes.birds() if birds else boxes
         for corners, score, label in zip(
             as_coco(boxes.corners).tolist(), boxes.scores.tolist(), boxes.labels, strict=True
@@ -153,7 +156,7 @@ def coco_metrics(
             if category := 1 if birds else ids.get(category_key(boxes.categories[label])):
                 results.append({"image_id": image, "category_id": category, "bbox": corners, "score": score})
     if not truth or not results:
-        return dict.fromkeys(NAMES, 0.0 if truth else nan)
+        return dict.fromkeys(STATS, 0.0 if truth else nan)
     images = [{"id": image, "width": photo.size[0], "height": photo.size[1]} for image, photo in enumerate(photos, 1)]
     categories = [{"id": number, "name": str(number)} for number in sorted(set(ids.values()))]
     labelled = COCO({"images": images, "annotations": truth, "categories": categories})
@@ -161,14 +164,14 @@ def coco_metrics(
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    return {name: float(value) if value >= 0 else nan for name, value in zip(NAMES, evaluation.stats, strict=False)}
+    return {name: float(value) if value >= 0 else nan for name, value in zip(STATS, evaluation.stats, strict=False)}
 
 
 # --- Synthetic occlusion and blur for validation. They share no shape, kernel or colour with the augmentations
 
 
 def out_of_focus(image: Image.Image, corners: np.ndarray, rng: np.random.Generator) -> Image.Image:
-    """A Gaussian blur over each whole bird, which fades out around it."""
+    """Return a copy of the image with a Gaussian blur over each box, which fades out around it."""
     image = image.copy()
     for box in corners:
         radius = max(DEFOCUS * np.sqrt((box[2:] - box[:2]).prod()) * rng.uniform(0.7, 1.3), 0.8)
@@ -184,7 +187,7 @@ def out_of_focus(image: Image.Image, corners: np.ndarray, rng: np.random.Generat
 
 
 def behind_leaves(image: Image.Image, corners: np.ndarray, rng: np.random.Generator) -> Image.Image:
-    """Pointed green leaves, until about a third of each box is hidden."""
+    """Return a copy of the image with green leaves drawn over each box until about a third of it is hidden."""
     image = image.copy()
     along = np.linspace(-1, 1, 9)
     outline = np.r_[np.c_[along, (1 - along**2) / 2], np.c_[-along, (along**2 - 1) / 2]]

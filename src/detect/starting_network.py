@@ -20,14 +20,14 @@ from ..model_zoo import HUB_WEIGHTS_FILE, Backbone, check_backbone, read_weights
 from ..models.vision.detector import IMAGENET_DEVIATION, IMAGENET_MEAN, PREPROCESSOR, DetectorNetwork, load_detector
 from ..schema import DetectorConfig
 
-RARE = 0.01  # the chance that a query starts with
-RARE_LOGIT = ln(RARE / (1 - RARE))
+PRIOR_PROBABILITY = 0.01  # a query's class probability before training
+PRIOR_LOGIT = ln(PRIOR_PROBABILITY / (1 - PRIOR_PROBABILITY))
 DINOV2 = "facebook/dinov2-"
 RELEASED_BACKBONE = "timm/resnet18.a1_in1k"
 PATCH_PX = 16  # DINOv2's own 14 would not divide the sizes that an RT-DETR takes
 STAGES = 4
-CLASS_HEADS = re.compile(r"(class_embed\.\d+|enc_score_head)$")  # those with a sigmoid; DETR's has a softmax
-FIRST_RIGHT_LOSS = Version("5.18")  # earlier transformers count the denoising queries in RT-DETR's main loss
+CLASS_HEADS = re.compile(r"(class_embed\.\d+|enc_score_head)$")  # sigmoid heads only; DETR's uses a softmax
+LOSS_FIXED_IN = Version("5.18")  # earlier transformers count the denoising queries in RT-DETR's main loss
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,11 @@ class _BackboneStart:
     weights: str | None
 
 
-def with_backbone_of_its_weights(config: DetectorConfig) -> DetectorConfig:
-    """`rtdetr_laptop` was released on ResNet-18, so commands give it a copy of those weights and name no backbone."""
+def match_backbone_to_weights(config: DetectorConfig) -> DetectorConfig:
+    """Switch a DINOv2 config to ResNet-18 if its `backbone_weights` hold a ResNet.
+
+    `rtdetr_laptop` was released with ResNet-18, so existing commands pass those weights without naming a backbone.
+    """
     if config.weights or not config.backbone_weights or not config.backbone.startswith(DINOV2):
         return config
     path = Path(config.backbone_weights).expanduser()
@@ -50,16 +53,16 @@ def with_backbone_of_its_weights(config: DetectorConfig) -> DetectorConfig:
 
 
 def starting_network(config: DetectorConfig, categories: Sequence[str]) -> DetectorNetwork:
-    """A pretrained detector keeps its own categories where they hold those of the data."""
+    """Build the network to train. A pretrained detector keeps its categories if they include all of the data's."""
     network = _new_rt_detr(config, categories) if config.weights is None else _pretrained(config.weights, categories)
     settings = network.detector.config
     if config.matching == "many" and not settings.model_type.startswith("rt_detr"):
-        raise UserError(f"matching=many needs an RT-DETR, and {config.weights} is none. Use --set matching=one.")
+        raise UserError(f"matching=many needs an RT-DETR, and {config.weights} is not one. Use --set matching=one.")
     denoises = config.matching == "one" and bool(getattr(settings, "num_denoising", None))
-    if denoises and Version(transformers.__version__) < FIRST_RIGHT_LOSS:
+    if denoises and Version(transformers.__version__) < LOSS_FIXED_IN:
         raise UserError(
             f"transformers {transformers.__version__} computes this detector's loss wrongly. "
-            f'Run: pip install "transformers>={FIRST_RIGHT_LOSS}"'
+            f'Run: pip install "transformers>={LOSS_FIXED_IN}"'
         )
     if config.frozen_stages:
         _freeze(network, config.frozen_stages)
@@ -67,30 +70,31 @@ def starting_network(config: DetectorConfig, categories: Sequence[str]) -> Detec
 
 
 def _freeze(network: DetectorNetwork, stages: int) -> None:
-    """A vision transformer's stage is a quarter of its blocks."""
+    """Freeze the backbone's stem and first `stages` stages. A vision transformer's stage is a quarter of its blocks."""
     blocks = getattr(getattr(network.detector.config, "backbone_config", None), "num_hidden_layers", STAGES)
     for name, parameter in network.named_parameters():
         stage = 0
-        if found := re.search(r"\.layer(\d)\.", name):
-            stage = int(found[1])
-        elif found := re.search(r"\.stages\.(\d)\.", name):
-            stage = int(found[1]) + 1
-        elif found := re.search(r"\.layer\.(\d+)\.", name):
-            stage = int(found[1]) * STAGES // blocks + 1
+        if match := re.search(r"\.layer(\d)\.", name):
+            stage = int(match[1])
+        elif match := re.search(r"\.stages\.(\d)\.", name):
+            stage = int(match[1]) + 1
+        elif match := re.search(r"\.layer\.(\d+)\.", name):
+            stage = int(match[1]) * STAGES // blocks + 1
         if ".backbone." in name and stage <= stages:
             parameter.requires_grad_(False)
 
 
 def _pretrained(weights: str, categories: Sequence[str]) -> DetectorNetwork:
-    way_out = (
+    """Load a pretrained detector, and give it new class heads if it lacks any of `categories`."""
+    advice = (
         f"Give a local copy with --set weights=FOLDER; it needs config.json, model.safetensors and {PREPROCESSOR}. "
         "Or start from a pretrained backbone with --set weights=none."
     )
-    network = load_detector(weights, way_out)
+    network = load_detector(weights, advice)
     known = set(map(category_key, network.categories))
     if new := [name for name in categories if category_key(name) not in known]:
-        log.warning(f"{weights} does not know {some(new)}, so its class heads start afresh with the data's categories")
-        network = load_detector(weights, way_out, ignore_mismatched_sizes=True, **_labels(categories))
+        log.warning(f"{weights} does not know {some(new)}, so its class heads are reset for the data's categories")
+        network = load_detector(weights, advice, ignore_mismatched_sizes=True, **_label_maps(categories))
         _reset_class_heads(network.detector)
     return network
 
@@ -98,24 +102,24 @@ def _pretrained(weights: str, categories: Sequence[str]) -> DetectorNetwork:
 def _new_rt_detr(config: DetectorConfig, categories: Sequence[str]) -> DetectorNetwork:
     check_backbone(config.backbone)
     if config.backbone.startswith(DINOV2):
-        detector = _on_dinov2(config, categories)
+        detector = _rt_detr_on_dinov2(config, categories)
         mean, deviation = IMAGENET_MEAN, IMAGENET_DEVIATION
     else:
-        detector = _on_timm(config, categories)
+        detector = _rt_detr_on_timm(config, categories)
         published = detector.model.backbone.model._backbone.pretrained_cfg
         mean, deviation = list(published["mean"]), list(published["std"])
     _initialise(detector)
     scaling = {"do_normalize": True, "image_mean": mean, "image_std": deviation}
     network = DetectorNetwork(detector, {"image_processor_type": "RTDetrImageProcessor", **scaling})
-    places = sum((config.size_px // stride) ** 2 for stride in detector.config.feat_strides)
-    if config.queries > places:
-        log.warning(f"images of {config.size_px} pixels have places for {places} queries, so there are no more")
-    network.query_counts = (min(config.queries, places), min(config.inference_queries or config.queries, places))
+    positions = sum((config.size_px // stride) ** 2 for stride in detector.config.feat_strides)
+    if config.queries > positions:
+        log.warning(f"queries is capped at {positions}, the number of feature positions at {config.size_px} pixels")
+    network.query_counts = (min(config.queries, positions), min(config.inference_queries or config.queries, positions))
     return network.train()
 
 
-def _on_timm(config: DetectorConfig, categories: Sequence[str]) -> Any:
-    """The published layout, on the last three stages."""
+def _rt_detr_on_timm(config: DetectorConfig, categories: Sequence[str]) -> Any:
+    """Build an RT-DETR in the published layout, on the last three stages of a timm backbone."""
     settings = transformers.AutoConfig.for_model(
         "timm_backbone", backbone=timm_name(config.backbone), out_indices=[-3, -2, -1]
     )
@@ -130,14 +134,14 @@ def _on_timm(config: DetectorConfig, categories: Sequence[str]) -> Any:
     return detector
 
 
-def _on_dinov2(config: DetectorConfig, categories: Sequence[str]) -> Any:
-    """On one feature map, as a vision transformer has no pyramid."""
+def _rt_detr_on_dinov2(config: DetectorConfig, categories: Sequence[str]) -> Any:
+    """Build an RT-DETR on DINOv2's single feature map, as a vision transformer has no feature pyramid."""
     published = _published_dinov2(config)
     settings = published.config
     blocks = config.backbone_blocks or settings.num_hidden_layers
     if blocks > settings.num_hidden_layers:
         raise UserError(f"{config.backbone} has {settings.num_hidden_layers} blocks. Lower backbone_blocks.")
-    own = transformers.Dinov2Config(
+    backbone_settings = transformers.Dinov2Config(
         hidden_size=settings.hidden_size,
         num_attention_heads=settings.num_attention_heads,
         num_hidden_layers=blocks,
@@ -145,7 +149,7 @@ def _on_dinov2(config: DetectorConfig, categories: Sequence[str]) -> Any:
         image_size=config.size_px,
         patch_size=PATCH_PX,
     )
-    detector = _rt_detr(config, categories, own, strides=[PATCH_PX])
+    detector = _rt_detr(config, categories, backbone_settings, strides=[PATCH_PX])
     weights = published.state_dict()
     positions = "embeddings.position_embeddings"
     weights[positions] = resample_abs_pos_embed(weights[positions], [config.size_px // PATCH_PX] * 2)
@@ -157,6 +161,7 @@ def _on_dinov2(config: DetectorConfig, categories: Sequence[str]) -> Any:
 
 
 def _published_dinov2(config: DetectorConfig) -> Any:
+    """Load the published DINOv2, or build one of its size with random weights if `pretrained` is false."""
     if not config.pretrained:
         shape = Backbone(config.backbone, 3, (config.size_px, config.size_px)).build()
         heads = shape.blocks[0].attn.num_heads
@@ -174,11 +179,12 @@ def _published_dinov2(config: DetectorConfig) -> Any:
             "with --set pretrained=false."
         ) from None
     if loading["missing_keys"]:
-        raise UserError(f"{source} is no DINOv2: it lacks weights for {some(sorted(loading['missing_keys']), 3)}.")
+        raise UserError(f"{source} is not a DINOv2: it lacks weights for {some(sorted(loading['missing_keys']), 3)}.")
     return network
 
 
 def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, strides: list[int]) -> Any:
+    """Build an untrained RT-DETR of the config's size, given a backbone's transformers config."""
     width = config.width
     levels = len(strides)
     settings = transformers.RTDetrConfig(
@@ -199,8 +205,8 @@ def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, s
         decoder_layers=config.decoder_layers,
         num_queries=config.queries,
         num_denoising=100 if config.matching == "one" else 0,
-        initializer_bias_prior_prob=RARE,
-        **_labels(categories),
+        initializer_bias_prior_prob=PRIOR_PROBABILITY,
+        **_label_maps(categories),
     )
     try:
         return transformers.RTDetrForObjectDetection(settings)
@@ -209,9 +215,9 @@ def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, s
 
 
 def _initialise(detector: Any) -> None:
-    """As RT-DETR's authors do. transformers draws nearly every weight from N(0, 0.01), batch norms' included."""
+    """Initialise weights as RT-DETR's authors do. transformers draws nearly all from N(0, 0.01), even batch norms'."""
     for name, module in detector.named_modules():
-        # Deformable attention already starts as published.
+        # Deformable attention is already initialised as in the paper.
         if ".backbone." in name or ".encoder_attn." in name:
             continue
         if isinstance(module, nn.BatchNorm2d | nn.Conv2d | nn.Linear):
@@ -228,8 +234,8 @@ def _reset_class_heads(detector: nn.Module) -> None:
     for name, module in detector.named_modules():
         if isinstance(module, nn.Linear) and CLASS_HEADS.search(name):
             module.reset_parameters()
-            nn.init.constant_(module.bias, RARE_LOGIT)
+            nn.init.constant_(module.bias, PRIOR_LOGIT)
 
 
-def _labels(categories: Sequence[str]) -> dict[str, Any]:
-    return {"id2label": dict(enumerate(categories)), "label2id": {name: at for at, name in enumerate(categories)}}
+def _label_maps(categories: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(categories)), "label2id": {name: label for label, name in enumerate(categories)}}

@@ -1,4 +1,4 @@
-"""The `download` job: a species list to a folder that trains. The same command resumes where it stopped."""
+"""The `download` job: fetch recordings of listed species into a training folder. Repeating the command resumes it."""
 
 import os
 import re
@@ -31,13 +31,14 @@ COLUMNS = (
 SUFFIXES = {"mov": ".m4a", "matroska": ".webm", "asf": ".wma"}  # where FFmpeg's name for a format is not its suffix
 CHECKING_RATE_HZ = 8000
 MAX_FAILURES_IN_A_ROW = 3
-FEW = 5
+FEW_RECORDINGS = 5
 DOWNLOAD_FORMAT = Format("download")
 
 
 def download_recordings(
     species_list: Path, out: Path, wanted: Wanted, *, per_species: int, source: str, taxonomy: Path | None
 ) -> None:
+    """Download up to `per_species` recordings of each listed species into `out`, and list them in its table."""
     if wanted.min_s > wanted.max_s:
         raise UserError("--min-seconds is above --max-seconds.")
     listed = read_species_list(species_list)
@@ -51,10 +52,10 @@ def download_recordings(
     try:
         with FileLock(out / ".lock", timeout=0):
             folder = _Folder(out, wanted)
-            short = _fill_all(folder, listed, known, services, per_species)
+            warnings = _download_all(folder, listed, known, services, per_species)
     except Timeout:
         raise UserError(f"Another command is downloading into {out}.") from None
-    for line in short:
+    for line in warnings:
         log.warning(line)
     if not folder.rows:
         raise UserError("No recording was downloaded.")
@@ -65,83 +66,84 @@ def download_recordings(
 
 
 def _services(source: str) -> list[Service]:
+    """Return the services that `source` selects. xeno-canto is included only if its API key is set."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     services = list[Service]()
-    how = f"xeno-canto needs your key, from your account page there, in the environment variable {KEY_VARIABLE}"
+    needs_key = f"xeno-canto needs your key, from your account page there, in the environment variable {KEY_VARIABLE}"
     if source == "xeno-canto" and not key:
-        raise UserError(f"{how}.")
+        raise UserError(f"{needs_key}.")
     if source == "both" and not key:
-        log.warning(f"{how}. Without it only iNaturalist is asked.")
+        log.warning(f"{needs_key}. Without it only iNaturalist is asked.")
     if source != "inaturalist" and key:
         services.append(XenoCanto(key))
     return services + ([INaturalist()] if source != "xeno-canto" else [])
 
 
-def _fill_all(
+def _download_all(
     folder: "_Folder",
     listed: Sequence[Species],
     known: Sequence[Species],
     services: Sequence[Service],
     per_species: int,
 ) -> list[str]:
-    """Returns a line for each species that ends with few recordings or none."""
-    lines = []
+    """Download every listed species, and return a warning for each that ends up with few recordings or none."""
+    warnings = []
     held = folder.species()
-    names = [name for each in known for name in vars(each).values()]
-    for typed, at_held, at_known in zip(
+    names = [name for entry in known for name in vars(entry).values()]
+    for typed, held_row, known_row in zip(
         progress(listed, what="Downloading", unit="species"), match(listed, held), match(listed, known), strict=True
     ):
         service = services[-1]
         try:
-            given = held[at_held] if at_held is not None else known[at_known] if at_known is not None else None
-            found = given or _look_up(typed, service, names)
-            if isinstance(found, str):
-                lines.append(found)
+            given = held[held_row] if held_row is not None else known[known_row] if known_row is not None else None
+            resolved = given or _look_up(typed, service, names)
+            if isinstance(resolved, str):
+                warnings.append(resolved)
                 continue
-            species = folder.filed_as(found)
+            species = folder.with_folder_code(resolved)
             for service in services:
-                folder.fill(species, service, per_species)
+                folder.download_species(species, service, per_species)
         except Unreachable as error:
             raise UserError(
                 f"{service.name}: {error}. What was fetched is kept, and the same command resumes."
             ) from None
         except Refused as error:
-            lines.append(f"{typed}: {service.name} was not searched, as {error}")
+            warnings.append(f"{typed}: {service.name} was not searched, as {error}")
             continue
         finally:
             folder.save()
-        have = folder.count(species)
-        log.info(f"{species.common_name or species.code}: {plural(have, 'recording')}")
-        if have < min(per_species, FEW):
-            held_now = plural(have, "recording") if have else "no recordings"
-            lines.append(f"{typed} has {held_now}. Try a lower --quality, other lengths or licences.")
-    return lines
+        count = folder.count(species)
+        log.info(f"{species.common_name or species.code}: {plural(count, 'recording')}")
+        if count < min(per_species, FEW_RECORDINGS):
+            amount = plural(count, "recording") if count else "no recordings"
+            warnings.append(f"{typed} has {amount}. Try a lower --quality, or allow more lengths or licences.")
+    return warnings
 
 
 def _look_up(typed: Species, service: Service, names: Sequence[str]) -> Species | str:
-    """The species, or a sentence on why there is none."""
+    """Resolve a listed name to a species, asking the service if needed. Return a message if that fails."""
     if typed.scientific_name:
         return replace(typed, code=typed.scientific_name) if " " in typed.code else typed
     text = typed.common_name or typed.code.replace("_", " ")
-    candidates = service.named_like(text)
-    if (at := match([typed], candidates)[0]) is not None:
-        return candidates[at]
-    if len(meant := service.also_called(text)) == 1:
-        log.info(f"{service.name} has {text} as {meant[0].scientific_name}")
-        return meant[0]
-    if meant:
-        return f"'{text}' may mean {some(each.scientific_name for each in meant)}. List the one that you mean."
-    # Neither service forgives a misspelling, but a name's other words may be right.
+    candidates = service.search_species(text)
+    if (index := match([typed], candidates)[0]) is not None:
+        return candidates[index]
+    if len(synonyms := service.species_with_synonym(text)) == 1:
+        log.info(f"{service.name} lists {text} as {synonyms[0].scientific_name}")
+        return synonyms[0]
+    if synonyms:
+        return f"'{text}' may mean {some(species.scientific_name for species in synonyms)}. List the one that you mean."
+    # Neither service corrects a misspelling, so search for the name's longest words to find suggestions.
     for word in sorted(set(text.split()) - {text}, key=len)[-2:] if not names else ():
-        candidates += service.named_like(word)
-    near = [*names, *(name for each in candidates for name in (each.scientific_name, each.common_name))]
+        candidates += service.search_species(word)
+    suggestions = [*names, *(name for species in candidates for name in (species.scientific_name, species.common_name))]
     is_code = not names and re.fullmatch(r"[a-z]{3,8}\d{0,2}", text)
-    way_out = " For eBird codes, give eBird's taxonomy with --taxonomy FILE." if is_code else ""
-    return f"there is no species '{typed.code}'.{did_you_mean(text, near)}{way_out}"
+    advice = " For eBird codes, give eBird's taxonomy with --taxonomy FILE." if is_code else ""
+    return f"there is no species '{typed.code}'.{did_you_mean(text, suggestions)}{advice}"
 
 
 class _Folder:
-    """Rows and columns that the user added to the table stay."""
+    """A download folder and its table of recordings. Rows and columns that the user added to the table are kept."""
 
     def __init__(self, out: Path, wanted: Wanted) -> None:
         self.out = out
@@ -160,24 +162,26 @@ class _Folder:
 
     def species(self) -> list[Species]:
         names = {row["primary_label"]: (row["scientific_name"], row["common_name"]) for row in self.rows.values()}
-        return [Species(code, *each) for code, each in names.items()]
+        return [Species(code, *pair) for code, pair in names.items()]
 
-    def filed_as(self, species: Species) -> Species:
-        """Under the code that it has here already, or under one that is safe as a folder's name."""
-        if (at := match([species], held := self.species())[0]) is not None:
-            return held[at]
+    def with_folder_code(self, species: Species) -> Species:
+        """Return the species with the code that it already has in the table, or one that is safe as a folder name."""
+        if (index := match([species], held := self.species())[0]) is not None:
+            return held[index]
         code = re.sub(r"[^\w-]+", "_", species.code).strip("_-")[:80]
         return replace(species, code=f"{code}_" if re.fullmatch(r"(?i)|con|prn|aux|nul|(com|lpt)\d", code) else code)
 
     def count(self, species: Species) -> int:
-        own = (name for name, row in self.rows.items() if row["primary_label"] == species.code)
-        return sum((self.out / AUDIO / name).is_file() for name in own)
+        """Count the species' recordings that are both in the table and on disk."""
+        names = (name for name, row in self.rows.items() if row["primary_label"] == species.code)
+        return sum((self.out / AUDIO / name).is_file() for name in names)
 
-    def fill(self, species: Species, service: Service, per_species: int) -> None:
+    def download_species(self, species: Species, service: Service, per_species: int) -> None:
+        """Download from `service` until the species has `per_species` recordings or the service has no more."""
         missing = per_species - self.count(species)
         for offer in service.offers(species, self.wanted, per_species) if missing > 0 else ():
             try:
-                if self._add(species, offer, service):
+                if self._add_recording(species, offer, service):
                     missing -= 1
                 self._failures = 0
             except (Refused, UnreadableAudio) as error:
@@ -198,11 +202,12 @@ class _Folder:
             )
         write_json(self.out / MANIFEST, DOWNLOAD_FORMAT, {"unwanted_lengths": self.lengths})
 
-    def _add(self, species: Species, offer: Offer, service: Service) -> bool:
+    def _add_recording(self, species: Species, offer: Offer, service: Service) -> bool:
+        """Fetch a recording and add its row. Return False if it is already listed, or too short or too long."""
         folder = self.out / AUDIO / species.code
         draft = self.out / f"{DRAFT}download"
-        path = next(folder.glob(f"{offer.stem}.*"), None)  # there already if a command was killed before its table
-        if (path and f"{species.code}/{path.name}" in self.rows) or not self._fits(self.lengths.get(offer.stem)):
+        path = next(folder.glob(f"{offer.stem}.*"), None)  # left by a command killed before saving the table
+        if (path and f"{species.code}/{path.name}" in self.rows) or not self._length_fits(self.lengths.get(offer.stem)):
             return False
         try:
             if path is None:
@@ -211,10 +216,10 @@ class _Folder:
             for _ in decoder:
                 if decoder.seconds > self.wanted.max_s:
                     break
-            if not self._fits(decoder.seconds):
+            if not self._length_fits(decoder.seconds):
                 self.lengths[offer.stem] = round(max(decoder.seconds, decoder.stated_s), 2)
                 return False
-            if path is None:  # named for what it is, and not for what it was served as
+            if path is None:  # the suffix comes from the decoded format, not from the URL
                 folder.mkdir(parents=True, exist_ok=True)
                 path = draft.replace(folder / f"{offer.stem}{SUFFIXES.get(decoder.format, f'.{decoder.format}')}")
         finally:
@@ -226,5 +231,5 @@ class _Folder:
         self.rows[name] = dict(zip(COLUMNS, cells, strict=True))
         return True
 
-    def _fits(self, seconds: float | None) -> bool:
+    def _length_fits(self, seconds: float | None) -> bool:
         return seconds is None or self.wanted.min_s <= seconds <= self.wanted.max_s

@@ -28,6 +28,8 @@ INATURALIST_MEDIA = Allowance("media from iNaturalist", per_day=24e9, per_hour=5
 
 @dataclass(frozen=True, kw_only=True)
 class Wanted:
+    """The filters that a recording must pass: lowest quality rating, length and licence."""
+
     quality: str = "C"
     min_s: float = 3
     max_s: float = 300
@@ -51,22 +53,23 @@ class Service(Protocol):
     name: str
     files: Client
 
-    def named_like(self, text: str) -> list[Species]: ...
-    def also_called(self, text: str) -> list[Species]: ...
+    def search_species(self, text: str) -> list[Species]: ...
+    def species_with_synonym(self, text: str) -> list[Species]: ...
     def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]: ...
 
 
 def licence_of(text: object) -> str:
-    """One of LICENCES, from a code such as `CC BY-NC 4.0` or from its address. Empty for any other."""
+    """Return the entry of LICENCES for a code such as `CC BY-NC 4.0` or a licence URL, or "" for any other licence."""
     code = re.sub(r"[\s_]+", "-", str(text).lower())
     if re.search(r"\bcc-?0\b|publicdomain/zero", code):
         return "cc0"
-    found = re.search(r"(?:^|cc-|licenses/)(by(?:-nc)?(?:-sa|-nd)?)(?:$|/|-\d)", code)
-    return found[1] if found else ""
+    parsed = re.search(r"(?:^|cc-|licenses/)(by(?:-nc)?(?:-sa|-nd)?)(?:$|/|-\d)", code)
+    return parsed[1] if parsed else ""
 
 
 def licence_names(typed: Iterable[str]) -> tuple[str, ...]:
-    names = [name.strip() for each in typed for name in each.split(",")]
+    """Parse the user's comma-separated licence names. Return all of LICENCES if none is given."""
+    names = [name.strip() for value in typed for name in value.split(",")]
     for name in names:
         if not licence_of(name):
             raise UserError(f"There is no licence '{name}'.{did_you_mean(name, LICENCES)} There are: {some(LICENCES)}.")
@@ -82,44 +85,46 @@ class XenoCanto:
         self._api = Client(self.name, XENO_CANTO_PAUSE_S)
         self.files = Client(self.name, FILE_PAUSE_S)
 
-    def named_like(self, text: str) -> list[Species]:
-        queries = [_tag("en", text)]
+    def search_species(self, text: str) -> list[Species]:
+        queries = [_query_tag("en", text)]
         if len(text.split()) <= 2:
             queries.append(_scientific_query(text))
-        found = next(filter(None, (_entries(self._page(query, 1), "recordings") for query in queries)), [])
-        return list(dict.fromkeys(map(self._species, found)))
+        entries = next(filter(None, (_entries(self._page(query, 1), "recordings") for query in queries)), [])
+        return list(dict.fromkeys(map(self._species, entries)))
 
-    def also_called(self, text: str) -> list[Species]:
-        return []  # its answers do not say which name they matched
+    def species_with_synonym(self, text: str) -> list[Species]:
+        return []  # xeno-canto does not report which name matched
 
     def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]:
-        """The best rated first, and among equals every recordist's first before anyone's second."""
-        found = self._search(_scientific_query(species.scientific_name), species, wanted, enough)
-        if not found and species.common_name:  # its taxonomy may have the bird in another genus
-            found = self._search(_tag("en", species.common_name), species, wanted, enough)
+        """Yield usable recordings, best rated first. Within a rating, recordists take turns."""
+        offers = self._search(_scientific_query(species.scientific_name), species, wanted, enough)
+        if not offers and species.common_name:  # its taxonomy may have the bird in another genus
+            offers = self._search(_query_tag("en", species.common_name), species, wanted, enough)
         turns = Counter[str]()
         ranked = []
-        for offer in sorted(found, key=lambda offer: offer.quality):
+        for offer in sorted(offers, key=lambda offer: offer.quality):
             turns[offer.recordist] += 1
             ranked.append((offer.quality, turns[offer.recordist], offer))
         yield from (offer for _, _, offer in sorted(ranked, key=lambda entry: entry[:2]))
 
     def _search(self, query: str, species: Species, wanted: Wanted, enough: int) -> list[Offer]:
-        found: dict[str, Offer] = {}
+        """Collect usable recordings page by page, and stop early once twice `enough` have the top rating."""
+        offers: dict[str, Offer] = {}
         for page in count(1):
             answer = self._page(query, page)
             entries = _entries(answer, "recordings")
             # A tag also matches longer names.
-            own = (each for each in entries if match([species], [self._species(each)]) == [0])
-            found |= {offer.stem: offer for each in own if (offer := self._offer(each, wanted))}
-            best = sum(offer.quality == RATINGS[0] for offer in found.values())
-            if not entries or page >= _whole(answer.get("numPages")) or best >= 2 * enough:
+            matching = (entry for entry in entries if match([species], [self._species(entry)]) == [0])
+            offers |= {offer.stem: offer for entry in matching if (offer := self._offer(entry, wanted))}
+            best = sum(offer.quality == RATINGS[0] for offer in offers.values())
+            if not entries or page >= _int_or_zero(answer.get("numPages")) or best >= 2 * enough:
                 break
-        return list(found.values())
+        return list(offers.values())
 
     def _page(self, query: str, page: int) -> dict[str, Any]:
+        """Fetch one page of search results."""
         try:
-            return self._api.ask(
+            return self._api.get_json(
                 f"{self._url}/recordings", {"query": query, "key": self._key, "page": page, "per_page": 500}
             )
         except Refused as error:
@@ -130,25 +135,26 @@ class XenoCanto:
             raise
 
     def _offer(self, entry: dict[str, Any], wanted: Wanted) -> Offer | None:
+        """Convert a search result to an `Offer`, or return None if it has no file or fails the `wanted` filters."""
         quality = str(entry["q"]) if entry.get("q") in RATINGS else RATINGS[-1]
         parts = reversed(str(entry.get("length")).split(":"))
-        seconds = sum(_whole(part) * 60**place for place, part in enumerate(parts))
+        seconds = sum(_int_or_zero(part) * 60**place for place, part in enumerate(parts))
         fits = not seconds or wanted.min_s - 1 <= seconds <= wanted.max_s + 1  # the file itself is measured later
-        file_url = _address(entry.get("file"))  # threatened species have none
+        file_url = _http_url(entry.get("file"))  # threatened species have none
         if not (file_url and fits and quality <= wanted.quality and licence_of(entry.get("lic")) in wanted.licences):
             return None
         return Offer(
-            stem=_stem("XC", entry.get("id")),
+            stem=_file_stem("XC", entry.get("id")),
             file_url=file_url,
-            page_url=_address(entry.get("url")),
+            page_url=_http_url(entry.get("url")),
             recordist=str(entry.get("rec") or ""),
-            licence=_address(entry["lic"]) or str(entry["lic"]),
+            licence=_http_url(entry["lic"]) or str(entry["lic"]),
             quality=quality,
             also=tuple(str(name) for name in entry["also"] if name) if isinstance(entry.get("also"), list) else (),
         )
 
     def _species(self, entry: dict[str, Any]) -> Species:
-        return _by_scientific_name(f"{entry.get('gen')} {entry.get('sp')}", entry.get("en"))
+        return _species_from_names(f"{entry.get('gen')} {entry.get('sp')}", entry.get("en"))
 
 
 class INaturalist:
@@ -161,98 +167,100 @@ class INaturalist:
         self._taxa: dict[Species, int] = {}
         self._synonyms: dict[str, list[Species]] = {}
 
-    def named_like(self, text: str) -> list[Species]:
-        found = []
+    def search_species(self, text: str) -> list[Species]:
+        candidates = []
         synonyms = []
         for taxon in _entries(
-            self._api.ask(f"{self._url}/taxa", {"q": text, "rank": "species", "per_page": 100}), "results"
+            self._api.get_json(f"{self._url}/taxa", {"q": text, "rank": "species", "per_page": 100}), "results"
         ):
-            species = _by_scientific_name(taxon.get("name"), taxon.get("preferred_common_name"))
-            self._taxa[species] = _whole(taxon.get("id"))
-            found.append(species)
+            species = _species_from_names(taxon.get("name"), taxon.get("preferred_common_name"))
+            self._taxa[species] = _int_or_zero(taxon.get("id"))
+            candidates.append(species)
             if plain_name(str(taxon.get("matched_term"))) == plain_name(text) and taxon.get("is_active") is not False:
                 synonyms.append(species)
         self._synonyms[text] = list(dict.fromkeys(synonyms))
-        return found
+        return candidates
 
-    def also_called(self, text: str) -> list[Species]:
-        """The species that have `text` among their other names. After a split there are several."""
+    def species_with_synonym(self, text: str) -> list[Species]:
+        """Return the species that have `text` among their other names. After a taxonomic split there are several."""
         if text not in self._synonyms:
-            self.named_like(text)
+            self.search_species(text)
         return self._synonyms[text]
 
     def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]:
-        if not (taxon := self._taxon(species)):
+        """Yield one sound with a wanted licence from each research-grade observation of the species."""
+        if not (taxon := self._taxon_id(species)):
             return
-        asked = {"taxon_id": taxon, "sounds": "true", "quality_grade": "research", "per_page": 200}
-        asked |= {"order_by": "id", "order": "asc", "id_above": 0}  # deep pages are refused, so ids do the paging
-        asked["sound_license"] = ",".join(name if name == "cc0" else f"cc-{name}" for name in wanted.licences)
-        while observations := _entries(self._api.ask(f"{self._url}/observations", asked), "results"):
+        query = {"taxon_id": taxon, "sounds": "true", "quality_grade": "research", "per_page": 200}
+        query |= {"order_by": "id", "order": "asc", "id_above": 0}  # page by id, as high page numbers are refused
+        query["sound_license"] = ",".join(name if name == "cc0" else f"cc-{name}" for name in wanted.licences)
+        while observations := _entries(self._api.get_json(f"{self._url}/observations", query), "results"):
             for observation in observations:
-                # The filter passes an observation if any one of its sounds does. Its sounds are of one bird.
+                # The API returns an observation if any sound has the licence. All are of one bird, so take one.
                 usable = (
                     sound for sound in _entries(observation, "sounds")
-                    if _address(sound.get("file_url")) and not sound.get("hidden")
+                    if _http_url(sound.get("file_url")) and not sound.get("hidden")
                     and licence_of(sound.get("license_code")) in wanted.licences
                 )  # fmt: skip
                 if sound := next(usable, None):
                     yield self._offer(observation, sound)
-            last = max(_whole(observation.get("id")) for observation in observations)
-            if last <= _whole(asked["id_above"]):
+            last = max(_int_or_zero(observation.get("id")) for observation in observations)
+            if last <= _int_or_zero(query["id_above"]):
                 break
-            asked["id_above"] = last
+            query["id_above"] = last
 
-    def _taxon(self, species: Species) -> int | None:
+    def _taxon_id(self, species: Species) -> int | None:
         if species in self._taxa:
             return self._taxa[species]
         names = list(filter(None, (species.scientific_name, species.common_name)))
         for name in names:
-            candidates = self.named_like(name)
-            if (at := match([species], candidates)[0]) is not None:
-                return self._taxa[candidates[at]]
+            candidates = self.search_species(name)
+            if (index := match([species], candidates)[0]) is not None:
+                return self._taxa[candidates[index]]
         for name in names:
-            if len(meant := self.also_called(name)) == 1:
-                log.info(f"{self.name} has {name} as {meant[0].scientific_name}")
-                return self._taxa[meant[0]]
-            if meant:
-                raise Refused(f"it gives the name '{name}' to {some(each.scientific_name for each in meant)}")
+            if len(synonyms := self.species_with_synonym(name)) == 1:
+                log.info(f"{self.name} lists {name} as {synonyms[0].scientific_name}")
+                return self._taxa[synonyms[0]]
+            if synonyms:
+                raise Refused(f"it uses the name '{name}' for {some(synonym.scientific_name for synonym in synonyms)}")
         return None
 
     def _offer(self, observation: dict[str, Any], sound: dict[str, Any]) -> Offer:
         user = observation["user"] if isinstance(observation.get("user"), dict) else {}
         return Offer(
-            stem=_stem("iNat", sound.get("id") or sound["file_url"]),
-            file_url=_address(sound["file_url"]),
-            page_url=f"https://www.inaturalist.org/observations/{_whole(observation.get('id'))}",
+            stem=_file_stem("iNat", sound.get("id") or sound["file_url"]),
+            file_url=_http_url(sound["file_url"]),
+            page_url=f"https://www.inaturalist.org/observations/{_int_or_zero(observation.get('id'))}",
             recordist=str(user.get("name") or user.get("login") or sound.get("attribution") or ""),
             licence=str(sound["license_code"]),
         )
 
 
-def _by_scientific_name(scientific: object, common: object) -> Species:
+def _species_from_names(scientific: object, common: object) -> Species:
     return Species("_".join(str(scientific).split()), str(scientific), str(common or ""))
 
 
-def _tag(name: str, value: str) -> str:
+def _query_tag(name: str, value: str) -> str:
     return '{}:"{}"'.format(name, value.replace('"', ""))
 
 
 def _scientific_query(name: str) -> str:
-    return " ".join(map(_tag, ("gen", "sp"), name.split()))
+    return " ".join(map(_query_tag, ("gen", "sp"), name.split()))
 
 
 def _entries(answer: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    return [each for each in answer[name] if isinstance(each, dict)] if isinstance(answer.get(name), list) else []
+    """Return the JSON objects in the list `answer[name]`, ignoring anything malformed."""
+    return [entry for entry in answer[name] if isinstance(entry, dict)] if isinstance(answer.get(name), list) else []
 
 
-def _whole(value: object) -> int:
+def _int_or_zero(value: object) -> int:
     return int(str(value)) if re.fullmatch(r"[0-9]{1,18}", str(value)) else 0
 
 
-def _stem(prefix: str, identity: object) -> str:
-    return f"{prefix}{_whole(identity) or digest(identity)}"
+def _file_stem(prefix: str, identity: object) -> str:
+    return f"{prefix}{_int_or_zero(identity) or digest(identity)}"
 
 
-def _address(value: object) -> str:
+def _http_url(value: object) -> str:
     text = f"https:{value}" if str(value).startswith("//") else str(value)
     return text if text.startswith(("http://", "https://")) else ""

@@ -33,19 +33,19 @@ TIMEOUT_S = 60.0
 CHUNK_BYTES = 1 << 16
 MAX_FILE_BYTES = 500_000_000
 WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
-DROPPED = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
+CONNECTION_ERRORS = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """So much of `what` in any hour and in any 24 hours."""
+    """A service's limits on `what` (requests or bytes) in any hour and in any 24 hours."""
 
     what: str
     per_day: float
     per_hour: float = inf
 
     def reserve(self, amount: int) -> int:
-        """Wait until `amount` fits into the hour, and note it as used. Returns the entry, for `settle`."""
+        """Record `amount` as used, and return the row id for `settle`. Wait at the hourly limit; fail at the daily."""
         while True:
             with _ledger() as ledger:
                 now = time.time()
@@ -55,7 +55,7 @@ class Allowance:
                 used = rows.fetchall()
                 if wait_s := _wait_s(used, self.per_day - amount, DAY_S, now):
                     raise UserError(
-                        f"The daily limit on {self.what} is reached, and passing it risks a block. What was fetched "
+                        f"The daily limit on {self.what} is reached, and exceeding it risks a block. What was fetched "
                         f"is kept. The same command resumes in {plural(ceil(wait_s / HOUR_S), 'hour')}."
                     )
                 if not (wait_s := _wait_s(used, self.per_hour - amount, HOUR_S, now)):
@@ -64,23 +64,23 @@ class Allowance:
             time.sleep(wait_s)
 
     def settle(self, entry: int, amount: int) -> None:
-        """Replace what was reserved by what was used."""
+        """Replace the amount reserved in `entry` with the amount that was really used."""
         with _ledger() as ledger:
             ledger.execute("UPDATE used SET at = ?, amount = ? WHERE rowid = ?", [time.time(), amount, entry])
 
 
 def _wait_s(newest_first: list[tuple[float, int]], room: float, period_s: float, now: float) -> float:
-    """Until what was used within the last `period_s` is no more than `room`."""
-    for at, amount in newest_first:
+    """Return the seconds until the usage within the last `period_s` has fallen to `room` or less."""
+    for used_at, amount in newest_first:
         room -= amount
         if room < 0:
-            return max(at + period_s - now, 0)
+            return max(used_at + period_s - now, 0)
     return 0
 
 
 @contextmanager
 def _ledger() -> Iterator[sqlite3.Connection]:
-    """In one transaction, as another command may be downloading too."""
+    """Open the usage database in a write transaction, as another command may be downloading too."""
     path = cache_folder() / LEDGER
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -95,7 +95,7 @@ def _ledger() -> Iterator[sqlite3.Connection]:
 
 
 class Refused(Exception):
-    """The service will not give this. The message is the cause, in plain words."""
+    """A request that the service will not fulfil. The message gives the cause in plain words."""
 
     def __init__(self, cause: str, status: int = 0) -> None:
         super().__init__(cause)
@@ -103,28 +103,30 @@ class Refused(Exception):
 
 
 class Unreachable(Refused):
-    """It failed however often it was tried."""
+    """A request that failed on every attempt, or for which the service asks for too long a pause."""
 
 
 class Client:
-    """Requests start at least `pause_s` apart. The `allowance` counts requests of `ask`, or bytes of `fetch`."""
+    """An HTTP client whose requests start `pause_s` or more apart. `allowance` counts API requests or fetched bytes."""
 
     def __init__(self, name: str, pause_s: float, allowance: Allowance | None = None) -> None:
         self.name = name
         self.pause_s = pause_s
         self._allowance = allowance
-        self._used = 0  # by the request under way
+        self._used = 0  # what the current request has used
         self._next_at = 0.0
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"fieldmark/{version('fieldmark')}"
 
-    def ask(self, url: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    def get_json(self, url: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
         answer = self._get(url, parameters, lambda response: response.json(), least=1, most=1)
         if not isinstance(answer, dict):
-            raise Refused("its answer has an unknown form")
+            raise Refused("its answer has an unexpected format")
         return answer
 
     def fetch(self, url: str, path: Path) -> None:
+        """Download `url` to `path`, and refuse a file larger than MAX_FILE_BYTES."""
+
         def store(response: requests.Response) -> None:
             with path.open("wb") as file:
                 for chunk in response.iter_content(CHUNK_BYTES):
@@ -136,8 +138,8 @@ class Client:
         self._get(url, {}, store, least=0, most=MAX_FILE_BYTES + CHUNK_BYTES)
 
     @contextmanager
-    def _counted(self, least: int, most: int) -> Iterator[None]:
-        """The most that a request can use is reserved first, so that neither a large file nor a kill passes a limit."""
+    def _count_usage(self, least: int, most: int) -> Iterator[None]:
+        """Count a request against the allowance. Reserve `most` first, so a large file or a kill cannot exceed it."""
         self._used = least
         entry = self._allowance.reserve(most) if self._allowance else 0
         try:
@@ -155,13 +157,14 @@ class Client:
         least: int,
         most: int,
     ) -> Result:
+        """Send a paced GET request, retry temporary failures with backoff, and return `read(response)`."""
         for attempt in range(1, TRIES + 1):
             time.sleep(max(self._next_at - time.monotonic(), 0))
             self._next_at = time.monotonic() + self.pause_s
             wait_s = FIRST_WAIT_S * 2 ** (attempt - 1)
             try:
                 with (
-                    self._counted(least, most),
+                    self._count_usage(least, most),
                     self._session.get(url, params=parameters, timeout=TIMEOUT_S, stream=True) as response,
                 ):
                     if response.ok:
@@ -172,7 +175,7 @@ class Client:
                     wait_s = max(wait_s, _retry_after_s(response))
             except requests.JSONDecodeError:
                 cause = "its answer is not JSON"
-            except DROPPED:
+            except CONNECTION_ERRORS:
                 cause = "the connection failed"
             except (requests.RequestException, ValueError) as error:
                 raise Refused(f"the request cannot be made ({type(error).__name__})") from None
@@ -181,7 +184,7 @@ class Client:
             if attempt < TRIES:
                 log.info(f"{self.name}: {cause}; trying again in {wait_s:.0f} s")
                 self._next_at = max(self._next_at, time.monotonic() + wait_s)
-        raise Unreachable(f"{cause}, {TRIES} times over")
+        raise Unreachable(f"{cause} (tried {TRIES} times)")
 
 
 def _retry_after_s(response: requests.Response) -> float:

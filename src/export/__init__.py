@@ -1,1 +1,1 @@
-"""Runs as fast ONNX models for a CPU."""
+"""Export of trained runs as ONNX models that are fast on a CPU."""

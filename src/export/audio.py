@@ -1,4 +1,4 @@
-"""Export an audio run: calibrate on its training mixtures, and measure the result against it."""
+"""Export an audio run: calibrate int8 on its training examples, and compare the export's scores with the run's."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -41,7 +41,7 @@ MIXTURES = 256
 MIN_WINDOWS_PER_FILE = 2
 CHECKED_WINDOWS = 128
 BATCH_SIZE = 8
-NOTABLE_SHARE = 0.1  # of detections that differ
+MAX_CHANGED_SHARE = 0.1  # warn if the export changes more of the detections than this
 
 
 class _Probabilities(nn.Module):
@@ -55,11 +55,12 @@ class _Probabilities(nn.Module):
 
 
 def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8: bool) -> Export:
+    """Write an audio run to `folder` as ONNX, check its scores against the run's, and copy the run's tuning."""
     front_end = run.config.front_end
     original = RunPredictor.load(run, Hardware("cpu", "fp32"), run.folds)
     spectrogram = Spectrogram(front_end)
-    int8 = int8 and not run.birdnet  # BirdNET's channels differ too much in size for it
-    mixtures, windows = _examples(run, data, spectrogram) if int8 or data else ([], _chirps(run))
+    int8 = int8 and not run.birdnet  # the ranges of BirdNET's channels differ too much for int8
+    mixtures, windows = _calibration_data(run, data, spectrogram) if int8 or data else ([], _chirps(run))
     tuning = find_tuning([run.folder], [run.fingerprint])
     export = Export(
         folder=folder,
@@ -75,25 +76,25 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
         terms=run.terms,
     )
     if run.birdnet:
-        for network, place in zip(original.modules, export.network_folders, strict=True):
-            write_birdnet(cast(BirdNetClassifier, network), front_end.window_samples, place)
+        for network, network_folder in zip(original.modules, export.network_folders, strict=True):
+            write_birdnet(cast(BirdNetClassifier, network), front_end.window_samples, network_folder)
     else:
         _write_networks(export, original.modules, spectrogram, windows, mixtures)
 
     parts = np.array_split(windows, max(len(windows) // BATCH_SIZE, 1))
-    expected, found = (
+    expected, actual = (
         np.concatenate([predictor.predict(part).probabilities for part in parts])
         for predictor in (original, ExportPredictor(export))
     )
-    check = _differences(expected, found, (tuning or run.config).postprocess.threshold)
+    check = _differences(expected, actual, (tuning or run.config).postprocess.threshold)
     log.info(
         f"Against the run, on {plural(len(windows), 'window')} of "
         f"{'training audio' if mixtures else 'generated chirps'}: "
-        f"a window's scores differ by at most {check['mean_difference']:.4f} on average and "
+        f"a window's largest score difference is {check['mean_difference']:.4f} on average and "
         f"{check['largest_difference']:.4f} at worst; {check['changed_detections']:.1%} of detections change"
     )
-    if check["changed_detections"] > NOTABLE_SHARE:
-        log.warning("that is a lot. Compare the two with `evaluate`, or export with --float, which loses nothing.")
+    if check["changed_detections"] > MAX_CHANGED_SHARE:
+        log.warning("many detections change. Compare both with `evaluate`, or export with --float, which is lossless.")
     export = export_folder.finish(replace(export, check=check))
     if tuning:
         store_tuning(folder, replace(tuning, weights={export.fingerprint: 1.0}))
@@ -107,6 +108,7 @@ def _write_networks(
     windows: np.ndarray,
     mixtures: Sequence[np.ndarray],
 ) -> None:
+    """Write the mel filters and each fold's ONNX network. For int8, calibrate the networks on `mixtures`."""
     filters = spectrogram.filters.numpy()
     write_arrays(export.folder / export_folder.FILTERS, export_folder.FILTERS_FORMAT, filters=filters)
     example = spectrogram(torch.from_numpy(windows[:2])).numpy()
@@ -117,10 +119,11 @@ def _write_networks(
             quantise(file, mixtures)
 
 
-def _differences(expected: np.ndarray, found: np.ndarray, threshold: float) -> dict[str, float]:
-    largest = np.abs(expected - found).max(axis=1)
+def _differences(expected: np.ndarray, actual: np.ndarray, threshold: float) -> dict[str, float]:
+    """Return the mean and maximum of each window's largest score difference, and the share of changed detections."""
+    largest = np.abs(expected - actual).max(axis=1)
     before = expected >= threshold
-    after = found >= threshold
+    after = actual >= threshold
     return {
         "mean_difference": float(largest.mean()),
         "largest_difference": float(largest.max()),
@@ -128,10 +131,10 @@ def _differences(expected: np.ndarray, found: np.ndarray, threshold: float) -> d
     }
 
 
-def _examples(
+def _calibration_data(
     run: Run[AudioConfig], data: Path | None, spectrogram: Spectrogram
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Batches of spectrograms as training composed them, and plain windows of the recordings."""
+    """Return batches of training spectrograms to calibrate on, and unaugmented windows to check the export on."""
     config = run.config
     seed = Seed(run.config.seed, None)
     paths = _training_paths(run, data)
@@ -141,38 +144,43 @@ def _examples(
         parts = np.array_split(windows, max(len(windows) // BATCH_SIZE, 1))
         return [spectrogram(torch.from_numpy(part)).contiguous().numpy() for part in parts], windows[:CHECKED_WINDOWS]
     collection = read_collection(paths, extra=False, needs_noise=False)
-    present = [each for each in collection.recordings if each.path]
-    recordings = tuple(present[at] for at in rng.permutation(len(present))[:MAX_RECORDINGS])
+    present = [recording for recording in collection.recordings if recording.path]
+    recordings = tuple(present[index] for index in rng.permutation(len(present))[:MAX_RECORDINGS])
     collection = replace(collection, recordings=recordings or collection.recordings, noise=collection.noise[:100])
     corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, {}, warn_of_absent=False)
     recipe = SceneRecipe(config, config.scenes, corpus, None, paths.cache, {}) if config.scenes else None
     examples, count, _ = (recipe or CropRecipe(config, corpus)).dataset_and_loss(corpus.items, seed, 1)
     mixtures = []
     for first in range(0, MIXTURES, BATCH_SIZE):
-        batch = [examples[divmod(at, count)] for at in range(first, first + BATCH_SIZE)]
-        stacked = torch.from_numpy(np.stack([each["power" if recipe else "waveform"] for each in batch]))
+        batch = [examples[divmod(index, count)] for index in range(first, first + BATCH_SIZE)]
+        stacked = torch.from_numpy(np.stack([example["power" if recipe else "waveform"] for example in batch]))
         mixtures.append((spectrogram.scaled if recipe else spectrogram)(stacked).contiguous().numpy())
     length = config.front_end.window_samples
     sounds = [item.sound for item in corpus.items[:CHECKED_WINDOWS]]
-    return mixtures, np.stack([each.read(int(rng.integers(max(each.samples - length, 1))), length) for each in sounds])
+    return mixtures, np.stack(
+        [sound.read(int(rng.integers(max(sound.samples - length, 1))), length) for sound in sounds]
+    )
 
 
 def _soundscape_windows(front_end: FrontEnd, data: Path, rng: np.random.Generator) -> np.ndarray:
-    """The first few of many files, so that an archive of long recordings is not decoded whole."""
+    """Return the first few windows of many files, which avoids decoding an archive of long recordings in full."""
     files = audio_in(data, quietly=True)
     per_file = max(MIXTURES // max(len(files), 1), MIN_WINDOWS_PER_FILE)
-    found: list[np.ndarray] = []
-    for at in rng.permutation(len(files))[:MIXTURES]:
+    windows: list[np.ndarray] = []
+    for index in rng.permutation(len(files))[:MIXTURES]:
         starts = islice(regular_starts(front_end.window_s, front_end.rate_hz), per_file)
-        with suppress(UnreadableAudio):  # training has named such files
-            decoder = Decoder(files[at], front_end.rate_hz)
-            found += [window for _, window in cut_windows(decoder, starts, front_end.window_samples, front_end.rate_hz)]
-    if len(found) < 2:
+        with suppress(UnreadableAudio):  # training has already reported these files
+            decoder = Decoder(files[index], front_end.rate_hz)
+            windows += [
+                window for _, window in cut_windows(decoder, starts, front_end.window_samples, front_end.rate_hz)
+            ]
+    if len(windows) < 2:
         raise UserError(f"{data} has too little audio to calibrate int8 on. Give --data DIR, or add --float.")
-    return np.stack([found[at] for at in rng.permutation(len(found))[:MIXTURES]])
+    return np.stack([windows[index] for index in rng.permutation(len(windows))[:MIXTURES]])
 
 
 def _training_paths(run: Run[AudioConfig], data: Path | None) -> Paths:
+    """Return the paths of the data to calibrate on: `data` if given, or else the run's training data."""
     if data:
         return load_paths(data)
     if run.config.generated_data:
@@ -185,7 +193,7 @@ def _training_paths(run: Run[AudioConfig], data: Path | None) -> Paths:
 
 
 def _chirps(run: Run) -> np.ndarray:
-    """Enough to check a float export, where the training data may be gone."""
+    """Generate windows of noisy chirps, so that a float export can be checked without the training data."""
     rng = np.random.default_rng(0)
     time = np.linspace(0, 1, run.config.front_end.window_samples)
     sweeps = np.sin(time * len(time) * rng.uniform(0.3, 2, (BATCH_SIZE, 1)) + 300 * np.sin(60 * time))

@@ -26,11 +26,11 @@ from ..schema import AudiovisualConfig
 from .audio import export_audio
 from .to_onnx import write_onnx
 
-CHECKED = 16
+CHECKED_PHOTOS = 16
 
 
 class _Outputs(nn.Module):
-    """One graph serves both passes of the zoom, so that its weights are stored and loaded once."""
+    """The image network as one graph for both passes of the zoom, so that its weights are stored and loaded once."""
 
     def __init__(self, network: ImageNetwork) -> None:
         super().__init__()
@@ -43,9 +43,10 @@ class _Outputs(nn.Module):
 
 
 def export_audiovisual(run: Run[AudiovisualConfig], folder: Path, data: Path | None) -> Export:
+    """Write a run's image model, fusion and any audio model to `folder`, and check the scores against the run's."""
     sight = run.config.sight
-    read_fusion(run.folder, run.config.fusion)  # it names a lost or damaged file
-    images = _images(run, data)
+    read_fusion(run.folder, run.config.fusion)  # fail early if the file is missing or damaged
+    images = _images_to_check(run, data)
     original = ImagePredictor(run, Hardware("cpu", "fp32"))
     export = Export(
         folder=folder,
@@ -63,10 +64,10 @@ def export_audiovisual(run: Run[AudiovisualConfig], folder: Path, data: Path | N
     example = np.stack([as_array(images[0], (sight.size_px, sight.size_px))] * 2).astype(np.float32)
     outputs = CLASSIFIED + ATTENDED if sight.zoom else CLASSIFIED
     write_onnx(_Outputs(original.network), example, outputs, export.network_files[0], any_batch=True)
-    changes = np.abs(_scores(original, images) - _scores(ExportImageModel(export), images)).max(axis=1)
+    changes = np.abs(_probabilities(original, images) - _probabilities(ExportImageModel(export), images)).max(axis=1)
     check = {"mean_difference": float(changes.mean()), "largest_difference": float(changes.max())}
     log.info(
-        f"Against the run, on {plural(len(changes), 'image')}: an image's scores differ by at most "
+        f"Against the run, on {plural(len(changes), 'image')}: an image's largest score difference is "
         f"{check['mean_difference']:.4f} on average and {check['largest_difference']:.4f} at worst"
     )
     if run.config.sound:
@@ -74,19 +75,20 @@ def export_audiovisual(run: Run[AudiovisualConfig], folder: Path, data: Path | N
     return export_folder.finish(replace(export, check=check))
 
 
-def _scores(model: ImageModel, images: list[Image.Image]) -> np.ndarray:
+def _probabilities(model: ImageModel, images: list[Image.Image]) -> np.ndarray:
     return softmax([model.predict([image], [False])[0].logits for image in images], axis=1)
 
 
-def _images(run: Run[AudiovisualConfig], data: Path | None) -> list[Image.Image]:
+def _images_to_check(run: Run[AudiovisualConfig], data: Path | None) -> list[Image.Image]:
+    """Return a sample of the training photos, or an image of random noise if their folder is gone."""
     data = data or (run.paths.data if run.paths and run.paths.data.is_dir() else None)
     if data is None:
         log.info("The training photos have moved, so the export is checked on generated noise")
         return [Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8))]
     photos = media_sets.training_photos(data, run.config.photos)
     images = []
-    for photo in photos[:: len(photos) // CHECKED + 1]:
-        with suppress(UnreadableImage):  # training has named such files
+    for photo in photos[:: len(photos) // CHECKED_PHOTOS + 1]:
+        with suppress(UnreadableImage):  # training has already reported these files
             images.append(read_photo(photo.path, MIN_PHOTO_PX))
     if not images:
         raise UserError(f"{data} has no readable photo to check the export on. Give --data DIR.")

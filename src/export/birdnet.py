@@ -14,23 +14,23 @@ from ..models.fast_birdnet.spectrogram import SpectrogramWeights, add_spectrogra
 
 
 def write_birdnet(network: BirdNetClassifier, samples: int, folder: Path) -> None:
-    """Write `network`, which takes windows of so many `samples`, into a new `folder`."""
+    """Write `network` as two ONNX files in the new `folder`. `samples` is the length of its input window."""
     stem, *_, top = network.backbone
     blocks = network.blocks
     early = OnnxBuilder("audio", [samples])
     layers = LayerWriter(early, fixed_batch=True)
-    maps = _stem(layers, stem, _spectrograms(early, layers, network.spectrograms, samples))
+    maps = _add_stem(layers, stem, _add_front_end(early, layers, network.spectrograms, samples))
     while maps.height * maps.width > MAX_LATE_POSITIONS:
-        maps = _block(layers, blocks.pop(0), maps)
+        maps = _add_block(layers, blocks.pop(0), maps)
     early.add_output("features", maps.name, maps.shape)
 
     late = OnnxBuilder("features", maps.shape)
     layers = LayerWriter(late, fixed_batch=False)
     maps = replace(maps, name="features")
     for block in blocks:
-        maps = _block(layers, block, maps)
-    maps = layers.activation("Relu", _convolve(layers, top.norm, maps))
-    embeddings = layers.mean(layers.activation("Relu", _convolve(layers, top.convolution, maps)))
+        maps = _add_block(layers, block, maps)
+    maps = layers.activation("Relu", _add_conv(layers, top.norm, maps))
+    embeddings = layers.mean(layers.activation("Relu", _add_conv(layers, top.convolution, maps)))
     logits = layers.dense(embeddings, _array(network.head.weight.flatten(1)), _array(network.head.bias))
     for name, tensor in {"logits": logits, "embeddings": embeddings}.items():
         late.add_output(name, layers.vector(tensor), [tensor.channels])
@@ -40,7 +40,7 @@ def write_birdnet(network: BirdNetClassifier, samples: int, folder: Path) -> Non
     (folder / LATE_FILE).write_bytes(late.serialise())
 
 
-def _spectrograms(builder: OnnxBuilder, layers: LayerWriter, module: Spectrograms, samples: int) -> OnnxTensor:
+def _add_front_end(builder: OnnxBuilder, layers: LayerWriter, module: Spectrograms, samples: int) -> OnnxTensor:
     settings = [
         SpectrogramWeights(_array(mel.hann), _array(mel.filters), mel.hop, mel.exponent.item(), EPSILON, mel.frame_step)
         for mel in module.channels
@@ -51,29 +51,29 @@ def _spectrograms(builder: OnnxBuilder, layers: LayerWriter, module: Spectrogram
     return layers.arithmetic("Add", maps, _array(module.offset).ravel())
 
 
-def _stem(layers: LayerWriter, stem: Stem, maps: OnnxTensor) -> OnnxTensor:
+def _add_stem(layers: LayerWriter, stem: Stem, maps: OnnxTensor) -> OnnxTensor:
     left, right, top, bottom = stem.padding
     weights = _array(stem.convolution.weight)
     geometry = Geometry(weights.shape[2:], stem.convolution.stride, (top, left, bottom, right))
     maps = layers.convolution([maps], weights, _array(stem.convolution.bias), geometry, pooled=True)
     maps = layers.activation("Relu", maps)
     pooled = [layers.pool(kind, maps, Geometry((1, 2), (1, 2))) for kind in ("MaxPool", "AveragePool")]
-    return _convolve(layers, stem.merge, *pooled)
+    return _add_conv(layers, stem.merge, *pooled)
 
 
-def _block(layers: LayerWriter, block: InvertedResidual, maps: OnnxTensor) -> OnnxTensor:
+def _add_block(layers: LayerWriter, block: InvertedResidual, maps: OnnxTensor) -> OnnxTensor:
     def swish(source: OnnxTensor) -> OnnxTensor:
         return layers.arithmetic("Mul", source, layers.activation("Sigmoid", source))
 
-    hidden = swish(_convolve(layers, block.depthwise, swish(_convolve(layers, block.expand, maps))))
+    hidden = swish(_add_conv(layers, block.depthwise, swish(_add_conv(layers, block.expand, maps))))
     if block.squeeze and block.excite:
-        gate = _convolve(layers, block.excite, swish(_convolve(layers, block.squeeze, layers.mean(hidden))))
+        gate = _add_conv(layers, block.excite, swish(_add_conv(layers, block.squeeze, layers.mean(hidden))))
         hidden = layers.arithmetic("Mul", hidden, layers.activation("Sigmoid", gate))
-    result = _convolve(layers, block.project, hidden)
+    result = _add_conv(layers, block.project, hidden)
     return result if block.halves else layers.arithmetic("Add", result, maps)
 
 
-def _convolve(layers: LayerWriter, module: Convolution, *parts: OnnxTensor) -> OnnxTensor:
+def _add_conv(layers: LayerWriter, module: Convolution, *parts: OnnxTensor) -> OnnxTensor:
     weights = _array(module.weight)
     geometry = Geometry(weights.shape[2:], module.stride, module.padding * 2)
     if module.groups > 1:

@@ -1,4 +1,4 @@
-"""Export a detector, trained here or pretrained: calibrate on photos, and measure the result against it."""
+"""Export a trained or pretrained detector: calibrate int8 on photos, and compare the export with the original."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +23,8 @@ from ..models.vision.detector import DetectorNetwork, decoding_of, open_torch_de
 from ..schema import DetectorConfig
 from .to_onnx import quantise, quantise_transformer, write_onnx
 
-CALIBRATED = 48
-CHECKED = 16
+CALIBRATION_PHOTOS = 48
+CHECKED_PHOTOS = 16
 MIN_IOU = 0.7
 
 
@@ -40,7 +40,7 @@ class _Queries(nn.Module):
 def export_detector(
     source: Run[DetectorConfig] | Path, folder: Path, data: Path | None, *, int8: bool, size_px: int | None = None
 ) -> Export:
-    """`source` is a run, or a pretrained detector's name or folder."""
+    """Write a detector to `folder` as ONNX, and check it. `source` is a run, or a pretrained one's name or folder."""
     run = source if isinstance(source, Run) else None
     path = source.folder if isinstance(source, Run) else source
     decoding = decoding_of(run.config) if run else Decoding()
@@ -50,9 +50,9 @@ def export_detector(
     if data is None and run and run.paths and run.paths.data.exists():
         data = run.paths.data
     if data is None and int8 and not is_transformer:
-        photos = "the run's training photos, which have moved" if run else "photos like those that it will get"
+        photos = "the run's training photos, which have moved" if run else "photos like those it will be used on"
         raise UserError(f"int8 is calibrated on {photos}. Give --data DIR, or add --float.")
-    images = _images(data, original.size_px)
+    images = _sample_photos(data, original.size_px)
     export = Export(
         folder=folder,
         kind="detector",
@@ -66,41 +66,41 @@ def export_detector(
         duplicate_iou=decoding.duplicate_iou,
         flip_tta=decoding.flip_tta,
     )
-    # Calibration joins what the layers give, so its images have one shape.
+    # Calibration stacks the activations of all images, so they must have the same shape.
     size = fitted_size(images[0].size, original.size_px, keeps_shape=original.keeps_shape)
-    batches = [as_array(each, size)[None].astype(np.float32) for each in images[-CALIBRATED:]]
+    batches = [as_array(image, size)[None].astype(np.float32) for image in images[-CALIBRATION_PHOTOS:]]
     (file,) = export.network_files
     write_onnx(_Queries(network), batches[0], ("scores", "boxes"), file, any_batch=False, any_shape=export.keeps_shape)
-    # The backbone is most of the work, and box coordinates bear rounding badly.
+    # The backbone is most of the work, and box coordinates are sensitive to quantisation.
     if int8 and is_transformer:
         quantise_transformer(file, lambda name: "/backbone/" in name)
     elif int8:
         quantise(file, batches, lambda name: "/backbone/" in name)
-    fast = ExportDetector(export)
-    changes = [_change(original.find(each), fast.find(each)) for each in images[:CHECKED]]
+    exported = ExportDetector(export)
+    changes = [_top_box_difference(original.find(image), exported.find(image)) for image in images[:CHECKED_PHOTOS]]
     check = {"mean_difference": float(np.mean(changes)), "largest_difference": float(np.max(changes))}
     log.info(
-        f"Against the {'run' if run else 'original'}, on {plural(len(changes), 'image')}: the score of the surest box "
+        f"Against the {'run' if run else 'original'}, on {plural(len(changes), 'image')}: the score of the top box "
         f"differs by {check['mean_difference']:.4f} on average and {check['largest_difference']:.4f} at worst"
     )
     return export_folder.finish(replace(export, check=check))
 
 
-def _change(expected: Boxes, found: Boxes) -> float:
-    """A box that the export does not have at all counts with its whole score."""
+def _top_box_difference(expected: Boxes, actual: Boxes) -> float:
+    """Return how much the score of the original's top box changes in the export. A missing box counts as score 0."""
     if not len(expected):
-        return float(found.scores.max(initial=0))
-    shared = shared_areas(found.corners, expected.corners[0])
-    same = shared >= MIN_IOU * (areas(found.corners) + areas(expected.corners[0]) - shared)
-    return float(abs(expected.scores[0] - found.scores[same].max(initial=0)))
+        return float(actual.scores.max(initial=0))
+    shared = shared_areas(actual.corners, expected.corners[0])
+    same = shared >= MIN_IOU * (areas(actual.corners) + areas(expected.corners[0]) - shared)
+    return float(abs(expected.scores[0] - actual.scores[same].max(initial=0)))
 
 
-def _images(data: Path | None, size_px: int) -> list[Image.Image]:
-    """From a COCO set to train on, or else from any folder of photos."""
+def _sample_photos(data: Path | None, size_px: int) -> list[Image.Image]:
+    """Read a sample of photos from a COCO training set or any folder. If `data` is None, return one image of noise."""
     if data is None:
-        log.info("There are no photos to check the export on, so it is checked on generated noise. --data gives some.")
+        log.info("The export is checked on generated noise, as there are no photos. Give --data DIR to use photos.")
         return [Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8))]
-    wanted = CALIBRATED + CHECKED
+    wanted = CALIBRATION_PHOTOS + CHECKED_PHOTOS
     if coco.find_sets(data, "train"):
         return [read_photo(photo.path, size_px) for photo in coco.read_sets(training_sets(data), limit=wanted).photos]
     files = list(name_files([data], PHOTO_SUFFIXES, "photos")[1].values())

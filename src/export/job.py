@@ -1,4 +1,4 @@
-"""The `export` job: a run as a fast model for a CPU."""
+"""The `export` job: convert a run to an ONNX model that is fast on a CPU."""
 
 from pathlib import Path
 
@@ -26,8 +26,8 @@ def export_model(
         model: A run of any kind, or a pretrained detector's name or folder.
         out: The export's folder.
         data: A data folder to calibrate and check on. By default, the one that the run trained on.
-        int8: Whether to quantise the network. One on BirdNET, or for photos and videos, stays in float32.
-        size_px: The pixels that a detector sees. By default, its own.
+        int8: Whether to quantise the network. BirdNET-based and audiovisual runs always stay in float32.
+        size_px: A detector's input size in pixels. By default, its own.
         overwrite: Whether a finished export in `out` may be replaced.
 
     Returns:

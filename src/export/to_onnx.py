@@ -29,6 +29,7 @@ def write_onnx(
     any_batch: bool,
     any_shape: bool = False,
 ) -> None:
+    """Trace `network` on `example` and write it as ONNX. `any_batch` and `any_shape` make those axes dynamic."""
     axes = {name: {0: "batch"} for name in (INPUT, *outputs)} if any_batch else {}
     if any_shape:
         axes[INPUT] = axes.get(INPUT, {}) | {2: "height", 3: "width"}
@@ -49,9 +50,9 @@ def write_onnx(
 
 
 def quantise(path: Path, batches: Sequence[np.ndarray], chosen: Callable[[str], bool] = lambda name: True) -> None:
-    """Turn the convolutions whose names are `chosen` into int8, in place, with ranges measured on `batches`.
+    """Quantise the convolutions whose names `chosen` accepts to int8, in place, with ranges measured on `batches`.
 
-    Weights get 7 bits: with 8, the sums of x86 processors without VNNI overflow, and results depend on the machine.
+    Weights get 7 bits: with 8, sums overflow on x86 processors without VNNI, and results depend on the machine.
     """
     from onnxruntime import quantization
 
@@ -65,8 +66,8 @@ def quantise(path: Path, batches: Sequence[np.ndarray], chosen: Callable[[str], 
         prepared = Path(scratch, "prepared.onnx")
         quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
         nodes = list(onnx.load(prepared).graph.node)
-        # Pooling and the head after the last convolution cost nothing, and would lose the most.
-        last = max((at for at, node in enumerate(nodes) if node.op_type == "Conv"), default=-1)
+        # The layers after the last convolution stay in float: they are cheap, and would lose the most accuracy.
+        last = max((index for index, node in enumerate(nodes) if node.op_type == "Conv"), default=-1)
         names = [node.name for node in nodes[: last + 1] if node.op_type in QUANTISED and chosen(node.name)]
         if not names:
             raise UserError("This network has no convolutions to turn into int8. Add --float.")
@@ -83,7 +84,7 @@ def quantise(path: Path, batches: Sequence[np.ndarray], chosen: Callable[[str], 
 
 
 def quantise_transformer(path: Path, chosen: Callable[[str], bool]) -> None:
-    """Turn the linear layers whose names are `chosen` into int8, in place.
+    """Quantise the linear layers whose names `chosen` accepts to int8, in place.
 
     Ranges are measured on each input, as a transformer's few huge activations would spoil fixed ones.
     """
@@ -99,7 +100,7 @@ def quantise_transformer(path: Path, chosen: Callable[[str], bool]) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Both libraries give advice that is meant for programmers."""
+    """Silence the warnings and log messages of torch and onnxruntime, which are meant for programmers."""
     logging.getLogger().addHandler(silence := logging.NullHandler())
     try:
         with warnings.catch_warnings(action="ignore"):

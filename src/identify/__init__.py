@@ -1,4 +1,4 @@
-"""The `identify` job: the best species for each of a mix of photos, videos and recordings."""
+"""The `identify` job: name the likeliest species in photos, videos and recordings, with an optional range filter."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,7 +26,7 @@ from ..scan.options import allowed_codes
 from ..scan.origin import Origin, Position, checked_position, clock_in_name, read_origin
 from ..scan.settings import EVERY_SPECIES
 from ..schema import Device
-from .identifier import NONE_OF_THESE, YES_NO, Identification, Identifier, Method, open_identifier, sort_models
+from .identifier import NONE_OF_THESE, YES_NO, Identification, Identifier, Method, models_by_kind, open_identifier
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -66,15 +66,15 @@ def identify_media(
 
     Args:
         sources: files, or folders of them.
-        models: an image model, an audio model and a detector that crops first, or some of them.
+        models: an image model, an audio model or both, and optionally a detector to crop the images to the bird.
         out: the CSV table to write.
         top: how many species to list for each file.
         sure: the score under which an answer is marked unsure.
-        cards: a folder in which each answer is drawn.
+        cards: a folder in which to save a summary image for each file.
         fusion: `score` or `calibrated`; by default the run's own.
-        latitude: in degrees north, for files without coordinates of their own. Species out of range are set aside.
-        longitude: in degrees east, for the same.
-        allow: species that are never set aside; or `all`.
+        latitude: in degrees north, for files without coordinates of their own. Out-of-range species are left out.
+        longitude: in degrees east, given together with `latitude`.
+        allow: species to keep even if they are out of range, or `all`.
         device: where the networks run.
 
     Returns:
@@ -91,7 +91,7 @@ def identify_media(
         raise UserError(f"The result is a CSV table. Call it {out.with_suffix('.csv')}.")
     check_writable(out)
     if out.exists() and out.stat().st_size and not has_columns(out, *COLUMNS[:4]):
-        raise UserError(f"{out} is no result of identify, and would be lost. Choose another --out.")
+        raise UserError(f"{out} was not written by identify, and its contents would be lost. Choose another --out.")
     _, files = name_files(sources, MEDIA_SUFFIXES, "photos, videos or recordings")
     identifier = _open_identifier(models, fusion, device, (latitude, longitude), allow)
     skipped = {}
@@ -99,8 +99,8 @@ def identify_media(
     unknown = []
     if cards:
         if not is_result(cards) and (cards.is_file() or any(cards.glob("[!.]*"))):
-            raise UserError(f"{cards} holds other things. Choose a new folder.")
-        # Listed before they are drawn, so that those of an interrupted command are never taken for photos.
+            raise UserError(f"{cards} holds other things than cards. Choose a new or empty folder for --cards.")
+        # List the cards before drawing them, so that those of an interrupted command are not mistaken for photos.
         write_file_list(
             cards, (read_file_list(cards) or fingerprints_in(cards)) | {f"{name}.png": "" for name in files}
         )
@@ -123,7 +123,7 @@ def identify_media(
                 from .cards import draw_card
 
                 draw_card(name, result, identifier).save(cards / f"{name}.png")
-            yield from _ranked(name, result, identifier, top, doubtful)
+            yield from _result_rows(name, result, identifier, top, doubtful)
 
     write_table(out, COLUMNS, rows())
     listing = out.with_name(f"{out.stem}.skipped.csv")
@@ -131,9 +131,9 @@ def identify_media(
         write_table(listing, ("file", "status", "message"), ((name, "skipped", why) for name, why in skipped.items()))
     else:
         listing.unlink(missing_ok=True)
-    rest = f", {len(skipped):,} skipped and listed in {listing}" if skipped else ""
-    strangers = f" ({sum(unknown):,} {NONE_OF_THESE})" if any(unknown) else ""
-    log.info(f"Wrote {out}: {plural(len(unsure), 'file')}, {sum(unsure):,} of them unsure{strangers}{rest}")
+    skipped_note = f", {len(skipped):,} skipped and listed in {listing}" if skipped else ""
+    unknown_note = f" ({sum(unknown):,} {NONE_OF_THESE})" if any(unknown) else ""
+    log.info(f"Wrote {out}: {plural(len(unsure), 'file')}, {sum(unsure):,} of them unsure{unknown_note}{skipped_note}")
     return IdentifyResult(out)
 
 
@@ -144,25 +144,26 @@ def _open_identifier(
     coordinates: tuple[float | None, float | None],
     allow: Sequence[str],
 ) -> Identifier:
+    """Load the models, and add a range filter if coordinates are given."""
     if coordinates == (None, None):
         if allow:
-            raise UserError("--allow applies to the species that --lat and --lon set aside. Give those too.")
+            raise UserError("--allow makes exceptions to the range filter, so it needs --lat and --lon.")
         return open_identifier(models, method=fusion, device=device)
-    # Only now, as these import all of the scan.
     from ..scan.origin import checked_position
 
     position = checked_position(*coordinates)
     assert position
     identifier = open_identifier(models, method=fusion, device=device)
-    audio_model = sort_models(models).get("audio")
+    audio_model = models_by_kind(models).get("audio")
     source = find_model(audio_model).source if audio_model else ""
     identifier.likely = ExpectedSpecies(position, identifier.species, source, allow).likely
     return identifier
 
 
-def _ranked(
+def _result_rows(
     name: str, identification: Identification, identifier: Identifier, top: int, unsure: bool
 ) -> Iterator[Sequence[object]]:
+    """Yield one file's table rows: its `top` species, or one row without a species if none is in range."""
     verdict = (
         identification.decided_by,
         YES_NO[unsure],
@@ -171,14 +172,14 @@ def _ranked(
     )
     if not identification.ranking:
         yield name, 1, "", "", "", "", "", "", *verdict
-    for rank, at in enumerate(identification.ranking[:top], 1):
-        species = identifier.species[at]
-        scores = ["" if side is None else float(side[at]) for side in (identification.image, identification.audio)]
+    for rank, column in enumerate(identification.ranking[:top], 1):
+        species = identifier.species[column]
+        scores = ["" if side is None else float(side[column]) for side in (identification.image, identification.audio)]
         yield (
             name,
             rank,
             species.code,
-            float(identification.fused[at]),
+            float(identification.fused[column]),
             *scores,
             species.common_name,
             species.scientific_name,
@@ -187,7 +188,7 @@ def _ranked(
 
 
 class ExpectedSpecies:
-    """`position` holds for the files without one of their own. `source` is the model whose range model is wanted."""
+    """A range filter for media files, which uses the range model that belongs to the model `source`."""
 
     def __init__(self, position: Position, species: Sequence[Species], source: str, allow: Sequence[str]) -> None:
         allowed = allowed_codes(allow, species)
@@ -196,7 +197,7 @@ class ExpectedSpecies:
         self._everything = np.ones(len(species), bool)
 
     def likely(self, path: Path) -> np.ndarray:
-        """A flag for each species."""
+        """Return a mask of the species in range on the file's date, at its coordinates or else at `position`."""
         if self._filter is None:
             return self._everything
         origin = _photo_origin(path) if path.suffix.lower() in PHOTO_SUFFIXES else read_origin(path)
@@ -205,6 +206,7 @@ class ExpectedSpecies:
 
 
 def _photo_origin(path: Path) -> Origin:
+    """Read a photo's date and coordinates from its EXIF data. The date may also come from the file name."""
     camera: dict[int, Any] = {}
     gps: dict[int, Any] = {}
     with suppress(UnreadableImage):
@@ -217,7 +219,7 @@ def _photo_origin(path: Path) -> Origin:
 
 
 def _gps_position(gps: dict[int, Any]) -> Position | None:
-    """None for a camera without a fix, which writes nothing, zeros or 0/0."""
+    """Return the position in EXIF GPS tags, or None if the camera had no fix and wrote nothing, zeros or 0/0."""
 
     def degrees(tag: int, side_tag: int) -> float:
         value = sum(float(part) / 60**place for place, part in enumerate(gps[tag]))

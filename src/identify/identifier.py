@@ -1,4 +1,4 @@
-"""Photos, videos and recordings in, species out: by the image model, the audio model, or both."""
+"""The `Identifier`, which names the species in photos, videos and recordings with image and audio models."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ from ..models.base import Detector, Predictor
 from ..models.registry import find_model, open_detector, open_model, task_of
 from ..models.vision.image_model import ImageModel, ImagePrediction
 from ..schema import PURPOSES, Device
-from .fusion import Fusion, read_fusion, surest_first
+from .fusion import Fusion, rank_frames, read_fusion
 
 BEST_FRAMES = 3
 NONE_OF_THESE = "none of these"
@@ -51,7 +51,7 @@ class Frame:
 
 @dataclass
 class MediaFile:
-    """`error` says why its images could not be read, and `problem` what was wrong with those that were."""
+    """A file and its predicted frames. `error` says why its images are unreadable; `problem` notes lesser damage."""
 
     path: Path
     has_images: bool = False
@@ -63,20 +63,21 @@ class MediaFile:
 
 @dataclass(frozen=True)
 class AudioScores:
-    peak: np.ndarray  # (species,), over windows
+    peak: np.ndarray  # (species,), the maximum over windows
     mean: np.ndarray
     windows: int
-    scores: np.ndarray  # of SPARSE
+    scores: np.ndarray  # window, species and score, with the dtype SPARSE
     best_start_s: float
     best_waveform: np.ndarray
     problem: str
 
     def pooled(self, method: str) -> np.ndarray:
+        """Return the file-level scores for a fusion method: the mean over windows for `score`, else the maximum."""
         return self.mean if method == "score" else self.peak
 
 
 def predict_audio(predictor: Predictor, path: Path) -> AudioScores:
-    """Raises UnreadableAudio."""
+    """Score every window of a file's audio and pool the scores. Raise UnreadableAudio if it cannot be decoded."""
     decoder = Decoder(path, predictor.rate_hz)
     peak, total = np.zeros((2, len(predictor.species)))
     windows = 0
@@ -96,14 +97,14 @@ def predict_audio(predictor: Predictor, path: Path) -> AudioScores:
 
 @dataclass
 class Identification:
-    """Arrays are over the identifier's species, with NaN where a model lacks one."""
+    """The result for one file. Arrays have a value per species of the identifier, and NaN where a model lacks one."""
 
     image: np.ndarray | None = None
     audio: np.ndarray | None = None
     fused: np.ndarray = field(default_factory=lambda: np.zeros(0))
     ranking: list[int] = field(default_factory=list)  # the species that may be named, best first
     unknown: bool | None = None  # whether the images are unlike every species; None if no model can tell
-    is_heard: bool = False  # whether the best species is also the audio model's
+    is_heard: bool = False  # whether the audio model has the same top species
     decided_by: str = ""
     notes: list[str] = field(default_factory=list)
     frame_scores: list[tuple[float, np.ndarray]] = field(default_factory=list)
@@ -112,13 +113,13 @@ class Identification:
 
     @property
     def none_of_these(self) -> bool:
-        """The images are of no known species, and the sound does not vouch for the best one."""
+        """Whether the images resemble no known species and the audio does not confirm the top one."""
         return bool(self.unknown) and not self.is_heard
 
 
 @dataclass
 class Identifier:
-    """`likely` gives a file's flags of the species that are in range."""
+    """An image model, an audio model or both, with their fusion. `likely` returns a file's mask of species in range."""
 
     image_model: ImageModel | None
     audio_model: Predictor | None
@@ -132,25 +133,30 @@ class Identifier:
         species = union([in_images, in_audio])
         self.image_columns = match(species, in_images)
         self.audio_columns = match(species, in_audio)
-        # A folder of photos gives one name, and the audio model may know the others.
+        # A photo folder gives a species only one name, so take its other names from the audio model.
         self.species = tuple(
-            each
-            if each.common_name or at is None
-            else Species(each.code, in_audio[at].scientific_name, in_audio[at].common_name)
-            for each, at in zip(species, self.audio_columns, strict=True)
+            entry
+            if entry.common_name or column is None
+            else Species(entry.code, in_audio[column].scientific_name, in_audio[column].common_name)
+            for entry, column in zip(species, self.audio_columns, strict=True)
         )
         self._other_sounds = np.array(
-            [at is None and not is_species(each) for each, at in zip(species, self.image_columns, strict=True)]
+            [
+                column is None and not is_species(entry)
+                for entry, column in zip(species, self.image_columns, strict=True)
+            ]
         )
-        alone = [each for each, at in zip(in_images, self.audio_columns, strict=False) if at is None]
-        if in_audio and alone:
-            log.warning(f"{len(alone)} of {len(in_images)} species are known only to the image model: {some(alone)}")
+        image_only = [entry for entry, column in zip(in_images, self.audio_columns, strict=False) if column is None]
+        if in_audio and image_only:
+            log.warning(
+                f"{len(image_only)} of {len(in_images)} species are known only to the image model: {some(image_only)}"
+            )
 
-    def name_of(self, at: int) -> str:
-        return self.species[at].common_name or self.species[at].code
+    def name_of(self, column: int) -> str:
+        return self.species[column].common_name or self.species[column].code
 
     def answer(self, result: Identification) -> str:
-        """For people."""
+        """Describe the top species and its score in a short phrase for logs and cards."""
         if not result.ranking:
             return "no species of the model is likely here"
         best = result.ranking[0]
@@ -159,12 +165,12 @@ class Identifier:
         return f"{self.name_of(best)} {result.fused[best]:.2f}"
 
     def identify(self, path: Path) -> Identification:
-        """Raises UnreadableImage or UnreadableAudio if neither model can make anything of the file."""
+        """Identify the species in one file. Raise UnreadableImage or UnreadableAudio if neither model can use it."""
         (file,) = predict_frames([path], self.image_model, self.detector)
         return self._identify(file)
 
     def identify_all(self, paths: Iterable[Path]) -> Iterator[Identification | Unreadable]:
-        """For each file in turn, its answer or the error that `identify` would raise."""
+        """Yield each file's identification in order, or the error that `identify` would raise for it."""
         for file in predict_frames(paths, self.image_model, self.detector):
             try:
                 yield self._identify(file)
@@ -172,6 +178,7 @@ class Identifier:
                 yield error
 
     def _identify(self, file: MediaFile) -> Identification:
+        """Pool a file's frame predictions, score its audio, and fuse the two."""
         result = Identification()
         if file.error:
             if not (file.has_sound and self.audio_model):
@@ -197,15 +204,15 @@ class Identifier:
         return result
 
     def _decide(self, result: Identification, likely: np.ndarray) -> None:
-        """As in a scan, what is out of range is set aside, and its score goes to no other species."""
+        """Fuse and rank the scores in `result`. As in a scan, out-of-range species are dropped without rescaling."""
         if not likely.all():
-            anywhere, decided_by = self._fused(result, result.audio)
-            best = int(anywhere.argmax())
+            unfiltered, decided_by = self._fuse(result, result.audio)
+            best = int(unfiltered.argmax())
             is_named = decided_by == "sound" or not result.unknown
-            if is_named and not likely[best] and anywhere[best] >= self.fusion.heard_from:
-                result.notes.append(f"{self.name_of(best)} scores {anywhere[best]:.2f}, but is unlikely here")
+            if is_named and not likely[best] and unfiltered[best] >= self.fusion.heard_from:
+                result.notes.append(f"{self.name_of(best)} scores {unfiltered[best]:.2f}, but is unlikely here")
         audio = None if result.audio is None else result.audio * likely
-        fused, result.decided_by = self._fused(result, audio)
+        fused, result.decided_by = self._fuse(result, audio)
         result.fused = fused * likely
         sides = [side for side in (result.image, audio) if side is not None]
         candidates = likely & ~np.isnan(sides).all(axis=0)
@@ -214,23 +221,24 @@ class Identifier:
         if audio is not None and not self.fusion.has_bird(audio):
             result.notes.append("no known bird is heard")
         elif audio is not None:
-            heard = int(np.nanargmax(audio))
-            result.is_heard = heard == int(result.fused.argmax())
+            audio_best = int(np.nanargmax(audio))
+            result.is_heard = audio_best == int(result.fused.argmax())
             if not result.is_heard:
-                result.notes.append(f"it sounds more like {self.name_of(heard)}")
+                result.notes.append(f"it sounds more like {self.name_of(audio_best)}")
 
-    def _fused(self, result: Identification, audio: np.ndarray | None) -> tuple[np.ndarray, str]:
-        """The scores, and what decided them."""
+    def _fuse(self, result: Identification, audio: np.ndarray | None) -> tuple[np.ndarray, str]:
+        """Return the fused scores and their source: `sight`, `sound`, or `sight and sound`."""
         if result.image is None:
             assert audio is not None
             return np.nan_to_num(audio), "sound"
         if audio is None or not self.fusion.has_bird(audio):
             return self.fusion.fuse(result.image, None), "sight"
-        if result.unknown and np.isnan(result.image[np.nanargmax(audio)]):  # a stranger is seen, and one is heard
+        if result.unknown and np.isnan(result.image[np.nanargmax(audio)]):  # seen and heard: an unknown species
             return np.nan_to_num(audio), "sound"
         return self.fusion.fuse(result.image, audio), "sight and sound"
 
     def _pool_audio(self, windows: AudioScores, result: Identification) -> None:
+        """Store the file-level audio scores in `result`. Sounds that are not species only go into its notes."""
         audio = take_columns(windows.pooled(self.fusion.method)[None], self.audio_columns)[0]
         result.notes.append(windows.problem)
         if others := np.flatnonzero(self._other_sounds & (audio >= self.fusion.heard_from)).tolist():
@@ -240,40 +248,40 @@ class Identifier:
         result.audio = audio
 
     def _pool_frames(self, file: MediaFile, result: Identification) -> None:
-        """Only the frames that show a bird count, and of those only the ones of a known species, if there are any."""
+        """Pool frame scores into `result`, preferring frames with a detected bird, then those of a known species."""
         result.notes.append(file.problem)
-        result.frame_scores = [(each.at_s, self._image_scores(each.prediction.logits[None])) for each in file.frames]
-        detected = [each for each in file.frames if each.detected]
+        result.frame_scores = [(frame.at_s, self._image_scores(frame.prediction.logits[None])) for frame in file.frames]
+        detected = [frame for frame in file.frames if frame.detected]
         if self.detector and not detected:
             result.notes.append("the detector found no bird")
         frames = detected or file.frames
-        frames = [each for each in frames if not each.prediction.unknown] or frames
+        frames = [frame for frame in frames if not frame.prediction.unknown] or frames
         result.unknown = frames[0].prediction.unknown
         if result.unknown:
             result.notes.append("it looks like none of the image model's species")
-        logits = np.stack([each.prediction.logits for each in frames])
+        logits = np.stack([frame.prediction.logits for frame in frames])
         result.image = self._image_scores(logits)
-        result.best_frames = [(frames[at].at_s, frames[at].thumbnail) for at in surest_first(logits)[:BEST_FRAMES]]
+        result.best_frames = [(frames[row].at_s, frames[row].thumbnail) for row in rank_frames(logits)[:BEST_FRAMES]]
 
     def _image_scores(self, logits: np.ndarray) -> np.ndarray:
         return take_columns(self.fusion.image_scores(logits)[None], self.image_columns)[0]
 
 
-def sort_models(models: Sequence[Path | str]) -> dict[str, Path]:
-    """By kind: audiovisual, audio or detector."""
+def models_by_kind(models: Sequence[Path | str]) -> dict[str, Path]:
+    """Return the models' paths by kind (audiovisual, audio or detector), and refuse two of the same kind."""
     by_kind: dict[str, Path] = {}
     for model in (Path(model).expanduser() for model in models):
         kind = task_of(model)
         if by_kind.setdefault(kind, model) != model:
-            raise UserError(f"{by_kind[kind]} and {model} are both taken as models for {PURPOSES[kind]}. Give one.")
+            raise UserError(f"{by_kind[kind]} and {model} are both models for {PURPOSES[kind]}. Give only one.")
     return by_kind
 
 
 def open_identifier(
     models: Sequence[Path | str], *, method: Method | None = None, device: Device = "auto"
 ) -> Identifier:
-    """An audio model joins the image model by species, in place of any that its run has."""
-    by_kind = sort_models(models)
+    """Load models as an `Identifier`. A separate audio model is matched by species and replaces the image run's own."""
+    by_kind = models_by_kind(models)
     image_run = by_kind.get("audiovisual")
     audio_path = by_kind.get("audio")
     if not image_run and ("detector" in by_kind or not audio_path):
@@ -284,43 +292,43 @@ def open_identifier(
         return Identifier(None, audio_model, Fusion())
     image_model = find_model(image_run).open_image_model(device)
     if audio_model is None and image_model.settings.has_audio_model:
-        own = read_fusion(image_run, method or image_model.settings.fusion)
-        return Identifier(image_model, open_model(image_run / run_folder.SOUND, device), own, detector)
-    own = read_fusion(image_run, method or ("calibrated" if audio_model else image_model.settings.fusion))
+        fitted = read_fusion(image_run, method or image_model.settings.fusion)
+        return Identifier(image_model, open_model(image_run / run_folder.SOUND, device), fitted, detector)
+    fitted = read_fusion(image_run, method or ("calibrated" if audio_model else image_model.settings.fusion))
     return Identifier(
         image_model,
         audio_model,
-        replace(Fusion(), method=own.method, sight_temperature=own.sight_temperature),
+        replace(Fusion(), method=fitted.method, sight_temperature=fitted.sight_temperature),
         detector,
     )
 
 
-Waiting = tuple[MediaFile, float, Image.Image]
+PendingFrame = tuple[MediaFile, float, Image.Image]
 
 
 def predict_frames(paths: Iterable[Path], model: ImageModel | None, detector: Detector | None) -> Iterator[MediaFile]:
-    """Each file in its turn, as soon as all its frames have been through the model."""
+    """Run the image model in batches that span files, and yield each file, in order, once its frames are done."""
     # One thread cannot decode photos as fast as a GPU takes them.
     readers = min(usable_cores(), MAX_READERS) if model and model.batch_size > 1 else 1
     unfinished = deque[MediaFile]()
-    batch: list[Waiting] = []
-    for file, images in in_order(partial(_open, model=model), paths, readers):
+    batch: list[PendingFrame] = []
+    for file, images in in_order(partial(_open_media, model=model), paths, readers):
         unfinished.append(file)
         for at_s, image in _until_error(file, images):
             assert model
             batch.append((file, at_s, image))
             if len(batch) == model.batch_size:
-                _predict(batch, model, detector)
+                _predict_batch(batch, model, detector)
                 batch.clear()
         while unfinished and not (batch and batch[0][0] is unfinished[0]):
             yield unfinished.popleft()
     if model and batch:
-        _predict(batch, model, detector)
+        _predict_batch(batch, model, detector)
     yield from unfinished
 
 
-def _open(path: Path, model: ImageModel | None) -> tuple[MediaFile, Stills]:
-    """A photo is decoded here, and a video's frames when they are asked for."""
+def _open_media(path: Path, model: ImageModel | None) -> tuple[MediaFile, Stills]:
+    """Return a file's description and its images. A photo is decoded at once, and a video's frames lazily."""
     file = MediaFile(path)
     is_photo = path.suffix.lower() in PHOTO_SUFFIXES
     try:
@@ -333,6 +341,7 @@ def _open(path: Path, model: ImageModel | None) -> tuple[MediaFile, Stills]:
 
 
 def _until_error(file: MediaFile, images: Stills) -> Stills:
+    """Yield the images until one is unreadable, and record any error or damage in `file`."""
     try:
         yield from images
     except UnreadableImage as error:
@@ -340,14 +349,15 @@ def _until_error(file: MediaFile, images: Stills) -> Stills:
     file.problem = getattr(images, "problem", "")
 
 
-def _predict(batch: list[Waiting], model: ImageModel, detector: Detector | None) -> None:
+def _predict_batch(batch: list[PendingFrame], model: ImageModel, detector: Detector | None) -> None:
+    """Crop each image to the detector's best bird box, if any, classify it, and add the result to its file."""
     images = [image for _, _, image in batch]
     detected = [False] * len(batch)
     if detector:
         parts = (images[first : first + detector.batch_size] for first in range(0, len(images), detector.batch_size))
         for row, boxes in enumerate([boxes for part in parts for boxes in detector.find_each(part)]):
-            if found := boxes.birds(MIN_BOX_SCORE):
-                images[row] = images[row].crop(squared(found.corners[0], images[row].size))
+            if birds := boxes.birds(MIN_BOX_SCORE):
+                images[row] = images[row].crop(squared(birds.corners[0], images[row].size))
                 detected[row] = True
     for row, prediction in enumerate(model.predict(images, detected)):
         file, at_s, _ = batch[row]
