@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import torch
 from measure import fieldmark
 
-from fieldmark.detect.evaluation import coco_metrics, find_all, read_validation
+from fieldmark.detect.evaluation import coco_metrics, detect_all, read_validation
 from fieldmark.media.images import read_photo
 from fieldmark.models.base import DEFAULT_DETECTOR
 from fieldmark.models.export_folder import open_export
@@ -38,7 +38,7 @@ def main() -> None:
         open_detector(options.peer, "cpu", options.peer_size),
     ):
         began = time.process_time()
-        found = find_all(detector, labelled)
+        found = detect_all(detector, labelled)
         rates.append(len(found) / (time.process_time() - began))
         figures = coco_metrics(labelled.photos, found, list(labelled.categories))
         print(

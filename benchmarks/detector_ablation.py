@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fieldmark.detect.evaluation import coco_metrics, find_all, read_validation
+from fieldmark.detect.evaluation import coco_metrics, detect_all, read_validation
 from fieldmark.models.registry import open_detector
 from fieldmark.models.run_folder import MANIFEST
 from fieldmark.project import load_config, load_paths
@@ -46,7 +46,7 @@ def main() -> None:
             train_detector(load_config(options.config, changes), load_paths(options.data), options.out / arm)
         detector = open_detector(options.out / arm)
         found = {
-            kind: [each.birds(MIN_SCORE) for each in find_all(detector, labelled, kind)]
+            kind: [each.birds(MIN_SCORE) for each in detect_all(detector, labelled, kind)]
             for kind in (None, "covered", "blurred")
         }
         for column, (kind, flag) in COLUMNS.items():

@@ -19,8 +19,8 @@ import soundfile
 from measure import fieldmark
 
 from fieldmark.common.window_scores import FAINT_FLOOR, SPARSE
-from fieldmark.scan.file_identity import content_of, probe_of, stamp_of
-from fieldmark.scan.records import Block, Embedded, FileEntry, Root, StoredRecording
+from fieldmark.scan.file_identity import hash_file, read_probe, read_stamp
+from fieldmark.scan.records import Block, FileEntry, QuantisedEmbeddings, Root, StoredRecording
 from fieldmark.scan.store import open_store
 
 FILE_S = 600
@@ -51,18 +51,18 @@ def grow(drive: Path, scan: Path, files: int, *, embeddings: bool) -> None:
         model = store.read_settings().model
         windows = round(FILE_S / model.step_s)
         features = next(store.embedded_blocks(store.files()[0]))[1].codes.shape[1]
-        embedded = Embedded.of(rng.random((windows, features))) if embeddings else None
+        embedded = QuantisedEmbeddings.of(rng.random((windows, features))) if embeddings else None
         variants = [drawn_scores(windows, len(model.species), rng) for _ in range(100)]
         for number in range(2, files + 1):
             began = datetime(2024, 4, 1) + timedelta(hours=2 * (number // SITES))
             name = f"site{number % SITES:02}/{began:%Y%m%d_%H%M%S}.wav"
             (path := drive / name).parent.mkdir(exist_ok=True)
             soundfile.write(path, rng.uniform(-0.1, 0.1, RATE_HZ // 4), RATE_HZ)
-            stamp = stamp_of(path)
-            identity = (number, content_of(path), stamp.size, probe_of(path).digest)
+            stamp = read_stamp(path)
+            identity = (number, hash_file(path), stamp.size, read_probe(path).digest)
             outcome = ("ok", "", FILE_S, windows, 0, model.floor)
             store.put_recording(StoredRecording(*identity, *outcome, embedded=embeddings, retry=False))
-            store.put_placement(FileEntry(name, path, Root(drive), stamp, number, clock=began.isoformat()))
+            store.put_file_entry(FileEntry(name, path, Root(drive), stamp, number, clock=began.isoformat()))
             store.put_block(number, Block(0, windows, variants[number % len(variants)], embedded=embedded))
             store.save_if_due()
 

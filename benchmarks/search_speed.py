@@ -21,7 +21,7 @@ from fieldmark.adapt.queue import listening_queue
 from fieldmark.adapt.search import similar_windows
 from fieldmark.media.audio import find_audio
 from fieldmark.models.registry import AdaptedModel
-from fieldmark.scan.records import BLOCK_WINDOWS, Block, Embedded, FileEntry, Root, Stamp, StoredRecording
+from fieldmark.scan.records import BLOCK_WINDOWS, Block, FileEntry, QuantisedEmbeddings, Root, Stamp, StoredRecording
 from fieldmark.scan.settings import BASE
 from fieldmark.scan.store import open_store
 
@@ -39,7 +39,7 @@ def grow(small: Path, large: Path, hours: float, file_minutes: float) -> int:
     for rows in np.random.default_rng(0).integers(len(real), size=(N_BLOCKS, BLOCK_WINDOWS)):
         scores = np.concatenate([scores_of[row] for row in rows])
         scores["window"] = np.repeat(np.arange(BLOCK_WINDOWS), [len(scores_of[row]) for row in rows])
-        drawn.append((scores, Embedded.of(real.embeddings[rows])))
+        drawn.append((scores, QuantisedEmbeddings.of(real.embeddings[rows])))
     blocks = cycle(drawn)
     seconds = 60 * file_minutes
     windows = round(seconds / settings.model.step_s)
@@ -50,7 +50,7 @@ def grow(small: Path, large: Path, hours: float, file_minutes: float) -> int:
             store.put_recording(
                 StoredRecording(number, name, 0, "", "ok", "", seconds, windows, embedded=True, retry=False)
             )
-            store.put_placement(FileEntry(name, Path(name), Root(Path()), Stamp(), number))
+            store.put_file_entry(FileEntry(name, Path(name), Root(Path()), Stamp(), number))
             for first in range(0, windows, BLOCK_WINDOWS):
                 scores, embedded = next(blocks)
                 length = min(BLOCK_WINDOWS, windows - first)

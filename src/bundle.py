@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -62,7 +63,8 @@ def write_bundle(
             log.warning(f"no wheels are bundled, so the kernel must get these elsewhere: {', '.join(needed)}")
         names: list[str] = []
         for source, model in zip(sources, contents, strict=True):
-            names.append(model.name if model.name not in names else f"{model.name}_{len(names) + 1}")
+            choices = chain([model.name], (f"{model.name}_{number}" for number in count(len(names) + 1)))
+            names.append(next(name for name in choices if name not in names))
             files = dict(model.files)
             if len(sources) > 1 and (source / OUT_OF_FOLD).is_file():  # the notebook may fit blend weights on them
                 files[Path(OUT_OF_FOLD)] = source / OUT_OF_FOLD

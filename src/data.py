@@ -198,7 +198,7 @@ class Source:
     also: tuple[int, ...] = ()
 
 
-def source_odds(sources: Sequence[Source], pseudo_share: float) -> np.ndarray:
+def source_probabilities(sources: Sequence[Source], pseudo_share: float) -> np.ndarray:
     """Return the probability of drawing each source.
 
     A species' weight is the square root of its recording count. Model-labelled clips get at most `pseudo_share`.
@@ -258,7 +258,7 @@ class SceneDataset(Dataset[Example]):
         self.seed = seed
         self.frames = front_end.window_frames
         self.centres_hz = band_centres_hz(front_end)
-        self.cumulative = np.cumsum(source_odds(sources, settings.pseudo_share))
+        self.cumulative = np.cumsum(source_probabilities(sources, settings.pseudo_share))
         white = np.random.default_rng(0).standard_normal((1, HISS_WINDOWS * front_end.window_samples), np.float32)
         hiss = Spectrogram(front_end).mel_power(torch.from_numpy(white))[0].T.numpy()
         self.hiss = np.ascontiguousarray(hiss / hiss.mean())
@@ -298,7 +298,7 @@ class SceneDataset(Dataset[Example]):
             teacher_outputs = bird.source.teacher_outputs
             weight = 1.0
             if teacher_outputs and self.centre is not None:
-                teacher_scores, embedding = teacher_outputs.of_stretch(
+                teacher_scores, embedding = teacher_outputs.in_span(
                     bird.start_s, bird.start_s + bird.speed * self.front_end.window_s
                 )
                 if not np.isnan(teacher_scores[label]):
@@ -400,7 +400,7 @@ def _draw_index(rng: np.random.Generator, odds: np.ndarray) -> int:
 # --- Windows of real soundscapes, with rare species drawn more often
 
 
-def window_odds(present: Sequence[np.ndarray], windows: int, balance: float) -> np.ndarray:
+def window_probabilities(present: Sequence[np.ndarray], windows: int, balance: float) -> np.ndarray:
     """Return the probability of drawing each window, with rare species oversampled.
 
     `present` has rows of (window, species, target). With a `balance` of 1, every species is drawn equally often.
@@ -435,7 +435,7 @@ class WindowSampler:
                     species = np.flatnonzero(target >= MIN_PRESENT)
                     present.append(np.column_stack([np.full(len(species), len(present)), species, target[species]]))
                     self.places.append((track, start_s))
-        return window_odds(present, len(present), self.settings.balance) if present else np.zeros(0)
+        return window_probabilities(present, len(present), self.settings.balance) if present else np.zeros(0)
 
     def draw(self, rng: np.random.Generator) -> tuple[Track, float]:
         """Draw a track and a start time in it. The start is jittered unless the track has fixed windows."""

@@ -43,8 +43,8 @@ class MediaEvaluation:
 
     def disagreements(self, most: int = 6) -> list[plots.Plot]:
         """Draw cards for up to `most` files where a bird is heard and the two models name different species."""
-        if "sound" not in self.answers:
-            raise UserError("These files or models have no sound, so nothing can disagree with the image model.")
+        if not {"sight", "sound"} <= self.answers.keys():
+            raise UserError("Sight and sound can disagree only on videos with sound, and with a model for each.")
         cards: list[plots.Plot] = []
         by_image = self.answers["sight"]
         by_audio = self.answers["sound"]

@@ -16,8 +16,8 @@ from .common.recordings import Collection, Recording
 from .common.settings import differences, override, warn_of_unused_fields
 from .common.species import Species, lacking, match
 from .common.storage import digest
-from .corpus.features import species_that_teacher_lacks
-from .corpus.folds import NEVER_VALIDATED, SOURCE_COLUMN, assign_folds, teacher_leak
+from .corpus.features import missing_species_note
+from .corpus.folds import NEVER_VALIDATED, SOURCE_COLUMN, assign_folds, teacher_leak_note
 from .corpus.recordings import Corpus, prepare_corpus
 from .corpus.soundscape_files import find_soundscapes, identity, teaching_scans
 from .corpus.soundscapes import SoundscapeCorpus, prepare_soundscapes
@@ -234,7 +234,7 @@ def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
 def _credit_teacher(run: Run, teacher_model: Predictor, validated: Sequence[str]) -> Run:
     """Add the teacher to the run's notes, and warn of species that it lacks and of leakage into validation."""
     notes = [f"Taught by {teacher_model.name} ({teacher_model.fingerprint})"]
-    for note in (species_that_teacher_lacks(teacher_model, run.species), teacher_leak(teacher_model, validated)):
+    for note in (missing_species_note(teacher_model, run.species), teacher_leak_note(teacher_model, validated)):
         if note:
             log.warning(note)
             notes.append(note)

@@ -19,7 +19,7 @@ from .common.species import Species
 from .common.storage import digest
 from .data import START, Batches, Loader, Seed
 from .detect.datasets import NO_BOX, BoxDataset
-from .detect.evaluation import coco_metrics, find_all
+from .detect.evaluation import coco_metrics, detect_all
 from .detect.starting_network import match_backbone_to_weights, starting_network
 from .errors import UserError, some
 from .formats import coco
@@ -224,7 +224,7 @@ def _fit(
     measured = held_out.photos[:: 1 + len(held_out.photos) // (MAX_VALIDATED + 1)]
 
     def validate() -> dict[str, float]:
-        detections = find_all(detector, replace(held_out, photos=measured), quietly=True)
+        detections = detect_all(detector, replace(held_out, photos=measured), quietly=True)
         results = coco_metrics(measured, detections, list(held_out.categories)) if measured else {}
         return {name: results[name] for name in ("ap", "ap50") if results and not isnan(results[name])}
 

@@ -23,10 +23,10 @@ from .common.hardware import Hardware
 from .common.logging import log, progress
 from .common.storage import fingerprint
 from .corpus.features import prepare_teacher
-from .corpus.folds import sitting_out
+from .corpus.folds import extras_by_held_out_recordists
 from .corpus.recordings import Corpus, Labelled
 from .corpus.soundscapes import MIN_PRESENT, SoundscapeCorpus, TeacherScores, Track
-from .corpus.validation import Validation, every_window, first_windows
+from .corpus.validation import Validation, score_every_window, score_first_windows
 from .data import START, STEP, Batches, Example, Loader, Seed
 from .errors import UserError
 from .media.spectrogram import Spectrogram
@@ -438,7 +438,10 @@ class FoldTrainer:
     def _training_items(self, fold: int | None) -> list[Labelled]:
         config = self.run.config
         is_training = self.folds != fold
-        if config.group_by_recordist and (leaky := sitting_out(self.corpus.recordings, self.folds, fold)).any():
+        if (
+            config.group_by_recordist
+            and (leaky := extras_by_held_out_recordists(self.corpus.recordings, self.folds, fold)).any()
+        ):
             log.info(f"Fold {fold} leaves out {leaky.sum():,} extra recordings by the recordists that it validates on")
             is_training &= ~leaky
         items = [item for item, kept in zip(self.corpus.items, is_training, strict=True) if kept]
@@ -499,8 +502,10 @@ class FoldTrainer:
         recordings = [self.corpus.recordings[row] for row in held_out]
         tracks = self.soundscapes.held_out(fold)
         return Validation(
-            first_windows(predictor, recordings, [self.corpus.items[row] for row in held_out]) if recordings else None,
-            every_window(predictor, tracks) if tracks else None,
+            score_first_windows(predictor, recordings, [self.corpus.items[row] for row in held_out])
+            if recordings
+            else None,
+            score_every_window(predictor, tracks) if tracks else None,
         )
 
     def _labelled_by_last_round(self, tracks: Sequence[Track], fold: int | None) -> list[Track]:

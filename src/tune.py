@@ -221,14 +221,12 @@ def tune_models(
         f"--threshold {settings.threshold:g} --top-n {settings.top_n} --smoothing {settings.smoothing:g} "
         f"--file-context {settings.file_context:g} --no-neighbour-sum"
     )
+    if len(predictors) > 1:
+        flags += " --weights " + ",".join(f"{weight:g}" for weight in fitted.weights)
     log.info(f"Fitted on all files: {flags}")
     if nocall_weight != 1:
         log.info(f"Bird-free rows counted {nocall_weight:g} times. --nocall-weight 1 fits the plain row F1 of Cornell.")
     log.info(f"Species with a threshold of their own, which needs {MIN_POSITIVES} positive rows: {len(by_code):,}")
-    if len(predictors) > 1:
-        shares = np.array(fitted.weights) / sum(fitted.weights)
-        named = (f"{model.name} {share:.2f}" for model, share in zip(predictors, shares, strict=True))
-        log.info(f"Blend weights: {', '.join(named)}")
     if not gain_holds_up(scored, untuned, held_out, nocall_weight, by_ranking=by_ranking):
         earlier = find_tuning([model.path for model in predictors], [model.fingerprint for model in predictors])
         log.warning(

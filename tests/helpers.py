@@ -44,7 +44,7 @@ def chorus(singers=(0, 1, 2, 3)):
     rng, voices = np.random.default_rng(1), list(synthetic.VOICES.values())
     windows = [synthetic.ambience(5, rng) for _ in singers]
     for window, singer in zip(windows, singers, strict=True):
-        synthetic._sing(window, voices[singer % len(voices)], 0.2, 3, rng)
+        synthetic.add_song(window, voices[singer % len(voices)], 0.2, 3, rng)
     samples = np.concatenate(windows)
     return (0.5 * samples / np.abs(samples).max()).astype(np.float32)
 

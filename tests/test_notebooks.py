@@ -64,12 +64,13 @@ def kaggle(competition, demo_run, run):
 def downloads(monkeypatch):
     """In place of pip: a wheel for every Python, and one for each."""
 
-    def download(python, requirements, folder):
-        tag = f"cp{python.replace('.', '')}"
+    def download(requirements, folder):
         write(folder / "resnest-0.0.5-py3-none-any.whl", "")
-        write(folder / f"av-18.0-{tag}-{tag}-manylinux_2_28_x86_64.whl", "")
+        for python in bundle.KAGGLE_PYTHONS:
+            tag = f"cp{python.replace('.', '')}"
+            write(folder / f"av-18.0-{tag}-{tag}-manylinux_2_28_x86_64.whl", "")
 
-    monkeypatch.setattr(bundle, "_download_for", download)
+    monkeypatch.setattr(bundle, "_download", download)
 
 
 def installed_by(notebook, monkeypatch, lacking=("fieldmark",)):

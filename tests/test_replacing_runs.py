@@ -9,7 +9,7 @@ from faults import visible_files
 from generated_media import SMALL_DETECTOR, SMALL_SIGHT, SMALL_SOUND
 from helpers import write
 
-from fieldmark import train
+from fieldmark.models import run_writing
 
 KINDS = {
     "demo_run": ("data", "--config", "demo", "--set", "backbone=test_resnet", "epochs=2", "folds=0"),
@@ -27,10 +27,10 @@ def test_the_old_run_outlasts_an_interrupted_replacement_which_resumes(kind, req
     write("run/evaluation/metrics.json", "{}")
     write("run/tuned.json", '{"format_version": 1, "entries": []}')
     old = visible_files("run")
-    save = train.Checkpoint.save
+    save = run_writing.Checkpoint.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(train, "TRAINING_PER_SAVING", 0)
-        patch.setattr(train.Checkpoint, "save", lambda *arguments: save(*arguments) or 1 / 0)
+        patch.setattr(run_writing, "TRAIN_TO_SAVE_TIME_RATIO", 0)
+        patch.setattr(run_writing.Checkpoint, "save", lambda *arguments: save(*arguments) or 1 / 0)
         run(*command, "--overwrite")
     assert visible_files("run") == old
     assert "resumes its unfinished replacement" in refused(*command)

@@ -13,9 +13,8 @@ from generated_media import SMALL_DETECTOR
 from helpers import ROOT, rows_of
 from safetensors.torch import load_file
 
-from fieldmark import train
 from fieldmark.data import Batches, Seed
-from fieldmark.models import run_folder
+from fieldmark.models import run_folder, run_writing
 from fieldmark.models.run_folder import read_scores
 from fieldmark.train import CropLoss
 
@@ -31,15 +30,15 @@ def from_step(step, monkeypatch, change):
         return change(forward(*arguments)) if len(calls) >= step else forward(*arguments)
 
     monkeypatch.setattr(CropLoss, "forward", meddled)
-    monkeypatch.setattr(train, "TRAINING_PER_SAVING", 0)
+    monkeypatch.setattr(run_writing, "TRAIN_TO_SAVE_TIME_RATIO", 0)
 
 
 def test_a_run_killed_within_an_epoch_ends_like_an_unbroken_one(data, run, refused):
     command = (*QUICK, "--data", data, "--out")
     # It checkpoints after every step, and dawdles once it is one step into the second fold's second epoch.
     script = (
-        "import pathlib, time; from fieldmark import train as c, cli\n"
-        "c.EVERY_S = c.TRAINING_PER_SAVING = 0; save = c.Checkpoint.save\n"
+        "import pathlib, time; from fieldmark import cli; from fieldmark.models import run_writing as c\n"
+        "c.EVERY_S = c.TRAIN_TO_SAVE_TIME_RATIO = 0; save = c.Checkpoint.save\n"
         "def slow(self, modules, optimizer, at):\n"
         "    save(self, modules, optimizer, at)\n"
         "    if '1' in self.path.stem and at.history and at.step > 4: pathlib.Path('now').touch(); time.sleep(600)\n"
@@ -64,9 +63,9 @@ def test_a_run_killed_within_an_epoch_ends_like_an_unbroken_one(data, run, refus
 
 def test_a_detector_resumes_too(discs, run, monkeypatch):
     command = ("--config", "rtdetr_laptop", *SMALL_DETECTOR, "epochs=2", "per_epoch=16", "--data", discs, "--out")
-    save = train.Checkpoint.save
+    save = run_writing.Checkpoint.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(train.Checkpoint, "save", lambda *arguments: save(*arguments) or 1 / 0)
+        patch.setattr(run_writing.Checkpoint, "save", lambda *arguments: save(*arguments) or 1 / 0)
         run(*command, "broken")
     assert "Resuming from step 2" in run(*command, "broken")
     run(*command, "whole")

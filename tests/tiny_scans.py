@@ -84,7 +84,7 @@ def add_file(store, name, scores, windows, clock=""):
     number = len(store.recordings()) + 1
     seconds = windows * store.read_settings().model.step_s
     store.put_recording(StoredRecording(number, name, 0, "", "ok", "", seconds, windows, retry=False))
-    store.put_placement(FileEntry(name, Path(name), Root(Path()), Stamp(), number, clock=clock))
+    store.put_file_entry(FileEntry(name, Path(name), Root(Path()), Stamp(), number, clock=clock))
     for block in in_blocks(scores, windows):
         store.put_block(number, block)
     store.save()

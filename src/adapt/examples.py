@@ -30,7 +30,7 @@ from ..media.audio import Decoder
 from ..media.audio_file import UnreadableAudio
 from ..models.base import MIN_SCORE, Predictor
 from ..scan.detections import Findings, JudgedWindow
-from ..scan.file_identity import is_at
+from ..scan.file_identity import holds_recording
 from ..scan.records import ScannedFile
 from ..scan.settings import BASE, ScanSettings
 from ..scan.store import ScanStore
@@ -272,7 +272,7 @@ class JudgedScan:
 
     def labelled_files(self) -> list[AnnotatedFile]:
         """Return an AnnotatedFile for each decided clip whose audio is still where the scan found it."""
-        gone = {file for file in {judged.file for judged in self.decided} if not is_at(file, file.path)}
+        gone = {file for file in {judged.file for judged in self.decided} if not holds_recording(file, file.path)}
         if gone:
             log.warning(f"left out, as they are missing or have changed: {some(sorted(file.name for file in gone))}")
         return [

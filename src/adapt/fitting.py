@@ -17,11 +17,11 @@ from ..common.logging import progress
 from ..common.species import Species
 from ..errors import some
 from ..formats.tables import write_table
-from ..models.base import MIN_SCORE, Correction, compressed, directions, kernel, logits_of
+from ..models.base import MIN_SCORE, Correction, compressed, directions, kernel, to_logits
 from .examples import Classes, Examples
 
 MAX_LANDMARKS = 2048  # the cost of applying a model grows with this
-ABSENT_LOGIT = float(logits_of(np.array(MIN_SCORE)))
+ABSENT_LOGIT = float(to_logits(np.array(MIN_SCORE)))
 PRESENT_LOGIT = ABSENT_LOGIT + 14
 USUAL_PENALTY = 1.0
 ANCHOR_WEIGHT = 0.5  # the total weight of a group of similar anchors; a labelled window has weight 1
@@ -50,7 +50,7 @@ class Regression:
     """A kernel ridge regression on Nystroem features of the examples, which can be fitted on any subset of rows."""
 
     def __init__(self, examples: Examples, max_landmarks: int = MAX_LANDMARKS) -> None:
-        self.logits = logits_of(examples.probabilities)
+        self.logits = to_logits(examples.probabilities)
         self.centre = centre_of(examples.embeddings)
         self.landmarks = directions(examples.embeddings[_landmark_rows(examples, max_landmarks)], self.centre)
         landmark_kernel = kernel(self.landmarks, self.landmarks) + JITTER * np.eye(len(self.landmarks))

@@ -23,7 +23,7 @@ from ..media.audio_file import UnreadableAudio
 from ..models.base import Predictor, unit_rows
 from ..models.registry import open_model
 from ..scan.detections import Findings
-from ..scan.records import BLOCK_WINDOWS, Embedded, ScannedFile, joined
+from ..scan.records import BLOCK_WINDOWS, QuantisedEmbeddings, ScannedFile, joined
 from ..scan.store import DamagedScores, ScanStore, open_store
 from ..schema import Device
 from .archive import embedded_files, read_windows, sample, spread
@@ -196,7 +196,7 @@ def _search(
     if not 1 <= top <= MAX_TOP:
         raise UserError(f"--top must be between 1 and {MAX_TOP:,}.")
     ordinary = sample(files, N_SAMPLED_WINDOWS, np.random.default_rng(0))
-    scorer = Likeness(read_windows(store, ordinary, layer=None).embeddings, examples)
+    scorer = SimilarityScorer(read_windows(store, ordinary, layer=None).embeddings, examples)
     hits = most_similar(store.folder, searched, scorer, top + len(left_out))
     model = store.read_settings().model
     excluded = {(file.name, number) for file, number in left_out}
@@ -241,7 +241,7 @@ def _table_rows(store: ScanStore, matches: Sequence[Match]) -> list[tuple[Any, .
     return rows
 
 
-class Likeness:
+class SimilarityScorer:
     """A scorer of cosine similarity to some examples, with each feature standardised over a sample of the scan."""
 
     def __init__(self, archive: np.ndarray, examples: Sequence[np.ndarray]) -> None:
@@ -257,7 +257,7 @@ class Likeness:
         self._of_mean = mean @ self._factors
         self._per_spread = (1 / spreads).astype(np.float32)
 
-    def of(self, block: Embedded) -> np.ndarray:
+    def of(self, block: QuantisedEmbeddings) -> np.ndarray:
         """Return each window's similarity, computed on the quantised codes, as decoding takes several times as long."""
         codes = block.codes.astype(np.float32)
         scaled = block.scale[:, None] * (codes @ self._factors)
@@ -268,7 +268,7 @@ class Likeness:
         return ((along - self._of_mean[0]) / np.sqrt(np.maximum(squared_length, 1e-6))).clip(-1, 1)
 
 
-def most_similar(scan: Path, files: Sequence[ScannedFile], scorer: Likeness, top: int) -> np.ndarray:
+def most_similar(scan: Path, files: Sequence[ScannedFile], scorer: SimilarityScorer, top: int) -> np.ndarray:
     """Return the `top` most similar windows as an array of HIT, best first. Its `file` field indexes `files`."""
 
     def best_of(part: np.ndarray) -> np.ndarray:
@@ -284,7 +284,9 @@ def most_similar(scan: Path, files: Sequence[ScannedFile], scorer: Likeness, top
         pool.shutdown(cancel_futures=True)
 
 
-def _score_windows(store: ScanStore, files: Mapping[int, ScannedFile], scorer: Likeness) -> Iterator[np.ndarray]:
+def _score_windows(
+    store: ScanStore, files: Mapping[int, ScannedFile], scorer: SimilarityScorer
+) -> Iterator[np.ndarray]:
     """Yield the similarity of every window as arrays of HIT. It is NaN where the microphone was dead."""
     for group in _batch_blocks(_read_blocks(store, files)):
         file_indices, firsts, blocks = zip(*group, strict=True)
@@ -297,7 +299,7 @@ def _score_windows(store: ScanStore, files: Mapping[int, ScannedFile], scorer: L
         yield hits
 
 
-def _read_blocks(store: ScanStore, files: Mapping[int, ScannedFile]) -> Iterator[tuple[int, int, Embedded]]:
+def _read_blocks(store: ScanStore, files: Mapping[int, ScannedFile]) -> Iterator[tuple[int, int, QuantisedEmbeddings]]:
     for index, file in files.items():
         try:
             yield from ((index, first, block) for first, block in store.embedded_blocks(file))
@@ -305,7 +307,9 @@ def _read_blocks(store: ScanStore, files: Mapping[int, ScannedFile]) -> Iterator
             log.warning(str(error))
 
 
-def _batch_blocks(blocks: Iterable[tuple[int, int, Embedded]]) -> Iterator[list[tuple[int, int, Embedded]]]:
+def _batch_blocks(
+    blocks: Iterable[tuple[int, int, QuantisedEmbeddings]],
+) -> Iterator[list[tuple[int, int, QuantisedEmbeddings]]]:
     """Group the small blocks of short files into batches, so that call overhead does not outweigh the arithmetic."""
     group = []
     windows = 0

@@ -312,8 +312,6 @@ def models(
 
 def _fetch(name: str) -> None:
     """Download a model and its range model, and open them to check their tensors and do any conversion."""
-    from pathlib import Path
-
     from ..models.ranges import published_range_model
     from ..models.registry import NamedModel
 

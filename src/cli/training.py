@@ -160,9 +160,11 @@ def download(
 ) -> None:
     """Fetch recordings for a species list."""
     from ..download import download_recordings
-    from ..download.services import Wanted, licence_names
+    from ..download.services import RecordingFilter, licence_names
 
-    wanted = Wanted(quality=quality, min_s=min_seconds, max_s=max_seconds, licences=licence_names(licences or ()))
+    wanted = RecordingFilter(
+        quality=quality, min_s=min_seconds, max_s=max_seconds, licences=licence_names(licences or ())
+    )
     download_recordings(species_list, out, wanted, per_species=per_species, source=source, taxonomy=taxonomy)
 
 

@@ -55,7 +55,7 @@ class Boxes:
         sizes = areas(self.corners)
         for index in range(len(self)):
             rivals = np.array(kept, int)[self.labels[kept] == self.labels[index]]
-            intersections = shared_areas(self.corners[rivals], self.corners[index])
+            intersections = intersection_areas(self.corners[rivals], self.corners[index])
             if not np.any(
                 (intersections > max_iou * (sizes[rivals] + sizes[index] - intersections))
                 | (intersections > max_inside * sizes[index] + 1e-6)
@@ -66,7 +66,7 @@ class Boxes:
     def weighted_box_fusion(self, max_iou: float) -> "Boxes":
         """Apply NMS, then move each kept box to the weighted mean of itself and its duplicates, to even out errors."""
         kept = self.nms(max_iou)
-        shared = shared_areas(kept.corners[:, None], self.corners)
+        shared = intersection_areas(kept.corners[:, None], self.corners)
         overlaps = shared > max_iou * (areas(kept.corners)[:, None] + areas(self.corners) - shared)
         weights = overlaps * (kept.labels[:, None] == self.labels) * self.scores**2
         return replace(kept, corners=weights @ self.corners / weights.sum(axis=1, keepdims=True))
@@ -88,7 +88,7 @@ def areas(corners: np.ndarray) -> np.ndarray:
     return (corners[..., 2:] - corners[..., :2]).clip(min=0).prod(axis=-1)
 
 
-def shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def intersection_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return the areas of intersection of two arrays of corners, which are broadcast against each other."""
     return areas(np.concatenate([np.maximum(first, second)[..., :2], np.minimum(first, second)[..., 2:]], axis=-1))
 

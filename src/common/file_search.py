@@ -70,11 +70,11 @@ def name_files(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: s
     """Return the common folder of `sources`, and their files, keyed and sorted by their path relative to it."""
     paths, listing = list_sources(sources, suffixes, what)
     root = common_folder(paths)
-    warn_of_passed_over(listing)
+    warn_of_skipped_files(listing)
     return root, dict(sorted((name_from(root, file), file) for file in listing.files))
 
 
-def warn_of_passed_over(listing: Listing) -> None:
+def warn_of_skipped_files(listing: Listing) -> None:
     """Log a warning that counts the skipped files by extension."""
     others = sorted(set(listing.others) - set(listing.files))
     if counts := Counter(printable(file.suffix.lower()) or "none" for file in others):

@@ -128,7 +128,7 @@ def match(wanted: Sequence[Species], available: Sequence[Species], *, synonyms: 
     return _with_synonyms(indices, wanted, available) if synonyms and available and None in indices else indices
 
 
-def match_typed(wanted: Sequence[Species], available: Sequence[Species]) -> list[int | None]:
+def match_user_names(wanted: Sequence[Species], available: Sequence[Species]) -> list[int | None]:
     """Match like `match`, but for a user's list, where a line may be a subspecies or hold several names."""
     indices = match(wanted, available)
     # A subspecies may have become a species: Corvus corone cornix is Corvus cornix.
@@ -185,7 +185,7 @@ def suggestion(wanted: Species, available: Sequence[Species]) -> str:
     return f" Did you mean {names}?" if near else ""
 
 
-def described_misses(missing: Sequence[Species], available: Sequence[Species], limit: int = 30) -> str:
+def describe_missing(missing: Sequence[Species], available: Sequence[Species], limit: int = 30) -> str:
     """List the first `limit` missing species for a message, with a suggestion for each of the first few."""
     texts = [str(species) for species in missing[:limit]]
     for index, species in enumerate(missing[: min(limit, MAX_SUGGESTIONS)]):

@@ -127,7 +127,7 @@ def fingerprints_in(folder: Path) -> dict[str, str]:
     }
 
 
-def is_as_written(folder: Path, name: str) -> bool:
+def is_unedited(folder: Path, name: str) -> bool:
     """Return whether we wrote the file `name` into `folder` and nobody has changed it since."""
     return _is_unchanged(folder, name, read_file_list(folder))
 

@@ -106,7 +106,7 @@ class TeacherOutputs:
         values = self.file.read()[:, column]
         return np.array([values[slice(*self._within(start, start + window_s))].max() for start in range(seconds)])
 
-    def of_stretch(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
+    def in_span(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
         """Return each species' highest probability, and the mean embedding, between `start_s` and `end_s`."""
         rows = self.file.read(*self._within(start_s, end_s))
         return rows[:, : self.n_species].max(axis=0), rows[:, self.n_species :].mean(axis=0)
@@ -117,7 +117,7 @@ class TeacherOutputs:
         return first, max(round((end_s - self.window_s) / HOP_S), first) + 1
 
 
-def species_that_teacher_lacks(teacher: Predictor, species: Sequence[Species]) -> str:
+def missing_species_note(teacher: Predictor, species: Sequence[Species]) -> str:
     """Return a note that lists the species that the teacher lacks, or an empty string if there are none."""
     missing = lacking(species, teacher.species)
     if not missing:
@@ -165,4 +165,4 @@ def mean_embedding(outputs: Sequence[TeacherOutputs]) -> np.ndarray:
 
     Embeddings share a large common part, which would satisfy a cosine loss without teaching anything.
     """
-    return np.mean([output.of_stretch(0, 1e9)[1] for output in outputs], axis=0)
+    return np.mean([output.in_span(0, 1e9)[1] for output in outputs], axis=0)

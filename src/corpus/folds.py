@@ -93,13 +93,13 @@ def soundscape_folds(files: Sequence[AnnotatedFile], config: AudioConfig) -> np.
     return np.array([of_group.get(group, NEVER_VALIDATED) for group in groups])
 
 
-def sitting_out(recordings: Sequence[Recording], folds: np.ndarray, fold: int | None) -> np.ndarray:
+def extras_by_held_out_recordists(recordings: Sequence[Recording], folds: np.ndarray, fold: int | None) -> np.ndarray:
     """Flag the extra recordings to leave out of training because this fold validates on their recordist."""
     held_out = {folded(item.recordist) for item, index in zip(recordings, folds, strict=True) if index == fold} - {""}
     return np.array([item.extra and folded(item.recordist) in held_out for item in recordings], bool)
 
 
-def teacher_leak(teacher: Predictor, held_out: Collection[str]) -> str:
+def teacher_leak_note(teacher: Predictor, held_out: Collection[str]) -> str:
     """Return a note if the teacher may have trained on the `held_out` recordings (names in folds.csv), else ''."""
     if not held_out:
         return ""

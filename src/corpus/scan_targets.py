@@ -16,10 +16,10 @@ from scipy.special import expit
 from ..common.logging import log, progress
 from ..common.species import Species, match, union
 from ..errors import plural
-from ..models.base import logits_of
+from ..models.base import to_logits
 from ..models.ranges import ALL_YEAR, MIN_PROBABILITY, week_of
 from ..scan.detections import FileDetections, Findings, RangeFilter
-from ..scan.file_identity import is_at
+from ..scan.file_identity import holds_recording
 from ..scan.store import open_store
 
 CONTEXT_S = 30
@@ -51,7 +51,7 @@ class ScanTargets:
                 values[:, column] = np.maximum(values[:, column], self.values[near, source])
         return replace(self, start_s=self.start_s[near] - start_s, species=tuple(species), values=values)
 
-    def of_stretch(self, start_s: float, end_s: float) -> np.ndarray:
+    def in_span(self, start_s: float, end_s: float) -> np.ndarray:
         """Return each species' highest target in the windows centred in a time span, or NaN if there are none."""
         first, stop = np.searchsorted(self.start_s, np.array([start_s, end_s]) - self.window_s / 2)
         return self.values[first:stop].max(axis=0) if stop > first else np.full(len(self.species), np.nan, np.float32)
@@ -76,7 +76,7 @@ def read_targets(scan: Path, wanted: Collection[Path], listed: Sequence[Species]
             expected[detected.site].update(detected.detections["species"][detected.detections["right"]].tolist())
         files = [file for file in findings.files if file.windows and file.path.resolve() in wanted]
         for file in progress(files, what="Stored scores", unit="file"):
-            if not is_at(file, file.path):
+            if not holds_recording(file, file.path):
                 changed += 1
             elif (detected := findings.found(file)).file.windows:
                 targets[file.path.resolve()] = _file_targets(findings, detected, ranges, expected[detected.site])
@@ -119,6 +119,6 @@ def _file_targets(
     in_range[np.isin(columns, list(expected))] = 1
     in_range[np.isin(columns, findings.never_at(detected.site))] = 0
     kept = in_range >= MIN_PROBABILITY
-    values = targets_of(logits_of(scores[:, kept]), in_range[kept], round(CONTEXT_S / model.step_s))
+    values = targets_of(to_logits(scores[:, kept]), in_range[kept], round(CONTEXT_S / model.step_s))
     species = tuple(findings.own_species[column] for column in columns[kept])
     return ScanTargets(np.arange(len(values)) * model.step_s, model.window_s, species, values, is_placed)

@@ -19,7 +19,7 @@ from ..media.cache import cache_entry
 from ..media.clips import cut_clips, write_clip
 from ..scan.database import DATABASE
 from ..scan.detections import Findings
-from ..scan.file_identity import is_at
+from ..scan.file_identity import holds_recording
 from ..scan.store import open_store
 from ..schema import AudioConfig
 
@@ -160,7 +160,9 @@ def _files_with_verdicts(scan: Path) -> list[AnnotatedFile]:
             if judged.outcome.is_decided:
                 annotations.setdefault(judged.file.content, {})[judged.annotation] = None
     paths = {
-        file.content: file.path for file in findings.files if file.content in annotations and is_at(file, file.path)
+        file.content: file.path
+        for file in findings.files
+        if file.content in annotations and holds_recording(file, file.path)
     }
     if lost := len(annotations) - len(paths):
         log.warning(f"{plural(lost, 'recording')} with verdicts cannot be found where {scan} last saw them")

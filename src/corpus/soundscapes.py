@@ -36,9 +36,9 @@ class TeacherScores:
     outputs: TeacherOutputs
     columns: Sequence[int | None]
 
-    def of_stretch(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
+    def in_span(self, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the teacher's highest scores in a time span (NaN for species that it lacks) and its mean embedding."""
-        scores, embedding = self.outputs.of_stretch(start_s, end_s)
+        scores, embedding = self.outputs.in_span(start_s, end_s)
         return take_columns(scores[None], self.columns)[0], embedding
 
 
@@ -68,8 +68,8 @@ class Track:
 
     def target(self, start_s: float, end_s: float, settings: Soundscapes) -> tuple[np.ndarray, np.ndarray | None]:
         """Return a window's target for each species (NaN if unknown), and the teacher's embedding if there is one."""
-        outputs = [teacher.of_stretch(start_s, end_s) for teacher in (self.teacher, self.earlier) if teacher]
-        votes = [scores for scores, _ in outputs] + ([self.scan.of_stretch(start_s, end_s)] if self.scan else [])
+        outputs = [teacher.in_span(start_s, end_s) for teacher in (self.teacher, self.earlier) if teacher]
+        votes = [scores for scores, _ in outputs] + ([self.scan.in_span(start_s, end_s)] if self.scan else [])
         labels = self.labels.of_window(start_s, min(end_s, self.seconds))
         target = blended_target(labels, votes, settings)
         # A labeller may miss a bird that the teacher finds, but a verdict rejects that very detection, so it wins.

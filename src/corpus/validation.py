@@ -68,7 +68,7 @@ class Validation:
         return {name: value for name, value in results.items() if not np.isnan(value)}
 
 
-def first_windows(predictor: Predictor, recordings: Sequence[Recording], items: Sequence[Labelled]) -> HeldOut:
+def score_first_windows(predictor: Predictor, recordings: Sequence[Recording], items: Sequence[Labelled]) -> HeldOut:
     """Score the first window of each recording, and pair the scores with the recording's labels."""
     length = round(predictor.window_s * predictor.rate_hz)
     starts = range(0, len(items) * length, length)
@@ -82,7 +82,7 @@ def first_windows(predictor: Predictor, recordings: Sequence[Recording], items: 
     return HeldOut(Scores(keys, starts_s, starts_s + predictor.window_s, predictor.species, probabilities), truth)
 
 
-def every_window(predictor: Predictor, tracks: Sequence[Track]) -> HeldOut:
+def score_every_window(predictor: Predictor, tracks: Sequence[Track]) -> HeldOut:
     """Score every window of each track, cut as `scan` cuts them, and pair the scores with the labels."""
     window_s = predictor.window_s
     parts = []

@@ -175,6 +175,9 @@ def _image_ids(names: Sequence[str], listing: Path | None) -> dict[str, int | st
     ids = {name: known.get(name, known.get(name.rpartition("/")[2])) for name in names}
     if unknown := [name for name, number in ids.items() if number is None]:
         raise UserError(f"{listing} has no id for {some(unknown, 4)}.")
+    uses = Counter(ids.values())
+    if shared := [name for name, number in ids.items() if uses[number] > 1]:
+        raise UserError(f"{listing} has one id for several photos of the same name: {some(shared, 4)}.")
     return {name: number for name, number in ids.items() if number is not None}
 
 
@@ -289,7 +292,7 @@ class _Search:
 
     def _find(self, images: Sequence[Image.Image]) -> list[Boxes]:
         """Return each image's bird boxes that reach `min_score`."""
-        detections = [boxes.birds() for boxes in self.detector.find_each(images)]
+        detections = [boxes.birds() for boxes in self.detector.find_in_batch(images)]
         self.highest_score = max(self.highest_score, *(boxes.scores.max(initial=0) for boxes in detections))
         return [boxes[boxes.scores >= self.options.min_score] for boxes in detections]
 

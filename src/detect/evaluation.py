@@ -51,7 +51,7 @@ def evaluate_detector(
     labelled = read_validation(Path(data))
     photos = labelled.photos
     keys = list(labelled.categories)
-    preds = find_all(detector, labelled)
+    preds = detect_all(detector, labelled)
     birds = [bird_rows(photo, keys) for photo in photos]
     overall = coco_metrics(photos, preds, keys)
     results = {name: overall[name] for name in OVERALL_METRICS}
@@ -63,10 +63,14 @@ def evaluate_detector(
     flags = [flag for photo, rows in zip(photos, birds, strict=True) for row in rows for flag in photo.flags[row]]
     parts = {flag: coco_metrics(photos, preds, keys, flag=flag) for flag in sorted(set(flags))}
     for name in CORRUPTIONS if synthetic else ():
-        parts[f"synthetic_{name}"] = coco_metrics(photos, find_all(detector, labelled, name), keys)
+        parts[f"synthetic_{name}"] = coco_metrics(photos, detect_all(detector, labelled, name), keys)
     for part, metrics in parts.items():
         results |= {f"{part}_{name}": metrics[name] for name in SUBSET_METRICS}
-        title = f"{part} ({plural(flags.count(part), 'bird')})" if part in flags else part.replace("_", "ally ", 1)
+        title = (
+            f"{part} ({plural(flags.count(part), 'bird')})"
+            if part in flags
+            else part.replace("synthetic_", "synthetically ")
+        )
         log.info(f"  {title:<28}{_format_metrics({name: metrics[name] for name in SUBSET_METRICS})}")
     false_boxes = [len(boxes.birds(FALSE_BOX_SCORE)) for boxes, rows in zip(preds, birds, strict=True) if not len(rows)]
     results["false_boxes_per_bird_free_photo"] = float(np.mean(false_boxes)) if false_boxes else nan
@@ -100,7 +104,7 @@ def bird_rows(photo: Photo, keys: Sequence[str]) -> np.ndarray:
     return np.flatnonzero(np.isin(photo.categories, np.array(keys)[are_birds(keys)]))
 
 
-def find_all(
+def detect_all(
     detector: Detector, labelled: PhotoSet, corruption: str | None = None, *, quietly: bool = False
 ) -> list[Boxes]:
     """Run the detector on every photo. A `corruption` is seeded by the photo's index, so all detectors get the same."""
@@ -116,7 +120,7 @@ def find_all(
     detections = []
     photos = enumerate(labelled.photos if quietly else progress(labelled.photos, what="Detecting", unit="photo"))
     while batch := [(photo, read(number, photo)) for number, photo in islice(photos, detector.batch_size)]:
-        for (photo, image), boxes in zip(batch, detector.find_each([image for _, image in batch]), strict=True):
+        for (photo, image), boxes in zip(batch, detector.find_in_batch([image for _, image in batch]), strict=True):
             detections.append(boxes.moved(scale=np.divide(photo.size, image.size).tolist()))
     return detections
 

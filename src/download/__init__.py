@@ -18,7 +18,7 @@ from ..formats.tables import read_table, write_table
 from ..formats.training_data import MAX_SPECIES
 from ..media.audio import Decoder
 from ..media.audio_file import UnreadableAudio
-from .services import KEY_VARIABLE, INaturalist, Offer, Service, Wanted, XenoCanto
+from .services import KEY_VARIABLE, INaturalist, Offer, RecordingFilter, Service, XenoCanto
 from .web import Refused, Unreachable
 
 MANIFEST = "download.json"
@@ -36,7 +36,7 @@ DOWNLOAD_FORMAT = Format("download")
 
 
 def download_recordings(
-    species_list: Path, out: Path, wanted: Wanted, *, per_species: int, source: str, taxonomy: Path | None
+    species_list: Path, out: Path, wanted: RecordingFilter, *, per_species: int, source: str, taxonomy: Path | None
 ) -> None:
     """Download up to `per_species` recordings of each listed species into `out`, and list them in its table."""
     if wanted.min_s > wanted.max_s:
@@ -145,7 +145,7 @@ def _look_up(typed: Species, service: Service, names: Sequence[str]) -> Species 
 class _Folder:
     """A download folder and its table of recordings. Rows and columns that the user added to the table are kept."""
 
-    def __init__(self, out: Path, wanted: Wanted) -> None:
+    def __init__(self, out: Path, wanted: RecordingFilter) -> None:
         self.out = out
         self.wanted = wanted
         self._failures = 0

@@ -27,7 +27,7 @@ INATURALIST_MEDIA = Allowance("media from iNaturalist", per_day=24e9, per_hour=5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wanted:
+class RecordingFilter:
     """The filters that a recording must pass: lowest quality rating, length and licence."""
 
     quality: str = "C"
@@ -55,7 +55,7 @@ class Service(Protocol):
 
     def search_species(self, text: str) -> list[Species]: ...
     def species_with_synonym(self, text: str) -> list[Species]: ...
-    def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]: ...
+    def offers(self, species: Species, wanted: RecordingFilter, enough: int) -> Iterator[Offer]: ...
 
 
 def licence_of(text: object) -> str:
@@ -95,7 +95,7 @@ class XenoCanto:
     def species_with_synonym(self, text: str) -> list[Species]:
         return []  # xeno-canto does not report which name matched
 
-    def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]:
+    def offers(self, species: Species, wanted: RecordingFilter, enough: int) -> Iterator[Offer]:
         """Yield usable recordings, best rated first. Within a rating, recordists take turns."""
         offers = self._search(_scientific_query(species.scientific_name), species, wanted, enough)
         if not offers and species.common_name:  # its taxonomy may have the bird in another genus
@@ -107,7 +107,7 @@ class XenoCanto:
             ranked.append((offer.quality, turns[offer.recordist], offer))
         yield from (offer for _, _, offer in sorted(ranked, key=lambda entry: entry[:2]))
 
-    def _search(self, query: str, species: Species, wanted: Wanted, enough: int) -> list[Offer]:
+    def _search(self, query: str, species: Species, wanted: RecordingFilter, enough: int) -> list[Offer]:
         """Collect usable recordings page by page, and stop early once twice `enough` have the top rating."""
         offers: dict[str, Offer] = {}
         for page in count(1):
@@ -134,7 +134,7 @@ class XenoCanto:
                 ) from None
             raise
 
-    def _offer(self, entry: dict[str, Any], wanted: Wanted) -> Offer | None:
+    def _offer(self, entry: dict[str, Any], wanted: RecordingFilter) -> Offer | None:
         """Convert a search result to an `Offer`, or return None if it has no file or fails the `wanted` filters."""
         quality = str(entry["q"]) if entry.get("q") in RATINGS else RATINGS[-1]
         parts = reversed(str(entry.get("length")).split(":"))
@@ -187,7 +187,7 @@ class INaturalist:
             self.search_species(text)
         return self._synonyms[text]
 
-    def offers(self, species: Species, wanted: Wanted, enough: int) -> Iterator[Offer]:
+    def offers(self, species: Species, wanted: RecordingFilter, enough: int) -> Iterator[Offer]:
         """Yield one sound with a wanted licence from each research-grade observation of the species."""
         if not (taxon := self._taxon_id(species)):
             return

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from ..common.boxes import Boxes, Decoding, areas, fitted_size, shared_areas
+from ..common.boxes import Boxes, Decoding, areas, fitted_size, intersection_areas
 from ..common.file_search import name_files
 from ..common.logging import log
 from ..common.species import Species
@@ -90,7 +90,7 @@ def _top_box_difference(expected: Boxes, actual: Boxes) -> float:
     """Return how much the score of the original's top box changes in the export. A missing box counts as score 0."""
     if not len(expected):
         return float(actual.scores.max(initial=0))
-    shared = shared_areas(actual.corners, expected.corners[0])
+    shared = intersection_areas(actual.corners, expected.corners[0])
     same = shared >= MIN_IOU * (areas(actual.corners) + areas(expected.corners[0]) - shared)
     return float(abs(expected.scores[0] - actual.scores[same].max(initial=0)))
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.storage import check_folder_free, is_as_written, replacing_folder
+from ..common.storage import check_folder_free, is_unedited, replacing_folder
 from ..errors import UserError
 from ..models import export_folder
 from ..models.registry import results_folder, task_of
@@ -60,7 +60,7 @@ def export_model(
             from .detector import export_detector
 
             export = export_detector(run or model, draft, data, int8=int8, size_px=size_px)
-        if is_tuned(out, export.fingerprint) and not is_as_written(out, TUNED):
+        if is_tuned(out, export.fingerprint) and not is_unedited(out, TUNED):
             log.info(f"The weights are the same, so {out / TUNED} still applies and stays")
             (draft / TUNED).unlink(missing_ok=True)
         size_mb = sum(file.stat().st_size for file in draft.rglob("*")) / 1e6

@@ -12,7 +12,7 @@ from ..common.file_search import find_files
 from ..common.logging import log
 from ..common.metrics import as_matrix
 from ..common.recordings import ROW_S, Soundscape
-from ..common.species import Species, described_misses, folded, from_label, is_unnamed, match_typed
+from ..common.species import Species, describe_missing, folded, from_label, is_unnamed, match_user_names
 from ..errors import UserError, plural, some
 from ..media.audio import find_audio
 from . import birdclef, cornell, raven
@@ -168,7 +168,7 @@ class LabelledSet:
         """Return the ground truth as (rows, species). Labels of other species log a warning and count as no bird."""
         labels = self.labels(species)
         names = sorted(frozenset().union(*labels.values()))
-        columns = match_typed([from_label(name) for name in names], species)
+        columns = match_user_names([from_label(name) for name in names], species)
         codes = {name: species[index].code for name, index in zip(names, columns, strict=True) if index is not None}
         if names and not codes:
             raise UserError(
@@ -176,7 +176,7 @@ class LabelledSet:
                 "Label with its codes, or with scientific or common names."
             )
         if unknown := [name for name in names if name not in codes]:
-            misses = described_misses([from_label(name) for name in unknown], species)
+            misses = describe_missing([from_label(name) for name in unknown], species)
             log.warning(f"labels that are not among the species, and count as no bird: {misses}")
         if doubts := sum(len(file.species(present=None)) for file in self._files_from_selections(species)):
             log.warning(f"{plural(doubts, 'mark is', 'marks are')} unchecked or in doubt, and counted as no bird")

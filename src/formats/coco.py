@@ -193,7 +193,9 @@ def _real_categories(document: _Document) -> list[_Category]:
 
 
 def _path_has_word(path: Path, word: str) -> bool:
-    return re.search(rf"(?<![a-z]){word}", path.as_posix().lower()) is not None
+    """Return whether a split's word is in the path, as in `val2017`, `validation` or `trainval`, but not `valley`."""
+    ending = "(ing|id|idation)?(val|dev|set|data)?s?"
+    return re.search(rf"(?<![a-z]){word}{ending}(?![a-z])", path.as_posix().lower()) is not None
 
 
 def _read_document(file: Path) -> _Document:

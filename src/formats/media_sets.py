@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.file_search import Listing, find_files, list_folder, warn_of_passed_over
+from ..common.file_search import Listing, find_files, list_folder, warn_of_skipped_files
 from ..common.species import Species, folded, from_label
 from ..errors import UserError, some
 from ..media.audio import AUDIO_SUFFIXES
@@ -95,7 +95,7 @@ def read_species_folders(data: Path, split: str, suffixes: tuple[str, ...]) -> t
     listings = {
         path: list_folder(path, suffixes) for path in folders if path not in splits.values() and path.name != "__MACOSX"
     }
-    warn_of_passed_over(Listing(others=[file for listing in listings.values() for file in listing.others]))
+    warn_of_skipped_files(Listing(others=[file for listing in listings.values() for file in listing.others]))
     by_folder = {folder: listing.files for folder, listing in listings.items() if listing.files}
     if not by_folder:
         raise UserError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, described_misses, from_label, match_typed
+from ..common.species import Species, describe_missing, from_label, match_user_names
 from ..errors import UserError
 from .tables import Table, has_columns, read_lines, read_table
 
@@ -50,13 +50,16 @@ def species_on_list(asked: Sequence[Species], offered: Sequence[Species], known:
 
     An entry may be a single name, so it is also matched by the other names that its species has in `known`.
     """
-    named = [species if i is None else known[i] for species, i in zip(asked, match_typed(asked, known), strict=True)]
+    named = [
+        species if i is None else known[i] for species, i in zip(asked, match_user_names(asked, known), strict=True)
+    ]
     positions = [
-        a if a is not None else b for a, b in zip(match_typed(asked, offered), match_typed(named, offered), strict=True)
+        a if a is not None else b
+        for a, b in zip(match_user_names(asked, offered), match_user_names(named, offered), strict=True)
     ]
     if absent := [species for species, i in zip(asked, positions, strict=True) if i is None]:
         where = "models" if offered is known else "data"
-        log.warning(f"on the species list, but not in the {where}: {described_misses(absent, offered)}")
+        log.warning(f"on the species list, but not in the {where}: {describe_missing(absent, offered)}")
     return [offered[i] for i in sorted({i for i in positions if i is not None})]
 
 

@@ -66,7 +66,7 @@ def ambience(seconds: float, rng: np.random.Generator) -> np.ndarray:
     return noise / noise.std()
 
 
-def _sing(into: np.ndarray, voice: Voice, from_s: float, within_s: float, rng: np.random.Generator) -> None:
+def add_song(into: np.ndarray, voice: Voice, from_s: float, within_s: float, rng: np.random.Generator) -> None:
     """Add one song to the waveform `into`, at a random gain and position in the `within_s` seconds after `from_s`."""
     sound = song(voice, rng) * rng.uniform(2, 8)
     start = round(from_s * RATE_HZ + rng.uniform(0, within_s * RATE_HZ - len(sound) - 1))
@@ -94,7 +94,7 @@ def _write_recordings(audio: Path, table: Path, numbers: range, rng: np.random.G
             songs = int(rng.integers(2, 6))
             samples = ambience(2.5 * songs + 1, rng)
             for index in range(songs):
-                _sing(samples, voice, 2.5 * index, 2.5, rng)
+                add_song(samples, voice, 2.5 * index, 2.5, rng)
             _write_sound(audio / code / f"{code}{number}.flac", samples)
             rows.append((code, f"{code}{number}.mp3", voice.name, f"Avis {code}", f"recorder {number // 2}"))
     write_table(table, ["ebird_code", "filename", "species", "sci_name", "author"], rows)
@@ -113,7 +113,7 @@ def _write_soundscapes(folder: Path, rng: np.random.Generator) -> None:
             codes = sorted(rng.choice(present, rng.choice(3, p=[0.4, 0.5, 0.1]), replace=False))
             for code in codes:
                 for half in (0, 0.5):
-                    _sing(samples, VOICES[code], (window + half) * ROW_S, ROW_S / 2, rng)
+                    add_song(samples, VOICES[code], (window + half) * ROW_S, ROW_S / 2, rng)
             all_codes.update(codes)
             if not whole_file:
                 end_s = round((window + 1) * ROW_S)

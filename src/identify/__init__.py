@@ -149,8 +149,6 @@ def _open_identifier(
         if allow:
             raise UserError("--allow makes exceptions to the range filter, so it needs --lat and --lon.")
         return open_identifier(models, method=fusion, device=device)
-    from ..scan.origin import checked_position
-
     position = checked_position(*coordinates)
     assert position
     identifier = open_identifier(models, method=fusion, device=device)

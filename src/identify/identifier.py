@@ -355,7 +355,7 @@ def _predict_batch(batch: list[PendingFrame], model: ImageModel, detector: Detec
     detected = [False] * len(batch)
     if detector:
         parts = (images[first : first + detector.batch_size] for first in range(0, len(images), detector.batch_size))
-        for row, boxes in enumerate([boxes for part in parts for boxes in detector.find_each(part)]):
+        for row, boxes in enumerate([boxes for part in parts for boxes in detector.find_in_batch(part)]):
             if birds := boxes.birds(MIN_BOX_SCORE):
                 images[row] = images[row].crop(squared(birds.corners[0], images[row].size))
                 detected[row] = True

@@ -206,7 +206,7 @@ class Decoder:
         """Convert a raw block to mono floats, from the requested channel if any, and silence its invalid samples."""
         floats = as_floats(channels if self.channel is None else one_channel(channels, self.channel))
         if channels.dtype.kind == "f":
-            self._wild_samples += silence_wild_samples(floats)
+            self._wild_samples += zero_invalid_samples(floats)
         return to_mono(floats, rate_hz)
 
     def _resampled(self, blocks: Iterable[RawSamples]) -> Iterator[np.ndarray]:
@@ -342,7 +342,7 @@ def as_floats(samples: np.ndarray) -> np.ndarray:
     return floats - 1 if samples.dtype.kind == "u" else floats
 
 
-def silence_wild_samples(floats: np.ndarray) -> int:
+def zero_invalid_samples(floats: np.ndarray) -> int:
     """Zero in place the samples that are NaN, infinite or so large that they drown their window. Return how many."""
     if floats.min(initial=0) >= -USUAL_PEAK and floats.max(initial=0) <= USUAL_PEAK:
         return 0

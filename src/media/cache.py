@@ -16,7 +16,7 @@ import soundfile
 from ..common.logging import log, progress
 from ..common.storage import digest, replacing
 from ..errors import UserError, plural
-from .audio import Decoder, padded, silence_wild_samples, to_mono
+from .audio import Decoder, padded, to_mono, zero_invalid_samples
 from .audio_file import UnreadableAudio, is_triggered, read_layout, stated_seconds
 from .clips import native_name
 
@@ -96,7 +96,7 @@ class Sound:
                 crop = file.read(length, dtype="int16", always_2d=True) * np.float32(1 / 32768)
             else:
                 crop = file.read(length, dtype="float32", always_2d=True)
-                silence_wild_samples(crop)
+                zero_invalid_samples(crop)
             return padded(to_mono(crop.T, file.samplerate), length)
 
     def blocks(self) -> Iterator[np.ndarray]:

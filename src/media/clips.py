@@ -24,7 +24,7 @@ def cut_clips(
     while remaining:
         decoder = Decoder(path, rate_hz, channel=channel, start=min(remaining))
         for start, samples in windows(decoder, list(remaining), round(seconds * rate_hz), rate_hz):
-            clips[remaining.pop(start)] = at_full_volume(samples)
+            clips[remaining.pop(start)] = peak_normalise(samples)
             if decoder.format in SEEKABLE:  # seeking is quicker than decoding up to the next clip
                 break
         else:
@@ -32,7 +32,7 @@ def cut_clips(
     return clips
 
 
-def at_full_volume(samples: np.ndarray) -> np.ndarray:
+def peak_normalise(samples: np.ndarray) -> np.ndarray:
     """Scale the samples so that their peak is `PEAK`."""
     return samples * (PEAK / max(np.abs(samples).max(), 1e-9))
 

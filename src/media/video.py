@@ -15,20 +15,8 @@ from .audio_file import OPEN_OPTIONS
 from .images import MAX_PIXELS, TOO_LARGE, UnreadableImage, read_photo
 
 VIDEO_SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".mkv",
-    ".webm",
-    ".avi",
-    ".mts",
-    ".m2ts",
-    ".mpg",
-    ".mpeg",
-    ".wmv",
-    ".3gp",
-    ".flv",
-)
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".3gp", ".flv",
+)  # fmt: skip
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv"  # no playlists, which would make FFmpeg open other files
 MAX_HELD_PACKETS = 600
 # Keyed by the signs of the four entries of a display matrix that rotate and mirror the image.

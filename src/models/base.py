@@ -39,7 +39,7 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-np.fmax(logits, MIN_LOGIT)))
 
 
-def logits_of(probabilities: np.ndarray) -> np.ndarray:
+def to_logits(probabilities: np.ndarray) -> np.ndarray:
     """Convert probabilities to logits, after clipping them to `MIN_SCORE` and `MAX_PROBABILITY`."""
     clipped = probabilities.astype(np.float64).clip(MIN_SCORE, MAX_PROBABILITY)
     return np.log(clipped / (1 - clipped)).astype(np.float32)
@@ -80,7 +80,7 @@ class Correction:
     def corrected(self, probabilities: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
         """Return the probabilities with this correction applied. Both have the shape (windows, changed)."""
         similarity = kernel(directions(embeddings, self.centre), self.landmarks)
-        return sigmoid(logits_of(probabilities) + similarity @ self.weights + self.bias)
+        return sigmoid(to_logits(probabilities) + similarity @ self.weights + self.bias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,11 +152,11 @@ class Detector(Protocol):
     name: str
     categories: tuple[str, ...]
     size_px: int
-    batch_size: int  # how many images to pass to `find_each` at a time
+    batch_size: int  # how many images to pass to `find_in_batch` at a time
 
     def find(self, image: "Image.Image") -> Boxes: ...
 
-    def find_each(self, images: Sequence["Image.Image"]) -> list[Boxes]: ...
+    def find_in_batch(self, images: Sequence["Image.Image"]) -> list[Boxes]: ...
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -172,7 +172,7 @@ class _DownloadError(Exception):
     """A failed download. The message gives the cause in words that can be shown to the user."""
 
 
-def place_of(download: Download) -> Path:
+def cache_path(download: Download) -> Path:
     """Return the file's path in the cache."""
     return cache_folder() / download.model / download.name
 
@@ -183,7 +183,7 @@ def address_of(download: Download) -> str:
 
 
 def is_cached(download: Download) -> bool:
-    path = place_of(download)
+    path = cache_path(download)
     return path.is_file() and _is_valid_download(path, download, _recorded_checksums(path.parent).get(download.name))
 
 
@@ -197,7 +197,7 @@ def fetch(downloads: Sequence[Download], what: str, way_out: str = "") -> list[P
 
     Messages call the files `what`, and `way_out` is extra advice to show if a download fails.
     """
-    paths = [place_of(file) for file in downloads]
+    paths = [cache_path(file) for file in downloads]
     folder = paths[0].parent
     if not all(map(is_cached, downloads)):
         try:
@@ -208,7 +208,7 @@ def fetch(downloads: Sequence[Download], what: str, way_out: str = "") -> list[P
                 f"{what} cannot be stored in {folder}: {error.strerror or first_line(error)}. "
                 f"Set {CACHE_VARIABLE} to a writable folder with {megabytes(downloads)} free."
             ) from None
-    others = [file.name for file in downloads if file.checksum and not _matches_published(place_of(file), file)]
+    others = [file.name for file in downloads if file.checksum and not _matches_published(cache_path(file), file)]
     if others and folder not in _warned_folders:
         _warned_folders.add(folder)
         log.warning(
@@ -222,8 +222,8 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
     if not missing:
         return
     first = missing[0]
-    folder = place_of(first).parent
-    for path in filter(Path.exists, map(place_of, missing)):
+    folder = cache_path(first).parent
+    for path in filter(Path.exists, map(cache_path, missing)):
         log.warning(
             f"{path} is cut short, damaged or not the publisher's file, so it is not used. "
             f"To use it anyway, give its path as the model, or list it in {folder / CHECKSUMS}."
@@ -251,7 +251,7 @@ def _download(download: Download) -> None:
     if not _may_download(download):
         raise _DownloadError(f"{OFFLINE_VARIABLE} is set")
     mirror = _mirror(download)
-    path = place_of(download)
+    path = cache_path(download)
     with replacing(path, durable=True) as draft:
         try:
             mirror_sha256 = _mirror_checksums(mirror).get(download.name) if mirror else None

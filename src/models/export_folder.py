@@ -14,8 +14,6 @@ MANIFEST = "export.json"
 
 # The two halves of a BirdNET network:
 EARLY_FILE = "early_layers.onnx"  # audio to small feature maps
-
-
 LATE_FILE = "late_layers.onnx"  # feature maps to logits and embeddings
 
 FILTERS = "mel_filters.npz"

@@ -16,6 +16,7 @@ from . import export_folder
 from .base import Bundled, Companions, Description, Detector, Prediction, Predictor, StoredModel, format_metrics
 from .birdnet import BatchSplitter, companions_of_birdnet
 from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export, open_intact_export
+from .onnx_session import UnusableNetwork
 from .runs import bundled_folder
 
 if TYPE_CHECKING:
@@ -69,7 +70,10 @@ class _BirdNetNetworks:
     def __init__(self, export: Export, threads: int) -> None:
         from .fast_birdnet import BirdNetNetwork
 
-        self._networks = [BirdNetNetwork(folder) for folder in export.network_folders]
+        try:
+            self._networks = [BirdNetNetwork(folder) for folder in export.network_folders]
+        except UnusableNetwork as error:
+            raise UserError(f"{export.folder} is damaged ({error}). Export the run again.") from None
         self._batches = BatchSplitter(threads)
 
     def __call__(self, waveforms: np.ndarray, networks: int) -> Prediction:
@@ -98,7 +102,7 @@ class ExportDetector:
         pixels = as_array(image, size, resample=Image.Resampling.BILINEAR)
         return boxes_from_queries(self._run_network, pixels[None], [image.size], self.categories, self._decoding)[0]
 
-    def find_each(self, images: Sequence["Image.Image"]) -> list[Boxes]:
+    def find_in_batch(self, images: Sequence["Image.Image"]) -> list[Boxes]:
         return [self.find(image) for image in images]
 
     def _run_network(self, images: np.ndarray) -> list[np.ndarray]:

@@ -47,7 +47,7 @@ def open_session(path: Path, threads: int = 0, providers: Sequence[str] = (CPU,)
     try:
         return start_session(path.read_bytes(), threads, providers)
     except UnusableNetwork as error:
-        raise UserError(f"{path} is damaged ({error}). Export the run again.") from None
+        raise UserError(f"{path} is damaged ({error}). Export or download it again.") from None
 
 
 class UnusableNetwork(Exception):

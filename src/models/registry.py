@@ -12,7 +12,7 @@ from . import adapted as adapted_folder
 from .adapted import Adapted, AdaptedPredictor, read_adapted, read_head
 from .base import Bundled, Companions, Description, Detector, Head, Predictor, StoredModel, Task
 from .birdnet import BirdNetFile
-from .download import address_of, fetch, place_of
+from .download import address_of, cache_path, fetch
 from .exports import AudioExport, AudiovisualExport, DetectorExport
 from .onnx_models import OnnxFile
 from .pretrained import PUBLISHED
@@ -132,7 +132,7 @@ class NamedModel(StoredModel):
         """Download the model's files unless they are cached, and return the model that they make up."""
         published = PUBLISHED[self.source]
         way_out = "If you have a copy elsewhere, give its path in place of the name."
-        if (ranges := published.range_file) and ranges not in published.files and not place_of(ranges).exists():
+        if (ranges := published.range_file) and ranges not in published.files and not cache_path(ranges).exists():
             way_out = f"A scan with coordinates also needs:\n  {address_of(ranges)}\n{way_out}"
         network, *_ = fetch(published.files, published.title, way_out)
         return OnnxFile(network) if network.suffix == ".onnx" else BirdNetFile(network)

@@ -150,7 +150,7 @@ def _our_files(folder: Path) -> list[str]:
 
 
 EVERY_S = 60.0  # the shortest time between checkpoints within an epoch
-TRAINING_PER_SAVING = 20  # saving takes at most 1/20 of the training time, even with large weights or a slow disk
+TRAIN_TO_SAVE_TIME_RATIO = 20  # saving takes at most 1/20 of the training time, even with large weights or a slow disk
 History = list[dict[str, float]]
 CHECKPOINT_FORMAT = Format("checkpoint")
 
@@ -182,7 +182,7 @@ class Checkpoint:
 
     def is_due(self, *, epoch_ended: bool) -> bool:
         return time.monotonic() - self._saved_at >= max(
-            TRAINING_PER_SAVING * self._took_s, 0 if epoch_ended else EVERY_S
+            TRAIN_TO_SAVE_TIME_RATIO * self._took_s, 0 if epoch_ended else EVERY_S
         )
 
     def save(self, modules: nn.Module, optimizer: torch.optim.Optimizer, position: Progress) -> None:

@@ -13,9 +13,9 @@ from ..common.logging import log
 from ..errors import plural, some
 from ..media.audio import Decoder
 from ..media.audio_file import UnreadableAudio
-from ..media.clips import at_full_volume, cut_clips
+from ..media.clips import cut_clips, peak_normalise
 from ..media.numpy_spectrogram import sonogram
-from ..scan.file_identity import is_at
+from ..scan.file_identity import holds_recording
 from ..scan.records import ScannedFile
 from ..scan.settings import ScanSettings
 
@@ -34,7 +34,7 @@ def cut_scanned(
     file: ScannedFile, starts_s: Iterable[float], seconds: float, channel: int | None
 ) -> dict[float, np.ndarray]:
     """Cut clips from a scanned file with `cut_clips`. Raise UnreadableAudio if the file has moved or changed."""
-    if not is_at(file, file.path):
+    if not holds_recording(file, file.path):
         raise UnreadableAudio("it has changed or moved since the scan")
     return cut_clips(file.path, starts_s, seconds, RATE_HZ, channel)
 
@@ -72,7 +72,7 @@ class ClipCutter:
             if self.refuses(padded[padded_s][: stop + round(MARGIN_S * RATE_HZ)]):
                 self.withheld.add((file.name, start_s))
             else:
-                clips[start_s] = at_full_volume(padded[padded_s][first:stop])
+                clips[start_s] = peak_normalise(padded[padded_s][first:stop])
         return clips
 
     def reuse(self, path: Path, *, speech_checked: bool) -> np.ndarray | None:

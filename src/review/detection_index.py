@@ -16,7 +16,7 @@ from ..common.species import Species
 from ..models.ranges import ALL_YEAR
 from ..scan.detections import FileDetections, Findings
 from ..scan.judging import Judge, Outcome, Outcomes, ScoreOf, Spot, anchor_rule, rules_in_force, span_of
-from ..scan.outputs.species import without_gaps
+from ..scan.outputs.species import fill_day_gaps
 from ..scan.records import ScannedFile
 from ..scan.settings import ScanSettings
 from ..scan.store import ScanStore
@@ -359,7 +359,7 @@ class Axes:
     def __init__(self, index: DetectionIndex) -> None:
         self._sites = index.sites
         site, day, hour = index.cell_table()[:3].astype(int)
-        self._days = without_gaps(map(date.fromordinal, np.unique(day[day > 0]).tolist()))
+        self._days = fill_day_gaps(map(date.fromordinal, np.unique(day[day > 0]).tolist()))
         ordinals = [axis_day.toordinal() for axis_day in self._days]
         self._positions = {"site": site, "day": np.where(day > 0, np.searchsorted(ordinals, day), -1), "hour": hour}
         self._hours = index.cell_table()[3] / 3600

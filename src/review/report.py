@@ -66,6 +66,8 @@ def write_report(
     """
     folder = Path(scan) / FOLDER
     check_min_score(min_score)
+    if per_species < 0:
+        raise UserError("--per-species must be 0 or more.")
     with open_store(Path(scan), exclusive=True) as store:
         if folder.exists() and not is_result(folder):
             raise UserError(f"{folder} exists, but is not a fieldmark report. Move or rename it.")

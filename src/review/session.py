@@ -69,7 +69,7 @@ class Session:
         self._state: int | None = None
         self._cut_clip = lru_cache(CACHED_CLIPS)(_cut_clip)
         self.reread_if_changed()
-        self.follower = TableRefresher(scan, self._catalogue.revision)
+        self.follower = TableRefresher(scan, self._detections.revision)
 
     # --- Reading
 
@@ -115,7 +115,7 @@ class Session:
 
         file = self._find_file(recording, window)
         with open_store(self.scan) as store:
-            query = [(file.name, self._catalogue.span(file, window)[0])]
+            query = [(file.name, self._detections.span(file, window)[0])]
             matches = similar_windows(store, query, top=SIMILAR_CARDS, max_hours=MAX_SEARCH_HOURS)
         offers = [
             (match.file, match.start_s, Species(*species), f"similarity {match.similarity:.2f}") for match in matches
@@ -125,7 +125,7 @@ class Session:
     def card(self, recording: str, window: int, species: Names) -> Json:
         """Return the card for one species in one window, even if it is not a detection."""
         file = self._find_file(recording, window)
-        return self._cards([(file, self._catalogue.span(file, window)[0], Species(*species), "")])["cards"][0]
+        return self._cards([(file, self._detections.span(file, window)[0], Species(*species), "")])["cards"][0]
 
     def queue(self, species: Names | None) -> Json:
         """Return cards for the clips that are most useful to judge next, optionally of one species."""
@@ -137,7 +137,7 @@ class Session:
 
     def clip(self, recording: str, window: int, *, around: bool) -> np.ndarray:
         """Return a window's audio, with context if `around`. Raise UnreadableAudio if no copy of it can be read."""
-        index = self._catalogue
+        index = self._detections
         start_s, _ = index.span(self._find_file(recording, window), window)
         margin_s = AROUND_S if around else 0
         first_s = max(start_s - margin_s, 0)
@@ -242,7 +242,7 @@ class Session:
         if state != self._state:
             index = DetectionIndex(store, min_score=self._min_score)
             with self._lock:
-                self._catalogue = index
+                self._detections = index
                 self.version += 1
             self._state = state
 
@@ -250,13 +250,13 @@ class Session:
     def _synced_index(self) -> Iterator[tuple[ScanStore, DetectionIndex]]:
         """Lock the index, apply any new verdicts to it, and yield it with an open store."""
         with self._lock, open_store(self.scan) as store:
-            self._catalogue.sync_verdicts(store)
-            self.follower.note_revision(self._catalogue.revision)
-            yield store, self._catalogue
+            self._detections.sync_verdicts(store)
+            self.follower.note_revision(self._detections.revision)
+            yield store, self._detections
 
     def _find_file(self, recording: str, window: int) -> ScannedFile:
         """Return a file that holds this window of the recording, or raise UserError."""
-        index = self._catalogue
+        index = self._detections
         for number in index.copies.get(recording, ()):
             if 0 <= window < index.results[number].file.windows:
                 return index.results[number].file

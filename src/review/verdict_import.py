@@ -15,7 +15,7 @@ from dateutil.parser import parse as parse_time
 
 from ..common.file_search import printable
 from ..common.logging import log
-from ..common.species import Species, described_misses, folded, from_label, is_unnamed, lacking, match, union
+from ..common.species import Species, describe_missing, folded, from_label, is_unnamed, lacking, match, union
 from ..common.storage import Format, digest
 from ..errors import UserError, plural, some
 from ..formats.tables import Table, parse_number, read_chunks
@@ -363,12 +363,12 @@ def _match_species(
     given = sorted(named | {rule.species for rule in rules}, key=repr)
     added = lacking([species for species in given if species.scientific_name or species.common_name], known)
     if added:
-        log.warning(f"not in this scan's model, and taken as new species: {described_misses(added, known)}")
+        log.warning(f"not in this scan's model, and taken as new species: {describe_missing(added, known)}")
     known = [*known, *union([species] for species in added)]
     spellings = {species: known[i] for species, i in zip(given, match(given, known), strict=True) if i is not None}
     if unknown := [species for species in given if species not in spellings]:
         log.warning(
-            f"not in this scan's model, so left out of the verdicts: {described_misses(unknown, known)}. "
+            f"not in this scan's model, so left out of the verdicts: {describe_missing(unknown, known)}. "
             "To add such a species, give its scientific or common name too."
         )
     return (

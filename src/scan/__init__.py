@@ -25,12 +25,12 @@ from ..schema import Device
 from .adaptation import add_adapted_scores, open_adapted, with_adaptation
 from .database import DATABASE
 from .detections import check_range_model
-from .file_identity import probe_of
+from .file_identity import read_probe
 from .inventory import check_same_card, is_there, plan
 from .options import TableOptions
 from .outputs import FORMATS, TABLES
 from .records import FileEntry
-from .scoring import ScanScheduler, say_duration
+from .scoring import ScanScheduler, log_time_estimate
 from .settings import ScanSettings, describe
 from .sites import Site, for_later_card
 from .store import ScanStore, open_store
@@ -279,7 +279,7 @@ def _sample_probes(names: Mapping[str, Path]) -> tuple[str, ...]:
     probes = []
     for name in sorted(names, key=lambda name: zlib.crc32(name.encode()))[:PROBED_FILES]:
         with suppress(OSError):
-            if names[name].is_file() and (probe := probe_of(names[name])).distinctive:
+            if names[name].is_file() and (probe := read_probe(names[name])).distinctive:
                 probes.append(probe.digest)
     return tuple(probes)
 
@@ -319,7 +319,7 @@ def _score_files(
         return
     keep_freed_memory()
     with one_thread_for_each_call():
-        say_duration([(file.path, file.stamp.size) for file in files], predictor, settings.model.step_s, threads)
+        log_time_estimate([(file.path, file.stamp.size) for file in files], predictor, settings.model.step_s, threads)
     began = time.perf_counter()
     scorer = ScanScheduler(store, settings, predictor, threads)
     with hours_bar("Scanning") as bar, one_thread_for_each_call():

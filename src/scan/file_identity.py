@@ -26,7 +26,7 @@ class Probe(NamedTuple):
     distinctive: bool
 
 
-def stamp_of(path: Path) -> Stamp | None:
+def read_stamp(path: Path) -> Stamp | None:
     """Return a file's size, times and inode, or None for a pipe or a device. Raise OSError if `stat` fails."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
@@ -34,7 +34,7 @@ def stamp_of(path: Path) -> Stamp | None:
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, str(status.st_ino))
 
 
-def probe_of(path: Path) -> Probe:
+def read_probe(path: Path) -> Probe:
     """Hash a few kilobytes from the start and middle of a file, as a quick test of its identity."""
     with path.open("rb") as file:
         head = file.read(PROBE_BYTES)
@@ -43,7 +43,7 @@ def probe_of(path: Path) -> Probe:
     return Probe(hashlib.sha256(head + middle).hexdigest()[:20], len(zlib.compress(middle, 1)) >= MIN_NOISE_BYTES)
 
 
-def content_of(path: Path) -> str:
+def hash_file(path: Path) -> str:
     """Return a digest of all the bytes of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
@@ -54,12 +54,12 @@ def is_hashed(content: str) -> bool:
     return bool(content) and not content.startswith(UNHASHED)
 
 
-def is_at(file: ScannedFile, path: Path) -> bool:
+def holds_recording(file: ScannedFile, path: Path) -> bool:
     """Check whether `path` holds the recording of `file`. Hash the whole file only if its probe falls on silence."""
     with suppress(OSError):
-        stamp = stamp_of(path)
-        if stamp and stamp.size == file.size and (probe := probe_of(path)).digest == file.probe:
-            return probe.distinctive or not is_hashed(file.content) or content_of(path) == file.content
+        stamp = read_stamp(path)
+        if stamp and stamp.size == file.size and (probe := read_probe(path)).digest == file.probe:
+            return probe.distinctive or not is_hashed(file.content) or hash_file(path) == file.content
     return False
 
 
@@ -91,11 +91,11 @@ class Recogniser:
             return self._by_stamp.get((stamp, path)) or self._by_stamp[stamp, None]
         if stamp.size not in self._sizes:
             return None
-        probe = probe_of(path)
+        probe = read_probe(path)
         same_probe = self._by_probe.get((stamp.size, probe.digest), [])
         if probe.distinctive and len(same_probe) == 1 and self._is_unchanged(same_probe[0], stamp):
             return same_probe[0]
-        known = self._by_content.get(content_of(path)) if same_probe else None
+        known = self._by_content.get(hash_file(path)) if same_probe else None
         return known or self._find_unhashed(path, stamp, probe)
 
     def _is_unchanged(self, recording: int, now: Stamp) -> bool:

@@ -18,7 +18,7 @@ from ..common.logging import log, progress
 from ..errors import UserError, plural, some
 from ..media.audio import stem_of
 from ..media.audio_file import UnreadableAudio, read_gaps, stated_seconds
-from .file_identity import Recogniser, stamp_of
+from .file_identity import Recogniser, read_stamp
 from .origin import read_origin
 from .records import FileEntry, Root, Stamp, StoredRecording
 from .sites import default_site
@@ -299,7 +299,7 @@ def _new_root(
 def is_there(file: FileEntry) -> bool:
     """Check whether a file is still at its path, unchanged."""
     try:
-        stamp = stamp_of(file.path)
+        stamp = read_stamp(file.path)
     except OSError:
         return False
     return stamp is not None and stamp[:2] == file.stamp[:2] and (not file.stamp.is_unique or stamp == file.stamp)
@@ -378,7 +378,7 @@ def plan(
             f"left out of the tables: {some(names, 3)}. Their scores and verdicts come back if the audio does."
         )
     if listed != earlier:
-        store.replace_placements(listed + [replace(file, listed=False) for file in unlisted])
+        store.replace_file_entries(listed + [replace(file, listed=False) for file in unlisted])
 
     def needs_scoring(file: FileEntry) -> bool:
         recording = recordings.get(file.recording or 0)
@@ -423,7 +423,7 @@ def _recognise_files(
     for path in progress(paths, what="Recognising", unit="file"):
         file = FileEntry("", path, NO_ROOT, Stamp())
         try:
-            if stamp := stamp_of(path):
+            if stamp := read_stamp(path):
                 recording = recognise(path, stamp)
                 file = replace(file, stamp=stamp, recording=recording)
                 if same := known.get((path, recording or 0, stamp[:3])):

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ..common.logging import log
-from ..common.species import Species, described_misses, folded, from_label, match, match_typed, suggestion
+from ..common.species import Species, describe_missing, folded, from_label, match, match_user_names, suggestion
 from ..common.window_scores import FAINT_FLOOR
 from ..errors import UserError, did_you_mean, some
 from ..formats.species_list import NAME_COLUMNS, name_column, read_species_list, species_in_table, species_on_list
@@ -109,7 +109,7 @@ class TableOptions:
             # Keep species that the model lacks: a listener may name one, and an adapted model may learn it.
             others = (
                 species.scientific_name or species.code
-                for species, column in zip(asked, match_typed(asked, known), strict=True)
+                for species, column in zip(asked, match_user_names(asked, known), strict=True)
                 if column is None
             )
             selection = replace(selection, species=(*(species.code for species in listed), *others))
@@ -180,7 +180,7 @@ def _species_codes(typed: Sequence[str], known: Sequence[Species], selection: Ta
     names = [name.strip() for part in ([typed] if isinstance(typed, str) else typed) for name in part.split(",")]
     asked = _untranslated(list(map(from_label, names)), selection)
     codes = set()
-    for name, column in zip(names, match_typed(asked, known), strict=True):
+    for name, column in zip(names, match_user_names(asked, known), strict=True):
         if name.lower() == EVERY_SPECIES and flag == "--allow":
             codes.add(EVERY_SPECIES)
         elif column is None:
@@ -213,11 +213,11 @@ def read_thresholds(
     table.unique(key)
     table.warn_of_unknown(*dict.fromkeys([*COLUMNS, title, *filter(table.title, NAME_COLUMNS)]))
     listed = untranslated(list(filter(None, species_in_table(table, key))))
-    columns = match_typed(listed, known)
+    columns = match_user_names(listed, known)
     if unknown := [species for species, column in zip(listed, columns, strict=True) if column is None]:
         if len(unknown) == len(listed):
             raise UserError(f"The model knows no species of {path}, such as {some(unknown, 3)}.")
-        log.warning(f"in {path}, but not in the model: {described_misses(unknown, known)}")
+        log.warning(f"in {path}, but not in the model: {describe_missing(unknown, known)}")
     thresholds: dict[str, float] = {}
     for row, (column, cell) in enumerate(zip(columns, table.optional(title), strict=True)):
         if column is None or cell in ("", "NA"):

@@ -105,7 +105,7 @@ class ScannedFile:
 
 
 @dataclass(frozen=True)
-class Embedded:
+class QuantisedEmbeddings:
     """Embeddings quantised to 8 bits: `codes` (windows, features) times a window's `scale`, plus its `offset`."""
 
     codes: np.ndarray
@@ -113,7 +113,7 @@ class Embedded:
     offset: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Embedded":
+    def of(cls, values: np.ndarray) -> "QuantisedEmbeddings":
         """Quantise float embeddings of shape (windows, features)."""
         values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
         offset = values.min(axis=1, initial=0)
@@ -122,7 +122,7 @@ class Embedded:
         return cls(codes.round().astype(np.uint8), scale, offset)
 
     @classmethod
-    def from_bytes(cls, data: bytes, windows: int) -> "Embedded":
+    def from_bytes(cls, data: bytes, windows: int) -> "QuantisedEmbeddings":
         """Decode the output of `to_bytes`. Raise ValueError if its length does not fit `windows`."""
         scale, offset = np.frombuffer(data, "<f4", 2 * windows).reshape(2, windows)
         return cls(np.frombuffer(data, np.uint8, offset=8 * windows).reshape(windows, -1), scale, offset)
@@ -133,8 +133,8 @@ class Embedded:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: slice) -> "Embedded":
-        return Embedded(self.codes[rows], self.scale[rows], self.offset[rows])
+    def __getitem__(self, rows: slice) -> "QuantisedEmbeddings":
+        return QuantisedEmbeddings(self.codes[rows], self.scale[rows], self.offset[rows])
 
     def values(self) -> np.ndarray:
         """Return the embeddings as floats of shape (windows, features)."""
@@ -149,15 +149,15 @@ class Block:
     windows: int
     scores: np.ndarray
     dead_windows: int = 0
-    embedded: Embedded | None = None
+    embedded: QuantisedEmbeddings | None = None
 
 
-def joined(parts: Sequence[Embedded]) -> Embedded:
+def joined(parts: Sequence[QuantisedEmbeddings]) -> QuantisedEmbeddings:
     """Concatenate embeddings. A part whose windows were all dead has no features, and is filled with zeros."""
     features = max(part.codes.shape[1] for part in parts)
     codes = [part.codes if part.codes.size else np.zeros((len(part), features), np.uint8) for part in parts]
     scale = np.concatenate([part.scale for part in parts])
-    return Embedded(np.concatenate(codes), scale, np.concatenate([part.offset for part in parts]))
+    return QuantisedEmbeddings(np.concatenate(codes), scale, np.concatenate([part.offset for part in parts]))
 
 
 def packed_scores(block: Block) -> tuple[bytes, bytes]:

@@ -22,9 +22,9 @@ from ..media.audio_file import ReadFailure, UnreadableAudio, stated_seconds
 from ..media.dead_microphone import dead_message, dead_windows
 from ..models.base import Predictor
 from ..models.pretrained import BIRDNET_2, BIRDNET_3, PERCH_2, PUBLISHED
-from .file_identity import Probe, content_of, is_hashed, probe_of, stamp_of
+from .file_identity import Probe, hash_file, is_hashed, read_probe, read_stamp
 from .inventory import with_origin
-from .records import BLOCK_WINDOWS, Block, Embedded, FileEntry, StoredRecording, joined
+from .records import BLOCK_WINDOWS, Block, FileEntry, QuantisedEmbeddings, StoredRecording, joined
 from .settings import ScanSettings
 from .store import ScanStore
 
@@ -45,7 +45,7 @@ class _ScoredWindows:
 
     scores: np.ndarray
     dead: np.ndarray
-    embedded: Embedded | None
+    embedded: QuantisedEmbeddings | None
 
     def split(self, first: int, windows: int) -> tuple["_ScoredWindows", "_ScoredWindows"]:
         """Split the results in two after `windows` windows. `first` is the number of the first window."""
@@ -107,7 +107,7 @@ class _Reader:
             prediction = predict(self.predictor, waveforms)
             probabilities = np.where(dead[:, None], 0, prediction.probabilities)
             embeddings = np.where(dead[:, None], 0, prediction.embeddings)
-        embedded = Embedded.of(embeddings) if self.settings.embeddings else None
+        embedded = QuantisedEmbeddings.of(embeddings) if self.settings.embeddings else None
         return _ScoredWindows(sparse(probabilities, first, self.settings.model.floor), dead, embedded)
 
     def blocks(self, until: int | None = None) -> Iterator[Block]:
@@ -243,13 +243,13 @@ class ScanScheduler:
         except OSError as error:
             self.unread.append(file)
             if not file.recording or not self._recordings[file.recording].status:
-                self.store.put_placement(replace(file, message=f"it cannot be opened ({error.strerror})"))
+                self.store.put_file_entry(replace(file, message=f"it cannot be opened ({error.strerror})"))
             return []
         key = file.recording or self._by_content.get(content) or self._add_recording(content, file.stamp.size, probe)
         recording = self._recordings[key]
         is_copy = file.recording is None and not recording.retry
         file = replace(file, recording=key)
-        self.store.put_placement(file)
+        self.store.put_file_entry(file)
         if is_copy or key in self._begun:
             return []
         self._begun.add(key)
@@ -285,7 +285,7 @@ class ScanScheduler:
             self.store.put_block(reader.recording.id, block)
         recording = reader.outcome()
         with suppress(OSError):
-            if (now := stamp_of(reader.file.path)) and now[:2] != reader.file.stamp[:2]:  # it is still being written
+            if (now := read_stamp(reader.file.path)) and now[:2] != reader.file.stamp[:2]:  # it is still being written
                 recording = replace(recording, retry=True)
         self._recordings[recording.id] = recording
         self.store.put_recording(recording)
@@ -293,10 +293,10 @@ class ScanScheduler:
 
 def _identify(file: FileEntry) -> tuple[FileEntry, str, Probe]:
     """Return the file with its origin, its content digest (empty if its recording is known), and its probe."""
-    return with_origin(file), "" if file.recording else content_of(file.path), probe_of(file.path)
+    return with_origin(file), "" if file.recording else hash_file(file.path), read_probe(file.path)
 
 
-def say_duration(sizes: Sequence[tuple[Path, int]], predictor: Predictor, step_s: float, threads: int) -> None:
+def log_time_estimate(sizes: Sequence[tuple[Path, int]], predictor: Predictor, step_s: float, threads: int) -> None:
     """Log an estimate of how long the scan will take, unless it is short. `sizes` pairs paths with bytes."""
     audio_s = _audio_seconds(sizes)
     if audio_s < MIN_AUDIO_S:

@@ -48,7 +48,7 @@ def merge_shards(sources: Sequence[Path | str], out: Path | str, options: TableO
         unlisted = [
             replace(file, listed=False) for file in stored if file.recording and file.recording not in in_tables
         ]
-        store.replace_placements(sorted(listed, key=lambda file: file.name) + unlisted)
+        store.replace_file_entries(sorted(listed, key=lambda file: file.name) + unlisted)
         if adapted:
             add_adapted_scores(store, settings, adapted)
         write_tables(store, settings, options.format_names())

@@ -24,8 +24,8 @@ from .records import (
     FAINT,
     STRONG,
     Block,
-    Embedded,
     FileEntry,
+    QuantisedEmbeddings,
     Root,
     ScannedFile,
     Stamp,
@@ -128,12 +128,12 @@ class ScanStore:
     def put_recording(self, recording: StoredRecording) -> None:
         self._queue_insert("recordings", *astuple(recording))
 
-    def put_placement(self, placement: FileEntry) -> None:
+    def put_file_entry(self, placement: FileEntry) -> None:
         """Add a file entry, replacing any listed entry with the same name."""
         self._unsaved.append(("DELETE FROM placements WHERE listed AND name = ?", [placement.name]))
         self._queue_insert("placements", *_file_entry_to_row(placement))
 
-    def replace_placements(self, placements: Iterable[FileEntry]) -> None:
+    def replace_file_entries(self, placements: Iterable[FileEntry]) -> None:
         self._unsaved.append(("DELETE FROM placements", ()))
         for placement in placements:
             self._queue_insert("placements", *_file_entry_to_row(placement))
@@ -161,7 +161,9 @@ class ScanStore:
             scores = scores.take(np.argsort(scores["window"].astype(np.int64) << 16 | scores["species"], kind="stable"))
         return scores[: np.searchsorted(scores["window"], file.windows)]
 
-    def embedded_blocks(self, file: ScannedFile, firsts: Iterable[int] | None = None) -> Iterator[tuple[int, Embedded]]:
+    def embedded_blocks(
+        self, file: ScannedFile, firsts: Iterable[int] | None = None
+    ) -> Iterator[tuple[int, QuantisedEmbeddings]]:
         """Yield (first window, embeddings) for each block, or for those that start at `firsts`. Skip dead blocks."""
         stored = range(0, file.windows if file.embedded else 0, BLOCK_WINDOWS)
         for first in stored if firsts is None else (first for first in firsts if first in stored):
@@ -219,12 +221,12 @@ class ScanStore:
             for _, *values in other._fetch(f"SELECT * FROM {table} WHERE recording = ? {layer}", theirs):
                 self._queue_insert(table, ours, *values)
 
-    def _read_embeddings(self, file: ScannedFile, first: int) -> Embedded:
+    def _read_embeddings(self, file: ScannedFile, first: int) -> QuantisedEmbeddings:
         rows = self._fetch(
             "SELECT data, windows FROM embeddings WHERE recording = ? AND first = ?", file.recording, first
         )
         with self._checking_scores(file):
-            return Embedded.from_bytes(*rows[0])[: file.windows - first]
+            return QuantisedEmbeddings.from_bytes(*rows[0])[: file.windows - first]
 
     def _drop_blocks(self, recording: int) -> None:
         for table in ("scores", "faint_scores", "embeddings"):

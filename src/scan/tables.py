@@ -11,7 +11,7 @@ from ..common.storage import (
     digest,
     fingerprint,
     fingerprints_in,
-    is_as_written,
+    is_unedited,
     read_file_list,
     replacing,
     replacing_folder,
@@ -114,7 +114,7 @@ def _replacing_unless_edited(path: Path) -> Iterator[Path]:
 
 
 def _is_unedited(path: Path) -> bool:
-    return read_file_list(path) == fingerprints_in(path) if path.is_dir() else is_as_written(path.parent, path.name)
+    return read_file_list(path) == fingerprints_in(path) if path.is_dir() else is_unedited(path.parent, path.name)
 
 
 def _fingerprint_file_or_folder(path: Path) -> object:

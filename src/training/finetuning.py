@@ -193,12 +193,12 @@ class BirdNetRecipe:
     def _negative_in(self, item: Labelled) -> Negative | None:
         """Find the parts of a recording in which BirdNET detects none of the listed species, to use as negatives."""
         scores = self._scores[item.sound]
-        label_scores = scores.of_stretch(0, 1e9)[0][[item.label, *item.also, *item.secondary]]
+        label_scores = scores.in_span(0, 1e9)[0][[item.label, *item.also, *item.secondary]]
         if np.isnan(label_scores).any():  # BirdNET cannot say where a species that it lacks is silent
             return None
         # A crop starts anywhere within its second.
         length_s = self.config.front_end.window_s + 1
-        highest = [np.nanmax(scores.of_stretch(second, second + length_s)[0]) for second in range(self._n_starts(item))]
+        highest = [np.nanmax(scores.in_span(second, second + length_s)[0]) for second in range(self._n_starts(item))]
         free = np.array(highest) < MAX_NEGATIVE_SCORE
         return Negative(item.sound, free) if free.any() and label_scores[0] >= MIN_LABEL_SCORE else None
 

@@ -81,7 +81,7 @@ def write_pseudo_labels(
             clip_folders.PSEUDO_FORMAT,
             {"model_labelled_by": labellers, "min_score": min_score},
         )
-    log.info(f"Wrote {plural(len(rows), 'model-labelled clip')} of {len(top_k):,} species to {out}")
+    log.info(f"Wrote {plural(len(rows), 'model-labelled clip')} of {len({row[1] for row in rows}):,} species to {out}")
     log.info(f"Train on them with: --set pseudo_labels={out}")
     return len(rows)
 

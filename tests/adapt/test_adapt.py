@@ -14,7 +14,7 @@ from fieldmark.adapt.fitting import ABSENT_LOGIT, PRESENT_LOGIT, Regression, fit
 from fieldmark.common.species import Species
 from fieldmark.formats.annotations import AnnotatedFile, Annotation
 from fieldmark.formats.clip_folders import classes_of_folder
-from fieldmark.models.base import directions, kernel, logits_of
+from fieldmark.models.base import directions, kernel, to_logits
 from fieldmark.models.registry import open_model
 from fieldmark.models.run_folder import Tuning, find_tuning, store_tuning
 from fieldmark.schema import PostProcess
@@ -89,7 +89,7 @@ def test_the_fit_is_kernel_ridge_on_each_species_own_rows(windows):
     examples = Examples(rng.random((windows, 30)), rng.random((windows, 2)), labels, complete, text, text, text)
     regression = Regression(examples, max_landmarks=12)
     weights = regression.fit(0.7)
-    errors = np.where(labels == 1, PRESENT_LOGIT, ABSENT_LOGIT) - logits_of(examples.probabilities)
+    errors = np.where(labels == 1, PRESENT_LOGIT, ABSENT_LOGIT) - to_logits(examples.probabilities)
     for column, rows in enumerate(~np.isnan(labels.T)):
         features = regression.features[rows]
         expected = np.linalg.solve(features.T @ features + 0.7 * np.eye(12), features.T @ errors[rows, column])

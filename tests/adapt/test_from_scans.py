@@ -253,7 +253,7 @@ def test_a_killed_first_scan_resumes_with_the_adapted_model(run, adapted, monkey
     record("audio/a.wav", "bpraf" * 120)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(BandModel, "predict", kill_after_a_block)
-        patch.setattr("fieldmark.scan.say_duration", lambda *_: None)
+        patch.setattr("fieldmark.scan.log_time_estimate", lambda *_: None)
         scan_audio(["audio"], adapted, "scan", threads=1)
     run("scan", "audio", "--out", "scan")
     assert detected()["a.wav"][599] == {"frog"}

@@ -6,8 +6,8 @@ import pytest
 from band_model import record
 from helpers import rows_of, write
 
-from fieldmark.adapt.search import Likeness, similar_windows
-from fieldmark.scan.records import Embedded
+from fieldmark.adapt.search import SimilarityScorer, similar_windows
+from fieldmark.scan.records import QuantisedEmbeddings
 from fieldmark.scan.store import open_store
 
 
@@ -101,9 +101,9 @@ def test_a_large_scan_can_be_sampled(scan):
 @pytest.mark.parametrize("lowest", [0, -1])
 def test_the_sums_on_codes_give_the_cosine(lowest):
     rng = np.random.default_rng(0)
-    block = Embedded.of(rng.uniform(lowest, 2, (50, 30)) * rng.uniform(0.1, 3, 30))
+    block = QuantisedEmbeddings.of(rng.uniform(lowest, 2, (50, 30)) * rng.uniform(0.1, 3, 30))
     values = block.values()
     spreads = values.std(axis=0)
     scaled = (values - values.mean(axis=0)) / (spreads + 0.1 * spreads.mean())
     scaled /= np.linalg.norm(scaled, axis=1, keepdims=True)
-    assert Likeness(values, [values[:1]]).of(block) == pytest.approx(scaled @ scaled[0], abs=1e-4)
+    assert SimilarityScorer(values, [values[:1]]).of(block) == pytest.approx(scaled @ scaled[0], abs=1e-4)

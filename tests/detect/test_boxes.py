@@ -170,3 +170,10 @@ def test_sets_from_roboflow_and_camera_traps_have_their_birds(names):
     labelled = coco.read_sets([write(file, json.dumps(document))])
     birds = [len(bird_rows(photo, list(labelled.categories))) for photo in labelled.photos]
     assert birds == ([0, 1, 1, 0] if "empty" in names else [0, 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "held_out"), [("valley", False), ("testarossa", False), ("instances_val2017", True), ("validation", True)]
+)
+def test_a_split_is_known_by_a_whole_word(name, held_out):
+    assert coco.is_held_out(Path(f"{name}.json")) is held_out

@@ -114,13 +114,13 @@ def test_batches_give_the_boxes_of_single_photos(monkeypatch, run):
     write_video("in/clip.mp4", [BIRD] * 21)
     command = ("detect", "in", "--model", "hub", "--min-score", 0, "--size", 64, "--precision", "fp32", "--no-draw")
     sizes = []
-    find_each = TorchDetector.find_each
+    find_in_batch = TorchDetector.find_in_batch
 
     def counting(self, images):
         sizes.append(len(images))
-        return find_each(self, images)
+        return find_in_batch(self, images)
 
-    monkeypatch.setattr(TorchDetector, "find_each", counting)
+    monkeypatch.setattr(TorchDetector, "find_in_batch", counting)
     for tiling in ((), ("--tile-px", 128)):
         for batch_size in (1, 4):
             sizes.clear()

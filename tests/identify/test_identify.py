@@ -13,12 +13,12 @@ from stand_ins import publisher
 
 from fieldmark.common.boxes import Boxes
 from fieldmark.common.species import Species
+from fieldmark.identify import ExpectedSpecies
 from fieldmark.identify.fusion import Fusion
 from fieldmark.identify.identifier import open_identifier
 from fieldmark.media.images import UnreadableImage
 from fieldmark.models.vision.image_model import fit_known_photos
 from fieldmark.scan.origin import Position
-from fieldmark.scan.outputs.plots import Place
 
 RED = photo(COLOURS["booming"], (18, 10, 68, 60))
 STRANGER = Image.new("RGB", RED.size, (240, 240, 255))
@@ -80,7 +80,7 @@ def test_detect_names_no_species_for_a_stranger(fused_run, run, monkeypatch):
         size_px = 64
         batch_size = 2
 
-        def find_each(self, images):
+        def find_in_batch(self, images):
             return [Boxes(np.array([[18.0, 10, 68, 60]]), np.array([0.9]), np.array([0]), ("bird",))] * len(images)
 
     monkeypatch.setattr("fieldmark.detect.open_detector", lambda *arguments, **options: OneBox())
@@ -168,14 +168,14 @@ def test_a_photo_is_judged_by_its_own_date_and_position(tmp_path):
     abroad = save(RED, "abroad.jpg", exif=exif)
     species = [Species(name) for name in ("Eurasian_Blackbird", "American_Robin", "Barn_Swallow", "my_own_bird")]
     with publisher(tmp_path / "publisher"):
-        place = Place(Position(53, -7.5), species, "", ())
+        place = ExpectedSpecies(Position(53, -7.5), species, "", ())
     assert place.likely(save(RED, "plain.png")).tolist() == [True, False, True, True]
     assert place.likely(winter).tolist() == [True, False, False, True]
     assert place.likely(abroad).tolist() == [False, True, False, True]
 
 
 def test_a_file_keeps_its_row_and_card_where_no_species_is_likely(fused_export, run, monkeypatch):
-    monkeypatch.setattr(Place, "likely", lambda self, path: np.zeros(3, bool))
+    monkeypatch.setattr(ExpectedSpecies, "likely", lambda self, path: np.zeros(3, bool))
     options = ("--allow", "all", "--cards", "cards", "--out", "birds.csv")
     printed = run("identify", write_video("x.mp4", [RED] * 5), "--model", fused_export, *IRELAND, *options)
     (row,) = rows_of("birds.csv")

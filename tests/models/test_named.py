@@ -137,7 +137,7 @@ def test_a_download_far_past_the_published_size_is_stopped(mirror, monkeypatch):
 
 def test_a_cached_file_that_was_damaged_is_fetched_again(mirror, run):
     fingerprint = open_model("birdnet-3").fingerprint
-    write(fetching.place_of(BIRDNET_3_LABELS), "ix,scientific_name\n")
+    write(fetching.cache_path(BIRDNET_3_LABELS), "ix,scientific_name\n")
     mirror.asked.clear()
     assert fingerprint in run("info", "birdnet-3")
     assert mirror.asked == ["SHA256SUMS", BIRDNET_3_LABELS.name]

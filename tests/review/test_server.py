@@ -175,7 +175,7 @@ def every_card(session, wanted):
 
 
 def test_the_page_counts_just_what_the_tables_hold(judged_at_random):
-    catalogue = judged_at_random._catalogue
+    catalogue = judged_at_random._detections
     with open_store(Path("out")) as store:
         findings = Findings(store, store.read_settings())
         expected = [(at, row[0], row[2]) for at, found in enumerate(findings) for row in found.detections.tolist()]
@@ -205,7 +205,7 @@ def test_every_filter_and_order_reaches_each_of_its_cards_once(judged_at_random)
 
 
 def test_charts_count_detections_and_recorded_hours(scanned):
-    charts = Filtered(Session(Path("out"))._catalogue, Filter(species="eurbla", site="ridge")).charts()
+    charts = Filtered(Session(Path("out"))._detections, Filter(species="eurbla", site="ridge")).charts()
     assert {hour: count for hour, count in enumerate(charts["hour"]["counts"]) if count} == {21: 1, 22: 1}
     assert charts["hour"]["hours"][21:23] == pytest.approx([1 / 3600, 3 / 3600], abs=1e-6)
     assert charts["day"]["counts"] == [0, 0, 2]
@@ -233,7 +233,7 @@ def test_any_order_of_files_merges_and_undoing_gives_the_same_tables_and_page(mo
     files, notes = write_files(rng)
     for name in ("part", shutil.copytree("empty", "laptop")):  # the owner listens in two places
         session = Session(Path(name))
-        (content,) = session._catalogue.copies
+        (content,) = session._detections.copies
         for word in rng.choices(["right", "wrong", "cleared"], k=6):
             overrules = tuple(rng.sample(["Ann", "Bo", "Cy"], rng.randrange(4)))
             session.judge(

@@ -35,8 +35,8 @@ def birds_by_site(out="out"):
 def any_drive(request, monkeypatch):
     """On a card, files of one date and size share their whole stamp."""
     if request.param == "memory card":
-        stamp_of = inventory.stamp_of
-        monkeypatch.setattr(inventory, "stamp_of", lambda path: stamp_of(path)._replace(changed_ns=0, inode="7"))
+        read_stamp = inventory.read_stamp
+        monkeypatch.setattr(inventory, "read_stamp", lambda path: read_stamp(path)._replace(changed_ns=0, inode="7"))
 
 
 @pytest.mark.parametrize("song", ["{}{}", "  {}      "])
@@ -124,7 +124,7 @@ def test_a_change_between_the_probed_places_is_noticed(scan_tones):
 def test_a_rescan_of_unchanged_files_opens_none(scan_tones, monkeypatch):
     record("drive/x.wav", "b")
     scan_tones("drive")
-    monkeypatch.delattr(file_identity, "probe_of")
+    monkeypatch.delattr(file_identity, "read_probe")
     written = Path("out/detections.csv").stat().st_ino
     printed = scan_tones("drive")
     assert "1 file: 1 scanned before" in printed

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fieldmark.common.window_scores import sparse
 from fieldmark.postprocess import smooth
 from fieldmark.scan import detections
-from fieldmark.scan.records import Embedded
+from fieldmark.scan.records import QuantisedEmbeddings
 from fieldmark.schema import PostProcess
 
 
@@ -46,7 +46,7 @@ def test_a_window_keeps_its_best_scores_however_many_classes_there_are():
 @given(st.integers(0, 999))
 def test_embeddings_come_back_within_half_a_step_of_a_byte(seed):
     values = np.random.default_rng(seed).normal(0, [[1], [100], [0]], (3, 1024))
-    data = Embedded.of(values).to_bytes()
+    data = QuantisedEmbeddings.of(values).to_bytes()
     assert len(data) / 3 * 1200 < 1.5e6  # an hour of BirdNET v2.4
-    error = abs(Embedded.from_bytes(data, 3).values() - values).max(axis=1)
+    error = abs(QuantisedEmbeddings.from_bytes(data, 3).values() - values).max(axis=1)
     assert (error <= np.ptp(values, axis=1) / 509).all()

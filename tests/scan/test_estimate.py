@@ -16,7 +16,7 @@ def said(name, files, capsys, monkeypatch):
     monkeypatch.setattr(scoring, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(scoring, "usable_cores", lambda: 2)
     model = SimpleNamespace(name=name, window_s=3.0, rate_hz=8000, predict=predict)
-    scoring.say_duration([(file, file.stat().st_size) for file in files], model, 3.0, 16)
+    scoring.log_time_estimate([(file, file.stat().st_size) for file in files], model, 3.0, 16)
     return capsys.readouterr().out
 
 

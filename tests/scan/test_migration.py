@@ -15,7 +15,7 @@ from tiny_scans import BIRDS, detected, record, stored_embeddings
 
 from fieldmark.common.window_scores import sparse
 from fieldmark.scan import database, file_identity
-from fieldmark.scan.file_identity import probe_of
+from fieldmark.scan.file_identity import read_probe
 from fieldmark.scan.settings import describe
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import Verdict
@@ -44,7 +44,7 @@ def first_format(model):
         for seed, (name, _, score) in enumerate(STORED):
             path = record(f"drive/{name}", "b~", seed).absolute()
             scores = sparse(np.array([[0, float(score), 0]]), 299).tobytes()
-            file = (name, os.fsencode(path), path.stat().st_size, path.stat().st_mtime_ns, probe_of(path).digest)
+            file = (name, os.fsencode(path), path.stat().st_size, path.stat().st_mtime_ns, read_probe(path).digest)
             old.execute("INSERT INTO files VALUES (1, ?, ?, ?, ?, ?, 'ok', 300, '', '', 300, ?)", (*file, scores))
         yield old
 
@@ -54,7 +54,7 @@ def scores():
 
 
 def test_it_follows_swapped_folders_with_no_audio_read(first_format, scan_tones, model, monkeypatch):
-    monkeypatch.delattr(file_identity, "content_of")
+    monkeypatch.delattr(file_identity, "hash_file")
     scan_tones("drive")
     assert scores() == STORED
     shutil.move("drive/hill", "aside")

@@ -122,9 +122,9 @@ def test_fp16_weights_are_read_and_another_network_is_refused(birdnet, birdnet_f
 @pytest.mark.parametrize(
     ("name", "change", "hint"),
     [
-        ("laptop", "backbone=birdnet-2.4", "drop_stages, neck, pooling, scenes, front_end"),
-        ("finetune", "front_end.window_s=5", "cannot be used with front_end"),
-        ("finetune", "pretrained=false", "cannot be used with pretrained"),
+        ("laptop", "backbone=birdnet-2.4", "drop_stages, neck, pooling, front_end, scenes"),
+        ("finetune", "front_end.window_s=5", "front_end cannot be used"),
+        ("finetune", "pretrained=false", "pretrained cannot be used"),
         ("finetune", "backbone=resnet18", "frozen_stages, confidence_from=backbone"),
         ("finetune_slim", "all_classes=true", "only knows what it is taught"),
         ("finetune_slim", "folds=all", "cannot be averaged"),
@@ -369,7 +369,9 @@ def taught_by(scan, *changes):
         config, find_soundscapes(config, scan), (), None, Path("cache"), teaching_scans(config, scan)
     )
     targets = {
-        (track.file.site, start_s): track.target(start_s, start_s + 3, config.soundscapes)[0].round().tolist()
+        (track.file.path.parent.name, start_s): track.target(start_s, start_s + 3, config.soundscapes)[0]
+        .round()
+        .tolist()
         for track in corpus.tracks
         for start_s in range(0, int(track.seconds), 3)
     }

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fieldmark import augment
 from fieldmark.corpus.features import prepare_mels
-from fieldmark.data import SceneDataset, Seed, Source, source_odds
+from fieldmark.data import SceneDataset, Seed, Source, source_probabilities
 from fieldmark.errors import UserError
 from fieldmark.media.cache import prepare_sounds
 from fieldmark.media.spectrogram import Spectrogram, without_cliffs
@@ -60,13 +60,13 @@ def test_silent_and_tiny_recordings_make_finite_scenes_and_secondary_labels_are_
 
 @given(st.integers(1, 30), st.integers(0, 200), st.floats(0, 0.5))
 def test_model_labelled_clips_never_pass_their_share(labelled, pseudo, share):
-    odds = source_odds([Source(None, 0)] * labelled + [Source(None, 0, model_labelled=True)] * pseudo, share)
+    odds = source_probabilities([Source(None, 0)] * labelled + [Source(None, 0, model_labelled=True)] * pseudo, share)
     assert odds.sum() == pytest.approx(1)
     assert odds[labelled:].sum() <= share + 1e-9
 
 
 def test_species_weigh_as_the_square_root_of_their_recordings():
-    assert source_odds([Source(None, 0)] + [Source(None, 1)] * 9, 0)[0] == pytest.approx(1 / 4)
+    assert source_probabilities([Source(None, 0)] + [Source(None, 1)] * 9, 0)[0] == pytest.approx(1 / 4)
 
 
 def test_effects_have_known_answers():

@@ -12,7 +12,7 @@ from fieldmark.common.species import Species
 from fieldmark.corpus import folds
 from fieldmark.corpus.soundscape_files import find_soundscapes
 from fieldmark.corpus.soundscapes import blended_target, prepare_soundscapes
-from fieldmark.data import Seed, WindowDataset, WindowSampler, window_odds
+from fieldmark.data import Seed, WindowDataset, WindowSampler, window_probabilities
 from fieldmark.errors import UserError
 from fieldmark.formats import synthetic
 from fieldmark.formats.annotations import AnnotatedFile, Annotation, WindowTargets
@@ -81,7 +81,7 @@ def test_a_target_is_the_mean_of_label_and_teacher_and_either_stands_in_for_the_
 @given(st.integers(1, 50), st.integers(1, 50), st.integers(1, 500))
 def test_full_balance_favours_two_species_equally_and_a_few_windows_never_take_over(common, rare, empty):
     present = [np.array([[at, at >= common, 1]]) for at in range(common + rare)]
-    odds = window_odds(present, common + rare + empty, 1)
+    odds = window_probabilities(present, common + rare + empty, 1)
     favour = odds - odds[-1]
     assert odds.sum() == pytest.approx(1)
     assert favour[:common].sum() == pytest.approx(favour[common:].sum())
@@ -110,7 +110,7 @@ def test_test_folders_and_copies_of_labelled_files_are_not_trained_on(sites):
     write_sound("archive/other/0.wav", chorus((3, 3)), RATE_HZ)  # the name and size of a labelled one
     files = find_soundscapes(load_config("laptop_field", ["teacher=any", "unlabelled=archive"]), sites)
     assert [each.name for each in files if not each.is_labelled] == ["other/0.wav"]
-    assert {each.site for each in files if each.is_labelled} == {"site0", "site1", "site2"}
+    assert {each.path.parent.name for each in files if each.is_labelled} == {"site0", "site1", "site2"}
 
 
 def test_verdicts_overrule_the_teacher_in_excerpts_of_a_long_recording(monkeypatch, tmp_path):
@@ -129,7 +129,7 @@ def test_verdicts_overrule_the_teacher_in_excerpts_of_a_long_recording(monkeypat
     assert [each.common_name for each in corpus.species] == ["European Robin", "Great Tit", "Eurasian Blackbird"]
     assert [each.seconds for each in corpus.tracks] == [12, 12]
     targets = [track.target(4.5, 7.5, config.soundscapes)[0] for track in corpus.tracks]
-    np.testing.assert_allclose(targets, [[0.5, 0, 0], [0, 0.94, 0]], atol=0.03)
+    np.testing.assert_allclose(targets, [[0.5, 0, 0], [0, 0.89, 0]], atol=0.03)
 
 
 def test_a_large_archive_is_sampled(sites):
@@ -145,7 +145,7 @@ def test_a_large_archive_is_sampled(sites):
         ("laptop", ["unlabelled=nowhere", "teacher=any"], "There is no folder"),
         ("laptop", ["unlabelled=test_soundscapes", "teacher=any"], "test soundscapes"),
         ("laptop", ["rounds=2"], "unlabelled=DIR"),
-        ("demo", ["labelled=archive"], "need a config with scenes"),
+        ("demo", ["labelled=archive"], "Use a config with scenes"),
     ],
 )
 def test_mistakes_get_a_hint(name, changes, hint):

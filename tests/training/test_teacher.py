@@ -6,7 +6,7 @@ import pytest
 from helpers import SMALL_SCENES, rows_of, tone, write, write_sound
 
 from fieldmark.common.species import Species
-from fieldmark.corpus.features import prepare_teacher, species_that_teacher_lacks
+from fieldmark.corpus.features import missing_species_note, prepare_teacher
 from fieldmark.media.cache import prepare_sounds
 from fieldmark.models.base import Prediction, Predictor
 from fieldmark.models.registry import open_model
@@ -33,7 +33,7 @@ def test_lessons_line_up_with_the_recording_and_match_species_by_name(tmp_path):
     assert curve[7:10] == pytest.approx(0.5, abs=0.06)
     assert max(*curve[:5], *curve[12:]) < 0.01
     assert np.isnan(lesson.curve(1, 5, 16)).all()
-    assert "unknown" in species_that_teacher_lacks(LevelMeter(), species)
+    assert "unknown" in missing_species_note(LevelMeter(), species)
 
 
 def test_a_run_teaches_species_folders_and_its_lessons_are_cached(demo_run, data, run):

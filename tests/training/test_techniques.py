@@ -13,7 +13,7 @@ from fieldmark.augment import spec_augment
 from fieldmark.common.hardware import Hardware
 from fieldmark.common.recordings import Recording
 from fieldmark.common.settings import warn_of_unused_fields
-from fieldmark.corpus.folds import sitting_out
+from fieldmark.corpus.folds import extras_by_held_out_recordists
 from fieldmark.corpus.recordings import prepare_corpus
 from fieldmark.data import Batches, Loader, Seed
 from fieldmark.formats.training_data import read_collection
@@ -175,7 +175,7 @@ def test_missing_data_is_reported_before_torch_is_imported():
 def test_extra_recordings_of_a_held_out_recordist_sit_the_fold_out():
     names = (("Ann", False), ("Bo", False), ("", False), ("ANN", True), ("Bo", True), ("", True))
     recordings = [Recording("a", "", None, extra, recordist) for recordist, extra in names]
-    assert sitting_out(recordings, np.array([0, 1, 0, -1, -1, -1]), 0).nonzero()[0].tolist() == [3]
+    assert extras_by_held_out_recordists(recordings, np.array([0, 1, 0, -1, -1, -1]), 0).nonzero()[0].tolist() == [3]
 
 
 @pytest.mark.parametrize("root", ["data", "data/train"])

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 from tiny_scans import RATE_HZ, ToneModel, song
 
-from fieldmark.corpus.validation import first_windows
+from fieldmark.corpus.validation import score_first_windows
 from fieldmark.media.audio import padded
 from fieldmark.models.base import Prediction
 
@@ -19,5 +19,5 @@ def test_validation_scores_digital_silence_as_inference_does():
         return SimpleNamespace(sound=sound, label=0, also=())
 
     recordings = [SimpleNamespace(key="loud"), SimpleNamespace(key="silent")]
-    held_out = first_windows(AlwaysSure(), recordings, [item(song("b")), item(np.zeros(RATE_HZ))])
+    held_out = score_first_windows(AlwaysSure(), recordings, [item(song("b")), item(np.zeros(RATE_HZ))])
     assert held_out.scores.values.tolist() == [[1, 1, 1], [0, 0, 0]]

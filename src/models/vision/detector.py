@@ -161,9 +161,9 @@ class TorchDetector:
 
     def find(self, image: Image.Image) -> Boxes:
         """Detect the objects in one image and return their boxes."""
-        return self.find_each([image])[0]
+        return self.find_in_batch([image])[0]
 
-    def find_each(self, images: Sequence[Image.Image]) -> list[Boxes]:
+    def find_in_batch(self, images: Sequence[Image.Image]) -> list[Boxes]:
         """Return each image's boxes. Only images of one shape share a batch, since padding would change their boxes."""
         by_size = defaultdict(list)
         for index, image in enumerate(images):

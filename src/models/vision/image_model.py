@@ -14,6 +14,7 @@ from ...common.species import Species
 from ...common.storage import Format, read_arrays, write_arrays
 from ...errors import UserError
 from ...media.images import as_array, bird_box, centre_box
+from ..base import unit_rows
 from ..export_folder import KNOWN_PHOTOS, Export, ImageSettings
 from ..onnx_session import UnusableNetwork, start_session
 
@@ -36,7 +37,7 @@ class KnownPhotos:
 
     def unknown(self, features: np.ndarray) -> np.ndarray:
         """Return for each row whether its similarity to the nearest known photos is below the threshold."""
-        return _top_k_mean(_unit_rows(features) @ self.features.T) < self.threshold
+        return _top_k_mean(unit_rows(features) @ self.features.T) < self.threshold
 
 
 def fit_known_photos(
@@ -47,7 +48,7 @@ def fit_known_photos(
     A fold is a run of consecutive photos, so that shots from one burst are not compared with each other. `videos` holds
     each video's frame features. Frames are poorer than photos, so the same limit applies to each video's best frame.
     """
-    features = _unit_rows(features)
+    features = unit_rows(features)
     folds = np.zeros(len(labels), int)
     for label in np.unique(labels):
         rows = np.flatnonzero(labels == label)
@@ -56,7 +57,7 @@ def fit_known_photos(
     other_species = _held_out_similarity(features, labels)
     # If a species' photos are all alike, the quantile alone would reject every new photo.
     halfway = (np.median(known) + np.median(other_species)) / 2
-    best_frames = [_top_k_mean(_unit_rows(frames) @ features.T).max() for frames in videos]
+    best_frames = [_top_k_mean(unit_rows(frames) @ features.T).max() for frames in videos]
     quantiles = [np.quantile(similarities, unknown_share) for similarities in (known, best_frames) if len(similarities)]
     return KnownPhotos(features, float(min(halfway, *quantiles)))
 
@@ -85,10 +86,6 @@ def _top_k_mean(cosines: np.ndarray) -> np.ndarray:
     """Return the mean of the `NEIGHBOURS` highest values in each row."""
     count = min(NEIGHBOURS, cosines.shape[1])
     return np.partition(cosines, -count, axis=1)[:, -count:].mean(axis=1)
-
-
-def _unit_rows(features: np.ndarray) -> np.ndarray:
-    return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
 
 
 @dataclass(frozen=True)

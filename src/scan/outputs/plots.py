@@ -27,7 +27,7 @@ from ...common.plots import Plot, as_text
 from ...common.species import Species
 from ..detections import FileDetections, Findings
 from ..origin import Position
-from .species import without_gaps
+from .species import fill_day_gaps
 
 WIDTH_IN = 7.5  # a page is at most 10.5 inches high, so it fits A4 and Letter
 ROW_IN = 0.16
@@ -143,7 +143,7 @@ def charts(activity: Activity) -> Iterator[Chart]:
 
 def _season_chart(counts: Counts[date]) -> Chart:
     """Return the season chart, with a column for each day, or for each week in a long survey."""
-    days = without_gaps(counts.seconds)
+    days = fill_day_gaps(counts.seconds)
     weekly = len(days) > MAX_DAYS
     groups: dict[date, list[date]] = {}
     for day in days:

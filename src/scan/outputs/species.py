@@ -123,7 +123,7 @@ def write_occupancy(findings: Findings, path: Path) -> None:
         always = (columns < len(findings.model.species)) & (len(columns) <= MAX_SPECIES_UNDETECTED)
         columns = columns[always | np.isin(columns, seen)]
     detectable = (findings.thresholds[columns] <= 1) & (columns < len(findings.model.species))
-    days = without_gaps(day for of_site in seconds.values() for day in of_site)
+    days = fill_day_gaps(day for of_site in seconds.values() for day in of_site)
 
     def rows(site: str) -> Iterator[Sequence[object]]:
         ordinals = np.concatenate([np.full(len(species), day.toordinal()) for day, species in detected[site]])
@@ -140,7 +140,7 @@ def write_occupancy(findings: Findings, path: Path) -> None:
     write_table(path, HEADER.split(","), (row for site in sorted(seconds) for row in rows(site)))
 
 
-def without_gaps(days: Iterable[date]) -> list[date]:
+def fill_day_gaps(days: Iterable[date]) -> list[date]:
     """Return the days in order, with the days between them filled in unless the gap is over LONGEST_GAP_DAYS."""
     recorded = sorted(set(days))
     gaps = [(day, (following - day).days) for day, following in pairwise(recorded)]
