@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install install-scan demo test
+.PHONY: install install-scan demo notebooks test
 install: .venv/installed
 
 .venv/installed: pyproject.toml requirements.txt
@@ -30,6 +30,9 @@ install-scan: .venv-scan/installed
 
 demo: .venv/installed
 	$(BIN)/python src/main.py demo
+
+notebooks: .venv/installed
+	$(BIN)/python tests/remake_notebooks.py
 
 # mypy and import-linter cannot follow the editable install, so they read src through a link with the package's name.
 test: .venv/installed-dev .venv/installed-birdnet install-scan

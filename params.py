@@ -13,3 +13,5 @@ OUTPUT_PATH = "output"
 
 # Decoded audio. It can be deleted whenever nothing is training.
 CACHE_PATH = "output/cache"
+# Caches from other machines or earlier Kaggle notebook versions, which are only read: a folder, a list, or None.
+ATTACHED_CACHE_PATH = None

@@ -26,9 +26,10 @@ from torch.utils.data import DataLoader, Dataset
 from fieldmark.augment import Noise, union_mixup
 from fieldmark.common.hardware import Hardware, choose_hardware
 from fieldmark.common.logging import log
-from fieldmark.corpus.recordings import Corpus, prepare_corpus
+from fieldmark.corpus.recordings import Corpus, prepare_corpus, survey_collection
 from fieldmark.data import Batches, Loader, Seed
 from fieldmark.formats.training_data import read_collection
+from fieldmark.media.cache import Cache
 from fieldmark.model_zoo import AudioNetwork
 from fieldmark.project import load_config, load_paths
 from fieldmark.schema import AudioConfig
@@ -128,7 +129,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     config, paths = (replace(load_config(options.config, options.set), pretrained=False), load_paths(options.data))
     collection = read_collection(paths, extra=config.extra, needs_noise=True)
-    corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, {})
+    corpus = prepare_corpus(collection, survey_collection(collection, config, Cache(paths.cache)))
     hardware = choose_hardware(config.device, config.precision)
 
     speeds: dict[Callable, list[float]] = {train_original: [], train_ours: []}

@@ -7,10 +7,12 @@ from .augmentation_sheet import show_augmentations
 from .bundle import write_bundle
 from .confidence import compute_confidence
 from .detect import DetectOptions, detect_birds
+from .error_analysis import analyse_errors
 from .errors import UserError
 from .evaluate import evaluate_models
 from .export.job import export_model
 from .identify import identify_media
+from .kaggle_training import train_on_kaggle
 from .kernel import check_settings, find_competition, run_kernel, score_test_set
 from .project import load_config, load_paths
 from .review.best_clips import write_clips
@@ -50,6 +52,7 @@ __all__ = [
     "TableOptions",
     "UserError",
     "adapt_model",
+    "analyse_errors",
     "apply_model",
     "check_settings",
     "compute_confidence",
@@ -71,6 +74,7 @@ __all__ = [
     "train_audio",
     "train_audiovisual",
     "train_detector",
+    "train_on_kaggle",
     "tune_models",
     "write_bundle",
     "write_clips",

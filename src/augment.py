@@ -4,6 +4,7 @@ import random
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
+from math import log
 from pathlib import Path
 
 import librosa
@@ -14,6 +15,7 @@ from audiomentations import AddBackgroundNoise, AddGaussianNoise
 from scipy.signal import fftconvolve, lfilter
 from torch import Tensor
 
+from .hooks import WaveformTransform, seed_global_generators
 from .media.cache import Sound
 from .schema import Augment, FrontEnd
 
@@ -51,9 +53,12 @@ def _white_noise(length: int) -> np.ndarray:
 
 
 class Noise:
-    """A transform that adds Gaussian noise and then background noise, each with its own probability."""
+    """A transform that adds Gaussian and background noise, each with its own probability, and then any `extra`."""
 
-    def __init__(self, settings: Augment, noise_clips: Sequence[Path], rate_hz: int) -> None:
+    def __init__(
+        self, settings: Augment, noise_clips: Sequence[Path], rate_hz: int, extra: WaveformTransform | None = None
+    ) -> None:
+        self.extra = extra
         self.rate_hz = rate_hz
         self.gaussian = RelativeGaussianNoise(*settings.gaussian_ratio, p=settings.gaussian_p)
         self.background = None
@@ -61,16 +66,13 @@ class Noise:
             self.background = AddBackgroundNoise(noise_clips, *settings.background_snr_db, p=settings.background_p)
 
     def __call__(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        # audiomentations draws from the global random states.
-        seed = int(rng.integers(2**32))
-        random.seed(seed)
-        np.random.seed(seed)
+        seed_global_generators(rng)
         samples = self.gaussian(samples, self.rate_hz)
-        if self.background is None:
-            return samples
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*too silent")  # a pause in a noise clip is harmless
-            return self.background(samples, self.rate_hz)
+        if self.background:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*too silent")  # a pause in a noise clip is harmless
+                samples = self.background(samples, self.rate_hz)
+        return self.extra(samples, rng) if self.extra else samples
 
 
 def union_mixup(spectrograms: Tensor, targets: Tensor, partners: Tensor, weight: float) -> tuple[Tensor, Tensor]:
@@ -104,7 +106,7 @@ def spec_augment(spectrograms: Tensor, rng: np.random.Generator, time_share: flo
         size = spectrograms.shape[axis]
         widths = rng.integers(int(share * size) + 1, size=(len(spectrograms), 1))
         offsets = np.arange(size) - rng.integers(size - widths + 1)
-        hidden = torch.from_numpy((offsets >= 0) & (offsets < widths)).to(spectrograms.device)
+        hidden = torch.from_numpy((offsets >= 0) & (offsets < widths)).to(spectrograms.device, non_blocking=True)
         spectrograms = torch.where(hidden[:, None].unsqueeze(5 - axis), means, spectrograms)
     return spectrograms
 
@@ -114,31 +116,55 @@ def spec_augment(spectrograms: Tensor, rng: np.random.Generator, time_share: flo
 
 TINY = 1e-20
 MIN_GAIN = 0.05
+KNOTS = 5
 
 
 def band_centres_hz(front_end: FrontEnd) -> np.ndarray:
     return librosa.mel_frequencies(front_end.n_mels + 2, fmin=front_end.fmin_hz, fmax=front_end.fmax_hz)[1:-1]
 
 
-def pitched(power: np.ndarray, centres_hz: np.ndarray, ratio: float) -> np.ndarray:
-    """Multiply every frequency by `ratio`, to the nearest band. Bands shifted in from out of range are silent."""
-    bands = len(centres_hz)
-    sources = np.rint(np.interp(centres_hz / ratio, centres_hz, np.arange(bands), left=-1, right=-1)).astype(int)
-    return power[:, sources] * (sources >= 0)
+def pitch_sources(centres_hz: np.ndarray, ratio: float) -> np.ndarray:
+    """Return the band that each band comes from when frequencies are multiplied by `ratio`, or -1 if none."""
+    places = np.interp(centres_hz / ratio, centres_hz, np.arange(len(centres_hz), dtype=float), left=-1, right=-1)
+    return np.rint(places).astype(int)
+
+
+def pitched(power: np.ndarray, sources: np.ndarray, gains: np.ndarray | float = 1.0) -> np.ndarray:
+    """Move each band in from its place in `pitch_sources`, and multiply it by its gain."""
+    shifted = power.take(sources, axis=1, mode="clip")
+    shifted *= np.float32(gains) * (sources >= 0)
+    return shifted
 
 
 def denoised(power: np.ndarray, floor: np.ndarray, times: float) -> np.ndarray:
     """Subtract `times` the recording's noise floor, by which a network could otherwise recognise the recording."""
     # The gain comes from a blurred copy, since a gain per cell would leave speckle that no real scene has.
-    blurred = power[np.r_[0, : len(power) - 1]] + power + power[np.r_[1 : len(power), -1]]
-    blurred[:, 1:-1] = (blurred[:, :-2] + blurred[:, 1:-1] + blurred[:, 2:]) / 3
-    return power * np.maximum(1 - np.float32(3 * times) * floor / (blurred + TINY), MIN_GAIN)
+    padded = np.concatenate([power[:1], power, power[-1:]])
+    in_time = padded[:-2] + padded[2:]
+    in_time += power
+    # Summing along the flat array is several times faster. It wraps at the outer bands, which are then set apart.
+    flat = in_time.ravel()
+    gain = np.empty_like(in_time)
+    inner = np.add(flat[:-2], flat[2:], out=gain.ravel()[1:-1])
+    inner += flat[1:-1]
+    gain[:, [0, -1]] = 3 * in_time[:, [0, -1]]
+    gain += TINY
+    np.divide(np.float32(-9 * times) * floor, gain, out=gain)
+    gain += 1
+    np.maximum(gain, MIN_GAIN, out=gain)
+    gain *= power
+    return gain
 
 
 def colour(rng: np.random.Generator, bands: int, spread_db: float) -> np.ndarray:
     """Draw a random gain for each band that varies smoothly with frequency, like an equaliser."""
-    knots_db = rng.normal(0, spread_db, 5)
-    return (10 ** (np.interp(np.linspace(0, 4, bands), np.arange(5), knots_db) / 10)).astype(np.float32)
+    return np.exp(_between_knots(bands) @ rng.normal(0, spread_db * log(10) / 10, KNOTS)).astype(np.float32)
+
+
+@lru_cache
+def _between_knots(bands: int) -> np.ndarray:
+    """Return the matrix (bands, knots) that interpolates linearly between evenly spaced knots."""
+    return np.maximum(1 - np.abs(np.linspace(0, KNOTS - 1, bands)[:, None] - np.arange(KNOTS)), 0)
 
 
 def reverberant(power: np.ndarray, decay_frames: float, wet: float) -> np.ndarray:
@@ -158,16 +184,32 @@ def masked(rng: np.random.Generator, power: np.ndarray) -> np.ndarray:
     return kept
 
 
-def levelled(power: np.ndarray) -> np.ndarray:
-    """Normalise mel power to a level of 1 in the bands where birds sing, ignoring the rumble below them."""
-    upper = power.mean(axis=0)[power.shape[1] // 5 :]
-    return power / (np.median(upper) + 1e-3 * power.mean() + TINY)
+def levelled(power: np.ndarray, gains: np.ndarray | float = 1.0) -> np.ndarray:
+    """Normalise mel power to a level of 1 in the bands where birds sing, above the rumble. Then apply `gains`."""
+    means = band_means(power)
+    level = _median(means[len(means) // 5 :]) + 1e-3 * float(means.sum()) / len(means) + TINY
+    return power * np.float32(gains / level)
+
+
+def band_means(power: np.ndarray) -> np.ndarray:
+    """Return each band's mean power. A matrix product is several times faster than `mean` along this axis."""
+    return _equal_shares(len(power)) @ power
+
+
+@lru_cache
+def _equal_shares(count: int) -> np.ndarray:
+    return np.full(count, 1 / count, np.float32)
+
+
+def _median(values: np.ndarray) -> float:
+    ordered = np.sort(values)  # np.median spends far longer on its checks
+    return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
 
 
 def prominence(power: np.ndarray, floor: np.ndarray) -> np.ndarray:
     """Return a weight for each band. Nearly all the weight goes to the bands highest above their noise floor."""
     # A band that a codec left empty has a floor so low that anything would stand out from it.
-    return np.log1p(power.mean(axis=0) / np.maximum(floor, np.median(floor) / 7)) ** 6
+    return np.log1p(band_means(power) / np.maximum(floor, _median(floor) / 7)) ** 6
 
 
 def gain_for_snr(bird: np.ndarray, weights: np.ndarray, noise: np.ndarray, snr_db: float) -> float:

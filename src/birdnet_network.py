@@ -209,6 +209,8 @@ class BirdNetClassifier(nn.Module):
 
     features = FEATURES
 
+    rows = 0  # its window is shorter than a row
+
     def __init__(self, n_species: int, *, slim: bool = False, frozen_stages: int = 0) -> None:
         super().__init__()
         self.spectrograms = Spectrograms(frame_step=2 if slim else 1)

@@ -13,13 +13,14 @@ from .common.logging import log
 from .common.storage import Format, check_folder_free, replacing_folder, write_json, write_text
 from .errors import UserError, plural
 from .models.registry import find_model
-from .models.run_folder import OUT_OF_FOLD
+from .models.run_folder import FOLDS, OUT_OF_FOLD, OUT_OF_FOLD_SOUNDSCAPES
 from .project import USER_FILES, shipped
 
 BUNDLE_MANIFEST = "fieldmark_bundle.json"
 BUNDLE_FORMAT = Format("bundle")
 MODELS = "models"
 NOTEBOOK = "kaggle_kernel.ipynb"
+FOR_WEIGHTS = (OUT_OF_FOLD, OUT_OF_FOLD_SOUNDSCAPES, FOLDS)
 WHEELS = "wheels"
 KAGGLE_PYTHONS = ("3.12", "3.13")
 KAGGLE_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
@@ -66,8 +67,8 @@ def write_bundle(
             choices = chain([model.name], (f"{model.name}_{number}" for number in count(len(names) + 1)))
             names.append(next(name for name in choices if name not in names))
             files = dict(model.files)
-            if len(sources) > 1 and (source / OUT_OF_FOLD).is_file():  # the notebook may fit blend weights on them
-                files[Path(OUT_OF_FOLD)] = source / OUT_OF_FOLD
+            if len(sources) > 1:  # the notebook may fit blend weights on these
+                files |= {Path(name): source / name for name in FOR_WEIGHTS if (source / name).is_file()}
             for relative, file in files.items():
                 (copy := draft / MODELS / names[-1] / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)

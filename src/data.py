@@ -10,7 +10,7 @@ A config's recipe chooses its dataset, and the run's log names it:
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -22,6 +22,7 @@ from .augment import (
     TINY,
     Noise,
     band_centres_hz,
+    band_means,
     colour,
     denoised,
     draw_crop_start_s,
@@ -30,6 +31,7 @@ from .augment import (
     levelled,
     levelled_waveforms,
     masked,
+    pitch_sources,
     pitched,
     prominence,
     read_at_speed,
@@ -43,9 +45,11 @@ from .corpus.features import HOP_S, Mel, TeacherOutputs
 from .corpus.recordings import Labelled, Negative
 from .corpus.soundscapes import MIN_PRESENT, Track
 from .errors import UserError
+from .hooks import WaveformTransform
 from .media.audio import padded
 from .media.cache import Sound
-from .media.spectrogram import Spectrogram, without_cliffs
+from .media.numpy_spectrogram import without_cliffs
+from .media.spectrogram import Spectrogram
 from .schema import FrontEnd, Scenes, Soundscapes
 
 Example = dict[str, np.ndarray]
@@ -81,7 +85,8 @@ class Seed:
 class CropDataset(Dataset[Example]):
     """The published recipe's dataset: one noisy crop of each recording per epoch. Indexed by (epoch, index).
 
-    `negative_share` is the fraction of an epoch that is made of random crops of `negatives`.
+    `negative_share` is the fraction of an epoch that is made of random crops of `negatives`. If the recordings have
+    different weights, they are drawn by those in place of once each.
     """
 
     def __init__(
@@ -101,6 +106,8 @@ class CropDataset(Dataset[Example]):
         self.seed = seed
         self.negatives = negatives
         self.negative_share = negative_share if self.negatives else 0.0
+        weights = np.array([item.weight for item in items])
+        self.cumulative = np.cumsum(weights / weights.sum()) if len(set(weights)) > 1 else None
 
     def __len__(self) -> int:
         return round(len(self.items) / (1 - self.negative_share))
@@ -110,7 +117,7 @@ class CropDataset(Dataset[Example]):
         target = np.zeros(self.n_species, np.float32)
         item: Labelled | Negative
         if key[1] < len(self.items):
-            item = self.items[key[1]]
+            item = self.items[key[1] if self.cumulative is None else _draw_cumulative(rng, self.cumulative)]
             target[[item.label, *item.also]] = 1
         else:
             item = self.negatives[int(rng.integers(len(self.negatives)))]
@@ -185,6 +192,25 @@ class Loader:
 # --- Scenes composed of recordings and noise. Independent sounds add in power, so mel bands are summed
 
 
+class MelReader:
+    """A reader of mel power: from the cache, or else from the audio if the user has a waveform transform."""
+
+    def __init__(self, front_end: FrontEnd, transform: WaveformTransform | None = None) -> None:
+        self.front_end = front_end
+        self.transform = transform
+        self.spectrogram = Spectrogram(front_end)
+
+    def power(self, mel: Mel, frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return what `mel.power(frames)` does, after any transform."""
+        if not self.transform:
+            return mel.power(frames)
+        rows = frames.clip(0, mel.frames - 1)
+        hop = self.front_end.hop
+        samples = mel.sound.read(int(rows.min()) * hop, int(np.ptp(rows)) * hop + self.front_end.n_fft)
+        power = self.spectrogram.mel_power(torch.from_numpy(self.transform(samples, rng))[None], centred=False)
+        return power[0].T.numpy()[rows - rows.min()] * (rows == frames)[:, None]
+
+
 @dataclass(frozen=True)
 class Source:
     """A recording to mix into scenes. `curve[s]` is the probability of its species in the window from second s."""
@@ -196,6 +222,7 @@ class Source:
     teacher_outputs: TeacherOutputs | None = None
     model_labelled: bool = False
     also: tuple[int, ...] = ()
+    weight: float = 1.0
 
 
 def source_probabilities(sources: Sequence[Source], pseudo_share: float) -> np.ndarray:
@@ -204,7 +231,7 @@ def source_probabilities(sources: Sequence[Source], pseudo_share: float) -> np.n
     A species' weight is the square root of its recording count. Model-labelled clips get at most `pseudo_share`.
     """
     counts = Counter((source.label, source.model_labelled) for source in sources)
-    odds = np.array([counts[source.label, source.model_labelled] ** -0.5 for source in sources])
+    odds = np.array([counts[source.label, source.model_labelled] ** -0.5 * source.weight for source in sources])
     pseudo = np.array([source.model_labelled for source in sources])
     if odds[pseudo].sum() > pseudo_share * odds.sum():
         odds[pseudo] *= pseudo_share / (1 - pseudo_share) * odds[~pseudo].sum() / odds[pseudo].sum()
@@ -240,7 +267,7 @@ class SceneDataset(Dataset[Example]):
         sources: Sequence[Source],
         noise: Sequence[Mel],
         n_species: int,
-        front_end: FrontEnd,
+        reader: MelReader,
         settings: Scenes,
         seed: Seed,
         centre: np.ndarray | None = None,
@@ -253,14 +280,15 @@ class SceneDataset(Dataset[Example]):
         self.noise = noise
         self.n_species = n_species
         self.centre = centre
-        self.front_end = front_end
+        self.reader = reader
+        self.front_end = front_end = reader.front_end
         self.settings = settings
         self.seed = seed
         self.frames = front_end.window_frames
         self.centres_hz = band_centres_hz(front_end)
         self.cumulative = np.cumsum(source_probabilities(sources, settings.pseudo_share))
         white = np.random.default_rng(0).standard_normal((1, HISS_WINDOWS * front_end.window_samples), np.float32)
-        hiss = Spectrogram(front_end).mel_power(torch.from_numpy(white))[0].T.numpy()
+        hiss = reader.spectrogram.mel_power(torch.from_numpy(white))[0].T.numpy()
         self.hiss = np.ascontiguousarray(hiss / hiss.mean())
 
     def __len__(self) -> int:
@@ -270,14 +298,15 @@ class SceneDataset(Dataset[Example]):
         rng = self.seed.rng(EXAMPLE, *key)
         settings = self.settings
         power, unsure = self._ambience(rng)
-        noise = power.mean(axis=0)
+        noise = band_means(power)
         snr_db = rng.uniform(*settings.snr_db)
         birds = [self._draw_bird(rng, snr_db) for _ in range(_draw_index(rng, np.array(settings.birds)))]
         decoys = [self._decoy(rng, snr_db)] if rng.random() < settings.decoy_p else []
         for voice in birds + decoys:
             power += self._render(rng, voice, noise)
         if rng.random() < settings.bandwidth_p:
-            power[:, self.centres_hz > rng.uniform(LOWEST_CUT_HZ, max(self.front_end.fmax_hz, LOWEST_CUT_HZ))] = 0
+            cut_hz = rng.uniform(LOWEST_CUT_HZ, max(self.front_end.fmax_hz, LOWEST_CUT_HZ))
+            power[:, self.centres_hz.searchsorted(cut_hz, side="right") :] = 0
 
         unsure += [label for bird in birds for label in bird.source.secondary]
         # A plain whistle at its own pitch sounds the same backwards.
@@ -314,7 +343,7 @@ class SceneDataset(Dataset[Example]):
         """Draw a segment of a source, favouring its active parts, with a random speed, pitch and SNR."""
         source = self._draw_source(rng)
         settings = self.settings
-        odds = (source.mel.busy / (source.mel.busy.max() + TINY)) ** settings.focus + 1e-6
+        odds = (source.mel.loudness / (source.mel.loudness.max() + TINY)) ** settings.focus + 1e-6
         if source.curve is not None:
             odds = odds * (source.curve + 0.02)
         return SceneVoice(
@@ -334,7 +363,7 @@ class SceneDataset(Dataset[Example]):
         return replace(self._draw_bird(rng, snr_db), speed=speed, pitch=pitch)
 
     def _draw_source(self, rng: np.random.Generator) -> Source:
-        return self.sources[int(np.searchsorted(self.cumulative[:-1], rng.random(), side="right"))]
+        return self.sources[_draw_cumulative(rng, self.cumulative)]
 
     def _frames(self, rng: np.random.Generator, voice: SceneVoice) -> np.ndarray:
         """Return the indices of the source's frames to read. A short recording lands anywhere in the window."""
@@ -347,45 +376,47 @@ class SceneDataset(Dataset[Example]):
         """Return a voice's augmented mel power (frames, mels), scaled to its SNR over `noise`."""
         settings = self.settings
         mel = voice.source.mel
-        power = mel.power(self._frames(rng, voice))
-        weights = pitched(prominence(power, mel.floor)[None], self.centres_hz, voice.pitch)[0]
+        power = self.reader.power(mel, self._frames(rng, voice), rng)
+        sources = pitch_sources(self.centres_hz, voice.pitch)
+        weights = prominence(power, mel.floor)[sources] * (sources >= 0)
         if rng.random() < settings.denoise_p:
             power = denoised(power, mel.floor, rng.uniform(1, 4))
         if rng.random() < settings.mask_p:
             power = masked(rng, power)
-        power = pitched(power, self.centres_hz, voice.pitch) * self._colour(rng)
+        power = pitched(power, sources, self._colour(rng))
         if rng.random() < settings.reverb_p:
             decay_frames = rng.uniform(0.03, 0.2) * self.front_end.frames_per_s
             power = reverberant(power, decay_frames, rng.uniform(0.1, 1))
-        return power * gain_for_snr(power.mean(axis=0), weights, noise, voice.snr_db)
+        power *= gain_for_snr(band_means(power), weights, noise, voice.snr_db)
+        return power
 
     def _ambience(self, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
         """Draw a background (one or two noise layers over hiss), and list the species that may be faintly in it."""
         first = int(rng.integers(len(self.hiss) - self.frames))
-        power = self.hiss[first : first + self.frames] * self._colour(rng) * np.float32(10 ** rng.uniform(-2, 0.5))
+        power = self.hiss[first : first + self.frames] * (self._colour(rng) * np.float32(10 ** rng.uniform(-2, 0.5)))
         if self.negatives and rng.random() < self.settings.negative_p:
             # The listener ruled out only one species, so the sound may be any other species on the list.
             negative = self.negatives[int(rng.integers(len(self.negatives)))]
             frames = (int(rng.integers(negative.mel.frames)) + np.arange(self.frames)) % negative.mel.frames
-            clip = levelled(negative.mel.power(frames)) * self._colour(rng)
+            clip = levelled(negative.mel.power(frames), self._colour(rng))
             return clip + power * np.float32(0.1), [other for other in range(self.n_species) if other != negative.label]
         unsure: list[int] = []
         for _ in range(rng.integers(1, 3)):
             if self.archive and rng.random() < self.settings.archive_p:
                 layer, listed = self.archive.ambience(rng)
-                power += levelled(layer) * self._colour(rng)
+                power += levelled(layer, self._colour(rng))
                 unsure = [*unsure, *listed]
                 continue
             if not self.noise or rng.random() < self.settings.quiet_p:
                 source = self._draw_source(rng)
                 mel = source.mel
                 unsure = [*unsure, source.label, *source.also, *source.secondary]
-                quietness = 1 / (mel.busy + 0.01 * mel.busy.max() + TINY) ** 2
+                quietness = 1 / (mel.loudness + 0.01 * mel.loudness.max() + TINY) ** 2
                 first = round(_draw_index(rng, quietness) * self.front_end.frames_per_s)
             else:
                 mel = self.noise[int(rng.integers(len(self.noise)))]
                 first = int(rng.integers(mel.frames))
-            power += levelled(mel.power((first + np.arange(self.frames)) % mel.frames)) * self._colour(rng)
+            power += levelled(mel.power((first + np.arange(self.frames)) % mel.frames), self._colour(rng))
         return power, unsure
 
     def _colour(self, rng: np.random.Generator) -> np.ndarray:
@@ -394,7 +425,12 @@ class SceneDataset(Dataset[Example]):
 
 
 def _draw_index(rng: np.random.Generator, odds: np.ndarray) -> int:
-    return int(rng.choice(len(odds), p=odds / odds.sum()))
+    return _draw_cumulative(rng, np.cumsum(odds))
+
+
+def _draw_cumulative(rng: np.random.Generator, cumulative: np.ndarray) -> int:
+    """Draw an index, given the running sum of the indices' odds."""
+    return int(cumulative[:-1].searchsorted(rng.random() * cumulative[-1], side="right"))
 
 
 # --- Windows of real soundscapes, with rare species drawn more often
@@ -439,8 +475,7 @@ class WindowSampler:
 
     def draw(self, rng: np.random.Generator) -> tuple[Track, float]:
         """Draw a track and a start time in it. The start is jittered unless the track has fixed windows."""
-        drawn = np.searchsorted(self.cumulative[:-1], rng.random() * self.cumulative[-1], side="right")
-        track, start_s = self.places[drawn]
+        track, start_s = self.places[_draw_cumulative(rng, self.cumulative)]
         if track.has_fixed_windows:
             return track, start_s
         return track, np.clip(start_s + rng.uniform(-HOP_S / 2, HOP_S / 2), 0, track.seconds / 2 + start_s / 2)
@@ -460,8 +495,11 @@ def _target_and_mask(target: np.ndarray) -> Example:
 class WaveformDataset(Dataset[Example]):
     """A dataset of soundscape windows as waveforms, for fine-tuning BirdNET. Indexed by (epoch, index)."""
 
-    def __init__(self, windows: WindowSampler, front_end: FrontEnd, seed: Seed) -> None:
+    def __init__(
+        self, windows: WindowSampler, front_end: FrontEnd, seed: Seed, transform: WaveformTransform | None = None
+    ) -> None:
         self.windows = windows
+        self.transform = transform
         self.front_end = front_end
         self.seed = seed
 
@@ -479,7 +517,8 @@ class WaveformDataset(Dataset[Example]):
             other = np.roll(np.resize(other, length), rng.integers(length))
             samples = np.resize(samples, length) + gain * other
             target = union_target(target, other_target)
-        return {"waveform": padded(samples, length), **_target_and_mask(target)}
+        samples = padded(samples, length)
+        return {"waveform": self.transform(samples, rng) if self.transform else samples, **_target_and_mask(target)}
 
     def _window(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Draw a window, and return its normalised samples (fewer at the end of a file) and its target."""
@@ -517,14 +556,14 @@ class WindowDataset(Dataset[Example]):
     def __init__(
         self,
         windows: WindowSampler,
-        mels: Mapping[Sound, Mel],
-        front_end: FrontEnd,
+        reader: MelReader,
         seed: Seed,
         centre: np.ndarray | None,
     ) -> None:
         self.windows = windows
-        self.mels = mels
-        self.front_end = front_end
+        self.mels = {sound: Mel.of(sound) for sound in dict.fromkeys(track.sound for track, _ in windows.places)}
+        self.reader = reader
+        self.front_end = front_end = reader.front_end
         self.settings = windows.settings
         self.seed = seed
         self.centre = centre
@@ -550,37 +589,39 @@ class WindowDataset(Dataset[Example]):
         track, start_s = self.windows.places[rng.integers(len(self.windows.places))]
         target, _ = track.target(start_s, start_s + self.front_end.window_s, self.settings)
         # A species that the teacher lacks counts as absent, as it does in a noise clip.
-        return _looped(self._read_power(track, start_s, 1)), np.flatnonzero(target >= MIN_PRESENT).tolist()
+        return _looped(self._read_power(track, start_s, 1, rng)), np.flatnonzero(target >= MIN_PRESENT).tolist()
 
     def _window(self, rng: np.random.Generator, *, looped: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Draw a window, and return its augmented mel power (frames, mels), its target and its unit embedding."""
         settings = self.settings
         track, start_s = self.windows.draw(rng)
         speed = np.exp(rng.uniform(-settings.stretch, settings.stretch))
-        power = self._read_power(track, start_s, speed)
+        power = self._read_power(track, start_s, speed, rng)
         if rng.random() < settings.denoise_p:
             power = denoised(power, self.mels[track.sound].floor, rng.uniform(1, 4))
-        power = pitched(power, self.centres_hz, np.exp(rng.uniform(-settings.pitch, settings.pitch)))
-        power = levelled(_looped(power) if looped else power) * colour(rng, len(self.centres_hz), settings.colour_db)
+        power = pitched(power, pitch_sources(self.centres_hz, np.exp(rng.uniform(-settings.pitch, settings.pitch))))
+        power = levelled(_looped(power) if looped else power, colour(rng, len(self.centres_hz), settings.colour_db))
         target, embedding = track.target(start_s, start_s + speed * self.front_end.window_s, settings)
         if embedding is None or self.centre is None:
             return power, target, np.zeros(0, np.float32)
         embedding = embedding - self.centre
         return power, target, embedding / (np.linalg.norm(embedding) + 1e-9)
 
-    def _read_power(self, track: Track, start_s: float, speed: float) -> np.ndarray:
+    def _read_power(self, track: Track, start_s: float, speed: float, rng: np.random.Generator) -> np.ndarray:
         mel = self.mels[track.sound]
         first = min(start_s * self.front_end.frames_per_s, mel.frames - 1)
-        return mel.power((first + speed * np.arange(self.front_end.window_frames)).astype(int))
+        return self.reader.power(mel, (first + speed * np.arange(self.front_end.window_frames)).astype(int), rng)
 
     def _as_at_inference(self, power: np.ndarray) -> np.ndarray:
         """Fill in the bands above a codec's cut-off if the scaling is `median`, as inference does."""
         power = np.ascontiguousarray(power, np.float32)
-        return without_cliffs(torch.from_numpy(power)[None])[0].numpy() if self.front_end.scaling == "median" else power
+        return without_cliffs(power) if self.front_end.scaling == "median" else power
 
 
 def _looped(power: np.ndarray) -> np.ndarray:
     """Fill the silence past a file's end by repeating the audio, to avoid a sudden drop in level in a mix."""
+    if power[-1].any():
+        return power
     sounding = len(power) - int(power[::-1].any(axis=1).argmax())
     return power[np.arange(len(power)) % sounding]
 

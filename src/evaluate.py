@@ -39,6 +39,11 @@ class LabelledScores:
     is_window: np.ndarray
     labels_id: str
 
+    def warn_of_leaks(self) -> None:
+        """Warn of each model that trained on these files."""
+        audio = [soundscape.path for soundscape, _ in self.files if soundscape.path]
+        warn_if_trained_on([predictor.path for predictor in self.ensemble.scorer.predictors], audio)
+
     def answers(self, ensemble: Ensemble) -> Answers:
         """Blend and post-process the stored scores with the settings of `ensemble`."""
         return ensemble.answers(ensemble.blended(self.files))
@@ -60,8 +65,6 @@ def predict_labelled(
     ensemble = open_ensemble(
         models, listed=listed_species(data), species_list=species_list, changes=changes, blended=blended, device=device
     )
-    audio = [soundscape.path for soundscape in labelled.soundscapes if soundscape.path]
-    warn_if_trained_on([predictor.path for predictor in ensemble.scorer.predictors], audio)
     rows = [(index, row) for index, soundscape in enumerate(labelled.soundscapes) for row in soundscape.rows]
     truth = labelled.truth([row.row_id for _, row in rows], ensemble.species)
     scored = in_order(lambda file: ensemble.predict_file(file, "it is left out"), labelled.soundscapes, usable_cores())
@@ -144,6 +147,7 @@ def evaluate_models(
         blended=Blending(weights=weights, by_rank=by_rank, shift_s=shift_s),
         device=device,
     )
+    scored.warn_of_leaks()
     answers = scored.answers(scored.ensemble)
     overall = compute_metrics(scored, answers)
     tuned_here = scored.ensemble.tuned_on == scored.labels_id
@@ -172,16 +176,24 @@ def evaluate_models(
     return overall
 
 
-def compute_metrics(scored: LabelledScores, answers: Answers) -> dict[str, float]:
-    """Compute the overall metrics. The F1 scores count every row; the others leave out whole-file rows."""
+def compute_metrics(scored: LabelledScores, answers: Answers, folds: np.ndarray | None = None) -> dict[str, float]:
+    """Compute the overall metrics. The F1 scores count every row; the others leave out whole-file rows.
+
+    Given each row's fold, cmAP and macro AUC are means over the folds.
+    """
     truth = scored.truth
     windows = scored.is_window
     alarms = answers.chosen[windows & ~truth.any(axis=1)]
+    ranked = (
+        (np.zeros(len(truth)) if folds is None else folds)[windows],
+        truth[windows],
+        answers.probabilities[windows],
+    )
     return {
         "row_f1": metrics.row_f1(truth, answers.chosen),
         "nocall_f1": metrics.row_f1(truth, np.zeros_like(truth)),
-        "cmap": metrics.cmap(truth[windows], answers.probabilities[windows]),
-        "macro_auc": metrics.macro_auc(truth[windows], answers.probabilities[windows]),
+        "cmap": float(metrics.mean_over_folds(metrics.cmap, *ranked)),
+        "macro_auc": float(metrics.mean_over_folds(metrics.macro_auc, *ranked)),
         "false_alarm_share": float(alarms.any(axis=1).mean()) if len(alarms) else nan,
         "false_alarms_per_hour": float(alarms.sum() / (len(alarms) * ROW_S / 3600)) if len(alarms) else nan,
     }

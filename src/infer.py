@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, reduce
+from functools import cache
 from heapq import merge
 from itertools import groupby, islice
 from math import ceil, inf
@@ -13,6 +13,7 @@ from threading import Lock
 import numpy as np
 
 from .common.logging import log
+from .common.metrics import macro_auc
 from .common.recordings import ROW_S, Soundscape
 from .common.settings import with_changes
 from .common.species import Species, lacking, match, union
@@ -21,8 +22,8 @@ from .errors import UserError, plural, some
 from .formats.species_list import read_species_list, species_on_list
 from .media.audio import Decoder, regular_starts, windows
 from .media.audio_file import UnreadableAudio
-from .models import run_folder
 from .models.base import Prediction, Predictor
+from .models.out_of_fold import HeldOut, read_shared
 from .models.registry import find_model, open_model
 from .models.run_folder import find_tuning
 from .postprocess import Answers, answer, join_answers
@@ -36,7 +37,6 @@ MIN_AUC_GAIN = 1e-4
 # --- Window settings
 
 
-BATCH_SIZE = 16
 MIN_SHIFT_S = 0.5  # this shift already makes scoring ten times slower
 SILENCE = 1e-7  # less than one step of 24-bit audio
 
@@ -84,57 +84,40 @@ def checked_weights(weights: Sequence[float] | str, models: int) -> tuple[float,
 
 
 def out_of_fold_weights(runs: Sequence[Path], *, by_rank: bool) -> tuple[float, ...]:
-    """Fit blend weights for macro AUC on the recordings that every run held out. Without a gain, they stay equal."""
-    scores, truth = _shared_recordings([_read_out_of_fold(run) for run in runs])
+    """Fit blend weights for macro AUC on the audio that every run held out."""
+    return fitted_weights(*read_shared(runs), by_rank=by_rank)
+
+
+def blend_held_out(parts: Sequence[HeldOut], weights: Sequence[float]) -> HeldOut:
+    """Return the weighted mean of several runs' scores on the same windows."""
+    values = np.average([part.scores.values for part in parts], axis=0, weights=np.array(weights, np.float32))
+    return replace(parts[0], scores=replace(parts[0].scores, values=values))
+
+
+def fitted_weights(parts: Sequence[HeldOut], noun: str, *, by_rank: bool = False) -> tuple[float, ...]:
+    """Fit a blend weight to each run's scores on the same windows. Without a gain in macro AUC, they stay equal."""
     if by_rank:
-        scores = np.apply_along_axis(lambda values: percentiles(values, values).astype(np.float32), 2, scores)
+        ranks = (
+            np.apply_along_axis(lambda values: percentiles(values, values), 0, part.scores.values) for part in parts
+        )
+        parts = [replace(part, scores=replace(part.scores, values=own)) for part, own in zip(parts, ranks, strict=True)]
 
     @cache
     def auc(weights: tuple[float, ...]) -> float:
-        blended = np.tensordot(np.array(weights, np.float32), scores, 1)
-        pairs = zip(blended, truth, strict=True)
-        return float(np.mean([percentiles(values[present], values[~present]).mean() for values, present in pairs]))
+        return float(blend_held_out(parts, weights).measure(macro_auc))
 
-    equal = (1.0,) * len(runs)
+    equal = (1.0,) * len(parts)
     best = equal
     while True:
-        trials = [(*best[:run], weight, *best[run + 1 :]) for weight in CANDIDATE_WEIGHTS for run in range(len(runs))]
+        trials = [(*best[:run], weight, *best[run + 1 :]) for weight in CANDIDATE_WEIGHTS for run in range(len(parts))]
         if auc(better := max(trials, key=auc)) < auc(best) + MIN_AUC_GAIN:
             break
         best = better
     log.info(
-        f"Macro AUC on {plural(truth.shape[1], 'out-of-fold recording')}: {auc(equal):.4f} with equal weights, "
-        f"{auc(best):.4f} with weights fitted on the same recordings"
+        f"Macro AUC on {plural(len(parts[0].truth), f'out-of-fold {noun}')}: {auc(equal):.4f} with equal weights, "
+        f"{auc(best):.4f} with weights fitted on the same audio"
     )
     return best
-
-
-def _read_out_of_fold(run: Path) -> Scores:
-    if not (run / run_folder.OUT_OF_FOLD).is_file():
-        raise UserError(
-            f"{run} has no out-of-fold scores: it is not a run that was trained with folds. "
-            "Give the weights as numbers, or let `fieldmark tune` fit them on labelled soundscapes."
-        )
-    return run_folder.read_scores(run / run_folder.OUT_OF_FOLD)
-
-
-def _shared_recordings(runs: Sequence[Scores]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the scores (runs, species, recordings) and truth (species, recordings) of the recordings in every run.
-
-    Only species that every run knows, and whose AUC is defined on these recordings, are kept.
-    """
-    keys = reduce(np.intersect1d, [run.files for run in runs])
-    codes = np.array([key.partition("/")[0] for key in keys.tolist()], str)  # as `Recording.key` writes it
-    unknown = {species for run in runs for species in lacking(runs[0].species, run.species)}
-    species = [bird for bird in runs[0].species if bird not in unknown and 0 < (codes == bird.code).sum() < len(keys)]
-    if not species:
-        raise UserError(
-            "Fitting weights needs out-of-fold recordings of at least two species that all these runs share. "
-            "Train the runs on the same recordings and folds, or use `fieldmark tune` on labelled soundscapes."
-        )
-    rows = [np.intersect1d(keys, run.files, return_indices=True)[2] for run in runs]
-    scores = np.stack([run.for_species(species).values[run_rows].T for run, run_rows in zip(runs, rows, strict=True)])
-    return scores, codes == np.array([[bird.code] for bird in species])
 
 
 @dataclass(frozen=True)
@@ -155,6 +138,8 @@ class JointModel:
     def __init__(self, predictors: Sequence[Predictor], columns: Sequence[Sequence[int | None]]) -> None:
         self.rate_hz = predictors[0].rate_hz
         self.window_s = predictors[0].window_s
+        self.rows = predictors[0].rows
+        self.batch_size = min(predictor.batch_size for predictor in predictors)
         self._predictors = predictors
         self._columns = columns
 
@@ -162,18 +147,23 @@ class JointModel:
         with self._lock:
             predictions = [predictor.predict(waveforms) for predictor in self._predictors]
         parts = map(take_columns, (prediction.probabilities for prediction in predictions), self._columns)
-        return Prediction(np.hstack(list(parts)), predictions[0].embeddings)
+        rows = [
+            np.stack([take_columns(window, columns) for window in prediction.rows])
+            for prediction, columns in zip(predictions, self._columns, strict=True)
+            if prediction.rows is not None
+        ]
+        return Prediction(np.hstack(list(parts)), predictions[0].embeddings, rows=np.dstack(rows) if rows else None)
 
 
 WindowModel = Predictor | JointModel
 
 
 def batches(
-    blocks: Iterable[np.ndarray], starts: Iterable[int], rate_hz: int, window_s: float
+    blocks: Iterable[np.ndarray], starts: Iterable[int], rate_hz: int, window_s: float, size: int = Predictor.batch_size
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Cut streamed audio into windows. Yield batches of start seconds (windows,) and waveforms (windows, samples)."""
     stream = windows(blocks, starts, round(window_s * rate_hz), rate_hz)
-    while batch := list(islice(stream, BATCH_SIZE)):
+    while batch := list(islice(stream, size)):
         yield np.array([start for start, _ in batch]) / rate_hz, np.stack([window for _, window in batch])
 
 
@@ -182,6 +172,10 @@ def predict(predictor: WindowModel, waveforms: np.ndarray) -> Prediction:
     prediction = predictor.predict(waveforms)
     silent = is_silent(waveforms)
     prediction.probabilities[silent] *= 0  # multiplying keeps the NaN of a species that the model lacks
+    if prediction.rows is not None:
+        length = round(ROW_S * predictor.rate_hz)
+        for row in range(predictor.rows):
+            prediction.rows[is_silent(waveforms[:, row * length : (row + 1) * length]), row] *= 0
     return prediction
 
 
@@ -197,9 +191,37 @@ def predict_windows(
     `starts` are the samples at which windows begin, in rising order. By default, windows follow each other.
     """
     starts = regular_starts(predictor.window_s, predictor.rate_hz) if starts is None else starts
-    for start_s, waveforms in batches(blocks, starts, predictor.rate_hz, predictor.window_s):
+    for start_s, waveforms in batches(blocks, starts, predictor.rate_hz, predictor.window_s, predictor.batch_size):
         prediction = predict(predictor, waveforms)
-        yield ScoredWindows(prediction.probabilities, prediction.embeddings, start_s, waveforms)
+        yield ScoredWindows(prediction.probabilities, prediction.embeddings, start_s, waveforms, rows=prediction.rows)
+
+
+def predict_all(
+    predictor: WindowModel, blocks: Iterable[np.ndarray], starts: Iterable[int] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start seconds and the probabilities of all the windows that `predict_windows` scores."""
+    scored = [(batch.start_s, batch.probabilities) for batch in predict_windows(predictor, blocks, starts)]
+    return np.concatenate([start_s for start_s, _ in scored]), np.concatenate([values for _, values in scored])
+
+
+def predict_rows(
+    predictor: WindowModel, blocks: Iterable[np.ndarray], shifts_s: Sequence[float] = (0.0,)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Score 5 s rows with a model that has `rows`, and return their start seconds and probabilities.
+
+    The windows overlap by about half, and a row gets the mean of those that hold it. The last rows may be padding.
+    """
+    rate_hz = predictor.rate_hz
+    by_start: dict[int, list[np.ndarray]] = {}
+    for batch in predict_windows(
+        predictor, blocks, regular_starts(ROW_S * max(predictor.rows // 2, 1), rate_hz, shifts_s)
+    ):
+        assert batch.rows is not None
+        for start_s, rows in zip(batch.start_s, batch.rows, strict=True):
+            for row, values in enumerate(rows):
+                by_start.setdefault(round((start_s + row * ROW_S) * rate_hz), []).append(values)
+    starts = sorted(by_start)
+    return np.array(starts) / rate_hz, np.stack([np.mean(by_start[start], axis=0) for start in starts])
 
 
 def row_starts(rate_hz: int, window_s: float, shift_s: float = 0.0) -> Iterator[int]:
@@ -278,12 +300,12 @@ class Scorer:
 
     def predict_file(self, path: Path) -> FileScores:
         """Score a file with each model, or raise UnreadableAudio. A model whose networks were all dropped gives NaN."""
-        shapes: dict[tuple[int, float], list[int]] = {}
+        shapes: dict[tuple[int, float, int], list[int]] = {}
         for index, predictor in enumerate(self.predictors):
             if predictor.networks:
-                shapes.setdefault((predictor.rate_hz, predictor.window_s), []).append(index)
+                shapes.setdefault((predictor.rate_hz, predictor.window_s, predictor.rows), []).append(index)
         by_model: dict[int, Scores] = {}
-        for (rate_hz, window_s), members in shapes.items():  # the same rate and window share one decoding
+        for (rate_hz, window_s, _), members in shapes.items():  # the same rate and window share one decoding
             decoder = Decoder(path, rate_hz)
             by_model |= self._score(decoder, window_s, members)
         rows = max(len(model_scores.values) for model_scores in by_model.values())
@@ -299,12 +321,13 @@ class Scorer:
     def _score(self, decoder: Decoder, window_s: float, members: Sequence[int]) -> dict[int, Scores]:
         """Score a file with the models at the indices `members`, and return their 5 s scores by model index."""
         rate_hz = decoder.rate_hz
-        every_start = merge(*(row_starts(rate_hz, window_s, shift_s) for shift_s in self.shifts_s))
         model = JointModel([self.predictors[index] for index in members], [self._columns[index] for index in members])
-        scored = predict_windows(model, decoder, (start for start, _ in groupby(every_start)))
-        start_s, values = map(
-            np.concatenate, zip(*((batch.start_s, batch.probabilities) for batch in scored), strict=True)
-        )
+        if model.rows:
+            start_s, values = predict_rows(model, decoder, self.shifts_s)
+            window_s = ROW_S
+        else:
+            every_start = merge(*(row_starts(rate_hz, window_s, shift_s) for shift_s in self.shifts_s))
+            start_s, values = predict_all(model, decoder, (start for start, _ in groupby(every_start)))
         files = np.full(len(start_s), decoder.path.name)
         by_model = {}
         for index, model_values in zip(members, np.hsplit(values, len(members)), strict=True):

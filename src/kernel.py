@@ -11,6 +11,7 @@ import pandas as pd
 
 from . import postprocess
 from .bundle import BUNDLE_FORMAT, BUNDLE_MANIFEST, MODELS
+from .common import plots
 from .common.logging import log
 from .common.recordings import ROW_S, Row, Soundscape
 from .common.settings import with_changes
@@ -21,6 +22,7 @@ from .formats.competition import Competition, read_competition
 from .formats.training_data import listed_species
 from .infer import Blended, Blending, Ensemble, open_ensemble
 from .media.audio import find_audio
+from .media.display import draw_spectrogram
 from .postprocess import Answers
 from .schema import PostProcess
 from .submit import Deadline, Submission, check_outputs, predict_test_audio, write_answers, write_submission
@@ -30,6 +32,8 @@ REHEARSAL_FOLDERS = ("example_test_audio", "*soundscapes", "train_audio", "audio
 # A rehearsal (a timed trial on other audio) ends after this much running time or this much audio.
 REHEARSAL_S = 60
 REHEARSAL_AUDIO_S = 1800
+PLOTTED_WINDOWS = 12
+PLOTTED_SPECIES = 6
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class _File:
     rows: tuple[Row, ...]
     windows: slice
     duration_s: float
+    path: Path | None
 
     @property
     def end_s(self) -> np.ndarray:
@@ -67,7 +72,9 @@ class Steps:
                 # An unscored file gets zeros, so that a notebook's own steps run while the test audio is hidden.
                 parts.append(values if len(values) else np.zeros((len(rows), values.shape[1]), np.float32))
                 first = self._files[-1].windows.stop if self._files else 0
-                self._files.append(_File(name, rows, slice(first, first + len(parts[-1])), blended.duration_s))
+                self._files.append(
+                    _File(name, rows, slice(first, first + len(parts[-1])), blended.duration_s, blended.soundscape.path)
+                )
         windows = [(file.name, end_s) for file in self._files for end_s in file.end_s.tolist()]
         self._windows = pd.MultiIndex.from_tuples(windows, names=["file", "end_s"])
         self._rows = pd.Index([row.row_id for file in self._files for row in file.rows], name="row_id")
@@ -155,6 +162,45 @@ class Steps:
         probabilities = np.concatenate([postprocess.on_rows(file.rows, values[file.windows]) for file in self._files])
         answers = Answers(self._rows.tolist(), probabilities, self._values(named, self._rows) > 0)
         return write_answers(Path(out), self._competition, self._ensemble, answers)
+
+    def plot(self, table: pd.DataFrame, file: str | None = None) -> plots.Plot:
+        """Draw the first minute of a test file as a spectrogram, above a timeline of a step's table.
+
+        Args:
+            table: The result of any step.
+            file: A name from the index of `Steps.scores`. By default, the file with the highest scores.
+
+        Returns:
+            A figure, with the same species for every table: those that the models score highest in that file.
+        """
+        scores = self.scores.to_numpy()
+        by_name = {shown.name: shown for shown in self._files}
+        if file is not None and file not in by_name:
+            raise UserError(f"There is no test file '{file}'.{did_you_mean(file, by_name)}")
+        shown = (
+            by_name[file]
+            if file
+            else max(
+                self._files,
+                key=lambda one: (one.rows[0].end_s is not None, scores[one.windows][:PLOTTED_WINDOWS].sum()),
+            )
+        )
+        columns = np.argsort(-scores[shown.windows][:PLOTTED_WINDOWS].max(axis=0), kind="stable")[:PLOTTED_SPECIES]
+        end_s = shown.end_s[:PLOTTED_WINDOWS]
+        if isinstance(table, pd.DataFrame) and table.index.name == self._rows.name:
+            named = self._values(table, self._rows) > 0
+            values = np.zeros((len(end_s), len(self._codes)), bool)
+            for row in shown.rows:
+                values[(end_s == row.end_s) | (row.end_s is None)] = named[self._rows.get_loc(row.row_id)]
+        else:
+            values = self._values(table, self._windows)[shown.windows][:PLOTTED_WINDOWS]
+        plot = plots.Plot(10, 2.2 + 0.27 * len(columns))
+        above, below = plot.subplots(2, sharex=True, height_ratios=[1.5, 0.27 * len(columns)])
+        above.set(title=plots.as_text(shown.name if shown.path else "The test audio is hidden"))
+        if shown.path:
+            draw_spectrogram(above, shown.path, 0, end_s[-1])
+        plots.draw_timeline(below, self._codes[columns].tolist(), end_s, values[:, columns])
+        return plot
 
     def _settings(self, **changes: object) -> PostProcess:
         """Return the models' post-processing with the `changes` that are not None, and log those changes."""
@@ -282,6 +328,7 @@ def score_test_set(
 
     Returns:
         The `scores`, and the steps to a submission: `smooth`, `threshold`, `add_neighbours`, `top_n`, `write`.
+        `plot` draws the result of any of them.
 
     Example:
         import fieldmark
@@ -361,15 +408,22 @@ def _is_competition(folder: Path) -> bool:
 
 
 def _find_input(root: Path, what: str, matches: Callable[[Path], bool]) -> Path:
-    """Return the shallowest folder under `root` that `matches`. A full search would list a whole training set."""
+    """Return the first of `find_inputs`, or raise an error that names `what` is missing."""
+    if not (folders := find_inputs(root, matches)):
+        raise UserError(f"There is no {what} under {root}. Attach it to the notebook with Add Input.")
+    if len(folders) > 1:
+        log.warning(f"{len(folders)} folders could be the {what}. Using {folders[0]}; detach the others.")
+    return folders[0]
+
+
+def find_inputs(root: Path, matches: Callable[[Path], bool]) -> list[Path]:
+    """List the shallowest folders under `root` that `matches`. A full search would list a whole training set."""
     level = [root]
     for _ in range(DEEPEST_MOUNT + 1):
         if folders := sorted(filter(matches, level)):
-            if len(folders) > 1:
-                log.warning(f"{len(folders)} folders could be the {what}. Using {folders[0]}; detach the others.")
-            return folders[0]
+            return folders
         level = [child for folder in level if not _is_competition(folder) for child in folder.glob("*/")]
-    raise UserError(f"There is no {what} under {root}. Attach it to the notebook with Add Input.")
+    return []
 
 
 def _find_rehearsal_audio(data: Path) -> Iterator[Path]:

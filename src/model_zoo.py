@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,8 +19,11 @@ from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
 from .birdnet_network import BirdNetClassifier
+from .common.logging import log
+from .common.recordings import ROW_S
 from .common.storage import replacing
 from .errors import UserError, did_you_mean, first_line, some
+from .hooks import trying
 from .project import load_user_callable
 from .schema import BIRDNET_BACKBONE, HEADS, AudioConfig
 
@@ -165,6 +169,7 @@ class Backbone:
     channels: int
     size: tuple[int, int]
     prefix: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments for timm
 
     def build(self) -> Any:
         """Build the backbone with random weights and no classifier, so that it returns pooled features."""
@@ -174,7 +179,8 @@ class Backbone:
         try:
             return self._create(pretrained=False)
         except Exception as error:  # each architecture has its own errors
-            raise UserError(f"{self.name} cannot be built for inputs of this size: {first_line(error)}") from None
+            how = f"with backbone_options {dict(self.options)}" if self.options else "for inputs of this size"
+            raise UserError(f"{self.name} cannot be built {how}: {first_line(error)}") from None
 
     def starting_weights(self, start: Start, *, option: str = "weights") -> Weights | None:
         """Load pretrained weights from the file that `start` names, or download them. Return None if not wanted."""
@@ -194,9 +200,10 @@ class Backbone:
             ) from None
         return self._from_file(path)
 
-    def _create(self, *, pretrained: bool, **options: Any) -> nn.Module:
+    def _create(self, *, pretrained: bool) -> nn.Module:
+        options = dict(self.options)
         if self.name == RESNEST:
-            network = resnest.torch.resnest50_fast_1s1x64d()
+            network = resnest.torch.resnest50_fast_1s1x64d(**options)
             if pretrained:
                 network.load_state_dict(
                     torch.hub.load_state_dict_from_url(
@@ -257,16 +264,18 @@ class AttentionHead(nn.Module):
         self.classifier = nn.Linear(features, n_species)
         nn.init.constant_(self.classifier.bias, RARE_LOGIT)
 
-    def forward(self, frames: Tensor) -> Tensor:
-        """Map frames (clips, features, frames) to logits (clips, species)."""
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (clips, features, frames) to clip logits (clips, species) and frame logits (clips, species, frames)."""
         frames = frames.transpose(1, 2)
-        return (self.attention(frames).softmax(dim=1) * self.classifier(frames)).sum(dim=1)
+        frame_logits = self.classifier(frames)
+        return (self.attention(frames).softmax(dim=1) * frame_logits).sum(dim=1), frame_logits.transpose(1, 2)
 
 
 class AudioNetwork(nn.Module):
     """A network from spectrograms (clips, 1, mels, frames) to logits (clips, species) and embeddings.
 
-    The embeddings have shape (clips, features).
+    The embeddings have shape (clips, features). If the window is longer than a competition's 5 s row and the backbone
+    gives frames, the network can also score each of the window's whole `rows`.
     """
 
     def __init__(self, config: AudioConfig, n_species: int) -> None:
@@ -288,10 +297,58 @@ class AudioNetwork(nn.Module):
             self.backbone_pools = False
         self.features = config.neck or features
         self.head = _build_head(config, self.features, n_species)
+        self.is_own_head = config.head not in HEADS
+        self.window_s = config.front_end.window_s
+        self.rows = int(self.window_s // ROW_S) if self.window_s > ROW_S and not self.backbone_pools else 0
+        if self.is_own_head:
+            self._try_head(config.head, n_species)
 
-    def forward(self, spectrograms: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, spectrograms: Tensor, *, with_frames: bool = False) -> tuple[Any, ...]:
+        """Return logits and embeddings. `with_frames` adds the head's frame logits, or None if it gives none."""
         frames, embeddings = self._frames_and_embeddings(spectrograms)
-        return self.head(frames if self.head_takes_frames else embeddings), embeddings
+        logits, frame_logits = self._classify(frames, embeddings)
+        return (logits, embeddings, frame_logits) if with_frames else (logits, embeddings)
+
+    def with_rows(self, spectrograms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return logits, embeddings, and the logits of each 5 s row (clips, rows, species).
+
+        The head pools each row's frames as it pools a whole clip's, which keeps the rows on the scale of a clip.
+        If a user's head gives frame logits, a row gets the highest of those.
+        """
+        frames, embeddings = self._frames_and_embeddings(spectrograms)
+        logits, frame_logits = self._classify(frames, embeddings)
+        if self.is_own_head and frame_logits is not None:
+            rows = [part.amax(dim=2) for part in self._split_into_rows(frame_logits)]
+        else:
+            rows = [self._classify(part, self._pooled(part))[0] for part in self._split_into_rows(frames)]
+        return logits, embeddings, torch.stack(rows, dim=1)
+
+    def _split_into_rows(self, frames: Any) -> list[Tensor]:
+        count = int(frames.shape[2])
+        edges = [round(row * ROW_S / self.window_s * count) for row in range(self.rows + 1)]
+        return [frames[:, :, min(first, count - 1) : max(stop, first + 1)] for first, stop in pairwise(edges)]
+
+    def _classify(self, frames: Tensor | None, embeddings: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Apply the head. Return clip logits, and any frame logits as (clips, species, frames)."""
+        result = self.head(frames if self.head_takes_frames else embeddings)
+        if isinstance(result, Tensor):
+            return result, None
+        logits, frame_logits = result
+        return logits, frame_logits if frame_logits.shape[1] == logits.shape[1] else frame_logits.transpose(1, 2)
+
+    def _pooled(self, frames: Tensor) -> Tensor:
+        return frames.mean(dim=2) + (frames.amax(dim=2) if self.pooling == "mean_max" else 0)
+
+    def _try_head(self, name: str, n_species: int) -> None:
+        """Run a user's head once, which also gives any lazy layers their shapes, and check what it returns."""
+        with trying(f"head {name}"), torch.no_grad():
+            logits, _, frame_logits = self.eval()(torch.zeros(2, 1, *self.size), with_frames=True)
+        self.train()
+        if logits.shape != (2, n_species) or (frame_logits is not None and frame_logits.shape[:-1] != logits.shape):
+            raise UserError(
+                f"Your head {name} must return logits (clips, {n_species}), or those and frame logits "
+                f"(clips, species, frames). For 2 clips its logits have the shape {tuple(logits.shape)}."
+            )
 
     def _frames_and_embeddings(self, spectrograms: Tensor) -> tuple[Tensor | None, Tensor]:
         spectrograms = spectrograms.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
@@ -299,7 +356,7 @@ class AudioNetwork(nn.Module):
             pooled = self.backbone(spectrograms)
             return None, pooled.mean(dim=(2, 3)) if pooled.ndim == 4 else pooled  # dropping stages may drop the pooling
         frames = self.neck(self.backbone.forward_features(spectrograms)).mean(dim=2)
-        return frames, frames.mean(dim=2) + (frames.amax(dim=2) if self.pooling == "mean_max" else 0)
+        return frames, self._pooled(frames)
 
     @cached_property
     def has_idle_parameters(self) -> bool:
@@ -311,9 +368,11 @@ class AudioNetwork(nn.Module):
         return any(gradient is None for gradient in torch.autograd.grad(logits.sum(), parameters, allow_unused=True))
 
     def start_from(self, weights: Weights) -> None:
-        """Load a whole network's weights, or a backbone's `starting_weights` without the dropped stages."""
-        part = self if weights.keys() == self.state_dict().keys() else self.backbone
-        part.load_state_dict({name: weights[name] for name in part.state_dict()})
+        """Load weights under this network's own names, or a backbone's weights without the dropped stages."""
+        if any(name.startswith("backbone.") for name in weights):
+            self.load_state_dict(weights, strict=False)
+        else:
+            self.backbone.load_state_dict({name: weights[name] for name in self.backbone.state_dict()})
 
     def on(self, device: torch.device | str) -> "AudioNetwork":
         """Move the network to `device`, in channels-last memory format."""
@@ -339,10 +398,12 @@ def _build_head(config: AudioConfig, features: int, n_species: int) -> nn.Module
     if config.head == "attention":
         return AttentionHead(features, n_species)
     if config.head != "linear":
-        head_class = load_user_callable("head", config.head, HEADS)
-        if not (isinstance(head_class, type) and issubclass(head_class, nn.Module)):
-            raise UserError(f"head={config.head} must name a subclass of torch.nn.Module in configs.py.")
-        return head_class(features, n_species)
+        head = load_user_callable("head", config.head, HEADS)
+        with trying(f"head {config.head}"):
+            head = head if isinstance(head, nn.Module) else head(features, n_species)
+        if not isinstance(head, nn.Module):
+            raise UserError(f"head={config.head} must be a torch.nn.Module, or build one from (features, species).")
+        return head
     head = nn.Linear(features, n_species)
     if config.recipe != "crops" or config.loss == "softmax":
         nn.init.constant_(head.bias, RARE_LOGIT)
@@ -361,7 +422,41 @@ def build_network(config: AudioConfig, n_species: int) -> Network:
 
 def starting_weights(config: AudioConfig, prefix: str = "") -> Weights | None:
     """Return the pretrained weights of the config's backbone, or None if it starts from random weights."""
+    if config.weights and (path := Path(config.weights).expanduser()).is_file():
+        weights = read_weights(path)
+        if {"backbone", "head"} <= {name.partition(".")[0] for name in weights}:
+            log.warning(f"{path} does not name its species, so the head starts anew. init_from=RUN keeps the head.")
+            return inherited(AudioNetwork(config, 1), weights, path)
     return _backbone(config, prefix).starting_weights(config)
+
+
+def inherited(
+    network: Network, weights: Weights, path: Path, rows: Sequence[int | None] = (), n_species: int = 0
+) -> Weights:
+    """Return those of an earlier network's `weights` that fit `network`. Its whole backbone must fit.
+
+    The earlier head had `n_species` outputs, and `rows` gives the place among them of each of the network's species.
+    A species without one keeps its present weights. With no `rows`, the head is left out.
+    """
+    state = network.state_dict()
+    kept = [(new, old) for new, old in enumerate(rows) if old is not None]
+    taken = {}
+    for name, own in state.items():
+        if (theirs := weights.get(name)) is None or (name.startswith("head.") and not rows):
+            continue
+        if name.startswith("head.") and own.shape[:1] == (len(rows),) and theirs.shape == (n_species, *own.shape[1:]):
+            taken[name] = own.clone()
+            taken[name][[new for new, _ in kept]] = theirs[[old for _, old in kept]].to(own)
+        elif own.shape == theirs.shape:
+            taken[name] = theirs
+        elif own.ndim == 4 and own.shape[1] == 1 and theirs.shape == (len(own), 3, *own.shape[2:]):
+            taken[name] = adapt_input_conv(1, theirs)
+    if unfit := [name for name in state if name not in taken and not name.startswith(("head.", "neck."))]:
+        raise UserError(f"{path} is of another backbone: it lacks, or has other shapes for, {some(unfit, 2)}.")
+    # A head means nothing without the neck that it was trained on.
+    if {name for name in weights | state if name.startswith("neck.")} - taken.keys():
+        return {name: tensor for name, tensor in taken.items() if not name.startswith(("head.", "neck."))}
+    return taken
 
 
 def _backbone(config: AudioConfig, prefix: str = "") -> Backbone:
@@ -371,7 +466,8 @@ def _backbone(config: AudioConfig, prefix: str = "") -> Backbone:
             "BirdNET v2.4's .tflite file. Any audio model can be a teacher, with --set teacher=MODEL."
         )
     front_end = config.front_end
-    return Backbone(config.backbone, front_end.channels, (front_end.n_mels, front_end.window_frames), prefix)
+    size = (front_end.n_mels, front_end.window_frames)
+    return Backbone(config.backbone, front_end.channels, size, prefix, config.backbone_options)
 
 
 def _drop_stages(backbone: Any, config: AudioConfig) -> None:

@@ -13,11 +13,16 @@ from .common.logging import log
 from .common.settings import override
 from .common.storage import write_text
 from .errors import UserError, did_you_mean, first_line, some
-from .schema import Config, Paths
+from .schema import HOOKS, Config, Paths
 
 USER_FILES = ("params.py", "configs.py")
 SINGLE_PATHS = {"DATA_PATH": "data", "OUTPUT_PATH": "output", "CACHE_PATH": "cache"}
-PATH_LISTS = {"AUDIO_PATH": "audio", "EXTRA_AUDIO_PATH": "extra_audio", "BACKGROUND_PATH": "background"}
+PATH_LISTS = {
+    "AUDIO_PATH": "audio",
+    "EXTRA_AUDIO_PATH": "extra_audio",
+    "BACKGROUND_PATH": "background",
+    "ATTACHED_CACHE_PATH": "attached_caches",
+}
 
 
 def shipped(name: str) -> Path:
@@ -41,7 +46,8 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
 
         config = fieldmark.load_config("resnext50_extra", ["epochs=5", "front_end.n_mels=64"])
     """
-    configs = {key: value for key, value in _run("configs.py").items() if isinstance(value, Config)}
+    names = _run("configs.py")
+    configs = {key: value for key, value in names.items() if isinstance(value, Config)}
     if name not in configs and isinstance(shipped_config := _run("configs.py", own=False).get(name), Config):
         log.info(f"Your configs.py has no {name}, so the shipped one is used")
         return override(shipped_config, changes)
@@ -49,7 +55,13 @@ def load_config(name: str, changes: Sequence[str] = ()) -> Any:
         raise UserError(
             f"There is no config '{name}'.{did_you_mean(name, configs)} configs.py has: {', '.join(configs)}."
         )
-    return override(configs[name], changes)
+    config = configs[name]
+    # A run stores names and never code, so an object becomes its variable's name, or else "CONFIG.FIELD".
+    for field in HOOKS:
+        if callable(hook := getattr(config, field, None)):
+            variable = next((key for key, value in names.items() if value is hook), f"{name}.{field}")
+            config = replace(config, **{field: variable})  # type: ignore[arg-type]
+    return override(config, changes)
 
 
 def load_user_callable(field: str, name: str, built_in: Sequence[str] = ()) -> Any:
@@ -57,7 +69,11 @@ def load_user_callable(field: str, name: str, built_in: Sequence[str] = ()) -> A
 
     A run stores only the name, so loading a run never executes code from it.
     """
-    callables = {key: value for key, value in _run("configs.py").items() if callable(value)}
+    names = _run("configs.py")
+    inline = {
+        f"{key}.{field}": getattr(value, field, None) for key, value in names.items() if isinstance(value, Config)
+    }
+    callables = {key: value for key, value in (names | inline).items() if callable(value)}
     if name not in callables:
         known = f"is none of {', '.join(built_in)}, and " if built_in else ""
         raise UserError(
@@ -152,7 +168,12 @@ def _run(name: str, *, own: bool = True) -> dict[str, Any]:
     try:
         return runpy.run_path(str(path))
     except Exception as error:  # the user's own Python can fail in any way
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if Path(frame.filename).name == name]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{where}: {type(error).__name__}: {first_line(error)}") from None
+        raise UserError(describe_failure(error, path)) from None
+
+
+def describe_failure(error: Exception, path: Path) -> str:
+    """Describe an error that the user's own code raised, with its last line in the file `path`."""
+    lines = [
+        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).name == path.name
+    ]
+    return f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {first_line(error)}"

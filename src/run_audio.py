@@ -1,9 +1,8 @@
 """The `train` job for audio: check everything, train a network per fold, and write the run folder."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import itemgetter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,26 +11,26 @@ import torch
 from .common import distributed
 from .common.hardware import Hardware, choose_hardware
 from .common.logging import log
-from .common.recordings import Collection, Recording
+from .common.recordings import ROW_S, Collection, Recording
 from .common.settings import differences, override, warn_of_unused_fields
 from .common.species import Species, lacking, match
 from .common.storage import digest
-from .corpus.features import missing_species_note
-from .corpus.folds import NEVER_VALIDATED, SOURCE_COLUMN, assign_folds, teacher_leak_note
-from .corpus.recordings import Corpus, prepare_corpus
-from .corpus.soundscape_files import find_soundscapes, identity, teaching_scans
-from .corpus.soundscapes import SoundscapeCorpus, prepare_soundscapes
-from .corpus.validation import Validation, per_species_metrics
+from .corpus.features import Teacher, missing_species_note
+from .corpus.folds import NEVER_VALIDATED, assign_folds, teacher_leak_note
+from .corpus.recordings import Corpus, prepare_corpus, survey_collection
+from .corpus.soundscape_files import find_soundscapes, teaching_scans
+from .corpus.soundscapes import SoundscapeCorpus, prepare_soundscapes, survey_soundscapes
+from .corpus.validation import Validation, telling_metrics
 from .data import Batches, Seed
 from .errors import UserError, plural, some
 from .formats import synthetic
 from .formats.annotations import AnnotatedFile
 from .formats.clip_folders import with_pseudo_labels, with_reviewed
-from .formats.tables import write_table
-from .formats.training_data import listed_species, read_collection
-from .model_zoo import build_network, describe_start, read_weights, starting_weights
+from .formats.training_data import listed_species, read_collection, with_more_data
+from .hooks import RowWeights
+from .media.cache import Cache, complete, identity
+from .model_zoo import describe_start, starting_weights
 from .models import run_folder
-from .models.base import Predictor
 from .models.birdnet import LICENCE as BIRDNET_LICENCE
 from .models.registry import open_model
 from .models.run_folder import Run
@@ -42,10 +41,14 @@ from .models.run_writing import (
     write_histories,
 )
 from .project import absolute, in_folder
-from .schema import AudioConfig, Paths
-from .train import BatchLoss, FoldTrainer
+from .schema import LOSS_NAMES, AudioConfig, Paths
+from .train import FoldTrainer, try_hooks
 from .training.finetuning import BirdNetRecipe, open_birdnet
 from .training.recipes import recipe_of
+from .training.results import summarise, with_gain, write_data_tables
+from .training.stages import EarlierStage, carry_over, find_run, run_to_extend, with_folds_of
+
+TRIAL_SPECIES = 7  # for trying a config whose species are known only once its audio is prepared
 
 
 def train_audio(
@@ -56,7 +59,7 @@ def train_audio(
     Args:
         config: what to train, as `load_config` returns it.
         paths: where the data, the output and the cache are, as `load_paths` returns them.
-        out: the run's folder. An unfinished run of the same config there is resumed.
+        out: the run's folder. An unfinished run of this config there resumes, and a finished one gains new folds.
         name: the run's name; by default the folder's.
         overwrite: whether a finished run in `out` may be replaced.
 
@@ -72,16 +75,29 @@ def train_audio(
     """
     config = override(config)
     out = Path(out)
-    check_can_train(out, config, overwrite=overwrite)
+    finished = None if overwrite else run_to_extend(out, config)
+    config = with_folds_of(config, finished) if finished else config
+    check_can_train(out, config, overwrite=overwrite or bool(finished))
     if distributed.world_size() > 1:
         distributed.init_process_group(choose_hardware(config.device, config.precision))
     if config.generated_data:
         with distributed.rank_zero_first():
             paths = in_folder(paths, synthetic.ensure_data(paths.output / synthetic.FOLDER))
-    collection = Collection((), ())
-    if config.recipe != "soundscapes":
-        collection = read_collection(paths, extra=config.extra, needs_noise=config.needs_noise)
-    return train_collection(config, collection, paths, out, name or out.absolute().name, overwrite=overwrite)
+    collection = Collection((), ()) if config.recipe == "soundscapes" else _read_recordings(config, paths)
+    name = name or out.absolute().name
+    return train_collection(config, collection, paths, out, name, overwrite=overwrite, finished=finished)
+
+
+def _read_recordings(config: AudioConfig, paths: Paths) -> Collection:
+    """Read the tables of the data and of any `more_data`, through the user's `select_rows`."""
+    select = RowWeights(config.select_rows) if config.select_rows else None
+    collection = read_collection(paths, extra=config.extra, needs_noise=config.needs_noise, select=select)
+    for folder in config.more_data:
+        more = read_collection(in_folder(paths, Path(folder)), extra="auto", needs_noise=False, select=select)
+        collection = with_more_data(collection, more)
+    if not collection.recordings:
+        raise UserError(f"Your select_rows {config.select_rows} keeps no recording.")
+    return collection
 
 
 def train_collection(
@@ -93,65 +109,90 @@ def train_collection(
     *,
     overwrite: bool = False,
     continuing: Run[AudioConfig] | None = None,
+    finished: Run[AudioConfig] | None = None,
 ) -> Run[AudioConfig]:
-    """Train an audio run on `collection` and write it to `out`, starting from `continuing`'s weights if given."""
+    """Train an audio run on `collection`, and write it to `out`.
+
+    It starts from the weights of `continuing`, if given. The folds of a `finished` run in `out` are kept.
+    """
     collection = _as_configured(collection, config)
     files = find_soundscapes(config, paths.data, collection.species)
     without_recordings = _only_in_soundscapes(files, collection, paths.data)
     if without_recordings:
         species = sorted([*collection.species, *without_recordings], key=lambda species: species.code)
         collection = replace(collection, species=tuple(species))
-    teacher_model = _open_teacher(config, out)
-    curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
     # These calls check the config, so that an error comes before the slow decoding.
-    _recording_folds(collection.recordings, config)
+    _recording_folds(collection.recordings, collection, config)
     hardware = choose_hardware(config.device, config.precision)
     Batches(2, config.batch_size, 1, Seed(0, None), config.accumulate)
-    build_network(config, 1)
-    BatchLoss(config)
+    try_hooks(config, len(collection.species) or TRIAL_SPECIES)
+    teacher = _open_teacher(config, out)
+    curves = _confidence_curves(config, out, paths, {recording.key for recording in collection.recordings})
+    stage = EarlierStage(continuing) if continuing else EarlierStage.open(config, out, paths)
 
+    cache = Cache(paths.cache, paths.attached_caches)
     with distributed.rank_zero_first():
         birdnet = open_birdnet(config) if config.is_birdnet else None
-        start = None
-        if not birdnet:
-            start = read_weights(continuing.weights(None)) if continuing else starting_weights(config)
+        start = None if birdnet or stage else starting_weights(config)
+        surveys = survey_collection(collection, config, cache)
+        files, survey = survey_soundscapes(files, config, cache)
+        complete([*surveys, survey], teacher.bytes_per_s(len(collection.species or teacher.species)) if teacher else 0)
         corpus = Corpus((), [], [], [], [], [])
         if config.recipe != "soundscapes":
-            corpus = prepare_corpus(
-                collection, config.front_end.rate_hz, paths.cache, curves, warn_of_absent=not without_recordings
-            )
+            corpus = prepare_corpus(collection, surveys, curves, warn_of_absent=not without_recordings)
         scans = teaching_scans(config, paths.data)
         known = birdnet.species if birdnet else ()
-        soundscapes = prepare_soundscapes(config, files, corpus.species, teacher_model, paths.cache, scans, known)
+        soundscapes = prepare_soundscapes(config, files, corpus.species, teacher, cache, scans, known, survey)
     if config.needs_noise and not corpus.noise:
         raise UserError("No noise clip could be read. Fix the files, or --set augment.background_p=0.")
-    folds = _recording_folds(corpus.recordings, config)
+    folds = _recording_folds(corpus.recordings, collection, config)
 
     validates = (np.concatenate([folds, soundscapes.folds]) != NEVER_VALIDATED).any()
-    run = Run(out, name, config, soundscapes.species, config.trained_folds if validates else (None,), absolute(paths))
-    run = replace(run, birdnet=birdnet.source if birdnet else "")
-    run = replace(run, trained_on=trained_on(corpus, soundscapes), pretrained_weights=describe_start(config))
-    data_id = _data_id(corpus, soundscapes, teacher_model)
-    with replacing_run(out, overwrite=overwrite) as folder, training(folder, config, data_id, overwrite=overwrite):
+    run = Run(
+        out,
+        name,
+        config,
+        soundscapes.species,
+        config.trained_folds if validates else (None,),
+        absolute(paths),
+        trained_on=trained_on(corpus, soundscapes),
+        pretrained_weights=stage.run.pretrained_weights if stage else describe_start(config),
+        birdnet=birdnet.source if birdnet else "",
+    )
+    data_id = _data_id(corpus, soundscapes, teacher, None if continuing else stage)
+    with (
+        replacing_run(out, overwrite=overwrite or bool(finished)) as folder,
+        training(folder, config, data_id, overwrite=overwrite),
+    ):
         run = replace(run, folder=folder)
+        histories = {}
         if distributed.is_rank_zero():
             log_start(run, corpus, soundscapes, hardware)
             if birdnet:
                 log_new_species(run, birdnet.species)
             warn_of_unused_fields(config)
             write_data_tables(run, corpus, folds, soundscapes)
-        if teacher_model:
-            validated = [
-                recording.key for recording, fold in zip(corpus.recordings, folds, strict=True) if fold in run.folds
-            ]
-            validated += [track.file.name for fold in run.folds for track in soundscapes.held_out(fold)]
-            run = _credit_teacher(run, teacher_model, validated)
-        run = _with_licences(run, [teacher_model.licence if teacher_model else "", *collection.licences])
+            histories = carry_over(finished, run) if finished else {}
+        run = _with_sources(run, corpus, folds, soundscapes, teacher, None if continuing else stage)
+        licences = [model.licence for model in teacher.models] if teacher else []
+        run = _with_licences(run, [*licences, *collection.licences, *([stage.run.terms] if stage else ())])
         with distributed.rank_zero_first():
-            finetuning = BirdNetRecipe(config, birdnet, corpus, soundscapes, paths.cache) if birdnet else None
-            recipe = finetuning or recipe_of(config, corpus, soundscapes, teacher_model, paths.cache)
-        start = finetuning.starting_weights() if finetuning else start
-        trainer = FoldTrainer(run, corpus, folds, soundscapes, recipe, hardware, start, paths.cache)
+            finetuning = BirdNetRecipe(config, birdnet, corpus, soundscapes, cache) if birdnet else None
+            recipe = finetuning or recipe_of(config, corpus, teacher, cache)
+        trainer = FoldTrainer(
+            run,
+            corpus,
+            folds,
+            soundscapes,
+            recipe,
+            hardware,
+            finetuning.starting_weights() if finetuning else start,
+            cache,
+            logged=telling_metrics(paths.data),
+            inherit=partial(stage.inherit, run.species) if stage else None,
+            finished=finished.folds if finished else (),
+            histories=histories,
+        )
         held_out = [trainer.train(fold) for fold in run.folds]
         if config.refit_epochs is not None and run.folds != (None,):
             trainer.refit(config.refit_epochs)
@@ -163,8 +204,8 @@ def train_collection(
 
 def _finish(run: Run, trainer: FoldTrainer, held_out: Sequence[Validation], finetuning: BirdNetRecipe | None) -> Run:
     """Write the training histories, the validation results (`held_out` has one per fold) and the manifest."""
-    write_histories(run.folder, trainer.histories)
-    run = summarise(run, trainer.corpus, trainer.soundscapes, Validation.joined(held_out))
+    write_histories(run.folder, trainer.histories, trainer.logged)
+    run = summarise(run, trainer.corpus, trainer.soundscapes, held_out, trainer.logged)
     if finetuning and run.config.recipe == "soundscapes":
         original = finetuning.original.on(trainer.hardware.device)
         before = [trainer.validate(original, fold) for fold in trainer.run.folds]
@@ -204,38 +245,65 @@ def _only_in_soundscapes(files: Sequence[AnnotatedFile], collection: Collection,
     return [unrecorded[index] for index in set(match(labels, unrecorded)) if index is not None]
 
 
-def _recording_folds(recordings: Sequence[Recording], config: AudioConfig) -> np.ndarray:
+def _recording_folds(recordings: Sequence[Recording], collection: Collection, config: AudioConfig) -> np.ndarray:
     if config.folds is None or not recordings:
         return np.full(len(recordings), NEVER_VALIDATED)
-    return assign_folds(recordings, config.n_folds, config.seed, by_recordist=config.group_by_recordist)
+    by_recordist = config.group_by_recordist
+    return assign_folds(
+        recordings, config.n_folds, config.seed, by_recordist=by_recordist, unused=collection.filtered_out
+    )
 
 
-def _data_id(corpus: Corpus, soundscapes: SoundscapeCorpus, teacher_model: Predictor | None) -> str:
-    """Return a digest of the training data and the teacher, so that a run is never resumed on other data."""
+def _data_id(corpus: Corpus, soundscapes: SoundscapeCorpus, teacher: Teacher | None, stage: EarlierStage | None) -> str:
+    """Return a digest of the training data and the models learnt from, so that a run is never resumed on other data."""
     sounds = [
         (recording.key, item.sound.samples) for recording, item in zip(corpus.recordings, corpus.items, strict=True)
     ]
     tracks = [
         (track.file.name, track.sound.samples, track.file.annotations, track.file.spans) for track in soundscapes.tracks
     ]
-    teacher_id = teacher_model and teacher_model.fingerprint
+    models = [model.fingerprint for model in (*(teacher.models if teacher else ()), *([stage.run] if stage else ()))]
+    weights = [item.weight for item in corpus.items if item.weight != 1]
     scan_sums = [round(float(track.scan.values.sum()), 2) for track in soundscapes.tracks if track.scan]
-    return digest(sounds, len(corpus.noise), len(corpus.negatives), teacher_id, *map(repr, tracks), *scan_sums)
+    return digest(
+        sounds,
+        len(corpus.noise),
+        len(corpus.negatives),
+        " ".join(models) or None,
+        *map(repr, tracks),
+        *scan_sums,
+        *weights,
+    )
 
 
-def _open_teacher(config: AudioConfig, out: Path) -> Predictor | None:
-    if config.teacher is None:
-        return None
-    if Path(config.teacher).expanduser().resolve() == out.resolve():
+def _open_teacher(config: AudioConfig, out: Path) -> Teacher | None:
+    if any(Path(name).expanduser().resolve() == out.resolve() for name in config.teachers):
         raise UserError(f"Training into {out} would replace its own teacher. Choose another --out.")
-    return open_model(config.teacher, config.device)
+    models = [open_model(name, config.device) for name in config.teachers]
+    return Teacher(models, config.teacher_power) if models else None
 
 
-def _credit_teacher(run: Run, teacher_model: Predictor, validated: Sequence[str]) -> Run:
-    """Add the teacher to the run's notes, and warn of species that it lacks and of leakage into validation."""
-    notes = [f"Taught by {teacher_model.name} ({teacher_model.fingerprint})"]
-    for note in (missing_species_note(teacher_model, run.species), teacher_leak_note(teacher_model, validated)):
-        if note:
+def _with_sources(
+    run: Run,
+    corpus: Corpus,
+    folds: np.ndarray,
+    soundscapes: SoundscapeCorpus,
+    teacher: Teacher | None,
+    stage: EarlierStage | None,
+) -> Run:
+    """Note the models that the run learns from, and warn of species that they lack and of leaks into validation."""
+    keys = {fold: [corpus.recordings[row].key for row in np.flatnonzero(folds == fold)] for fold in run.folds}
+    files = {fold: [track.file for track in soundscapes.held_out(fold)] for fold in run.folds}
+    notes = []
+    if stage:
+        notes += stage.notes(
+            run.species, {fold: keys[fold] + [identity(file.path) for file in files[fold]] for fold in keys}
+        )
+    if teacher:
+        notes += [f"Taught by {model.name} ({model.fingerprint})" for model in teacher.models]
+        validated = [name for fold in keys for name in (*keys[fold], *(file.name for file in files[fold]))]
+        leaks = (teacher_leak_note(model, validated) for model in teacher.models)
+        for note in filter(None, dict.fromkeys([missing_species_note(teacher, run.species), *leaks])):
             log.warning(note)
             notes.append(note)
     return replace(run, notes=tuple(notes))
@@ -245,17 +313,8 @@ def _confidence_curves(config: AudioConfig, out: Path, paths: Paths, keys: set[s
     """Read the curves of the run that `confidence_from` names. Return none if it names no run."""
     if config.confidence_from is None or config.crops_by_backbone:
         return {}
-    name = Path(config.confidence_from).expanduser()
-    places = list(dict.fromkeys([name, out.parent / name, paths.output / name]))
-    source = next((place for place in places if (place / run_folder.MANIFEST).is_file()), None)
-    if source is None:
-        raise UserError(
-            f"This config crops by the confidence of the run '{name}', which is not in "
-            f"{' or '.join(map(str, places))}. Train it and run `fieldmark confidence --model RUN`, "
-            "or name another with --set confidence_from=RUN."
-        )
-    if source.resolve() == out.resolve():
-        raise UserError(f"Training into {out} would replace the run that its curves come from.")
+    advice = " and run `fieldmark confidence --model RUN`"
+    source = find_run(config.confidence_from, out, paths, "confidence_from", advice)
     curves = run_folder.read_curves(source)
     if not keys & curves.keys():
         raise UserError(
@@ -303,7 +362,16 @@ def log_start(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, hardware:
             "there are no noise clips, so no background noise is added. Expect more false alarms. To avoid them, put a "
             "few minutes of bird-free audio from your recorders in a folder called background."
         )
-    if not config.pretrained:
+    if (
+        config.front_end.window_s >= 2 * ROW_S
+        and config.head == "linear"
+        and config.pooling == "mean"
+        and not config.neck
+    ):
+        log.warning("every 5 s row of a window will get the same score. To score rows apart, --set head=attention.")
+    if config.loss not in LOSS_NAMES and (config.anchor_weight or (config.teacher and not config.is_birdnet)):
+        log.info(f"Your loss gets a term added, unless {'anchor' if config.is_birdnet else 'embedding'}_weight is 0")
+    if not (config.pretrained or config.init_from):
         log.info("Starting from random weights, as pretrained is false")
 
 
@@ -311,76 +379,3 @@ def log_new_species(run: Run, known: Sequence[Species]) -> None:
     new = lacking(run.species, known)
     rest = f", and these start from nothing: {some(new, 30)}" if new else ""
     log.info(f"BirdNET knows {len(run.species) - len(new):,} of the {len(run.species):,} species to teach{rest}")
-
-
-def write_data_tables(run: Run, corpus: Corpus, folds: np.ndarray, soundscapes: SoundscapeCorpus) -> None:
-    """Write the run's table of files with problems, and its table of each recording's fold."""
-    problems = [*corpus.problems, *soundscapes.problems]
-    write_table(run.folder / run_folder.SKIPPED, ["file", "status", "message"], problems)
-    rows: list[list[object]] = [
-        [recording.key, recording.code, int(recording.extra)] for recording in corpus.recordings
-    ]
-    rows += [[track.file.name, "", int(not track.file.is_labelled)] for track in soundscapes.tracks]
-    for row, fold in zip(rows, [*folds.tolist(), *soundscapes.folds.tolist()], strict=True):
-        row.append("" if fold == NEVER_VALIDATED else fold)
-    columns = ["recording", "species_code", "extra", "fold"]
-    sources = [*(audio.cut_from for audio in corpus.recordings), *(track.file.path for track in soundscapes.tracks)]
-    if any(sources):
-        columns.append(SOURCE_COLUMN)
-        for row, source in zip(rows, sources, strict=True):
-            row.append(identity(source) if source else "")
-    write_table(run.folder / run_folder.FOLDS, columns, rows)
-
-
-def summarise(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, out_of_fold: Validation) -> Run:
-    """Write the out-of-fold scores and the per-species table, and return the run with its metrics."""
-    counts = Counter(label for item in corpus.items for label in (item.label, *item.also))
-    for track in soundscapes.tracks:
-        counts.update(track.labels.present_columns.tolist())
-    columns: dict[str, Sequence[object]] = {
-        "species_code": [species.code for species in run.species],
-        "scientific_name": [species.scientific_name for species in run.species],
-        "common_name": [species.common_name for species in run.species],
-        "recordings": [counts[column] for column in range(len(run.species))],
-    }
-    if held_out := out_of_fold.recordings or out_of_fold.soundscapes:
-        run_folder.write_scores(run.folder / run_folder.OUT_OF_FOLD, held_out.scores)
-        columns |= per_species_metrics(held_out)
-        results = out_of_fold.metrics()
-        log.info("Out of fold: " + "  ".join(f"{name} {value:.4f}" for name, value in results.items()))
-        run = replace(run, metrics=results)
-    write_table(run.folder / run_folder.PER_SPECIES, list(columns), zip(*columns.values(), strict=True))
-    return run
-
-
-def with_gain(run: Run, before: Sequence[Validation], after: Sequence[Validation], known: Sequence[Species]) -> Run:
-    """Log and store the cmAP gain over BirdNET, measured on held-out labels of the species that BirdNET knows.
-
-    Each fold is measured separately and the results are averaged, since different networks' scores are not comparable.
-    """
-    is_known = np.array([index is not None for index in match(run.species, known)])
-    folds = [
-        (old.soundscapes.only(is_known), new.soundscapes.only(is_known))
-        for old, new in zip(before, after, strict=True)
-        if old.soundscapes and new.soundscapes and (new.soundscapes.truth[:, is_known] == 1).any()
-    ]
-    if not folds:
-        log.warning(
-            "no labels of BirdNET's species were held out, so whether this model is better than BirdNET cannot be "
-            "known. To find out, label or judge some recordings and train again, or compare the two with `evaluate`."
-        )
-        return replace(run, notes=(*run.notes, "Its gain over BirdNET was not measured"))
-    measured = [[itemgetter("cmap", "file_cmap")(result.soundscape_metrics()) for result in fold] for fold in folds]
-    old, new = np.mean(measured, axis=0)
-    files = sum(len(fold[0].by_file().truth) for fold in folds)
-    note = (
-        f"On {plural(files, 'held-out recording')}, cmAP over the species that BirdNET knows went from "
-        f"{old[0]:.3f} to {new[0]:.3f} by window, and from {old[1]:.3f} to {new[1]:.3f} by file"
-    )
-    if run.config.refit_epochs:
-        note += f". That was before the last {plural(run.config.refit_epochs, 'epoch')}, on all recordings"
-    log.info(note)
-    if (new < old).all():
-        log.warning("when it was measured, this model was less accurate than BirdNET on your labels")
-    gains = dict(zip(("cmap_gain", "file_cmap_gain"), (new - old).tolist(), strict=True))
-    return replace(run, notes=(*run.notes, note), metrics=(run.metrics or {}) | gains)

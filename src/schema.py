@@ -1,6 +1,6 @@
 """The settings that users write in configs.py and params.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
@@ -15,6 +15,9 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 # What an audio network trains on: noisy crops of single recordings, composed scenes, or windows of soundscapes.
 Recipe = Literal["crops", "scenes", "soundscapes"]
+TimmValue = bool | int | float | str | None
+HOOKS = ("head", "loss", "transform", "waveform_transform", "select_rows")
+LOSS_NAMES = ("bce", "focal", "soft_auc", "softened", "softmax")
 HEADS = ("linear", "attention")
 BIRDNET_BACKBONE = "birdnet-2.4"
 BACKBONE_CONFIDENCE = "backbone"  # the value of `confidence_from` that uses BirdNET's scores, not an earlier run's
@@ -102,7 +105,7 @@ class Soundscapes(Settings):
 
     per_epoch: Annotated[int, Ge(2)] = 3200
     share: Annotated[float, Interval(ge=0, le=0.9)] = 0.15  # of all examples, when mixed with scenes
-    group_by: Literal["recording", "site"] = "recording"
+    group_by: Literal["auto", "recording", "site"] = "auto"
     max_hours: Positive = 5.0
     unlabelled_share: Annotated[float, Interval(gt=0, lt=1)] = 0.5
     teacher_share: Share = 0.5
@@ -141,6 +144,7 @@ class Config(Settings):
     precision: Precision = "auto"
     workers: Whole | None = None
     accumulate: Count = 1
+    time_limit_h: Positive | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,15 +154,19 @@ class AudioConfig(Config):
     kind = "audio"
 
     backbone: str = "resnext50_32x4d.tv_in1k"
+    backbone_options: dict[str, TimmValue | tuple[TimmValue, ...]] = field(default_factory=dict, hash=False)
     pretrained: bool = True
     weights: str | None = None
+    init_from: str | None = None
     drop_stages: Whole = 0
     neck: Whole = 0
     pooling: Literal["mean", "mean_max"] = "mean"
-    # These three also take the name of a class or function in the user's configs.py.
+    # These five take the name of something in the user's configs.py.
     head: str = "linear"
     loss: str = "bce"
     transform: str | None = None
+    waveform_transform: str | None = None
+    select_rows: str | None = None
     time_mask: Annotated[float, Interval(ge=0, lt=1)] = 0.0
     frequency_mask: Annotated[float, Interval(ge=0, lt=1)] = 0.0
     # These five are for BirdNET as the backbone.
@@ -180,6 +188,9 @@ class AudioConfig(Config):
     rounds: Count = 1
 
     data_kind: Literal["recordings", "soundscapes"] = "recordings"
+    more_data: tuple[str, ...] = ()
+    max_recording_s: Annotated[float, Ge(1)] | None = None
+    read_in_place: bool = False
     labelled: str | None = None
     unlabelled: str | None = None
     species: str | None = None
@@ -189,7 +200,8 @@ class AudioConfig(Config):
     extra: bool | Literal["auto"] = False
     confidence_from: str | None = None
     negative_share: Annotated[float, Interval(ge=0, le=0.9)] = 0.0
-    teacher: str | None = None
+    teacher: str | tuple[str, ...] | None = None
+    teacher_power: Annotated[float, Interval(gt=0, le=10)] = 1.0
     needs_teacher: bool = False
     pseudo_labels: str | None = None
     reviewed: str | None = None
@@ -206,6 +218,10 @@ class AudioConfig(Config):
         """Whether the backbone is BirdNET v2.4, by its name or by the path of its file."""
         name = self.backbone.lower()
         return name == BIRDNET_BACKBONE or name.endswith((".tflite", ".zip"))
+
+    @property
+    def teachers(self) -> tuple[str, ...]:
+        return (self.teacher,) if isinstance(self.teacher, str) else self.teacher or ()
 
     @property
     def crops_by_backbone(self) -> bool:
@@ -335,3 +351,4 @@ class Paths:
     background: tuple[Path, ...] = ()
     output: Path = Path("output")
     cache: Path = Path("output/cache")
+    attached_caches: tuple[Path, ...] = ()

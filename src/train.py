@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, replace
-from math import cos, isfinite, pi
-from pathlib import Path
+from math import cos, pi
 from typing import Protocol
 
 import numpy as np
@@ -22,20 +21,21 @@ from .common import distributed
 from .common.hardware import Hardware
 from .common.logging import log, progress
 from .common.storage import fingerprint
-from .corpus.features import prepare_teacher
+from .corpus.features import Teacher
 from .corpus.folds import extras_by_held_out_recordists
 from .corpus.recordings import Corpus, Labelled
 from .corpus.soundscapes import MIN_PRESENT, SoundscapeCorpus, TeacherScores, Track
 from .corpus.validation import Validation, score_every_window, score_first_windows
 from .data import START, STEP, Batches, Example, Loader, Seed
-from .errors import UserError
+from .errors import UserError, plural
+from .hooks import SpectrogramTransform, UserLoss, WaveformTransform, trying
+from .media.cache import Cache
 from .media.spectrogram import Spectrogram
-from .model_zoo import Network, Weights, build_network, read_weights, write_weights
+from .model_zoo import AudioNetwork, Network, Weights, build_network, read_weights, write_weights
 from .models.run_folder import Run
 from .models.run_predictor import RunPredictor
-from .models.run_writing import Checkpoint, History, Progress, train_once
-from .project import load_user_callable
-from .schema import AudioConfig, DetectorConfig
+from .models.run_writing import Checkpoint, History, OutOfTime, Progress, train_once
+from .schema import HEADS, AudioConfig, DetectorConfig
 
 FOCAL_GAMMA = 2
 BCE_IN_SOFT_AUC = 0.25
@@ -103,14 +103,29 @@ class BatchLoss(nn.Module):
         super().__init__()
         self.config = config
         self.spectrogram = Spectrogram(config.front_end)
-        self.loss = LOSSES.get(config.loss) or load_user_callable("loss", config.loss, list(LOSSES))
-        self.transform = load_user_callable("transform", config.transform) if config.transform else None
+        self.is_own_loss = config.loss not in LOSSES
+        self.loss: Callable[..., Tensor] = UserLoss(config.loss) if self.is_own_loss else LOSSES[config.loss]
+        self.transform = SpectrogramTransform(config.transform) if config.transform else None
 
-    def augmented(self, spectrograms: Tensor, rng: np.random.Generator) -> Tensor:
-        """Apply SpecAugment and the user's transform, where the config asks for them."""
+    def augmented_loss(
+        self, model: nn.Module, spectrograms: Tensor, target: Tensor, known: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Apply SpecAugment and the user's transform, run the model, and return the loss and the embeddings."""
         if self.config.time_mask or self.config.frequency_mask:
             spectrograms = spec_augment(spectrograms, rng, self.config.time_mask, self.config.frequency_mask)
-        return self.transform(spectrograms, rng) if self.transform else spectrograms
+        if self.transform:
+            spectrograms, target, known = self.transform(spectrograms, target, known, rng)
+        logits, embeddings, frame_logits = model(spectrograms, with_frames=True)
+        if self.is_own_loss:
+            return self.loss(logits, target, known, frame_logits), embeddings
+        loss = self.built_in_loss(logits, target, known)
+        if frame_logits is not None and self.config.head not in HEADS:  # or nothing might train those logits
+            loss = (loss + self.built_in_loss(frame_logits.amax(dim=2), target, known)) / 2
+        return loss, embeddings
+
+    def built_in_loss(self, logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+        """Return the recipe's loss, for a config that names one of `LOSSES`."""
+        return self.loss(logits, target, known)
 
     def mixed_up(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Apply the published mixup to a batch, with probability `mixup_p`."""
@@ -126,10 +141,12 @@ class CropLoss(BatchLoss):
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
         spectrograms, targets = self.mixed_up(self.spectrogram(batch["waveform"]), batch["target"], rng)
-        logits, _ = model(self.augmented(spectrograms, rng))
-        if self.loss is bce_loss:
-            return binary_cross_entropy_with_logits(logits, targets)
-        return self.loss(logits, targets, torch.ones_like(targets)) / targets.shape[1]
+        return self.augmented_loss(model, spectrograms, targets, torch.ones_like(targets), rng)[0]
+
+    def built_in_loss(self, logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+        if self.loss is bce_loss:  # as published, to the last bit
+            return binary_cross_entropy_with_logits(logits, target)
+        return self.loss(logits, target, known) / target.shape[1]
 
 
 class SceneLoss(BatchLoss):
@@ -141,15 +158,16 @@ class SceneLoss(BatchLoss):
         self.to_teacher = nn.Linear(features, teacher_features) if teacher_features else None
 
     def forward(self, model: nn.Module, batch: Mapping[str, Tensor], rng: np.random.Generator) -> Tensor:
-        logits, embeddings = model(self.augmented(self.spectrogram.scaled(batch["power"]), rng))
-        target = batch["target"]
-        known = batch["known"]
-        loss = self.loss(logits, target, known) + self.settings.softmax_weight * softmax_loss(logits, target, known)
+        spectrograms = self.spectrogram.scaled(batch["power"])
+        loss, embeddings = self.augmented_loss(model, spectrograms, batch["target"], batch["known"], rng)
         if self.to_teacher:
             has_embedding = batch["embedding"].any(dim=1)
             distance = 1 - cosine_similarity(self.to_teacher(embeddings), batch["embedding"])
             loss = loss + self.settings.embedding_weight * (distance * has_embedding).mean()
         return loss
+
+    def built_in_loss(self, logits: Tensor, target: Tensor, known: Tensor) -> Tensor:
+        return self.loss(logits, target, known) + self.settings.softmax_weight * softmax_loss(logits, target, known)
 
 
 class Anchor(nn.Module):
@@ -216,9 +234,40 @@ class BirdNetLoss(BatchLoss):
         return self.slope * (logits + self.shift)
 
 
+def try_hooks(config: AudioConfig, n_species: int) -> None:
+    """Build the network, and run the user's own head, loss and transforms on one batch of noise."""
+    network = build_network(config, n_species)
+    rng = np.random.default_rng(0)
+    size = max(config.batch_size // config.accumulate // distributed.world_size(), 2)
+    samples = rng.normal(0, 0.1, config.front_end.window_samples).astype(np.float32)
+    if transform := WaveformTransform(config):
+        with trying(f"waveform_transform {transform.name}"):
+            for _ in range(size):  # a step that applies only now and then must get its turn
+                transform(samples, rng)
+    criterion = BatchLoss(config)
+    if not (criterion.is_own_loss or criterion.transform):
+        return
+    target = torch.eye(n_species)[torch.arange(size) % n_species]
+    known = torch.ones_like(target)
+    frame_logits = None
+    if isinstance(network, AudioNetwork):
+        spectrograms = criterion.spectrogram(torch.from_numpy(samples)[None])
+        with torch.no_grad():
+            frame_logits = network.eval()(spectrograms, with_frames=True)[2]
+        if criterion.transform:
+            with trying(f"transform {config.transform}"):
+                criterion.transform(spectrograms.repeat(size, 1, 1, 1), target, known, rng)
+    if criterion.is_own_loss:
+        frames = None if frame_logits is None else frame_logits.repeat(size, 1, 1).requires_grad_()
+        with trying(f"loss {config.loss}"):
+            criterion.loss(torch.zeros_like(target, requires_grad=True), target, known, frames).backward()
+
+
 # --- The training loop
 
 
+STEPS_PER_CHECK = 50
+MAX_SKIPPED_IN_A_ROW = 50
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
@@ -259,6 +308,36 @@ class Schedule:
         return step + 1 > (1 - self.weight_averaging) * self.steps
 
 
+class LossMeter:
+    """A sum of the steps' losses, which stays on the device until it is collected.
+
+    In fp16 the gradient scaler `skips` a batch that overflows. That batch must then leave no trace in the sum, or in
+    the model's batch normalisation statistics.
+    """
+
+    def __init__(self, model: nn.Module, *, skips: bool, device: torch.device) -> None:
+        self.skips = skips
+        self.skipped = 0
+        self._buffers = [buffer for buffer in model.buffers() if skips and buffer.is_floating_point()]
+        self._last_good = [buffer.clone() for buffer in self._buffers]
+        self._sum, self._failed, self._failed_in_a_row = torch.zeros(3, device=device)
+
+    def add(self, loss: Tensor) -> None:
+        is_finite = loss.isfinite()
+        self._sum = self._sum + loss.where(is_finite, 0)
+        self._failed = self._failed + ~is_finite
+        self._failed_in_a_row = (self._failed_in_a_row + 1) * ~is_finite
+        for buffer, good in zip(self._buffers, self._last_good, strict=True):
+            buffer.copy_(torch.where(is_finite, buffer, good, out=good))
+
+    def collect(self) -> float | None:
+        """Return the sum since the last call, or None if training has diverged."""
+        total, failed, in_a_row = torch.stack([self._sum, self._failed, self._failed_in_a_row]).tolist()
+        self._sum, self._failed = torch.zeros(2, device=self._sum.device)
+        self.skipped += int(failed)
+        return None if (in_a_row >= MAX_SKIPPED_IN_A_ROW if self.skips else failed) else total
+
+
 def fit(
     model: nn.Module,
     criterion: nn.Module,
@@ -269,10 +348,12 @@ def fit(
     hardware: Hardware,
     seed: Seed,
     checkpoint: Checkpoint | None = None,
+    logged: Sequence[str] | None = None,
 ) -> History:
     """Train `model` in place, resuming from `checkpoint` if there is one, and return each epoch's metrics.
 
     `criterion(model, batch, rng)` returns the loss. If the criterion has parameters, they are trained too.
+    The log shows the loss and the `logged` metrics, or all of them.
     """
     idle_parameters = distributed.world_size() > 1 and getattr(model, "has_idle_parameters", False)
     accelerator = distributed.init_process_group(hardware, idle_parameters=idle_parameters)
@@ -294,10 +375,15 @@ def fit(
         log.info(f"Resuming from step {position.step:,} of {schedule.steps:,}")
     if accelerator.scaler and position.scaler:
         accelerator.scaler.load_state_dict(position.scaler)
+    if position.step % schedule.steps_per_epoch == 0:
+        position.epoch_loss = 0.0
     parts = loader.batches.accumulate
     batches = iter(loader.from_step(position.step))
 
-    def accumulate_gradients(step: int) -> float:
+    losses = LossMeter(model, skips=accelerator.scaler is not None, device=accelerator.device)
+    torch.backends.cudnn.benchmark = True  # every batch has the same shape
+
+    def accumulate_gradients(step: int) -> Tensor:
         total = torch.zeros((), device=accelerator.device)
         for part in range(parts):
             batch = send_to_device(next(batches), accelerator.device, non_blocking=True)
@@ -308,16 +394,16 @@ def fit(
                 accelerator.backward(loss)
             total += loss.detach()
         for param in criterion.parameters():  # Accelerate averages only the model's gradients
-            param.grad = accelerator.reduce(param.grad, "mean")
-        return accelerator.reduce(total, "mean").item()
+            if param.grad is not None:
+                param.grad = accelerator.reduce(param.grad, "mean")
+        return accelerator.reduce(total, "mean")
 
     began = time.perf_counter()
     prepared.train()
     with progress(what="Training", unit="step", total=schedule.steps, initial=position.step) as bar, _explain_oom():
         for step in range(position.step, schedule.steps):
             epoch, step_in_epoch = divmod(step, schedule.steps_per_epoch)
-            if not isfinite(loss := accumulate_gradients(step)):
-                raise _divergence_error(epoch + 1, step, checkpoint)
+            losses.add(accumulate_gradients(step))
             for group in optimizer.param_groups:
                 group["lr"] = schedule.learning_rate * group["share"] * schedule.factor(step)
             if schedule.max_gradient_norm:
@@ -329,21 +415,40 @@ def fit(
                 if step + 1 == schedule.steps:
                     model.load_state_dict(averaged.module.state_dict())
             position.step = step + 1
-            position.epoch_loss = loss + (position.epoch_loss if step_in_epoch else 0)
             bar.update()
-            if not distributed.is_rank_zero():
+            ended = step_in_epoch + 1 == schedule.steps_per_epoch
+            # Reading a value makes the CPU wait for the GPU, so it is done seldom.
+            if not (ended or hardware.device == "cpu" or position.step % STEPS_PER_CHECK == 0):
                 continue
-            if ended := step_in_epoch + 1 == schedule.steps_per_epoch:
+            if (loss_sum := losses.collect()) is None:
+                raise _divergence_error(epoch + 1, step, checkpoint)
+            position.epoch_loss += loss_sum
+            stops = checkpoint is not None and distributed.any_rank(checkpoint.is_out_of_time, accelerator.device)
+            if ended and distributed.is_rank_zero():
                 prepared.eval()
                 metrics = {"loss": position.epoch_loss / schedule.steps_per_epoch, **validate()}
                 prepared.train()
-                line = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+                shown = ["loss", *(name for name in logged if name in metrics)] if logged else metrics
+                line = "  ".join(f"{name} {metrics[name]:.4f}" for name in shown)
                 log.info(f"epoch {epoch + 1:>2}/{schedule.epochs}  {line}  {time.perf_counter() - began:.1f} s")
                 position.history.append({"epoch": epoch + 1, **metrics})
+                if checkpoint:
+                    checkpoint.record(position.history)
                 began = time.perf_counter()
-            if checkpoint and position.step < schedule.steps and checkpoint.is_due(epoch_ended=ended):
-                position.scaler = accelerator.scaler.state_dict() if accelerator.scaler else {}
-                checkpoint.save(modules, optimizer, position)
+            if ended:
+                position.epoch_loss = 0.0
+            if checkpoint and position.step < schedule.steps:
+                if distributed.is_rank_zero() and (stops or checkpoint.is_due(epoch_ended=ended)):
+                    position.scaler = accelerator.scaler.state_dict() if accelerator.scaler else {}
+                    checkpoint.save(modules, optimizer, position)
+                if stops:
+                    distributed.barrier()
+                    raise OutOfTime(
+                        f"Training stopped at its time limit, at step {position.step:,} of {schedule.steps:,}. "
+                        "Repeat the command to resume."
+                    )
+    if losses.skipped:
+        log.warning(f"skipped {plural(losses.skipped, 'batch', 'batches')} whose loss was not finite in fp16")
     if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
         raise _divergence_error(schedule.epochs, schedule.steps, checkpoint)
     accelerator.unwrap_model(prepared, keep_fp32_wrapper=False).eval()
@@ -395,12 +500,18 @@ class FoldTrainer:
     recipe: TrainingRecipe
     hardware: Hardware
     start: Weights | None
-    cache: Path
+    cache: Cache
+    logged: Sequence[str] = ()
+    inherit: Callable[[Network, int | None], None] | None = None  # gives a fold the weights of an earlier stage
+    finished: Sequence[int | None] = ()  # the folds whose weights are in the run already
     histories: dict[str, History] = field(default_factory=dict)
 
     def train(self, fold: int | None) -> Validation:
         """Train the network that holds out `fold`, write its weights, and return its scores on that fold."""
         config = self.run.config
+        if fold in self.finished:
+            network = self._new_network(read_weights(self.run.weights(fold))).eval()
+            return self.validate(network, fold) if distributed.is_rank_zero() else Validation(None, None)
         items = self._training_items(fold)
         tracks = self.soundscapes.training(fold)
         epochs = config.epochs
@@ -468,6 +579,8 @@ class FoldTrainer:
         seed = Seed(config.seed, fold)
         torch.manual_seed(seed.rng(START).integers(2**32))
         network = self._new_network(start)
+        if self.inherit and start is self.start:  # a refit starts from this run's own folds
+            self.inherit(network, fold)
         held_out = np.count_nonzero(self.folds == fold) + len(self.soundscapes.held_out(fold))
         log.info(
             f"{'All recordings' if fold is None else f'Fold {fold}'}: {len(items) + len(tracks):,} to train on, "
@@ -490,6 +603,7 @@ class FoldTrainer:
                 hardware=self.hardware,
                 seed=seed,
                 checkpoint=checkpoint,
+                logged=self.logged,
             )
 
         self.histories[title] = train_once(self.run.folder, title, network, train)
@@ -501,11 +615,10 @@ class FoldTrainer:
         held_out = np.flatnonzero(self.folds == fold)
         recordings = [self.corpus.recordings[row] for row in held_out]
         tracks = self.soundscapes.held_out(fold)
+        items = [self.corpus.items[row] for row in held_out]
         return Validation(
-            score_first_windows(predictor, recordings, [self.corpus.items[row] for row in held_out])
-            if recordings
-            else None,
-            score_every_window(predictor, tracks) if tracks else None,
+            score_first_windows(predictor, recordings, items, fold or 0) if recordings else None,
+            score_every_window(predictor, tracks, fold or 0) if tracks else None,
         )
 
     def _labelled_by_last_round(self, tracks: Sequence[Track], fold: int | None) -> list[Track]:
@@ -513,8 +626,8 @@ class FoldTrainer:
         distributed.barrier()
         run = replace(self.run, fingerprint=fingerprint([self.run.weights(fold)]))
         with distributed.rank_zero_first():
-            last = RunPredictor.load(run, self.hardware, [fold])
-            outputs = prepare_teacher(last, [track.sound for track in tracks], run.species, last.rate_hz, self.cache)
+            last = Teacher([RunPredictor.load(run, self.hardware, [fold])], run.config.teacher_power)
+            outputs = last.outputs([track.sound for track in tracks], run.species, self.cache)
         return [
             replace(track, earlier=TeacherScores(outputs[track.sound], range(len(run.species)))) for track in tracks
         ]

@@ -10,11 +10,15 @@ from scipy.ndimage import uniform_filter1d
 from .common import metrics
 from .common.logging import log, progress
 from .common.storage import check_writable
+from .common.window_scores import Scores
+from .corpus.folds import soundscapes_of
 from .errors import UserError, plural
 from .evaluate import LabelledScores, compute_metrics, predict_labelled
 from .formats import birdclef
 from .infer import Ensemble
+from .media.cache import identity
 from .models import run_folder
+from .models.out_of_fold import HeldOut, read_soundscapes
 from .models.registry import results_folder
 from .models.run_folder import Tuning, find_tuning, store_tuning
 from .postprocess import Answers, whole_file_top_n
@@ -115,8 +119,15 @@ class Search:
     """A greedy search for the best settings on any of several row sets. Each mix is evaluated once, on all sets."""
 
     def __init__(
-        self, scored: LabelledScores, row_sets: Sequence[np.ndarray], nocall_weight: float, *, by_ranking: bool
+        self,
+        scored: LabelledScores,
+        networks: np.ndarray,
+        row_sets: Sequence[np.ndarray],
+        nocall_weight: float,
+        *,
+        by_ranking: bool,
     ) -> None:
+        self.networks = networks
         self.scored = scored
         self.row_sets = row_sets
         self.by_ranking = by_ranking
@@ -159,7 +170,7 @@ class Search:
             probabilities = self.scored.answers(self._ensemble_with(mix)).probabilities
             truth = self.scored.truth
             if self.by_ranking:
-                self.results[mix] = [metrics.macro_auc(truth[rows], probabilities[rows]) for rows in self.row_sets]
+                self.results[mix] = [_mean_auc(self.networks, truth, probabilities, rows) for rows in self.row_sets]
             else:
                 table = f1_table(probabilities, truth, self.fixed_top_n)
                 self.results[mix] = [best_threshold(table[rows], self.row_weights[rows])[2] for rows in self.row_sets]
@@ -205,14 +216,18 @@ def tune_models(
         models, data, labels=labels, label_column=label_column, species_list=species_list, changes=None, device=device
     )
     by_ranking = birdclef.is_competition(data)
-    fitted, untuned, held_out = cross_validate(scored, nocall_weight, by_ranking=by_ranking)
-    before = compute_metrics(scored, untuned)
-    validated = compute_metrics(scored, held_out)
+    scored, networks = _out_of_fold(scored)
+    # A run's own folds may keep sites apart, so they serve here too.
+    folds = networks if networks.any() else np.unique(scored.file_of_row, return_inverse=True)[1] % FOLDS
+    fitted, untuned, held_out = cross_validate(scored, networks, folds, nocall_weight, by_ranking=by_ranking)
+    before = compute_metrics(scored, untuned, folds)
+    validated = compute_metrics(scored, held_out, folds)
 
     log.info(f"{plural(len(scored.truth), 'row')} of {plural(len(scored.files), 'file')}")
     log.info(f"  {'':<20}{'untuned':>10}{'cross-validated by file':>26}")
     for name in REPORTED:
         log.info(f"  {name:<20}{before[name]:>10.3f}{validated[name]:>26.3f}")
+    log.info(f"cmap and macro_auc are means over {plural(len(set(folds.tolist())), 'fold')} of whole files")
     settings = fitted.postprocess
     predictors = fitted.scorer.predictors
     thresholds = zip(fitted.species, fitted.thresholds.tolist(), strict=True)
@@ -227,7 +242,7 @@ def tune_models(
     if nocall_weight != 1:
         log.info(f"Bird-free rows counted {nocall_weight:g} times. --nocall-weight 1 fits the plain row F1 of Cornell.")
     log.info(f"Species with a threshold of their own, which needs {MIN_POSITIVES} positive rows: {len(by_code):,}")
-    if not gain_holds_up(scored, untuned, held_out, nocall_weight, by_ranking=by_ranking):
+    if not gain_holds_up(scored, folds, untuned, held_out, nocall_weight, by_ranking=by_ranking):
         earlier = find_tuning([model.path for model in predictors], [model.fingerprint for model in predictors])
         log.warning(
             f"tuning brings no gain that holds up across these files, so nothing is stored and "
@@ -250,18 +265,63 @@ def tune_models(
     return validated
 
 
+def _out_of_fold(scored: LabelledScores) -> tuple[LabelledScores, np.ndarray]:
+    """Replace a run's scores on files that it trained on with its out-of-fold ones, and leave out files without any.
+
+    Also return a number for each row, which is the same where the same networks scored it.
+    """
+    paths = [predictor.path for predictor in scored.ensemble.scorer.predictors]
+    runs = (read_soundscapes(path) for path in paths)
+    held_out = [{file.identities[0]: file for file in run.on_rows().files()} if run else {} for run in runs]
+    leaked = {name for path, own in zip(paths, held_out, strict=True) for name in soundscapes_of(path) - own.keys()}
+    names = [identity(soundscape.path) if soundscape.path else "" for soundscape, _ in scored.files]
+    kept = [index for index, name in enumerate(names) if name not in leaked]
+    if len(kept) < 2 or not any(names[index] in own for index in kept for own in held_out):
+        scored.warn_of_leaks()
+        return scored, np.zeros(len(scored.truth), int)
+    files = []
+    folds = []
+    for index in kept:
+        soundscape, file_scores = scored.files[index]
+        stored = [own.get(names[index]) for own in held_out]
+        scores = list(map(_with_stored_scores, file_scores.scores, stored))
+        files.append((soundscape, replace(file_scores, scores=scores)))
+        folds += [[file.folds[0] if file else -1 for file in stored]] * len(soundscape.rows)
+    left_out = f", and leaving out {len(names) - len(kept):,} that no fold held out" if len(kept) < len(names) else ""
+    log.info(f"Using out-of-fold scores for the files that were trained on{left_out}")
+    rows = np.isin(np.unique(scored.file_of_row, return_inverse=True)[1], kept)
+    arrays = {name: getattr(scored, name)[rows] for name in ("truth", "file_of_row", "is_window")}
+    return replace(scored, files=files, **arrays), np.unique(folds, axis=0, return_inverse=True)[1].ravel()
+
+
+def _with_stored_scores(scores: Scores, stored: HeldOut | None) -> Scores:
+    """Replace a file's scores with the `stored` ones, for the species that both have."""
+    if stored is None:
+        return scores
+    values = stored.scores.for_species(scores.species).on_windows(scores.start_s, scores.end_s).values
+    return replace(scores, values=np.where(np.isnan(values + scores.values), scores.values, values))
+
+
+def _mean_auc(folds: np.ndarray, truth: np.ndarray, probabilities: np.ndarray, rows: np.ndarray) -> float:
+    return float(metrics.mean_over_folds(metrics.macro_auc, folds[rows], truth[rows], probabilities[rows]))
+
+
 def cross_validate(
-    scored: LabelledScores, nocall_weight: float, *, by_ranking: bool
+    scored: LabelledScores, networks: np.ndarray, fold_of_row: np.ndarray, nocall_weight: float, *, by_ranking: bool
 ) -> tuple[Ensemble, Answers, Answers]:
-    """Tune with cross-validation by file. Return the ensemble fitted on all rows, and untuned and held-out answers."""
+    """Tune with cross-validation. Return the ensemble fitted on all rows, and untuned and held-out answers.
+
+    `networks` numbers the groups of rows that the same networks scored.
+    """
     if len(scored.files) < 2:
         raise UserError("Tuning is cross-validated by file, so it needs at least two labelled files.")
     if not scored.truth.any():
         raise UserError("No row is labelled with one of the model's species, so there is nothing to tune on.")
-    fold_of_row = np.unique(scored.file_of_row, return_inverse=True)[1] % FOLDS
     folds = int(fold_of_row.max()) + 1
     # No row is in the last fold, so that fit sees them all.
-    search = Search(scored, [fold_of_row != fold for fold in range(folds + 1)], nocall_weight, by_ranking=by_ranking)
+    search = Search(
+        scored, networks, [fold_of_row != fold for fold in range(folds + 1)], nocall_weight, by_ranking=by_ranking
+    )
     predictors = scored.ensemble.scorer.predictors
     default = predictors[0].postprocess
     equal = (1.0,) * len(predictors)
@@ -280,7 +340,13 @@ def cross_validate(
 
 
 def gain_holds_up(
-    scored: LabelledScores, untuned: Answers, tuned: Answers, nocall_weight: float, *, by_ranking: bool
+    scored: LabelledScores,
+    folds: np.ndarray,
+    untuned: Answers,
+    tuned: Answers,
+    nocall_weight: float,
+    *,
+    by_ranking: bool,
 ) -> bool:
     """Check whether `tuned` is better in 90% of bootstrap samples of the files, so that no single file decides.
 
@@ -298,8 +364,7 @@ def gain_holds_up(
         return f1_holds
 
     def auc_gain(rows: np.ndarray) -> float:
-        before = metrics.macro_auc(truth[rows], untuned.probabilities[rows])
-        return metrics.macro_auc(truth[rows], tuned.probabilities[rows]) - before
+        return _mean_auc(folds, truth, tuned.probabilities, rows) - _mean_auc(folds, truth, untuned.probabilities, rows)
 
     if auc_gain(np.arange(len(truth))) < 0:
         return False

@@ -5,6 +5,7 @@ import numpy as np
 import soundfile
 
 from fieldmark.formats import synthetic
+from fieldmark.media.cache import Cache, WavStore, complete
 from fieldmark.models.base import Predictor
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -62,3 +63,10 @@ def write_two_calls():
 def predictor_of(predict, **attributes):
     """Make a model that scores waveforms with the function `predict`."""
     return type("Model", (Predictor,), {"predict": staticmethod(predict), "networks": 1, **attributes})()
+
+
+def prepared(sources, rate_hz, folder, store=WavStore, **settings):
+    """Return the sounds and the failures of `sources` in a training cache."""
+    survey = store(Cache(Path(folder)), rate_hz, **settings).survey(sources)
+    complete([survey])
+    return survey.sounds, survey.failures

@@ -1,5 +1,7 @@
 import ast
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,29 +9,23 @@ import zipfile
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import packaging.tags
 import pytest
 from generated_media import COLOURS, photo, write_video
 from helpers import ROOT, chorus, rows_of, write
 from IPython.display import Image
 from nbclient import NotebookClient
+from remake_notebooks import edited
 
+import fieldmark
 from fieldmark import bundle
 from fieldmark.errors import UserError
 from fieldmark.kernel import run_kernel, score_test_set
+from fieldmark.models.run_folder import read_scores
 
 KERNEL = ROOT / "notebooks/kaggle_kernel.ipynb"
 TRAINING = ROOT / "notebooks/kaggle_training.ipynb"
-
-
-def edited(path, own=None, **settings):
-    """With `settings` set, and the lines of `own` added to the cells that have those tags."""
-    notebook = nbformat.read(path, 4)
-    additions = {"settings": "\n".join(f"{name} = {value!r}" for name, value in settings.items()), **(own or {})}
-    for tag, lines in additions.items():
-        (cell,) = (cell for cell in notebook.cells if tag in cell.metadata.get("tags", []))
-        cell.source += f"\n{lines}"
-    return notebook
 
 
 def execute(path, own=None, *, cells=None, **settings):
@@ -91,6 +87,24 @@ def test_the_confidence_notebook_draws_main_and_extra_recordings(demo_run):
     assert Path("run/confidence.npz").is_file()
 
 
+def test_the_errors_notebook_draws_and_blends(demo_run):
+    assert execute(ROOT / "notebooks/errors.ipynb", RUNS=[str(demo_run), str(demo_run)]) == 2
+    errors = fieldmark.analyse_errors([demo_run])
+    worst = errors.worst(1)
+    held_out = read_scores(demo_run / "oof_scores.npz")
+    is_own = np.array([[name.startswith(bird.code) for bird in held_out.species] for name in held_out.files])
+    assert worst["score"].tolist() == [held_out.values[is_own].min(), held_out.values[~is_own].max()]
+    assert "<audio" in errors.listen(worst)[0]._repr_html_()
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_is_committed_with_small_pictures_and_no_path_of_its_maker(path):
+    outputs = json.dumps([cell.outputs for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"])
+    assert "image/png" in outputs
+    assert len(outputs) < 600_000
+    assert not re.search(r"""[ "'(]/(home|tmp|root|work|Users|var)/|"error\"[,}]""", outputs)
+
+
 def test_the_notebooks_for_images_draw(fused_run, ssw60, discs):
     assert execute(ROOT / "notebooks/detector_augmentation.ipynb", DATA=str(discs)) == 1
     shutil.copytree(ssw60, "data")
@@ -104,7 +118,7 @@ def test_the_kernel_writes_what_submit_writes(kaggle, competition, demo_run, run
     with (competition / "test.csv").open("a") as table:  # a file with both kinds of row
         table.write("site_3,site_3_soundscape0,,soundscape0\n")
     settings = {"THRESHOLD": 0.3, "NEIGHBOUR_SUM": True, "TOP_N": 2, "SMOOTHING": 0.1, "SHIFT_S": 2.5}
-    assert execute(kaggle / KERNEL.name, INPUT="input", DEADLINE=5, top_n=1, **settings) == 1
+    assert execute(kaggle / KERNEL.name, INPUT="input", DEADLINE=5, top_n=1, **settings) == 5
     assert [line for line in capsys.readouterr().err.splitlines() if "settings" in line] == [
         "Warning: DEADLINE is not one of this notebook's settings. Did you mean 'DEADLINE_MIN'?",
         "Warning: top_n is not one of this notebook's settings. Did you mean 'TOP_N'?",
@@ -175,8 +189,6 @@ def test_in_a_real_kernel_the_bundled_package_submits_without_the_training_libra
 
 def test_the_kernel_installs_the_wheels_that_fit_its_python(demo_run, run, downloads, monkeypatch):
     run("bundle", "--model", demo_run, "--out", "input/bundle")
-    for_earlier_notebooks = sorted(Path("input/bundle/wheels").glob("*.whl"))
-    assert [wheel.name.split("-")[2] for wheel in for_earlier_notebooks] == ["cp312", "py3", "py3"]
 
     def on_python(minor):
         tags = [packaging.tags.Tag("py3", "none", "any")]
@@ -184,7 +196,7 @@ def test_the_kernel_installs_the_wheels_that_fit_its_python(demo_run, run, downl
         monkeypatch.setattr(packaging.tags, "sys_tags", lambda: tags)
         return sorted(installed_by(KERNEL, monkeypatch), key=lambda wheel: wheel.name)
 
-    assert on_python(12) == for_earlier_notebooks
+    assert [wheel.name.split("-")[2] for wheel in on_python(12)] == ["cp312", "py3", "py3"]
     assert [wheel.name.split("-")[2] for wheel in on_python(13)] == ["cp313", "py3", "py3"]
     with pytest.raises(AssertionError, match=r"No wheel of \{'av'\} fits"):
         on_python(14)

@@ -37,7 +37,10 @@ def answers(wrong_rows):
     ids=["every file gains", "one file gains much", "half gain and half lose", "no change", "every file loses"],
 )
 def test_a_gain_has_to_hold_up_across_files(wrong_before, wrong_after, holds, by_ranking):
-    assert tune.gain_holds_up(SCORED, answers(wrong_before), answers(wrong_after), 3, by_ranking=by_ranking) is holds
+    assert (
+        tune.gain_holds_up(SCORED, np.zeros(100), answers(wrong_before), answers(wrong_after), 3, by_ranking=by_ranking)
+        is holds
+    )
 
 
 def test_thresholds_follow_a_species_into_another_list():

@@ -26,8 +26,8 @@ for command in (
 ):
     app.command(command.__name__.strip("_").replace("_", "-"))(command)
 FULL_INSTALL_ONLY = (
-    "accelerate", "audiomentations", "huggingface_hub", "librosa", "resnest", "safetensors", "timm", "torch",
-    "torchvision",
+    "accelerate", "audiomentations", "huggingface_hub", "librosa", "resnest", "safetensors", "tensorboard", "timm",
+    "torch", "torchvision",
 )  # fmt: skip
 TRAIN_FLAGS = ("--config", "--data", "--out", "--set", "--overwrite")
 

@@ -321,6 +321,7 @@ def _fetch(name: str) -> None:
 
 def _format_model_table() -> str:
     from ..models.download import CACHE_VARIABLE, cache_folder, is_cached, megabytes
+    from .info import format_table
 
     rows = [("name", "classes", "size", "licence", "cached", "")]
     for name, model in PUBLISHED.items():
@@ -329,11 +330,9 @@ def _format_model_table() -> str:
             cached = "without its range model"
         about = f"{model.title}: {model.summary}"
         rows.append((name, f"{model.classes:,}", megabytes(model.files), model.licence, cached, about))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join(
         [
-            *lines,
+            format_table(rows),
             "",
             "Give a name as --model or as teacher. It is fetched when first used, or in advance with --fetch NAME.",
             f"The cache is {cache_folder()}; set {CACHE_VARIABLE} to move it.",

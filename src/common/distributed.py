@@ -58,6 +58,14 @@ def barrier() -> None:
         torch.distributed.barrier()
 
 
+def any_rank(flag: bool, device: torch.device) -> bool:
+    """Return whether `flag` is true in any process, so that all of them act alike."""
+    if world_size() == 1:
+        return flag
+    torch.distributed.all_reduce(count := torch.tensor(float(flag), device=device))
+    return bool(count)
+
+
 @contextmanager
 def rank_zero_first() -> Iterator[None]:
     """Run the block on rank 0 before the other ranks, so that it fills a cache or folder that they only read."""

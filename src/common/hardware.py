@@ -14,6 +14,8 @@ from .logging import log
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 WAY_OUT = "For the GPU, install a PyTorch that supports it; on Kaggle, choose the T4 and not the P100."
+MIN_BATCH_SIZE, MAX_BATCH_SIZE = 16, 256
+AUDIO_S_PER_GB = 32  # 100 windows of 5 s on a T4
 _GPU_LOCK = threading.RLock()
 
 
@@ -28,6 +30,13 @@ class Hardware:
     def exclusive(self) -> AbstractContextManager[object]:
         """Return a lock that admits one thread at a time to a GPU. More would crash Apple's, and speed up none."""
         return nullcontext() if self.device == "cpu" else _GPU_LOCK
+
+    def batch_size(self, window_s: float) -> int:
+        """Return how many windows to score at once: few on a CPU, and on a GPU as many as its memory surely holds."""
+        if self.device != "cuda":
+            return MIN_BATCH_SIZE
+        memory_gb = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / 1e9
+        return min(max(int(memory_gb * AUDIO_S_PER_GB / window_s), MIN_BATCH_SIZE), MAX_BATCH_SIZE)
 
     def __str__(self) -> str:
         detail = torch.cuda.get_device_name() if self.device == "cuda" else platform.machine()

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence, Set
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,12 @@ def average_precisions(truth: np.ndarray, scores: np.ndarray, known: np.ndarray 
     """Return each species' average precision, or NaN for a species without a positive row."""
     from sklearn.metrics import average_precision_score  # slow to import, and `score` rarely needs it
 
-    return _per_species(average_precision_score, truth, scores, known, np.any)
+    values = np.full(truth.shape[1], np.nan)
+    for column in range(len(values)):
+        rows = slice(None) if known is None else known[:, column]
+        if truth[rows, column].any():
+            values[column] = average_precision_score(truth[rows, column], scores[rows, column])
+    return values
 
 
 def cmap(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> float:
@@ -47,11 +53,43 @@ def padded_cmap(truth: np.ndarray, scores: np.ndarray) -> float:
     return cmap(np.vstack([truth, ones]), np.vstack([scores, ones]))
 
 
+def aucs(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+    """Return each species' ROC-AUC, or NaN for a species without both a positive and a negative row."""
+    from scipy.stats import rankdata  # scikit-learn's takes a millisecond a species, and blending needs thousands
+
+    known = np.ones(truth.shape, bool) if known is None else known
+    positives, negatives = (truth & known).sum(axis=0), (~truth & known).sum(axis=0)
+    defined = np.flatnonzero(positives * negatives)
+    ranks = rankdata(np.where(known, scores, np.inf)[:, defined], axis=0).astype(np.float64)
+    wins = (ranks * (truth & known)[:, defined]).sum(axis=0) - (positives * (positives + 1) / 2)[defined]
+    values = np.full(truth.shape[1], np.nan)
+    values[defined] = wins / (positives * negatives)[defined]
+    return values
+
+
 def macro_auc(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | None = None) -> float:
     """Return BirdCLEF's metric since 2024: the mean ROC-AUC of species that have a positive and a negative row."""
-    from sklearn.metrics import roc_auc_score
+    return _nanmean(aucs(truth, scores, known))
 
-    return _nanmean(_per_species(roc_auc_score, truth, scores, known, lambda rows: rows.any() and not rows.all()))
+
+def mean_over_folds(metric: Callable[..., Any], folds: np.ndarray, *arrays: np.ndarray) -> Any:
+    """Compute `metric` on each fold's rows of `arrays`, and return the mean of the folds where it is defined.
+
+    Pooling the rows would rank the scores of different networks against each other, and favour a fold's offset.
+    """
+    values = np.array([metric(*(array[folds == fold] for array in arrays)) for fold in np.unique(folds)] or [np.nan])
+    counts = np.isfinite(values).sum(axis=0)
+    return np.where(counts > 0, np.nansum(values, axis=0) / np.maximum(counts, 1), np.nan)[()]
+
+
+def rank_correlation(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Return the mean Spearman correlation of two models' scores, over the species whose `expected` scores vary."""
+    from scipy.stats import rankdata
+
+    varying = np.ptp(expected, axis=0) > 0
+    first, second = (rankdata(scores[:, varying], axis=0) - (len(scores) + 1) / 2 for scores in (expected, actual))
+    lengths = np.linalg.norm(first, axis=0) * np.linalg.norm(second, axis=0)
+    return float(np.mean((first * second).sum(axis=0) / np.maximum(lengths, 1e-9))) if varying.any() else 1.0
 
 
 def confusions(truth: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -71,22 +109,6 @@ def as_matrix(label_sets: Sequence[Set[str]], labels: Sequence[str]) -> np.ndarr
     for row, present in enumerate(label_sets):
         matrix[row, [columns[label] for label in present if label in columns]] = True
     return matrix
-
-
-def _per_species(
-    metric: Callable[[np.ndarray, np.ndarray], float],
-    truth: np.ndarray,
-    scores: np.ndarray,
-    known: np.ndarray | None,
-    is_defined: Callable[[np.ndarray], object],
-) -> np.ndarray:
-    """Compute `metric` for each species, with NaN where `is_defined` rejects that species' column of `truth`."""
-    values = np.full(truth.shape[1], np.nan)
-    for column in range(len(values)):
-        rows = slice(None) if known is None else known[:, column]
-        if is_defined(truth[rows, column]):
-            values[column] = metric(truth[rows, column], scores[rows, column])
-    return values
 
 
 def _nanmean(values: np.ndarray) -> float:

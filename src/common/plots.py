@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -13,6 +14,7 @@ from ..schema import FrontEnd
 from .storage import replacing
 
 MAX_SPECIES_DRAWN = 40
+NOTEBOOK_DPI = 80
 
 
 class Plot(Figure):
@@ -22,7 +24,7 @@ class Plot(Figure):
         super().__init__(figsize=(width, height), layout="constrained")
 
     def _repr_png_(self) -> bytes:
-        self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=NOTEBOOK_DPI)
         return buffer.getvalue()
 
     def save(self, path: Path | str) -> None:
@@ -36,9 +38,10 @@ def as_text(name: object) -> str:
     return str(name).replace("$", r"\$")
 
 
-def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> Plot:
+def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]], plotted: Sequence[str] = ()) -> Plot:
     """Plot training metrics by epoch, with one panel for each metric and one line for each network."""
     names = list(dict.fromkeys(name for history in histories.values() for name in history[0] if name != "epoch"))
+    names = [name for name in ("loss", *plotted) if name in names] if plotted else names
     plot = Plot(3.2 * len(names) + 1, 3.2)
     panels = plot.subplots(1, len(names), squeeze=False)[0]
     for axes, name in zip(panels, names, strict=True):
@@ -52,18 +55,46 @@ def learning_curves(histories: Mapping[str, Sequence[Mapping[str, float]]]) -> P
 
 
 def confidence_crops(
-    title: str, spectrogram: np.ndarray, front_end: FrontEnd, curve: np.ndarray, starts_s: np.ndarray
+    title: str, spectrogram: np.ndarray, front_end: FrontEnd, curve: np.ndarray, crops: Mapping[str, Sequence[float]]
 ) -> Plot:
-    """Plot a recording's spectrogram (mels, frames) above its confidence curve and a sample of its crops."""
-    plot = Plot(11, 5.5)
-    above, middle, below = plot.subplots(3, sharex=True, height_ratios=[3, 1.3, 1.3])
+    """Plot a recording's spectrogram (mels, frames) above its confidence curve and samples of its crops' starts."""
+    plot = Plot(11, 6)
+    above, middle, *below = plot.subplots(2 + len(crops), sharex=True, height_ratios=[3, 1.3, *[1.1] * len(crops)])
     duration_s = spectrogram.shape[1] / front_end.frames_per_s
-    above.imshow(spectrogram, origin="lower", aspect="auto", cmap="magma", extent=(0, duration_s, 0, len(spectrogram)))
+    above.imshow(spectrogram, origin="lower", aspect="auto", cmap="gray_r", extent=(0, duration_s, 0, len(spectrogram)))
     above.set(title=as_text(title), ylabel="mel band")
     middle.bar(np.arange(len(curve)), curve, width=1, align="edge", edgecolor="white")
-    middle.set(ylabel=f"probability in the\nnext {front_end.window_s:g} s", ylim=(0, 1))
-    below.barh(np.arange(len(starts_s)), front_end.window_s, left=np.sort(starts_s), color="tab:orange")
-    below.set(ylabel="crops drawn", yticks=[], xlabel="seconds", xlim=(0, max(duration_s, front_end.window_s)))
+    middle.set(ylabel=f"score of the\nnext {front_end.window_s:g} s", ylim=(0, 1))
+    for axes, (name, starts_s), colour in zip(below, crops.items(), ("tab:gray", "tab:orange"), strict=True):
+        axes.barh(np.arange(len(starts_s)), front_end.window_s, left=np.sort(starts_s), color=colour)
+        axes.set(ylabel=name, yticks=[], xlim=(0, max(duration_s, front_end.window_s)))
+    below[-1].set(xlabel="seconds")
+    return plot
+
+
+def draw_timeline(axes: Axes, names: Sequence[str], end_s: np.ndarray, values: np.ndarray) -> None:
+    """Draw the `values` (windows, species) of consecutive windows as coloured cells, a row for each species."""
+    edges_s = np.append(0, end_s)
+    axes.pcolormesh(
+        edges_s, np.arange(len(names) + 1), values.T.astype(float), cmap="Blues", vmin=0, vmax=1.5, ec="white"
+    )
+    for window, row in zip(*values.nonzero(), strict=True):
+        if values.dtype != bool and values[window, row] >= 0.05:
+            position = (edges_s[window : window + 2].mean(), row + 0.5)
+            colour = "white" if values[window, row] > 1 else "black"
+            axes.annotate(f"{values[window, row]:.2f}", position, ha="center", va="center", fontsize=8, color=colour)
+    axes.set_yticks(np.arange(len(names)) + 0.5, list(map(as_text, names)))
+    axes.set(xlabel="seconds", ylim=(len(names), 0))
+
+
+def lowest_aucs(aucs: Mapping[str, float]) -> Plot:
+    """Plot a bar for each of the species with the lowest AUC, with the worst at the top."""
+    lowest = sorted(aucs, key=aucs.__getitem__)[:MAX_SPECIES_DRAWN][::-1]
+    plot = Plot(7, 1 + 0.25 * len(lowest))
+    axes = plot.subplots()
+    axes.bar_label(axes.barh(list(map(as_text, lowest)), [aucs[name] for name in lowest]), fmt="%.3f", padding=2)
+    axes.axvline(0.5, color="black", linewidth=0.8, linestyle=":")
+    axes.set(xlabel="out-of-fold AUC; 0.5 is chance", xlim=(0, 1.1))
     return plot
 
 

@@ -22,6 +22,7 @@ class Recording:
     model_labelled: bool = False
     also: tuple[str, ...] = ()  # species as certain as `code`, whereas `secondary` species are only possible
     cut_from: Path | None = None  # for a clip, the soundscape that it was cut from
+    weight: float = 1.0  # how often it is drawn, relative to the others
 
     @property
     def key(self) -> str:
@@ -38,6 +39,7 @@ class Collection:
     noise: tuple[Path, ...] = ()
     licences: tuple[str, ...] = ()  # of the models that labelled any of the recordings
     negatives: tuple[Recording, ...] = ()  # clips in which a listener did not hear the labelled species
+    filtered_out: tuple[Recording, ...] = ()  # by the user's function; they still count when folds are dealt
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,12 @@
 """Validate and compare configs and other settings, and override their fields from text like `front_end.n_mels=64`."""
 
+import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
+from functools import reduce
+from operator import getitem
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,6 +15,8 @@ from ..errors import UserError, did_you_mean
 from ..schema import (
     BIRDNET_BACKBONE,
     BIRDNET_FRONT_END,
+    HOOKS,
+    LOSS_NAMES,
     AudioConfig,
     AudiovisualConfig,
     Config,
@@ -19,6 +26,7 @@ from ..schema import (
 )
 from .logging import log
 
+RESERVED_OPTIONS = r"pretrained.*|checkpoint_path|cache_dir|num_classes|in_chans|features_only|model_name"
 Checked = TypeVar("Checked")
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -56,6 +64,8 @@ def _unknown_setting_error(kind: Any, steps: Sequence[str]) -> UserError:
 
 def override(config: AnyConfig, changes: Sequence[str] = ()) -> AnyConfig:
     """Return a copy of `config` with the `FIELD=VALUE` changes applied, after validating the whole config."""
+    if unnamed := [field for field in HOOKS if callable(getattr(config, field, None))]:
+        raise UserError(f"Define your own {unnamed[0]} in configs.py, and give its name or load the config from there.")
     values = asdict(config)
     for change in changes:
         field, equals, text = (part.strip() for part in change.partition("="))
@@ -86,10 +96,15 @@ def differences(config: Config) -> str:
     return " ".join(f"{field}={value}".replace(", ", ",") for field, _, value in changed) or "nothing"
 
 
+def flat_fields(config: Config) -> dict[str, Any]:
+    """Return every field of a config by its dotted name."""
+    return dict(_flatten(asdict(config)))
+
+
 def changes_between(old: Config, new: Config) -> list[tuple[str, Any, Any]]:
     """Return the name, old value and new value of each field that differs between two configs."""
-    before = dict(_flatten(asdict(old)))
-    after = dict(_flatten(asdict(new)))
+    before = flat_fields(old)
+    after = flat_fields(new)
     return [(name, before.get(name), after.get(name)) for name in after | before if before.get(name) != after.get(name)]
 
 
@@ -106,6 +121,9 @@ def _assign(values: dict[str, Any], field: str, text: str) -> None:
     """Parse `text`, and store it in the nested dict `values` under the dotted name `field`."""
     known = dict(_flatten(values))
     *groups, leaf = field.split(".")
+    if groups[-1:] == ["backbone_options"] and ".".join([*groups[:-1], "drop_stages"]) in known:
+        reduce(getitem, groups, values)[leaf] = _literal(text)
+        return
     if field not in known:
         if absent := next((name for name in known if known[name] is None and field.startswith(f"{name}.")), None):
             raise UserError(f"This config has no {absent}, so {field} cannot be set.")
@@ -118,10 +136,20 @@ def _assign(values: dict[str, Any], field: str, text: str) -> None:
         values[leaf] = None
     elif leaf == "folds" and text.lower() == "all":
         values[leaf] = "all"
-    elif leaf == "folds" or isinstance(known[field], tuple | list):
-        values[leaf] = [part.strip() for part in text.strip("()[]").split(",") if part.strip()]
+    elif leaf == "teacher" and ("," not in text or Path(text).expanduser().exists()):
+        values[leaf] = text.strip("[]'")
+    elif leaf in ("folds", "teacher") or isinstance(known[field], tuple | list):
+        values[leaf] = [part.strip(" '\"") for part in text.strip("()[]").split(",") if part.strip()]
     else:
         values[leaf] = text
+
+
+def _literal(text: str) -> Any:
+    """Parse text as a Python number, flag, None or tuple, or else leave it as it is."""
+    try:
+        return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 def _check_consistency(config: Config) -> None:
@@ -175,6 +203,10 @@ def _check_audio_config(config: AudioConfig) -> None:
         raise UserError("Slim networks cannot be averaged. Train one fold (--set folds=0), or --set refit_epochs=none.")
     if config.scenes and not any(config.scenes.birds[1:]):
         raise UserError(f"scenes.birds gives the odds of 0, 1, 2... birds, but {config.scenes.birds} has no bird.")
+    if reserved := [name for name in config.backbone_options if re.fullmatch(RESERVED_OPTIONS, name)]:
+        raise UserError(f"backbone_options cannot set {reserved[0]}: the config's own fields decide that.")
+    if config.init_from and config.weights:
+        raise UserError("init_from and weights both say what to start from. Drop one of them.")
     if config.weights and not config.pretrained:
         raise UserError("weights names a file to start from, but pretrained is false. Drop one of them.")
 
@@ -208,11 +240,12 @@ def _unused_fields(config: AudioConfig) -> Iterator[_Unused]:
          f"the backbone is {config.backbone}",
          f"Give {BIRDNET_BACKBONE} or the path of its .tflite file, or start from another config, such as laptop."),
         (config.is_birdnet,
-         "pretrained weights drop_stages neck pooling head transform time_mask frequency_mask scenes front_end",
+         "backbone_options pretrained weights drop_stages neck pooling head transform time_mask frequency_mask "
+         "scenes front_end",
          "BirdNET has its own weights, front end and head", "Start from --config finetune or finetune_field."),
         (recipe == "crops", "teacher pseudo_labels reviewed labelled unlabelled", trains_on,
          "Use a config with scenes, such as laptop or birdclef, or finetune_field for soundscapes."),
-        (recipe == "soundscapes", "scenes pseudo_labels reviewed confidence_from", trains_on,
+        (recipe == "soundscapes", "scenes pseudo_labels reviewed confidence_from more_data select_rows", trains_on,
          "To train on recordings too, use --config laptop --data RECORDINGS --set labelled=SOUNDSCAPES."),
         (not config.uses_soundscapes, "rounds", "later rounds learn from the network's own labels of soundscapes",
          "Add --set unlabelled=DIR."),
@@ -226,10 +259,15 @@ def _unused_fields(config: AudioConfig) -> Iterator[_Unused]:
          "soundscapes.embedding_weight", "BirdNET trains on waveforms", ""),
         (config.uses_soundscapes and not config.is_birdnet, "soundscapes.decoy_p soundscapes.invented_share",
          "the backbone is not BirdNET", ""),
-        (recipe == "soundscapes", "extra group_by_recordist soundscapes.share", "only soundscapes are trained on", ""),
+        (recipe == "soundscapes", "extra group_by_recordist max_recording_s soundscapes.share",
+         "only soundscapes are trained on", ""),
         (recipe == "soundscapes" and not config.teacher, "soundscapes.embedding_weight", "there is no teacher", ""),
         (recipe != "soundscapes", "species", "the recordings decide the species", ""),
         (not config.teacher, "scenes.embedding_weight", "the config has no teacher", ""),
+        (not config.teacher and config.rounds == 1, "teacher_power", "the config has no teacher", ""),
+        (recipe != "crops" and not config.is_birdnet, "read_in_place", "this config makes no WAV copies anyway", ""),
+        (config.loss not in LOSS_NAMES, "scenes.softmax_weight soundscapes.softmax_weight",
+         "your own loss is the whole loss", ""),
         (not config.pseudo_labels, "scenes.pseudo_share", "the config has no pseudo_labels", ""),
         (not config.uses_soundscapes, "scenes.archive_p", "the config has no labelled or unlabelled", ""),
         (config.folds is None, "n_folds group_by_recordist soundscapes.group_by", "folds is none", ""),

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +9,9 @@ from ..common.logging import log
 from ..common.recordings import Collection, Recording
 from ..common.species import Species
 from ..errors import UserError, some
-from ..media.cache import Sound, prepare_sounds
+from ..media.cache import Cache, Sound, Survey, complete
+from ..schema import AudioConfig
+from .features import audio_store
 
 MAX_PROBLEMS_SHOWN = 10
 NO_FILE = "it is listed, but there is no such file"
@@ -29,6 +30,7 @@ class Labelled:
     curve: np.ndarray | None = None
     model_labelled: bool = False
     also: tuple[int, ...] = ()
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,29 +53,38 @@ class Corpus:
     negatives: list[Labelled]
 
 
-def decode(
-    files: Sequence[Path], rate_hz: int, cache: Path, missing: Sequence[str] = ()
-) -> tuple[dict[Path, Sound], list[tuple[str, str, str]]]:
-    """Decode `files`, warn of problems, and return the sounds and problems. `missing` names listed, absent files."""
-    sounds, failures = prepare_sounds(files, rate_hz, cache)
+def report_problems(surveys: Sequence[Survey], missing: Sequence[str] = ()) -> list[tuple[str, str, str]]:
+    """Warn of the files that were decoded in part or not at all, and list them. `missing` names absent files."""
     problems = [(name, "skipped", NO_FILE) for name in missing]
-    problems += [(str(path), "skipped", cause) for path, cause in failures.items()]
-    problems += [(str(path), "partial", sound.problem) for path, sound in sounds.items() if sound.problem]
+    for survey in surveys:
+        problems += [(str(path), "skipped", cause) for path, cause in survey.failures.items()]
+        problems += [(str(path), "partial", sound.problem) for path, sound in survey.sounds.items() if sound.problem]
     for file, status, cause in problems[:MAX_PROBLEMS_SHOWN]:
         log.warning(f"{'left out' if status == 'skipped' else 'used despite a problem in'} {file}: {cause}")
     if len(problems) > MAX_PROBLEMS_SHOWN:
         log.warning(f"{len(problems):,} files in all had problems; a run lists them in skipped.csv")
-    return sounds, problems
+    return problems
+
+
+def survey_collection(collection: Collection, config: AudioConfig, cache: Cache) -> tuple[Survey, Survey]:
+    """Look up a collection's recordings, and its noise clips, in the cache."""
+    files = [recording.path for recording in (*collection.recordings, *collection.negatives) if recording.path]
+    recordings = audio_store(config, cache, max_s=config.max_recording_s).survey(files)
+    return recordings, audio_store(config, cache, is_noise=True).survey(collection.noise)
 
 
 def prepare_corpus(
-    collection: Collection, rate_hz: int, cache: Path, curves: Mapping[str, np.ndarray], *, warn_of_absent: bool = True
+    collection: Collection,
+    surveys: tuple[Survey, Survey],
+    curves: Mapping[str, np.ndarray] | None = None,
+    *,
+    warn_of_absent: bool = True,
 ) -> Corpus:
-    """Decode a collection's recordings, noise and negatives, and attach their labels and confidence `curves`."""
-    listed = (*collection.recordings, *collection.negatives)
-    files = [recording.path for recording in listed if recording.path]
-    missing = [recording.key for recording in listed if recording.path is None]
-    sounds, problems = decode([*files, *collection.noise], rate_hz, cache, missing)
+    """Decode what `survey_collection` found missing, and attach the recordings' labels and confidence `curves`."""
+    complete(surveys)
+    missing = [recording.key for recording in (*collection.recordings, *collection.negatives) if recording.path is None]
+    problems = report_problems(surveys, missing)
+    sounds, noise_sounds = (survey.sounds for survey in surveys)
     columns = {species.code: column for column, species in enumerate(collection.species)}
     recordings = []
     items = []
@@ -82,9 +93,11 @@ def prepare_corpus(
             secondary = tuple(columns[code] for code in entry.secondary if code in columns)
             recordings.append(entry)
             also = tuple(columns[code] for code in entry.also)
-            curve = curves.get(entry.key)
+            curve = (curves or {}).get(entry.key)
             items.append(
-                Labelled(sounds[entry.path], columns[entry.code], secondary, curve, entry.model_labelled, also)
+                Labelled(
+                    sounds[entry.path], columns[entry.code], secondary, curve, entry.model_labelled, also, entry.weight
+                )
             )
     if sum(not recording.extra for recording in recordings) < 2:
         raise UserError(
@@ -95,7 +108,7 @@ def prepare_corpus(
         absent := columns.keys() - {code for recording in recordings for code in (recording.code, *recording.also)}
     ):
         log.warning(f"these species have no recordings, so the model will not learn them: {some(sorted(absent))}")
-    noise = [sounds[path] for path in collection.noise if path in sounds]
+    noise = [noise_sounds[path] for path in collection.noise if path in noise_sounds]
     negatives = [
         Labelled(sounds[clip.path], columns[clip.code]) for clip in collection.negatives if clip.path in sounds
     ]

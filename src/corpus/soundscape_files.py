@@ -8,14 +8,14 @@ import numpy as np
 
 from ..common.logging import log, progress
 from ..common.species import Species
-from ..common.storage import digest, replacing
+from ..common.storage import replacing
 from ..errors import UserError, plural, some
 from ..formats import birdclef, cornell
 from ..formats.annotations import AnnotatedFile, Annotation, has_label_tables, joined_spans, read_labelled
 from ..formats.competition import is_test_audio
 from ..media.audio import find_audio
 from ..media.audio_file import UnreadableAudio, stated_seconds
-from ..media.cache import cache_entry
+from ..media.cache import Cache, identity
 from ..media.clips import cut_clips, write_clip
 from ..scan.database import DATABASE
 from ..scan.detections import Findings
@@ -26,7 +26,6 @@ from ..schema import AudioConfig
 AUTO = "auto"  # BirdCLEF's own soundscapes, if the data has them
 BIRDCLEF_AUDIO = (birdclef.LABELLED_AUDIO, "unlabeled_soundscapes")
 HELD_OUT_FOLDERS = ("test", "val", cornell.TEST_AUDIO, birdclef.TEST_AUDIO)
-IDENTITY_BYTES = 16_384
 SCAN_FIRST = "Or scan the audio with --lat and --lon, and give that scan in place of the folder."
 
 MAX_WHOLE_S = 60
@@ -91,20 +90,6 @@ def teaching_scans(config: AudioConfig, data: Path) -> list[Path]:
         return []
     named = [Path(field).expanduser() for field in (config.labelled, config.unlabelled) if field]
     return list(filter(_is_scan, dict.fromkeys([data, *named])))
-
-
-def identity(path: Path) -> str:
-    """Return a digest of a file's size and middle bytes, which its copies share, or "" if it is unreadable.
-
-    Names and sizes would not do, as recorders on one schedule share both.
-    """
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            file.seek(size // 2)
-            return digest(size, file.read(IDENTITY_BYTES).hex())
-    except OSError:
-        return ""
 
 
 def _configured_folders(field: str | None, default: list[Path]) -> list[Path]:
@@ -207,7 +192,7 @@ def _sample_unlabelled(paths: Sequence[Path], labelled: Sequence[AnnotatedFile],
     return sorted(chosen)
 
 
-def with_excerpts(files: Sequence[AnnotatedFile], cache: Path) -> list[AnnotatedFile]:
+def with_excerpts(files: Sequence[AnnotatedFile], cache: Cache) -> list[AnnotatedFile]:
     """Replace each long file whose only labels are verdicts with excerpts around those verdicts."""
     kept = []
     for file in progress(files, what="Excerpts", unit="file"):
@@ -222,9 +207,9 @@ def with_excerpts(files: Sequence[AnnotatedFile], cache: Path) -> list[Annotated
     return kept
 
 
-def _excerpt(file: AnnotatedFile, start_s: float, end_s: float, cache: Path) -> AnnotatedFile:
+def _excerpt(file: AnnotatedFile, start_s: float, end_s: float, cache: Cache) -> AnnotatedFile:
     """Cut and cache an excerpt of a file, and return it with its annotations timed from the start of the excerpt."""
-    entry = cache_entry(cache / "excerpts", file.path, (start_s, end_s), ".flac")
+    entry = cache.entry("excerpts", file.path, (start_s, end_s), ".flac")
     if not entry.is_file():
         if not (clips := cut_clips(file.path, [start_s], end_s - start_s, EXCERPT_RATE_HZ)):
             raise UnreadableAudio(f"it has a verdict after {start_s:.0f} s, and no sound there")

@@ -1,8 +1,8 @@
 """Soundscapes, decoded and ready to train on, with targets that combine labels and teachers' scores."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,11 @@ from ..common.window_scores import take_columns
 from ..errors import UserError, plural, some
 from ..formats.annotations import AnnotatedFile, WindowTargets
 from ..formats.species_list import read_species_list
-from ..media.cache import Sound
-from ..models.base import Predictor
+from ..media.cache import Cache, Sound, Survey, complete
 from ..schema import AudioConfig, Soundscapes
-from .features import HOP_S, Mel, TeacherOutputs, prepare_mels, prepare_teacher
+from .features import HOP_S, Teacher, TeacherOutputs, audio_store, mean_of_votes
 from .folds import soundscape_folds
-from .recordings import decode
+from .recordings import report_problems
 from .scan_targets import ScanTargets, found_species, read_targets
 from .soundscape_files import with_excerpts
 
@@ -46,8 +45,7 @@ def blended_target(labels: np.ndarray, scores: Sequence[np.ndarray], settings: S
     """Blend labels with the teachers' mean score. Where one is NaN, use the other; where both are, return NaN."""
     if not scores:
         return labels
-    votes = np.isfinite(scores).sum(axis=0)
-    mean = np.where(votes > 0, np.nansum(scores, axis=0) / np.maximum(votes, 1), np.nan).astype(np.float32)
+    mean = mean_of_votes(scores)
     # Without a cap, rounds of self-training drift toward naming everything.
     mean *= settings.max_label_sum / max(float(np.nansum(mean)), settings.max_label_sum)
     both = labels + settings.teacher_share * (mean - labels)
@@ -99,7 +97,6 @@ class SoundscapeCorpus:
     tracks: list[Track]
     folds: np.ndarray
     problems: list[tuple[str, str, str]]
-    mels: Mapping[Sound, Mel] = field(default_factory=dict)
 
     def training(self, fold: int | None) -> list[Track]:
         """Return the tracks that a fold trains on."""
@@ -118,36 +115,46 @@ class SoundscapeCorpus:
         return " and ".join(parts)
 
 
+def survey_soundscapes(
+    files: Sequence[AnnotatedFile], config: AudioConfig, cache: Cache
+) -> tuple[list[AnnotatedFile], Survey]:
+    """Cut long files with verdicts into excerpts, and look the resulting files up in the cache."""
+    files = with_excerpts(files, cache)
+    return files, audio_store(config, cache).survey(file.audio for file in files)
+
+
 def prepare_soundscapes(
     config: AudioConfig,
     files: Sequence[AnnotatedFile],
     species: Sequence[Species],
-    teacher_model: Predictor | None,
-    cache: Path,
+    teacher: Teacher | None,
+    cache: Cache,
     scans: Sequence[Path] = (),
     known: Sequence[Species] = (),
+    survey: Survey | None = None,
 ) -> SoundscapeCorpus:
     """Decode the files, and give each its labels and the targets of the teacher or of `scans`.
 
     If `species` is empty, use the config's list, or else the species that the labels, the teacher and the scans name.
-    `known` lists the backbone's classes.
+    `known` lists the backbone's classes. If a `survey` is given, it and `files` come from `survey_soundscapes`.
     """
     rate_hz = config.front_end.rate_hz
     listed = read_species_list(Path(config.species).expanduser()) if config.species and not species else ()
     paths = {file.path.resolve() for file in files}
     scanned = {path: targets for scan in scans for path, targets in read_targets(scan, paths, listed).items()}
     in_scans = _found_in_scans(scanned.values(), config, is_guided=bool(listed) or any(f.is_labelled for f in files))
-    files = with_excerpts(files, cache)
-    sounds, problems = decode([file.audio for file in files], rate_hz, cache)
+    if survey is None:
+        files, survey = survey_soundscapes(files, config, cache)
+    complete([survey])
+    sounds, problems = survey.sounds, report_problems([survey])
     files = [file for file in files if file.audio in sounds]
     if config.recipe == "soundscapes" and not files:
         raise UserError("None of the soundscapes could be read.")
     folds = soundscape_folds(files, config)
-    mels = {} if config.is_birdnet else prepare_mels(list(sounds.values()), config.front_end, cache)
-    asked = species or (teacher_model.species if teacher_model else ())
+    asked = species or (teacher.species if teacher else ())
     outputs: dict[Sound, TeacherOutputs] = {}
-    if teacher_model and files:
-        outputs = prepare_teacher(teacher_model, list(sounds.values()), asked, rate_hz, cache)
+    if teacher and files:
+        outputs = teacher.outputs(list(sounds.values()), asked, cache)
     if not species:
         unlabelled = [outputs[sounds[file.audio]] for file in files if outputs and not file.spans]
         if config.all_classes:  # add rejected species, so that the backbone's outputs for them learn to be lower
@@ -168,7 +175,7 @@ def prepare_soundscapes(
         seconds = sound.samples / rate_hz
         by_scan = targets.for_track(species, file.excerpt_start_s, seconds) if targets else None
         tracks.append(Track(file, sound, labels, seconds, by_teacher, scan=by_scan))
-    return SoundscapeCorpus(tuple(species), tracks, folds, problems, mels)
+    return SoundscapeCorpus(tuple(species), tracks, folds, problems)
 
 
 def _found_in_scans(targets: Collection[ScanTargets], config: AudioConfig, *, is_guided: bool) -> Sequence[Species]:
@@ -201,7 +208,7 @@ def _choose_species(
     if listed and (unknown := lacking(lacking(chosen, list(counts)), [*teacher_species, *known])):
         log.warning(f"these species have no labels and no teacher, so the model will not learn them: {some(unknown)}")
     if unlabelled and not listed:
-        hits = sum((output.file.read()[:, : output.n_species] >= MIN_FOUND_SCORE).sum(axis=0) for output in unlabelled)
+        hits = sum(output.count_windows(MIN_FOUND_SCORE) for output in unlabelled)
         often = [teacher_species[column] for column in np.flatnonzero(hits >= MIN_FOUND_WINDOWS).tolist()]
         if more := lacking([bird for bird in often if is_species(bird)], chosen):
             log.info(

@@ -2,50 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from ..common import metrics
-from ..common.recordings import Recording
-from ..common.window_scores import Scores, concatenate
-from ..infer import predict_windows
+from ..common.machine import in_order, usable_cores
+from ..common.recordings import ROW_S, Recording
+from ..common.window_scores import Scores
+from ..formats import birdclef, cornell
+from ..infer import predict_all, predict_rows
+from ..media.audio import SHORTEST_TAIL_S
+from ..media.cache import identity
 from ..models.base import Predictor
+from ..models.out_of_fold import HeldOut
 from .recordings import Labelled
 from .soundscapes import Track
 
 THRESHOLD = 0.5
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """Scores on held-out audio. `truth` has the shape of their values, and is 1, 0, or NaN where unknown."""
-
-    scores: Scores
-    truth: np.ndarray
-
-    @classmethod
-    def joined(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
-        return cls(concatenate([part.scores for part in parts]), np.concatenate([part.truth for part in parts]))
-
-    def by_file(self) -> "HeldOut":
-        """Reduce to one row per file: each species' highest score, and whether it is labelled anywhere in the file."""
-        scores = self.scores
-        firsts = np.flatnonzero(scores.start_s == 0)
-        values = np.maximum.reduceat(scores.values, firsts)
-        ends_s = np.maximum.reduceat(scores.end_s, firsts)
-        whole = Scores(scores.files[firsts], scores.start_s[firsts], ends_s, scores.species, values)
-        return HeldOut(whole, np.fmax.reduceat(self.truth, firsts))
-
-    def only(self, species: np.ndarray) -> "HeldOut":
-        """Return a copy in which the truth is unknown (NaN) for all but the flagged species."""
-        return HeldOut(self.scores, np.where(species, self.truth, np.nan))
-
-    def soundscape_metrics(self) -> dict[str, float]:
-        return _ranking_metrics(self) | {"file_cmap": _ranking_metrics(self.by_file())["cmap"]}
+OF_SOUNDSCAPES = "soundscape_"  # the prefix of their metrics, in a run that also validates on recordings
 
 
 @dataclass(frozen=True)
 class Validation:
+    """The scores of one fold, or of several, on held-out recordings and soundscapes."""
+
     recordings: HeldOut | None
     soundscapes: HeldOut | None
 
@@ -63,54 +44,75 @@ class Validation:
         if self.recordings:
             results |= _ranking_metrics(self.recordings) | _recording_metrics(self.recordings)
         if self.soundscapes:
-            prefix = "soundscape_" if self.recordings else ""
-            results |= {prefix + name: value for name, value in self.soundscapes.soundscape_metrics().items()}
+            prefix = OF_SOUNDSCAPES if self.recordings else ""
+            results |= {prefix + name: value for name, value in soundscape_metrics(self.soundscapes).items()}
         return {name: value for name, value in results.items() if not np.isnan(value)}
 
 
-def score_first_windows(predictor: Predictor, recordings: Sequence[Recording], items: Sequence[Labelled]) -> HeldOut:
+def telling_metrics(data: Path) -> tuple[str, ...]:
+    """Name the metrics that count for the data in a folder, with the one that says most about a test set first."""
+    if birdclef.is_competition(data) or (data / birdclef.LABELS).is_file():
+        is_2023 = birdclef.is_competition(data) and birdclef.read_sample(data)[1][0] == birdclef.FIRST_CLASS_OF_2023
+        name = "cmap" if is_2023 else "macro_auc"
+        return OF_SOUNDSCAPES + name, name
+    if (data / cornell.TEST_TABLE).is_file():
+        return f"{OF_SOUNDSCAPES}cmap", "samples_f1", "micro_f1", "cmap"
+    return f"{OF_SOUNDSCAPES}cmap", "cmap", "file_cmap"
+
+
+def score_first_windows(
+    predictor: Predictor, recordings: Sequence[Recording], items: Sequence[Labelled], fold: int
+) -> HeldOut:
     """Score the first window of each recording, and pair the scores with the recording's labels."""
     length = round(predictor.window_s * predictor.rate_hz)
-    starts = range(0, len(items) * length, length)
-    scored = predict_windows(predictor, (item.sound.read(0, length) for item in items), starts)
+    crops = in_order(lambda item: item.sound.read(0, length), items, usable_cores())
+    _, probabilities = predict_all(predictor, crops, range(0, len(items) * length, length))
     starts_s = np.zeros(len(items))
     keys = np.array([recording.key for recording in recordings])
-    probabilities = np.concatenate([batch.probabilities for batch in scored])
     truth = np.zeros_like(probabilities)
     for row, item in enumerate(items):
         truth[row, [item.label, *item.also]] = 1
-    return HeldOut(Scores(keys, starts_s, starts_s + predictor.window_s, predictor.species, probabilities), truth)
+    scores = Scores(keys, starts_s, starts_s + predictor.window_s, predictor.species, probabilities)
+    audio = np.array([str(item.sound.source.absolute()) for item in items])
+    return HeldOut(scores, truth, np.full(len(items), fold), audio, np.full(len(items), ""))
 
 
-def score_every_window(predictor: Predictor, tracks: Sequence[Track]) -> HeldOut:
-    """Score every window of each track, cut as `scan` cuts them, and pair the scores with the labels."""
-    window_s = predictor.window_s
+def score_every_window(predictor: Predictor, tracks: Sequence[Track], fold: int) -> HeldOut:
+    """Score every window of each track, and pair the scores with the labels. Long windows are scored by 5 s row."""
+    window_s = ROW_S if predictor.rows else predictor.window_s
     parts = []
     for track in tracks:
-        for batch in predict_windows(predictor, track.sound.blocks()):
-            start_s = batch.start_s
-            names = np.full(len(start_s), track.file.name)
-            scores = Scores(names, start_s, start_s + window_s, predictor.species, batch.probabilities)
-            truth = [track.labels.of_window(start, min(start + window_s, track.seconds)) for start in start_s]
-            parts.append(HeldOut(scores, np.stack(truth)))
+        start_s, values = (predict_rows if predictor.rows else predict_all)(predictor, track.sound.blocks())
+        count = max(int(np.sum(start_s <= track.seconds - SHORTEST_TAIL_S)), 1)
+        start_s = start_s[:count]
+        scores = Scores(np.full(count, track.file.name), start_s, start_s + window_s, predictor.species, values[:count])
+        truth = [track.labels.of_window(start, min(start + window_s, track.seconds)) for start in start_s]
+        facts = (fold, str(track.file.audio.absolute()), identity(track.file.audio))
+        parts.append(HeldOut(scores, np.stack(truth), *(np.full(count, fact) for fact in facts)))
     return HeldOut.joined(parts)
 
 
 def per_species_metrics(held_out: HeldOut) -> dict[str, list[float]]:
+    """Compute the columns of a run's table of species. The ranking metrics are means over the folds."""
     present = held_out.truth == 1
-    known = np.isfinite(held_out.truth)
-    precision, recall = metrics.precision_recall(present, known & (held_out.scores.values > THRESHOLD))
+    precision, recall = metrics.precision_recall(
+        present, np.isfinite(held_out.truth) & (held_out.scores.values > THRESHOLD)
+    )
     return {
         "validated": present.sum(axis=0).tolist(),
         "precision": precision.tolist(),
         "recall": recall.tolist(),
-        "average_precision": metrics.average_precisions(present, held_out.scores.values, known).tolist(),
+        "average_precision": held_out.measure(metrics.average_precisions).tolist(),
+        "auc": held_out.measure(metrics.aucs).tolist(),
     }
 
 
+def soundscape_metrics(held_out: HeldOut) -> dict[str, float]:
+    return _ranking_metrics(held_out) | {"file_cmap": float(held_out.by_file().measure(metrics.cmap))}
+
+
 def _ranking_metrics(held_out: HeldOut) -> dict[str, float]:
-    arguments = (held_out.truth == 1, held_out.scores.values, np.isfinite(held_out.truth))
-    return {"macro_auc": metrics.macro_auc(*arguments), "cmap": metrics.cmap(*arguments)}
+    return {metric.__name__: float(held_out.measure(metric)) for metric in (metrics.macro_auc, metrics.cmap)}
 
 
 def _recording_metrics(held_out: HeldOut) -> dict[str, float]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ..birdnet_network import BirdNetClassifier
 from ..common.hardware import Hardware
 from ..common.logging import log, progress
+from ..common.metrics import rank_correlation
 from ..common.storage import write_arrays
-from ..corpus.recordings import prepare_corpus
+from ..corpus.recordings import prepare_corpus, survey_collection
 from ..corpus.soundscape_files import audio_in
 from ..data import Seed
 from ..errors import UserError, plural
@@ -24,6 +25,7 @@ from ..formats.training_data import read_collection
 from ..media.audio import Decoder, regular_starts
 from ..media.audio import windows as cut_windows
 from ..media.audio_file import UnreadableAudio
+from ..media.cache import Cache
 from ..media.spectrogram import Spectrogram
 from ..models import export_folder
 from ..models.export_folder import Export
@@ -41,17 +43,18 @@ MIXTURES = 256
 MIN_WINDOWS_PER_FILE = 2
 CHECKED_WINDOWS = 128
 BATCH_SIZE = 8
+MIN_RANK_CORRELATION = 0.9
 MAX_CHANGED_SHARE = 0.1  # warn if the export changes more of the detections than this
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, spectrograms: Tensor) -> tuple[Tensor, Tensor]:
-        logits, embeddings = self.network(spectrograms)
-        return logits.sigmoid(), embeddings
+    def forward(self, spectrograms: Tensor) -> tuple[Tensor, ...]:
+        logits, embeddings, *rows = (self.network.with_rows if self.network.rows else self.network)(spectrograms)
+        return logits.sigmoid(), embeddings, *(part.sigmoid() for part in rows)
 
 
 def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8: bool) -> Export:
@@ -73,6 +76,7 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
         front_end=front_end,
         postprocess=run.config.postprocess,
         birdnet=run.birdnet,
+        rows=original.rows,
         terms=run.terms,
     )
     if run.birdnet:
@@ -91,8 +95,12 @@ def export_audio(run: Run[AudioConfig], folder: Path, data: Path | None, *, int8
         f"Against the run, on {plural(len(windows), 'window')} of "
         f"{'training audio' if mixtures else 'generated chirps'}: "
         f"a window's largest score difference is {check['mean_difference']:.4f} on average and "
-        f"{check['largest_difference']:.4f} at worst; {check['changed_detections']:.1%} of detections change"
+        f"{check['largest_difference']:.4f} at worst; {check['changed_detections']:.1%} of detections change; "
+        f"a species' ranking of the windows correlates by {check['rank_correlation']:.3f}"
     )
+    if int8 and check["rank_correlation"] < MIN_RANK_CORRELATION:
+        log.warning("int8 would change how this model ranks windows, and so its AUC. The export keeps float32 instead.")
+        return export_audio(run, folder, data, int8=False)
     if check["changed_detections"] > MAX_CHANGED_SHARE:
         log.warning("many detections change. Compare both with `evaluate`, or export with --float, which is lossless.")
     export = export_folder.finish(replace(export, check=check))
@@ -112,15 +120,16 @@ def _write_networks(
     filters = spectrogram.filters.numpy()
     write_arrays(export.folder / export_folder.FILTERS, export_folder.FILTERS_FORMAT, filters=filters)
     example = spectrogram(torch.from_numpy(windows[:2])).numpy()
+    outputs = ("probabilities", "embeddings", *["rows"] * bool(export.rows))
     pairs = list(zip(networks, export.network_files, strict=True))
     for network, file in progress(pairs, what="Exporting", unit="network"):
-        write_onnx(_Probabilities(network), example, ("probabilities", "embeddings"), file, any_batch=True)
+        write_onnx(_Probabilities(network), example, outputs, file, any_batch=True)
         if export.int8:
             quantise(file, mixtures)
 
 
 def _differences(expected: np.ndarray, actual: np.ndarray, threshold: float) -> dict[str, float]:
-    """Return the mean and maximum of each window's largest score difference, and the share of changed detections."""
+    """Return the mean and maximum of each window's largest score difference, and what changes with them."""
     largest = np.abs(expected - actual).max(axis=1)
     before = expected >= threshold
     after = actual >= threshold
@@ -128,6 +137,7 @@ def _differences(expected: np.ndarray, actual: np.ndarray, threshold: float) -> 
         "mean_difference": float(largest.mean()),
         "largest_difference": float(largest.max()),
         "changed_detections": float((before != after).sum() / max((before | after).sum(), 1)),
+        "rank_correlation": rank_correlation(expected, actual),
     }
 
 
@@ -135,7 +145,7 @@ def _calibration_data(
     run: Run[AudioConfig], data: Path | None, spectrogram: Spectrogram
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Return batches of training spectrograms to calibrate on, and unaugmented windows to check the export on."""
-    config = run.config
+    config = replace(run.config, loss="bce", transform=None, waveform_transform=None)  # these need configs.py
     seed = Seed(run.config.seed, None)
     paths = _training_paths(run, data)
     rng = np.random.default_rng(0)
@@ -147,8 +157,9 @@ def _calibration_data(
     present = [recording for recording in collection.recordings if recording.path]
     recordings = tuple(present[index] for index in rng.permutation(len(present))[:MAX_RECORDINGS])
     collection = replace(collection, recordings=recordings or collection.recordings, noise=collection.noise[:100])
-    corpus = prepare_corpus(collection, config.front_end.rate_hz, paths.cache, {}, warn_of_absent=False)
-    recipe = SceneRecipe(config, config.scenes, corpus, None, paths.cache, {}) if config.scenes else None
+    cache = Cache(paths.cache, paths.attached_caches)
+    corpus = prepare_corpus(collection, survey_collection(collection, config, cache), warn_of_absent=False)
+    recipe = SceneRecipe(config, config.scenes, corpus, None, cache) if config.scenes else None
     examples, count, _ = (recipe or CropRecipe(config, corpus)).dataset_and_loss(corpus.items, seed, 1)
     mixtures = []
     for first in range(0, MIXTURES, BATCH_SIZE):

@@ -94,7 +94,8 @@ class WindowTargets:
         self._present = np.array([annotation.present for annotation in used], float)  # NaN where in doubt
         half_s = (self._end_s - self._start_s) / 2
         self._enough_s = np.where([annotation.exact for annotation in used], half_s.clip(max=MIN_OVERLAP_S), half_s)
-        self._spans = np.array(file.spans).reshape(-1, 2)
+        self._spans = file.spans
+        self._rules_out = bool((self._present == 0).any())
         self._unlabelled = np.zeros(n_species, np.float32)
 
     @property
@@ -112,7 +113,7 @@ class WindowTargets:
         """Return a window's target for each species: 1, 0, or NaN if it is unlabelled or barely overlaps the window."""
         near, overlap_s = self._overlaps(start_s, end_s)
         columns, present = self._columns[near], self._present[near]
-        covered_s = np.diff(self._spans.clip(start_s, end_s)).sum()
+        covered_s = sum(max(min(last_s, end_s) - max(first_s, start_s), 0) for first_s, last_s in self._spans)
         # A sound that is in doubt may be any species.
         is_complete = covered_s >= MIN_COVERED * (end_s - start_s) and not np.isnan(present[overlap_s > 0]).any()
         target = self._unlabelled + np.float32(0 if is_complete else np.nan)
@@ -123,12 +124,14 @@ class WindowTargets:
 
     def ruled_out(self, start_s: float, end_s: float) -> np.ndarray:
         """Return the columns of the species that a listener has ruled out in at least half of the window."""
+        if not self._rules_out:
+            return self._columns[:0]
         near, overlap_s = self._overlaps(start_s, end_s)
         return self._columns[near][(self._present[near] == 0) & (overlap_s >= (end_s - start_s) / 2)]
 
     def _overlaps(self, start_s: float, end_s: float) -> tuple[slice, np.ndarray]:
         """Return the slice of annotations that may overlap a window, and the overlap of each in seconds."""
-        near = slice(np.searchsorted(self._latest_end_s, start_s), np.searchsorted(self._start_s, end_s))
+        near = slice(self._latest_end_s.searchsorted(start_s), self._start_s.searchsorted(end_s))
         return near, np.minimum(self._end_s[near], end_s) - np.maximum(self._start_s[near], start_s)
 
 

@@ -49,6 +49,12 @@ def read_taxonomy_file(path: Path) -> dict[str, Species]:
     return {row[0]: Species(*row) for row in zip(table.filled(code), *names, strict=True)}
 
 
+def site_in(name: str) -> str:
+    """Return the site in a soundscape's name, such as S22 in BC2026_Train_0039_S22_20211231_201500.ogg, or ""."""
+    found = re.search(r"_(S\d+)_\d{8}", name)
+    return found[1] if found else ""
+
+
 def split_labels(cell: str) -> list[str]:
     """Split a cell such as `['a', 'b']`, `a;b` or `a b` into labels, without `nocall`. Quoted ones may have spaces."""
     if cell.startswith("["):

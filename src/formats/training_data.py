@@ -1,6 +1,7 @@
 """Find the training recordings in a data folder, whichever layout it has."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import product
@@ -8,14 +9,14 @@ from pathlib import Path
 
 from ..common.logging import log
 from ..common.recordings import Collection, Recording
-from ..common.species import Species, folded, from_label, match, one_spelling
-from ..errors import UserError, some
+from ..common.species import Species, folded, from_label, match, one_spelling, union
+from ..errors import UserError, plural, some
 from ..media.audio import AUDIO_SUFFIXES, find_audio, stem_of
 from ..schema import Paths
 from . import birdclef, cornell
 from .clip_folders import classes_of_folder
 from .species_list import COMMON_COLUMNS, SCIENTIFIC_COLUMNS
-from .tables import has_columns, read_table
+from .tables import Table, has_columns, read_table
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ OTHER_FOLDERS = (
     "*soundscapes", "field", "output", "cache", "__macosx", ".*",
 )  # fmt: skip
 MAX_SPECIES = 20_000
+ARCHIVE_NUMBER = re.compile(r"(XC|iNat|CSA)\d+", re.IGNORECASE)  # names a recording, whatever its species is called
+RowSelector = Callable[[Table, Sequence[str]], Sequence[float]]  # takes a table and the columns that are text
 
 
 @dataclass(frozen=True)
@@ -106,25 +109,67 @@ def find_data(paths: Paths, *, extra: bool | str, needs_noise: bool) -> DataFile
     return DataFiles(audio, extra_audio if extra else [], noise, in_folders, warnings)
 
 
-def read_collection(paths: Paths, *, extra: bool | str, needs_noise: bool) -> Collection:
-    """Find the training files as `find_data` does, and read their tables into a Collection."""
+def read_collection(
+    paths: Paths, *, extra: bool | str, needs_noise: bool, select: RowSelector | None = None
+) -> Collection:
+    """Find the training files as `find_data` does, and read their tables into a Collection.
+
+    `select` gives each row of a table a weight, and those of weight 0 are filtered out.
+    """
     files = find_data(paths, extra=extra, needs_noise=needs_noise)
     for warning in files.warnings:
         log.warning(warning)
     if files.in_folders.recordings:
+        if select:
+            raise UserError(f"select_rows needs a table of the recordings, and {paths.data} has no {MAIN_TABLES[0]}.")
         species = {bird.code: bird for bird in files.in_folders.species}
         recordings = list(files.in_folders.recordings)
     else:
-        species, recordings = _read_listing(_main_table(paths.data), files.audio, extra=False)
+        species, recordings = _read_listing(_main_table(paths.data), files.audio, extra=False, select=select)
     if files.extra_audio:
-        more_species, more = _read_listing(paths.data / EXTRA_TABLE, files.extra_audio, species, extra=True)
+        more_species, more = _read_listing(
+            paths.data / EXTRA_TABLE, files.extra_audio, species, extra=True, select=select
+        )
         species = more_species | species
         recordings = recordings + more
     if len(species) > MAX_SPECIES:
         raise UserError(f"The data names {len(species):,} species, and the limit is {MAX_SPECIES:,}.")
+    recordings = list(_deduplicate(recordings))
+    kept = [recording for recording in recordings if recording.weight]
+    if select:
+        log.info(f"select_rows keeps {len(kept):,} of the {len(recordings):,} recordings in {paths.data}")
+        species = {recording.code: species[recording.code] for recording in kept}
     ordered = _named(sorted(species), species, paths.data)
-    labelled = _resolve_secondary(_deduplicate(recordings), ordered)
-    return Collection(ordered, labelled, tuple(files.noise), negatives=files.in_folders.negatives)
+    filtered_out = tuple(recording for recording in recordings if recording.path and not recording.weight)
+    labelled = _resolve_secondary(kept, ordered)
+    return Collection(ordered, labelled, tuple(files.noise), (), files.in_folders.negatives, filtered_out)
+
+
+def with_more_data(collection: Collection, more: Collection) -> Collection:
+    """Add another data set's recordings as extra ones, so that the folds stay. Its species are matched by name.
+
+    Competitions reuse recordings from year to year, and those that are there already are left out.
+    """
+    species = sorted(union([collection.species, more.species]), key=lambda bird: bird.code)
+    codes = {
+        bird.code: species[at or 0].code for bird, at in zip(more.species, match(more.species, species), strict=True)
+    }
+
+    def identify(recording: Recording) -> str:
+        return folded(recording.stem) if ARCHIVE_NUMBER.fullmatch(recording.stem) else recording.key
+
+    seen = set(map(identify, (*collection.recordings, *collection.filtered_out)))
+    added = []
+    for recording in more.recordings:
+        secondary, also = (tuple(codes[code] for code in labels) for labels in (recording.secondary, recording.also))
+        recording = replace(recording, code=codes[recording.code], secondary=secondary, also=also, extra=True)
+        if identify(recording) not in seen:
+            added.append(recording)
+    log.info(
+        f"more_data adds {plural(len(added), 'recording')} and {len(species) - len(collection.species):,} species; "
+        f"{len(more.recordings) - len(added):,} were there already"
+    )
+    return replace(collection, species=tuple(species), recordings=(*collection.recordings, *added))
 
 
 def listed_species(data: Path, *, extra: bool = True) -> tuple[Species, ...]:
@@ -214,7 +259,7 @@ def _describe_missing(part: Part, data: Path, named: Sequence[Path]) -> str:
 
 
 def _read_listing(
-    path: Path, files: Sequence[Path], known: Iterable[str] = (), *, extra: bool
+    path: Path, files: Sequence[Path], known: Iterable[str] = (), *, extra: bool, select: RowSelector | None = None
 ) -> tuple[dict[str, Species], list[Recording]]:
     """Read a training table such as train.csv. Return its species by code, and its recordings paired with `files`."""
     # Cornell's own table has both columns, and its primary_label is a name.
@@ -236,9 +281,10 @@ def _read_listing(
     stems = map(stem_of, table.filled("filename"))
     recordists = ("" if name.lower() == "unknown" else name for name in table.optional("author", "recordist"))
     others = map(birdclef.split_labels, table.optional("secondary_labels"))
+    weights = select(table, (code_column, "filename")) if select else [1.0] * len(codes)
     return species, [
-        Recording(code, stem, by_name.get((folded(code), folded(stem))), extra, recordist, tuple(secondary))
-        for code, stem, recordist, secondary in zip(codes, stems, recordists, others, strict=True)
+        Recording(code, stem, by_name.get((folded(code), folded(stem))), extra, author, tuple(secondary), weight=weight)
+        for code, stem, author, secondary, weight in zip(codes, stems, recordists, others, weights, strict=True)
     ]
 
 

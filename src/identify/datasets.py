@@ -15,7 +15,7 @@ from ..common.logging import log, progress
 from ..common.storage import Format, digest, read_arrays, write_arrays
 from ..data import EXAMPLE, Example, Seed
 from ..formats.media_sets import Asset
-from ..media.cache import cache_entry, drop_outdated
+from ..media.cache import Cache, drop_outdated
 from ..media.images import UnreadableImage, as_array, read_photo
 from ..media.video import Frames, is_video, stills
 from ..models.vision.image_predictor import ImageNetwork
@@ -67,7 +67,7 @@ class FeatureExtractor:
         """Return one file's features (frames, features), from the cache if possible."""
         settings = (*self._settings, self.frames if is_video(path) else 0)
         cached = self.network.settings.frozen and path.is_file()
-        entry = cache_entry(self.cache / "features", path, settings, ".npz") if cached else None
+        entry = Cache(self.cache).entry("features", path, settings, ".npz") if cached else None
         if entry and entry.exists():
             return read_arrays(entry, FEATURES_FORMAT)["features"]
         features = np.stack([self.network.features(image) for _, image in stills(path, self.frames)])

@@ -45,12 +45,17 @@ def _grey_levels(power: np.ndarray) -> np.ndarray:
     return np.floor(255 * ((decibels - decibels.min()) / max(np.ptp(decibels), 1e-6))) / 255
 
 
-def _above_median(power: np.ndarray) -> np.ndarray:
-    """Scale one clip's mel power as `spectrogram.without_cliffs` and then `spectrogram.above_median` do."""
+def without_cliffs(power: np.ndarray) -> np.ndarray:
+    """Even out a codec's cut-off in one clip's mel power (mels, frames), as `spectrogram.without_cliffs` does."""
     medians = _lower_median(power)
     fall = STEEPEST_FALL * np.arange(len(power), dtype=np.float32)[:, None]
     sloped = np.exp(np.maximum.accumulate(np.log(medians + 1e-30) + fall) - fall)
-    power = power + np.maximum(sloped - medians, 0)
+    return power + np.maximum(sloped - medians, 0)
+
+
+def _above_median(power: np.ndarray) -> np.ndarray:
+    """Scale one clip's mel power as `spectrogram.without_cliffs` and then `spectrogram.above_median` do."""
+    power = without_cliffs(power)
     level = power.mean()
     log_power = np.log(power + level * 1e-6 + 1e-30)
     sounding = power.mean(axis=0) > level * 1e-8

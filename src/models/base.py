@@ -118,6 +118,7 @@ class Head:
 class Prediction:
     probabilities: np.ndarray  # (windows, species)
     embeddings: np.ndarray  # (windows, features)
+    rows: np.ndarray | None = field(default=None, kw_only=True)  # (windows, rows, species), if the model has `rows`
 
 
 class Predictor(ABC):
@@ -132,6 +133,8 @@ class Predictor(ABC):
     window_s: float
     postprocess: PostProcess
     networks: int  # the number of networks averaged; a caller that is short of time may lower it
+    rows = 0  # how many 5 s rows at the start of a long window it scores separately
+    batch_size = 16  # how many windows keep its device busy
 
     @abstractmethod
     def predict(self, waveforms: np.ndarray) -> Prediction:
@@ -168,7 +171,9 @@ class Description:
     network: str
     species: tuple[Species, ...]
     facts: dict[str, str] = field(default_factory=dict)
-    held_out: dict[str, float] = field(default_factory=dict)
+    held_out: dict[str, str] = field(default_factory=dict)  # formatted metrics by name
+    judged_by: str = ""
+    settings: dict[str, object] = field(default_factory=dict)
     licence: str = ""
     fingerprint: str = ""
 

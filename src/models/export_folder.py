@@ -24,7 +24,7 @@ KNOWN_PHOTOS = "known_photos.npz"
 EXPORT_FORMAT = Format("export")
 FILTERS_FORMAT = Format("mel filters")
 FIELDS_BY_KIND = {
-    "audio": ("front_end", "postprocess", "birdnet"),
+    "audio": ("front_end", "postprocess", "birdnet", "rows"),
     "audiovisual": ("image",),
     "detector": ("picture_px", "keeps_shape", "duplicate_iou", "flip_tta"),
 }
@@ -61,6 +61,7 @@ class Export:
     front_end: FrontEnd = field(default_factory=FrontEnd)
     postprocess: PostProcess = field(default_factory=PostProcess)
     birdnet: str = ""  # as in `Run`; if set, each network is a folder that `fast_birdnet` loads
+    rows: int = 0  # as in `Predictor`; if set, each network has a third output
     picture_px: int = 0
     keeps_shape: bool = False
     duplicate_iou: float | None = None

@@ -38,6 +38,7 @@ class ExportPredictor(Predictor):
         self.licence = export.terms
         self.postprocess = export.postprocess
         self.networks = export.networks
+        self.rows = export.rows
         self._predict = (_BirdNetNetworks if export.birdnet else _MelNetworks)(export, threads)
         log.info(f"{export.name}: {export.networks} x {export.number_type} ONNX on the CPU")
 
@@ -54,14 +55,14 @@ class _MelNetworks:
         self._sessions = [_open_session(file, threads) for file in export.network_files]
 
     def __call__(self, waveforms: np.ndarray, networks: int) -> Prediction:
-        probabilities = []
-        embeddings = []
+        batches = []
         for start in range(0, len(waveforms), BATCH_SIZE):
             feed = {"pictures": self._front_end(waveforms[start : start + BATCH_SIZE])}
-            outputs = [session.run(None, feed) for session in self._sessions[:networks]]
-            probabilities.append(np.mean([output[0] for output in outputs], axis=0))
-            embeddings.append(outputs[0][1])
-        return Prediction(np.concatenate(probabilities), np.concatenate(embeddings))
+            by_output = zip(*(session.run(None, feed) for session in self._sessions[:networks]), strict=True)
+            probabilities, embeddings, *rows = by_output
+            batches.append([np.mean(probabilities, axis=0), embeddings[0], *(np.mean(part, axis=0) for part in rows)])
+        scores, features, *row_scores = map(np.concatenate, zip(*batches, strict=True))
+        return Prediction(scores, features, rows=row_scores[0] if row_scores else None)
 
 
 class _BirdNetNetworks:

@@ -17,7 +17,7 @@ from .download import model_fingerprint
 from .pretrained import BIRDNET_3, PERCH_2, PUBLISHED
 
 CPU_BATCH_SIZE = 2  # larger batches do not fit in the CPU cache
-GPU_BATCH_SIZE = 16
+GPU_BATCH_SIZE = 32
 BIRDNET_EMBEDDING_SIZE = 1280
 # These match how Google's perch-hoplite runs the same file.
 PERCH_OUTPUTS = ["label", "embedding"]
@@ -42,6 +42,7 @@ class _OnnxPredictor(Predictor):
         self._session = session
         self._input = session.get_inputs()[0].name
         self._batch_size = 1 if session.get_inputs()[0].shape[:1] == [1] else batch_size
+        self.batch_size = max(self.batch_size, self._batch_size)
         self._check(labels)
 
     def predict(self, waveforms: np.ndarray) -> Prediction:

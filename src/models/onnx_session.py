@@ -16,6 +16,7 @@ import onnxruntime
 ERRORS_ONLY = 3
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
+GPU_ADVICE = 'For the GPU, run: pip uninstall onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]"'
 PROVIDER_OPTIONS = {CUDA: {"use_tf32": "0"}}  # TF32 keeps only 10 bits of mantissa
 onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(ERRORS_ONLY)
@@ -26,16 +27,31 @@ def choose_providers(device: Device) -> tuple[str, ...]:
 
     A missing GPU build is not an error, because `device` may be meant for a run that is trained or blended with this.
     """
-    if device == "cuda" and CUDA in onnxruntime.get_available_providers():
-        return (CUDA, CPU)
+    if device in ("auto", "cuda") and CUDA in onnxruntime.get_available_providers():
+        onnxruntime.preload_dlls()  # CUDA and cuDNN, from PyTorch or NVIDIA's wheels
+        if device == "cuda" or _cuda_starts():
+            return (CUDA, CPU)
+        log.warning(f"ONNX Runtime could not start CUDA, so the model runs on the CPU. {GPU_ADVICE}")
     if device == "cuda":
-        log.warning(
-            "this ONNX Runtime is built without CUDA, so the model runs on the CPU. "
-            "For the GPU, run: pip uninstall onnxruntime && pip install onnxruntime-gpu"
-        )
+        log.warning(f"this ONNX Runtime is built without CUDA, so the model runs on the CPU. {GPU_ADVICE}")
     elif device == "mps":
         log.warning("ONNX Runtime does not support mps, so the model runs on the CPU")
     return (CPU,)
+
+
+def _cuda_starts() -> bool:
+    """Run a one-node network on the GPU. A GPU build offers CUDA even on a machine that cannot run it."""
+    import numpy as np
+    from onnx import TensorProto, helper  # slow to import
+
+    inputs, outputs = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1, 1, 1])] for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Conv", ["x", "x"], ["y"])], "trial", inputs, outputs)
+    network = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    try:
+        start_session(network.SerializeToString(), 1, (CUDA, CPU)).run(None, {"x": np.ones((1, 1, 1, 1), np.float32)})
+    except Exception:  # ONNX Runtime's errors share no base class
+        return False
+    return True
 
 
 def device_name(providers: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from ..errors import UserError, did_you_mean, some
 from ..schema import Device, Precision
 from . import adapted as adapted_folder
 from .adapted import Adapted, AdaptedPredictor, read_adapted, read_head
-from .base import Bundled, Companions, Description, Detector, Head, Predictor, StoredModel, Task
+from .base import Bundled, Companions, Description, Detector, Head, Predictor, StoredModel, Task, format_metrics
 from .birdnet import BirdNetFile
 from .download import address_of, cache_path, fetch
 from .exports import AudioExport, AudiovisualExport, DetectorExport
@@ -72,7 +72,7 @@ class AdaptedModel(StoredModel):
                 "learnt from": "; then ".join(adapted.learnt_from),
                 "adapted": some((adapted.species[column] for column in self.head.columns), 80),
             },
-            held_out=adapted.held_out,
+            held_out={name: format_metrics({name: value}) for name, value in adapted.held_out.items()},
             licence=adapted.licence,
             fingerprint=adapted.fingerprint,
         )

@@ -27,6 +27,8 @@ FOLDS = "folds.csv"
 SKIPPED = "skipped.csv"
 HISTORY = "history.csv"
 OUT_OF_FOLD = "oof_scores.npz"
+OUT_OF_FOLD_SOUNDSCAPES = "oof_soundscapes.npz"
+TENSORBOARD = "tensorboard"
 PER_SPECIES = "species.csv"
 LEARNING_CURVES = "learning_curves.png"
 CHECKPOINTS = "checkpoints"
@@ -42,7 +44,7 @@ SOUND_BEFORE_VIDEOS = "sound_before_videos"
 DETECTOR_FILES = ("config.json", "model.safetensors")  # in WEIGHTS, as transformers writes them
 CONTENTS = (
     MANIFEST, WEIGHTS, LOG, FOLDS, SKIPPED, HISTORY, OUT_OF_FOLD, PER_SPECIES, LEARNING_CURVES, CONFIDENCE, TUNED,
-    EVALUATION, CHECKPOINTS, SOUND, SOUND_BEFORE_VIDEOS, FUSION, KNOWN_PHOTOS,
+    EVALUATION, CHECKPOINTS, SOUND, SOUND_BEFORE_VIDEOS, FUSION, KNOWN_PHOTOS, OUT_OF_FOLD_SOUNDSCAPES,
 )  # fmt: skip
 RUN_FORMAT = Format("run")
 SCORES_FORMAT = Format("scores")
@@ -67,6 +69,8 @@ class Run(Generic[AnyConfig]):
     trained_on: tuple[str, ...] = ()
     pretrained_weights: tuple[str, ...] = ()
     birdnet: str = ""  # the name or path of the BirdNET that it started from, whose range model it shares
+    fold_metrics: tuple[dict[str, float], ...] = ()  # `metrics` is their mean; without them, it is of pooled folds
+    judged_by: str = ""  # the name of the metric that says most about the test set
 
     @property
     def weight_files(self) -> list[Path]:
@@ -77,6 +81,13 @@ class Run(Generic[AnyConfig]):
     def weights(self, fold: int | None) -> Path:
         """Return the weights file of the network that held out `fold`, or of the one trained on all data for None."""
         return self.folder / WEIGHTS / ("all.safetensors" if fold is None else f"fold{fold}.safetensors")
+
+    def format_metric(self, name: str) -> str:
+        """Format an out-of-fold metric, with its standard deviation if several folds measured it."""
+        values = [fold[name] for fold in self.fold_metrics if name in fold]
+        spread = f" +/- {np.std(values, ddof=1):.3f}" if len(values) > 1 else ""
+        pooled = " (pooled)" if len(self.folds) > 1 and not self.fold_metrics else ""
+        return f"{name} {(self.metrics or {})[name]:.3f}{spread}{pooled}"
 
 
 def kind_of(folder: Path) -> str | None:
@@ -144,14 +155,17 @@ def finish(run: Run[AnyConfig]) -> Run[AnyConfig]:
     return run
 
 
-def write_scores(path: Path, scores: Scores) -> None:
+def write_scores(path: Path, scores: Scores, **more: np.ndarray) -> None:
     names = np.array([[taxon.code, taxon.scientific_name, taxon.common_name] for taxon in scores.species])
-    arrays: dict[str, Any] = {**vars(scores), "files": scores.files.astype(str), "species": names}
+    arrays: dict[str, Any] = {**vars(scores), "files": scores.files.astype(str), "species": names, **more}
     write_arrays(path, SCORES_FORMAT, **arrays)
 
 
 def read_scores(path: Path | str) -> Scores:
-    arrays = read_arrays(Path(path), SCORES_FORMAT)
+    return scores_in(read_arrays(Path(path), SCORES_FORMAT))
+
+
+def scores_in(arrays: Mapping[str, np.ndarray]) -> Scores:
     species = tuple(Species(*names) for names in arrays["species"].tolist())
     return Scores(arrays["files"], arrays["start_s"], arrays["end_s"], species, arrays["values"])
 

@@ -6,13 +6,16 @@ Only one command writes at a time. A finished run stays until its replacement is
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.tracking import TensorBoardTracker
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -34,7 +37,7 @@ from ..common.storage import (
     write_json,
 )
 from ..errors import UserError, first_line, some
-from ..formats.tables import write_table
+from ..formats.tables import read_table, write_table
 from ..model_zoo import read_weights, write_weights
 from ..schema import Config
 from . import run_folder
@@ -50,6 +53,7 @@ CHECKPOINT_FILES = rf"{CHECKPOINTS}/(plan\.json|{NETWORK_NAMES}\.(json|safetenso
 OUR_FILES = (
     *(re.escape(name) for name in run_folder.CONTENTS if name != TUNED),
     CHECKPOINT_FILES,
+    rf"{run_folder.TENSORBOARD}/{NETWORK_NAMES}/events\.out\.tfevents\..*",
     rf"{WEIGHTS}/((all|fold\d+|model)\.safetensors|(preprocessor_)?config\.json|{re.escape(FILE_LIST)})",
     rf"{run_folder.EVALUATION}/(metrics\.json|(per_species|predictions|confusions|skipped)\.csv)",
     rf"{run_folder.EVALUATION}/((confusion|precision_recall)\.png|(sight|sound|fused)_scores\.npz)",
@@ -174,11 +178,24 @@ class Progress:
     scaler: dict[str, Any] = field(default_factory=dict)  # the state of the fp16 gradient scaler
 
 
+class OutOfTime(UserError):
+    """The error that ends a command at its config's `time_limit_h`, once a checkpoint is saved."""
+
+
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    """The saved progress of one network. `record` is given its history after each epoch."""
+
+    deadline = inf  # of the command that is training, by `time.monotonic`
+
+    def __init__(self, path: Path, record: Callable[[History], None] = lambda history: None) -> None:
         self.path = path
+        self.record = record
         self._saved_at = time.monotonic()
         self._took_s = 0.0
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
 
     def is_due(self, *, epoch_ended: bool) -> bool:
         return time.monotonic() - self._saved_at >= max(
@@ -237,11 +254,15 @@ class Checkpoint:
 
 PLAN = "plan.json"
 # These fields affect where and how fast a run trains, not what it learns, so they may change when it is resumed.
-CHANGEABLE_FIELDS = ("device", "precision", "workers", "accumulate")
+CHANGEABLE_FIELDS = ("device", "precision", "workers", "accumulate", "time_limit_h", "read_in_place")
 
 
 def check_can_train(out: Path, config: Config, *, overwrite: bool) -> None:
-    """Raise the errors that `training` would raise for `out`, so that a command fails before a long preparation."""
+    """Raise the errors that `training` would raise for `out`, so that a command fails before a long preparation.
+
+    This also starts the clock of the config's time limit.
+    """
+    Checkpoint.deadline = time.monotonic() + 3600 * (config.time_limit_h or inf)
     distributed.silence_other_ranks()
     if distributed.is_rank_zero():
         complete_replacement(out)
@@ -305,7 +326,7 @@ def train_once(out: Path, name: str, network: nn.Module, train: Callable[[Checkp
         log.info(f"Finished before, and not trained again: {name}")
         network.load_state_dict(read_weights(weights))
         return read_json(done, HISTORY_FORMAT)["history"]
-    checkpoint = Checkpoint(stem.with_suffix(".safetensors"))
+    checkpoint = Checkpoint(stem.with_suffix(".safetensors"), partial(_record_epoch, out, name))
     history = train(checkpoint)
     if distributed.is_rank_zero():
         write_weights(weights, network)
@@ -314,11 +335,39 @@ def train_once(out: Path, name: str, network: nn.Module, train: Callable[[Checkp
     return history
 
 
-def write_histories(out: Path, histories: dict[str, History]) -> None:
+def read_histories(out: Path) -> dict[str, History]:
+    """Read each network's epochs from a run's history.csv, if it has one."""
+    histories: dict[str, History] = {}
+    if (out / run_folder.HISTORY).is_file():
+        table = read_table(out / run_folder.HISTORY, "network", "epoch")
+        for name, row in zip(table.filled("network"), table.rows, strict=True):
+            epoch = {
+                title: float(cell) for title, cell in zip(table.header, row, strict=True) if cell and title != "network"
+            }
+            histories.setdefault(name, []).append(epoch | {"epoch": int(epoch["epoch"])})
+    return histories
+
+
+def write_histories(out: Path, histories: dict[str, History], plotted: Sequence[str] = ()) -> None:
+    """Write history.csv, and draw the loss with the `plotted` metrics, or with all of them."""
+    _write_history_table(out, histories)
+    plots.learning_curves(histories, plotted).save(out / run_folder.LEARNING_CURVES)
+
+
+def _write_history_table(out: Path, histories: dict[str, History]) -> None:
     epochs = [{"network": name, **row} for name, history in histories.items() for row in history]
     columns = list(dict.fromkeys(name for row in epochs for name in row))
     write_table(out / run_folder.HISTORY, columns, [[row.get(name, "") for name in columns] for row in epochs])
-    plots.learning_curves(histories).save(out / run_folder.LEARNING_CURVES)
+
+
+def _record_epoch(out: Path, name: str, history: History) -> None:
+    """Add a network's latest epoch to history.csv and to TensorBoard's log, so that training can be followed."""
+    with suppress(PermissionError):  # on Windows, someone is following it in a spreadsheet
+        _write_history_table(out, read_histories(out) | {name: history})
+    tracker = TensorBoardTracker(name.replace(" ", "_"), out / run_folder.TENSORBOARD)
+    tracker.start()
+    tracker.log({key: value for key, value in history[-1].items() if key != "epoch"}, int(history[-1]["epoch"]))
+    tracker.finish()
 
 
 def _can_resume(out: Path, config: Config, data_id: str | None, *, overwrite: bool) -> bool:

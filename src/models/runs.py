@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..common.boxes import Decoding
-from ..common.settings import differences
+from ..common.settings import differences, flat_fields
 from ..common.species import Species
 from ..errors import UserError
 from ..schema import HEADS, AudioConfig, AudiovisualConfig, Config, DetectorConfig, Device, Precision
@@ -43,7 +43,9 @@ class _StoredRun(StoredModel):
                 "pretrained": "; ".join(run.pretrained_weights),
                 "changed": differences(run.config),
             },
-            held_out=run.metrics or {},
+            held_out={name: run.format_metric(name) for name in run.metrics or ()},
+            judged_by=run.judged_by,
+            settings=flat_fields(run.config),
             licence=run.terms,
             fingerprint=run.fingerprint,
         )

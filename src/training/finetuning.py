@@ -3,20 +3,21 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from ..birdnet_network import FEATURES, BirdNetClassifier
 from ..common.species import Species, match
-from ..corpus.features import prepare_teacher
+from ..corpus.features import Teacher
 from ..corpus.recordings import Corpus, Labelled, Negative
 from ..corpus.scan_targets import SHIFT, SLOPE
 from ..corpus.soundscapes import SoundscapeCorpus, Track
 from ..data import CropDataset, Seed, WaveformDataset
 from ..errors import UserError
 from ..formats.species_list import read_text_labels
+from ..hooks import WaveformTransform
+from ..media.cache import Cache
 from ..model_zoo import RARE_LOGIT, Weights, read_weights, write_weights
 from ..models import birdnet
 from ..models.registry import find_model, open_model
@@ -87,7 +88,7 @@ class BirdNetRecipe:
     """The recipe for BirdNET, on crops or soundscape windows. `original` is BirdNET with the run's outputs."""
 
     def __init__(
-        self, config: AudioConfig, start: BirdNetStart, corpus: Corpus, soundscapes: SoundscapeCorpus, cache: Path
+        self, config: AudioConfig, start: BirdNetStart, corpus: Corpus, soundscapes: SoundscapeCorpus, cache: Cache
     ) -> None:
         self.config = config
         self.start = start
@@ -98,7 +99,7 @@ class BirdNetRecipe:
         if corpus.items and (config.crops_by_backbone or config.negative_share):
             model = open_model(config.backbone, config.device)
             sounds = [item.sound for item in corpus.items]
-            self._scores = prepare_teacher(model, sounds, corpus.species, config.front_end.rate_hz, cache)
+            self._scores = Teacher([model]).outputs(sounds, corpus.species, cache)
 
     def starting_weights(self) -> Weights:
         """Return BirdNET's weights for the run's species, pruned on its audio if the network is slim."""
@@ -160,7 +161,9 @@ class BirdNetRecipe:
             # For a species that is never labelled, trust BirdNET rather than treating the species as absent.
             unlabelled = ~self._is_labelled(tracks)
             tracks = [replace(track, labels=track.labels.with_unknown(unlabelled)) for track in tracks]
-            return WaveformDataset(windows_to_train_on(config, tracks), config.front_end, seed)
+            return WaveformDataset(
+                windows_to_train_on(config, tracks), config.front_end, seed, WaveformTransform(config)
+            )
         negatives = [negative for item in items if self._scores and (negative := self._negative_in(item))]
         if config.crops_by_backbone:
             items = [replace(item, curve=self._curve(item)) for item in items]

@@ -1,22 +1,17 @@
 """Plot an overview of the training recordings: the number per species, and a few spectrograms."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from ..common.plots import Plot, as_text
 from ..errors import plural
 from ..formats.training_data import read_collection
-from ..media.audio_file import UnreadableAudio
-from ..media.clips import cut_clips
-from ..media.numpy_spectrogram import RANGE_DB, sonogram
+from ..media.display import draw_spectrogram
 from ..schema import Paths
 
 EXAMPLES = 4
 EXAMPLE_S = 5
-RATE_HZ = 24_000
 MAX_SPECIES_NAMED = 40
 
 
@@ -52,18 +47,6 @@ def show_recordings(paths: Paths) -> Plot:
     for column, rank in enumerate(shown):
         panel = plot.add_subplot(grid[1, column])
         panel.set(title=as_text(f"{codes[rank]} ({counts[codes[rank]]:,})"), xlabel="seconds", ylabel="kHz")
+        draw_spectrogram(panel, file_of[codes[rank]], 0, EXAMPLE_S)
         panel.label_outer()
-        _draw_start(panel, file_of[codes[rank]])
     return plot
-
-
-def _draw_start(axes: Axes, file: Path) -> None:
-    """Draw the spectrogram of a file's first seconds, or a note if the file cannot be read."""
-    try:
-        samples = cut_clips(file, [0], EXAMPLE_S, RATE_HZ)[0]
-    except UnreadableAudio:
-        axes.text(0.5, 0.5, as_text(f"{file.name}\ncannot be read"), ha="center", transform=axes.transAxes)
-        return
-    decibels, top_hz = sonogram(samples, RATE_HZ)
-    extent = (0, EXAMPLE_S, 0, top_hz / 1000)
-    axes.imshow(decibels, origin="lower", aspect="auto", cmap="gray_r", vmin=0, vmax=RANGE_DB, extent=extent)

@@ -4,13 +4,12 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from helpers import tone, write, write_sound
+from helpers import prepared, tone, write, write_sound
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark.media.audio import Decoder, find_audio, regular_starts, windows
 from fieldmark.media.audio_file import UnreadableAudio
-from fieldmark.media.cache import prepare_sounds
 
 
 def decoded(path):
@@ -75,12 +74,12 @@ def test_windows_do_not_depend_on_how_the_stream_is_cut(samples, block, period_s
 def test_the_cache_reads_fitting_wav_in_place_and_notices_changes(tmp_path):
     fitting, other = write_sound(tmp_path / "a.wav", tone(1)), write_sound(tmp_path / "b.flac", tone(1))
     sources, cache = [fitting, other, write(tmp_path / "c.mp3", "no")], tmp_path / "cache"
-    sounds, failures = prepare_sounds(sources, 32_000, cache)
+    sounds, failures = prepared(sources, 32_000, cache)
     assert (sounds[fitting].wav, list(failures)) == (fitting, sources[2:])
     written = sounds[other].wav.stat().st_mtime_ns
-    assert prepare_sounds(sources, 32_000, cache)[0][other].wav.stat().st_mtime_ns == written
+    assert prepared(sources, 32_000, cache)[0][other].wav.stat().st_mtime_ns == written
     write_sound(other, tone(2))
-    assert prepare_sounds(sources, 32_000, cache)[0][other].samples == 64_000
+    assert prepared(sources, 32_000, cache)[0][other].samples == 64_000
     assert len(list(cache.rglob("*.wav"))) == 1
 
 

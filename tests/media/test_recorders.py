@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from helpers import tone, write, write_sound
+from helpers import prepared, tone, write, write_sound
 
 from fieldmark.media.audio import Decoder, regular_starts, windows
 from fieldmark.media.audio_file import (
@@ -26,7 +26,6 @@ from fieldmark.media.audio_file import (
     open_file,
     read_gaps,
 )
-from fieldmark.media.cache import prepare_sounds
 from fieldmark.media.dead_microphone import dead_message, dead_windows
 
 RATE_HZ = 32_000
@@ -66,7 +65,7 @@ WIND = soxr.resample(noise(0.1, 3 * 1600, 1), 1600, RATE_HZ) * (1 + np.sin(4 * T
 def test_the_channel_with_the_bird_is_kept_for_scans_and_training(channels, tmp_path):
     path = write_sound(tmp_path / "a.wav", np.column_stack(channels))
     assert np.allclose(decoded(path)[0], BIRD, atol=1e-4)
-    sounds, _ = prepare_sounds([path], RATE_HZ, tmp_path / "cache")
+    sounds, _ = prepared([path], RATE_HZ, tmp_path / "cache")
     assert np.allclose(sounds[path].read(0, len(BIRD)), BIRD, atol=1e-4)
 
 
@@ -117,7 +116,7 @@ def test_a_header_that_says_too_little_is_not_believed(kind, name, skip, number,
     samples, problem = decoded(path)
     assert np.array_equal(samples, whole)
     assert "says less" in problem
-    assert prepare_sounds([path], RATE_HZ, tmp_path / "cache")[0][path].samples == len(BIRD)
+    assert prepared([path], RATE_HZ, tmp_path / "cache")[0][path].samples == len(BIRD)
 
 
 @pytest.mark.parametrize("kind", ["RF64", "W64", "AIFF"])

@@ -41,7 +41,7 @@ def test_a_name_is_fetched_once_and_scans(mirror, run):
     found = [(row["species_code"], float(row["score"])) for row in rows_of("season/detections.csv")]
     assert found == [(code, pytest.approx(sigmoid(2), abs=0.002)) for code in ("eurbla", "Bufo bufo")]
     mirror.asked.clear()
-    fetching._warned_of.clear()  # as in a new process
+    fetching._warned_folders.clear()  # as in a new process
     again = run("scan", "drive", "--model", "BirdNET-3", "--out", "season")
     assert not mirror.asked
     assert "not the publisher's" in again

@@ -288,6 +288,8 @@ def test_work_grows_no_faster_than_the_verdicts(scanned, monkeypatch):
     session.judge(VerdictRequest(content, 0, ("eurbla", "", ""), "right"))
     monkeypatch.setattr(judging, "match", None)
     read = []
-    monkeypatch.setattr(verdicts, "_verdict", lambda row, parse=verdicts._verdict: read.append(row) or parse(row))
+    monkeypatch.setattr(
+        verdicts, "_load_verdict", lambda row, parse=verdicts._load_verdict: read.append(row) or parse(row)
+    )
     session.judge(VerdictRequest(content, 1, ("eurbla", "", ""), "right"))
     assert len(read) == 1

@@ -140,7 +140,7 @@ def test_a_nameless_table_that_was_moved_is_the_same_listener(scanned, review):
     Path("done").mkdir()
     assert "Stored 0 new verdicts" in review(Path("v.csv").rename("done/v.csv"))
     time.sleep(0.02)
-    assert "replaces 1 verdict of the earlier file" in review(said("v.csv", (0, "right")))
+    assert "replaces 1 verdict from an earlier file" in review(said("v.csv", (0, "right")))
 
 
 def test_an_unknown_bird_is_no_correction_and_a_new_name_is_pointed_out(scanned, review):

@@ -116,8 +116,8 @@ def test_damage_has_a_way_out(scan_tones, run, refused):
     record("drive/x.wav", "b")
     record("drive/y.wav", "r")
     scan_tones("drive")
-    write("out/.as-written.json", "{")
-    assert "is made anew" in run("tables", "out")
+    write("out/.fieldmark-files.json", "{")
+    run("tables", "out")
     assert not list(Path("out").glob("*edited*"))
     with closing(sqlite3.connect("out/scan.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE scores SET data = x'0102030405060708090a0b' WHERE recording = 1")
@@ -229,8 +229,8 @@ def test_an_adapted_model_needs_no_audio_follows_new_files_and_can_be_undone(sca
     assert codes() == ["eurbla", "tawowl1"]
     shutil.move("pocket", "drive")
     record("drive/y.wav", "r")
-    stored = SimpleNamespace(adapted=manifest, open_audio_model=lambda *_: owls)
-    monkeypatch.setattr(adaptation.AdaptedModel, "recognise", lambda _: stored)
+    stored = SimpleNamespace(learnt_from=["owls"], describe=lambda: manifest, open_audio_model=lambda *_: owls)
+    monkeypatch.setattr(adaptation, "recognise", lambda _: stored)
     scan_tones("drive")
     assert codes() == ["eurbla", "tawowl1", "tawowl1"]
     adaptation.undo_adaptation("out")

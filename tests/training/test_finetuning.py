@@ -9,7 +9,7 @@ import soxr
 import test_scan_only
 import torch
 from filelock import FileLock
-from helpers import RATE_HZ, chorus, rows_of, write, write_sound, write_two_calls
+from helpers import RATE_HZ, chorus, prepared, rows_of, write, write_sound, write_two_calls
 from hypothesis import given
 from hypothesis import strategies as st
 from tflite_models import Editor, hidden_layer, litert_results, to_fp16
@@ -24,7 +24,7 @@ from fieldmark.corpus.soundscapes import SoundscapeCorpus, prepare_soundscapes
 from fieldmark.data import Seed, WaveformDataset, WindowSampler
 from fieldmark.errors import UserError
 from fieldmark.export.birdnet import write_birdnet
-from fieldmark.media.cache import prepare_sounds
+from fieldmark.media.cache import Cache
 from fieldmark.models.base import Prediction, Predictor, sigmoid
 from fieldmark.models.fast_birdnet import BirdNetNetwork
 from fieldmark.models.fast_birdnet.convert import check_audio
@@ -183,7 +183,7 @@ def test_crops_follow_the_backbones_scores_and_negatives_avoid_them(birdnet, mon
     samples = np.random.default_rng(0).normal(0, 0.01, 30 * 48_000)
     samples[20 * 48_000 : 22 * 48_000] = 0.9
     paths = [write_sound(f"{name}.wav", samples, 48_000) for name in ("known", "new")]
-    sounds, _ = prepare_sounds(paths, 48_000, tmp_path)
+    sounds, _ = prepared(paths, 48_000, tmp_path)
     items = [Labelled(sounds[path], label) for label, path in enumerate(paths)]
     species = (Species("known"), Species("new"))
     monkeypatch.setattr(finetuning, "open_model", lambda *_: HeardAt())
@@ -302,7 +302,9 @@ def test_where_nothing_is_known_the_target_is_birdnets_own_score(birdnet, tmp_pa
 
 def test_a_fold_is_not_taught_the_absence_of_a_species_whose_only_label_it_holds_out(birdnet, tmp_path):
     config = load_config("finetune_field", ["soundscapes.mix_p=0", "soundscapes.decoy_p=0"])
-    corpus = prepare_soundscapes(config, find_soundscapes(config, write_sites(Path("sites"))), (), None, tmp_path)
+    corpus = prepare_soundscapes(
+        config, find_soundscapes(config, write_sites(Path("sites"))), (), None, Cache(tmp_path)
+    )
     recipe = BirdNetRecipe(config, birdnet, Corpus((), [], [], [], [], []), corpus, tmp_path)
     for tracks, wren_is_known in ((corpus.tracks, True), (corpus.tracks[::2], False)):
         examples, _, _ = recipe.dataset_and_loss([], Seed(0, None), 0, tracks)
@@ -312,7 +314,7 @@ def test_a_fold_is_not_taught_the_absence_of_a_species_whose_only_label_it_holds
 def test_a_waveform_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_path):
     write_two_calls()
     config = load_config("finetune_field")
-    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, tmp_path)
+    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, Cache(tmp_path))
     dataset = WaveformDataset(WindowSampler(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))
     examples = [dataset[0, index] for index in range(100)]
     spectra = np.abs(np.fft.rfft([each["waveform"] for each in examples]))
@@ -326,7 +328,9 @@ def test_a_waveform_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_p
 @pytest.mark.parametrize("invented_share", [0, 1])
 def test_decoys_are_whole_windows_of_which_nothing_is_known(invented_share, tmp_path):
     config = load_config("finetune_field", ["soundscapes.decoy_p=1", f"soundscapes.invented_share={invented_share}"])
-    corpus = prepare_soundscapes(config, find_soundscapes(config, write_sites(Path("sites"))), (), None, tmp_path)
+    corpus = prepare_soundscapes(
+        config, find_soundscapes(config, write_sites(Path("sites"))), (), None, Cache(tmp_path)
+    )
     dataset = WaveformDataset(WindowSampler(corpus.tracks, 3, config.soundscapes), config.front_end, Seed(0, None))
     for example in (dataset[0, index] for index in range(20)):
         assert (example["waveform"].shape, example["waveform"].dtype) == ((144_000,), np.float32)
@@ -366,7 +370,7 @@ def scan(monkeypatch):
 def taught_by(scan, *changes):
     config = load_config("finetune_field", changes)
     corpus = prepare_soundscapes(
-        config, find_soundscapes(config, scan), (), None, Path("cache"), teaching_scans(config, scan)
+        config, find_soundscapes(config, scan), (), None, Cache(Path("cache")), teaching_scans(config, scan)
     )
     targets = {
         (track.file.path.parent.name, start_s): track.target(start_s, start_s + 3, config.soundscapes)[0]
@@ -396,7 +400,9 @@ def test_an_excerpt_around_a_verdict_has_the_scores_of_its_own_seconds(scan):
     with open_store(scan) as store:
         store.verdicts.add([Verdict(store.find("moor/long.wav").content, 60, 63, BIRDS[0], "right")])
     config = load_config("finetune_field")
-    track, *_ = prepare_soundscapes(config, find_soundscapes(config, scan), (), None, Path("cache"), [scan]).tracks
+    track, *_ = prepare_soundscapes(
+        config, find_soundscapes(config, scan), (), None, Cache(Path("cache")), [scan]
+    ).tracks
     assert track.file.excerpt_start_s == 55.5
     targets = [track.target(start_s, start_s + 3, config.soundscapes)[0] for start_s in (1.5, 4.5, 7.5)]
     assert np.round(targets).tolist() == [[0, 0], [1, 0], [0, 1]]

@@ -3,15 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import tone, write_sound
+from helpers import prepared, tone, write_sound
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark import augment
-from fieldmark.corpus.features import prepare_mels
-from fieldmark.data import SceneDataset, Seed, Source, source_probabilities
+from fieldmark.corpus.features import Mel, MelStore
+from fieldmark.data import MelReader, SceneDataset, Seed, Source, source_probabilities
 from fieldmark.errors import UserError
-from fieldmark.media.cache import prepare_sounds
 from fieldmark.media.spectrogram import Spectrogram, without_cliffs
 from fieldmark.model_zoo import AudioNetwork
 from fieldmark.project import load_config
@@ -29,15 +28,14 @@ def hiss(seconds):
 
 def mels_of(folder, *waveforms):
     paths = [write_sound(folder / f"{at}.wav", waveform) for at, waveform in enumerate(waveforms)]
-    sounds = list(prepare_sounds(paths, 32_000, folder)[0].values())
-    return list(prepare_mels(sounds, FRONT_END, folder).values())
+    return list(map(Mel.of, prepared(paths, FRONT_END.rate_hz, folder, MelStore, front_end=FRONT_END)[0].values()))
 
 
 def test_a_scene_holds_the_bird_that_it_is_labelled_with_however_brief_the_call(tmp_path):
     calls = [hiss(40) + np.pad(tone(1, hz), (30 * 32_000, 9 * 32_000)) for hz in (1000, 5000)]
     *birds, noise = mels_of(tmp_path, *calls, hiss(7))
     scenes = SceneDataset(
-        [Source(mel, at) for at, mel in enumerate(birds)], [noise], 2, FRONT_END, PLAIN, Seed(0, None)
+        [Source(mel, at) for at, mel in enumerate(birds)], [noise], 2, MelReader(FRONT_END), PLAIN, Seed(0, None)
     )
     bands = [np.abs(CENTRES_HZ - hz).argmin() for hz in (1000, 5000)]
     examples = [scenes[0, index] for index in range(100)]
@@ -51,7 +49,7 @@ def test_a_scene_holds_the_bird_that_it_is_labelled_with_however_brief_the_call(
 def test_silent_and_tiny_recordings_make_finite_scenes_and_secondary_labels_are_unknown(tmp_path):
     silent, tiny = mels_of(tmp_path, np.zeros(32_000 * 6), tone(0.01))
     sources = [Source(silent, 0, secondary=(2,)), Source(tiny, 1, secondary=(2,))]
-    scenes = SceneDataset(sources, [], 4, FRONT_END, Scenes(), Seed(0, None))
+    scenes = SceneDataset(sources, [], 4, MelReader(FRONT_END), Scenes(), Seed(0, None))
     for index in range(100):
         example = scenes[0, index]
         assert Spectrogram(FRONT_END).scaled(torch.from_numpy(example["power"])[None]).isfinite().all()
@@ -72,7 +70,9 @@ def test_species_weigh_as_the_square_root_of_their_recordings():
 def test_effects_have_known_answers():
     power = np.zeros((50, 64), np.float32)
     power[0, 30] = 1
-    assert CENTRES_HZ[augment.pitched(power, CENTRES_HZ, 2)[0].argmax()] == pytest.approx(2 * CENTRES_HZ[30], rel=0.03)
+    assert CENTRES_HZ[augment.pitched(power, augment.pitch_sources(CENTRES_HZ, 2))[0].argmax()] == pytest.approx(
+        2 * CENTRES_HZ[30], rel=0.03
+    )
     assert augment.reverberant(power, 3, 0.5).sum() == pytest.approx(1.5, rel=1e-3)
     assert augment.gain_for_snr(np.array([1, 4]), np.array([0, 1]), np.array([99, 2]), 10) == pytest.approx(5, 1e-3)
 

@@ -16,6 +16,7 @@ from fieldmark.data import Seed, WindowDataset, WindowSampler, window_probabilit
 from fieldmark.errors import UserError
 from fieldmark.formats import synthetic
 from fieldmark.formats.annotations import AnnotatedFile, Annotation, WindowTargets
+from fieldmark.media.cache import Cache
 from fieldmark.models.run_folder import open_run
 from fieldmark.project import load_config
 from fieldmark.scan import scan_audio
@@ -91,7 +92,7 @@ def test_full_balance_favours_two_species_equally_and_a_few_windows_never_take_o
 def test_a_window_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_path):
     write_two_calls()
     config = load_config("laptop_field", ["soundscapes.pitch=0", "soundscapes.denoise_p=0"])
-    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, tmp_path)
+    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, Cache(tmp_path))
     windows = WindowDataset(
         WindowSampler(corpus.tracks, 3, config.soundscapes), corpus.mels, config.front_end, Seed(0, None), None
     )
@@ -125,7 +126,7 @@ def test_verdicts_overrule_the_teacher_in_excerpts_of_a_long_recording(monkeypat
         find_soundscapes(load_config("laptop_field"), Path("scan"))
     write("list.txt", "Turdus merula\nErithacus rubecula\nParus major\n")
     config = load_config("laptop_field", ["teacher=tones", "species=list.txt"])
-    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("scan")), (), model, tmp_path)
+    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("scan")), (), model, Cache(tmp_path))
     assert [each.common_name for each in corpus.species] == ["European Robin", "Great Tit", "Eurasian Blackbird"]
     assert [each.seconds for each in corpus.tracks] == [12, 12]
     targets = [track.target(4.5, 7.5, config.soundscapes)[0] for track in corpus.tracks]

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SMALL_SCENES, rows_of, tone, write, write_sound
+from helpers import SMALL_SCENES, prepared, rows_of, tone, write, write_sound
 
 from fieldmark.common.species import Species
-from fieldmark.corpus.features import missing_species_note, prepare_teacher
-from fieldmark.media.cache import prepare_sounds
+from fieldmark.corpus.features import Teacher, missing_species_note
+from fieldmark.media.cache import Cache
 from fieldmark.models.base import Prediction, Predictor
 from fieldmark.models.registry import open_model
 from fieldmark.models.run_folder import open_run
@@ -26,9 +26,9 @@ class LevelMeter(Predictor):
 
 def test_lessons_line_up_with_the_recording_and_match_species_by_name(tmp_path):
     path = write_sound(tmp_path / "a.wav", np.concatenate([np.zeros(32_000 * 10), tone(1), np.zeros(32_000 * 9)]))
-    (sound,) = prepare_sounds([path], 32_000, tmp_path)[0].values()
+    (sound,) = prepared([path], 32_000, tmp_path)[0].values()
     species = [Species("loud", "Avis loud"), Species("unknown")]
-    lesson = prepare_teacher(LevelMeter(), [sound], species, 32_000, tmp_path)[sound]
+    lesson = Teacher([LevelMeter()]).outputs([sound], species, Cache(tmp_path))[sound]
     curve = lesson.curve(0, 5, 16)
     assert curve[7:10] == pytest.approx(0.5, abs=0.06)
     assert max(*curve[:5], *curve[12:]) < 0.01

@@ -14,9 +14,10 @@ from fieldmark.common.hardware import Hardware
 from fieldmark.common.recordings import Recording
 from fieldmark.common.settings import warn_of_unused_fields
 from fieldmark.corpus.folds import extras_by_held_out_recordists
-from fieldmark.corpus.recordings import prepare_corpus
+from fieldmark.corpus.recordings import prepare_corpus, survey_collection
 from fieldmark.data import Batches, Loader, Seed
 from fieldmark.formats.training_data import read_collection
+from fieldmark.media.cache import Cache
 from fieldmark.model_zoo import RESNEST, AttentionHead, AudioNetwork, starting_weights
 from fieldmark.models.run_writing import Checkpoint
 from fieldmark.project import load_config, load_paths
@@ -66,7 +67,7 @@ def test_attention_scores_a_species_by_the_frame_that_it_picks():
     head = AttentionHead(1, 1)
     for layer, weight in ((head.attention, 50.0), (head.classifier, 2.0)):
         layer.load_state_dict({"weight": torch.tensor([[weight]]), "bias": torch.zeros(1)})
-    assert head(torch.tensor([[[0.0, 3, 1]]])).item() == pytest.approx(6)
+    assert head(torch.tensor([[[0.0, 3, 1]]]))[0].item() == pytest.approx(6)
 
 
 @pytest.mark.parametrize(("shares", "axis", "most"), [((0.25, 0), 2, 10), ((0, 0.25), 3, 5)])
@@ -120,7 +121,7 @@ def test_weight_averaging_takes_the_mean_of_the_last_steps_and_resumes(monkeypat
 def test_a_users_own_parts_train_and_the_run_says_what_it_needs(data, run, refused):
     write("configs.py", OWN_CODE)
     own = ("backbone=test_resnet", "head=MaxHead", "loss=constant_loss", "transform=shouting", "extra=false")
-    printed = run("--config", "laptop", *SMALL_SCENES, *own, "scenes.softmax_weight=0", "--data", data, "--out", "a")
+    printed = run("--config", "laptop", *SMALL_SCENES, *own, "--data", data, "--out", "a")
     assert "loss 7.0000" in printed
     assert "transformed torch.Size([16, 1, 48])" in printed
     assert "Did you mean 'focal'" in refused("--config", "laptop", *SMALL_SCENES, "loss=focl", "--data", data)
@@ -183,7 +184,8 @@ def test_class_folders_follow_birdnet_analyzer(root, tmp_path):
     for folder in ("rising", "falling", "rising,falling", "-Rising", "Other", "Silence", "background"):
         write_sound(f"{root}/{folder}/0.wav", np.zeros(100))
     write_sound("data/val/rising/0.wav", np.zeros(100))
-    corpus = prepare_corpus(read_collection(load_paths("data"), extra=False, needs_noise=True), 32_000, tmp_path, {})
+    collection = read_collection(load_paths("data"), extra=False, needs_noise=True)
+    corpus = prepare_corpus(collection, survey_collection(collection, AudioConfig(), Cache(tmp_path)))
     assert [each.code for each in corpus.species] == ["falling", "rising"]
     assert [(each.label, each.also) for each in corpus.items] == [(0, ()), (1, ()), (1, (0,))]
     assert [each.label for each in corpus.negatives] == [1]
