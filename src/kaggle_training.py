@@ -17,7 +17,7 @@ from .errors import UserError
 from .kernel import find_inputs
 from .models import run_folder
 from .models.run_folder import Run, open_run
-from .models.run_writing import CHANGEABLE_FIELDS, PLAN, REPLACEMENT, OutOfTime
+from .models.run_writing import CHANGEABLE_FIELDS, REPLACEMENT, OutOfTime
 from .run_audio import train_audio
 from .schema import AudioConfig, Paths
 from .training.stages import run_to_extend
@@ -51,7 +51,7 @@ def train_on_kaggle(
     """
     config = override(config)
     out = Path(out)
-    _copy_earlier_run(Path(input_folder), out)
+    _copy_earlier_run(Path(input_folder), out, config)
     if caches := [folder for folder in find_inputs(Path(input_folder), _is_cache) if not _is_same(folder, paths.cache)]:
         log.info(f"Reading the attached cache in {', '.join(map(str, caches))}")
         paths = replace(paths, attached_caches=(*paths.attached_caches, *caches))
@@ -81,14 +81,13 @@ def _is_trained(out: Path, config: AudioConfig) -> bool:
     return {name for name, _, _ in changes_between(open_run(out).config, config)} <= {"folds", *CHANGEABLE_FIELDS}
 
 
-def _copy_earlier_run(input_folder: Path, out: Path) -> None:
+def _copy_earlier_run(input_folder: Path, out: Path, config: AudioConfig) -> None:
     """Copy an attached run that is named like `out` there, unless `out` has a run. Inputs cannot be written to."""
 
     def is_run(folder: Path) -> bool:
-        marks = (run_folder.MANIFEST, f"{run_folder.CHECKPOINTS}/{PLAN}")
-        return folder.name == out.absolute().name and any((folder / mark).is_file() for mark in marks)
+        return folder.name == out.absolute().name and (folder / run_folder.LOG).is_file()  # a bundle's copy has no log
 
-    if is_run(out.absolute()) or any(out.glob("*")) or not (earlier := find_inputs(input_folder, is_run)):
+    if any(out.glob("*")) or not (earlier := find_inputs(input_folder, is_run)):
         return
 
     def progress_of(run: Path) -> tuple[int, int]:
@@ -96,6 +95,9 @@ def _copy_earlier_run(input_folder: Path, out: Path) -> None:
         return len(list(run.glob(f"{run_folder.WEIGHTS}/*"))), sum(path.stat().st_size for path in logs)
 
     source = max(earlier, key=progress_of)
+    if (source / run_folder.MANIFEST).is_file() and not (_is_trained(source, config) or run_to_extend(source, config)):
+        log.info(f"{source} is a finished run of another config, so this run starts afresh")
+        return
     log.info(f"Going on from {source}")
     for name in files_in(source):  # one by one, as copies of its folders would be read-only too
         (out / name).parent.mkdir(parents=True, exist_ok=True)

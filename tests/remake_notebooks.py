@@ -4,13 +4,20 @@ import os
 import shutil
 import subprocess
 import sys
+from base64 import b64decode, b64encode
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import generated_media as media
 import nbformat
+import numpy as np
+import soundfile
 from helpers import ROOT, chorus
 from nbclient import NotebookClient
+from PIL import Image
+
+from fieldmark.formats.synthetic import ambience
 
 
 def edited(path, own=None, **settings):
@@ -27,6 +34,14 @@ def fieldmark(*arguments):
     subprocess.run([sys.executable, ROOT / "src/main.py", *map(str, arguments)], check=True)
 
 
+def with_few_colours(png):
+    picture = Image.open(BytesIO(b64decode(png))).convert("RGB")
+    picture.quantize(64, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(
+        small := BytesIO(), "png", optimize=True
+    )
+    return b64encode(small.getvalue()).decode()
+
+
 def remake(name, own=None, **settings):
     """Run a notebook with these settings, and give its unchanged cells the outputs."""
     path = ROOT / "notebooks" / f"{name}.ipynb"
@@ -35,16 +50,31 @@ def remake(name, own=None, **settings):
     for cell, result in zip(notebook.cells, executed.cells, strict=True):
         if cell.cell_type == "code":
             cell.outputs, cell.execution_count = result.outputs, result.execution_count
+            for data in (output.data for output in cell.outputs if "image/png" in output.get("data", ())):
+                data["image/png"] = with_few_colours(data["image/png"])
     nbformat.validate(notebook)
     path.write_text(nbformat.writes(notebook).replace(f"{Path.cwd()}/", "") + "\n", "utf-8")
 
 
+def write_weakly_labelled(folder):
+    """Copy the demo's data, with a long pause in some recordings and another species in two."""
+    shutil.copytree("output/demo_data", folder)
+    rng = np.random.default_rng(0)
+    for path in sorted(folder.glob("*audio/*/*[15].flac")):
+        samples, rate_hz = soundfile.read(path)
+        pause = ambience(14, rng) * 1.4 * np.median(np.abs(samples))
+        soundfile.write(path, np.concatenate([samples[: 4 * rate_hz], pause, samples[4 * rate_hz :]]), rate_hz)
+    for code, other in (("rising", "honking"), ("trilling", "falling")):
+        shutil.copyfile(folder / f"extra_audio/{other}/{other}12.flac", folder / f"audio/{code}/{code}3.flac")
+
+
 def main():
     fieldmark("demo")
-    remake("confidence", RUN="output/demo")
-    fieldmark("--config", "demo", "--out", "output/early", "--set", "epochs=9")
-    fieldmark("--config", "demo", "--out", "output/wider", "--set", "epochs=9", "front_end.n_mels=64")
-    remake("errors", RUNS=["output/early", "output/wider"])
+    write_weakly_labelled(Path("weak"))
+    fieldmark("--config", "demo", "--data", "weak", "--out", "output/first")
+    remake("confidence", RUN="output/first")
+    fieldmark("--config", "demo", "--data", "weak", "--out", "output/cropped", "--set", "confidence_from=first")
+    remake("errors", RUNS=["output/first", "output/cropped"])
 
     shutil.copytree("output/demo_data", "input/birdsong")
     fieldmark("bundle", "--model", "output/demo", "--out", "input/bundle", "--skip-wheels")
