@@ -86,10 +86,8 @@ def main():
     remake("detector_augmentation", DATA="discs")
     media.write_ssw60(Path("ssw60"))
     fieldmark("--config", "ssw60_laptop", *media.SMALL_SIGHT, *media.SMALL_SOUND, "--data", "ssw60")
-    for song in range(3):  # one red bird with each song, of which some must be another's
-        media.write_video(
-            f"ssw60/video_ml/{9 + song}.mp4", [media.photo(media.COLOURS["booming"])] * 3, chorus((song,))
-        )
+    # One video shows a bird while another sings, so that the notebook has a disagreement to draw.
+    media.write_video("ssw60/video_ml/9.mp4", [media.photo(media.COLOURS["booming"])] * 5, chorus((1,)))
     remake("sight_and_sound", RUN="output/ssw60_laptop", DATA="ssw60", OUT="output/sight_and_sound", MAX_CARDS=2)
 
 
