@@ -53,11 +53,14 @@ def main() -> None:
         draws = []
         for seed in range(arguments.draws):
             order = [files[at] for at in np.random.default_rng(seed).permutation(len(files))]
-            count = np.searchsorted(np.cumsum([file.seconds for file in order]), 60 * minutes, side="right")
+            count = np.searchsorted(np.cumsum([file.spans[0][1] for file in order]), 60 * minutes, side="right")
             rows = np.isin(examples.recordings, [file.recording for file in order[:count]])
             draws.append(test.cmaps(adapted_to(examples.take(rows), classes, test)))
         show(f"{minutes} minutes", np.mean(draws, axis=0), "draws: " + " ".join(f"{each[0]:.3f}" for each in draws))
-    show(f"all {sum(file.seconds for file in files) / 60:.0f} minutes", test.cmaps(adapted_to(examples, classes, test)))
+    show(
+        f"all {sum(file.spans[0][1] for file in files) / 60:.0f} minutes",
+        test.cmaps(adapted_to(examples, classes, test)),
+    )
     if len(sites := set(examples.sites)) > 1:
         scores = test.file_scores()
         for site in sites:

@@ -1,4 +1,4 @@
-"""What `tables`, `review` and a rescan with nothing new cost at 5,000 hours in 30,000 files.
+"""What `tables`, `report --client`, `review` and a rescan cost at 5,000 hours in 30,000 files.
 
 python benchmarks/large_scan.py --model MODEL [--files 30000] [--embeddings]
 
@@ -73,7 +73,7 @@ def add_verdicts(detections: Path, judged: Path) -> int:
         writer = csv.writer(target)
         for number, row in enumerate(csv.reader(source)):
             is_judged = number and number % 100 == 0 and number <= 100 * VERDICTS
-            writer.writerow([*row[:-1], "right" if float(row[4]) > 0.6 else "wrong"] if is_judged else row)
+            writer.writerow([*row[:11], "right" if float(row[4]) > 0.6 else "wrong", *row[12:]] if is_judged else row)
     return number
 
 
@@ -99,6 +99,7 @@ def main() -> None:
         grow(drive, scan, options.files, embeddings=options.embeddings)
         costs = {"tables": fieldmark("tables", scan), "rescan with nothing new": fieldmark(*command)}
         assert " 0 to scan" in costs["rescan with nothing new"].output
+        costs["report --client"] = fieldmark("report", scan, "--client")
         rows = add_verdicts(scan / "detections.csv", judged := Path(scratch, "judged.csv"))
         costs["review"] = fieldmark("review", scan, judged)
         hours = options.files * FILE_S / 3600

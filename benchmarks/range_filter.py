@@ -25,7 +25,7 @@ def main() -> None:
         parser.add_argument(flag, required=True)
     parser.add_argument("--out", type=Path, help="keep the scan here")
     options = parser.parse_args()
-    marks = read_labelled(options.data).marks
+    marks = read_labelled(options.data).selections
     truth = {stem_of(name): [from_label(mark.label) for mark in of_file] for name, of_file in marks.items()}
     with TemporaryDirectory() as scratch:
         scan = ScanResult(options.out or Path(scratch, "season"))

@@ -16,6 +16,8 @@ from .kaggle_training import train_on_kaggle
 from .kernel import check_settings, find_competition, run_kernel, score_test_set
 from .project import load_config, load_paths
 from .review.best_clips import write_clips
+from .review.client_report import write_client_report
+from .review.result_import import import_results
 from .run_audio import train_audio
 from .run_audiovisual import train_audiovisual
 from .run_detector import train_detector
@@ -62,6 +64,7 @@ __all__ = [
     "export_model",
     "find_competition",
     "identify_media",
+    "import_results",
     "load_config",
     "load_paths",
     "run_kernel",
@@ -77,6 +80,7 @@ __all__ = [
     "train_on_kaggle",
     "tune_models",
     "write_bundle",
+    "write_client_report",
     "write_clips",
     "write_submission",
 ]

@@ -159,10 +159,9 @@ WindowModel = Predictor | JointModel
 
 
 def batches(
-    blocks: Iterable[np.ndarray], starts: Iterable[int], rate_hz: int, window_s: float, size: int = Predictor.batch_size
+    stream: Iterator[tuple[int, np.ndarray]], rate_hz: int, size: int = Predictor.batch_size
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Cut streamed audio into windows. Yield batches of start seconds (windows,) and waveforms (windows, samples)."""
-    stream = windows(blocks, starts, round(window_s * rate_hz), rate_hz)
+    """Group the output of `windows` into batches of start seconds (windows,) and waveforms (windows, samples)."""
     while batch := list(islice(stream, size)):
         yield np.array([start for start, _ in batch]) / rate_hz, np.stack([window for _, window in batch])
 
@@ -191,7 +190,8 @@ def predict_windows(
     `starts` are the samples at which windows begin, in rising order. By default, windows follow each other.
     """
     starts = regular_starts(predictor.window_s, predictor.rate_hz) if starts is None else starts
-    for start_s, waveforms in batches(blocks, starts, predictor.rate_hz, predictor.window_s, predictor.batch_size):
+    stream = windows(blocks, starts, round(predictor.window_s * predictor.rate_hz), predictor.rate_hz)
+    for start_s, waveforms in batches(stream, predictor.rate_hz, predictor.batch_size):
         prediction = predict(predictor, waveforms)
         yield ScoredWindows(prediction.probabilities, prediction.embeddings, start_s, waveforms, rows=prediction.rows)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .common.logging import log
+from .common.remote import as_path
 from .common.settings import override
 from .common.storage import write_text
 from .errors import UserError, did_you_mean, first_line, some
@@ -104,7 +105,7 @@ def load_paths(data: Path | str | None = None) -> Paths:
     for name, value in names.items():
         try:
             if name in SINGLE_PATHS:
-                values[SINGLE_PATHS[name]] = Path(value).expanduser()
+                values[SINGLE_PATHS[name]] = as_path(value)
             elif name in PATH_LISTS and value is not None:
                 folders = value if isinstance(value, list | tuple) else [value]
                 values[PATH_LISTS[name]] = tuple(Path(folder).expanduser() for folder in folders)
@@ -116,12 +117,14 @@ def load_paths(data: Path | str | None = None) -> Paths:
 
 def in_folder(paths: Paths, data: Path) -> Paths:
     """Return `paths` changed to look for all of the data inside the folder `data`."""
-    return replace(paths, data=data.expanduser(), audio=(), extra_audio=(), background=())
+    return replace(paths, data=as_path(data), audio=(), extra_audio=(), background=())
 
 
 def absolute(paths: Paths) -> Paths:
     """Return `paths` with every path made absolute."""
-    lists: dict[str, Any] = {name: tuple(map(Path.absolute, getattr(paths, name))) for name in PATH_LISTS.values()}
+    lists: dict[str, Any] = {
+        name: tuple(path.absolute() for path in getattr(paths, name)) for name in PATH_LISTS.values()
+    }
     return replace(paths, **lists, **{name: getattr(paths, name).absolute() for name in SINGLE_PATHS.values()})
 
 

@@ -148,23 +148,42 @@ def write_files(folder, files):
 
 
 class Mirror(ThreadingHTTPServer):
-    """`asked` has the names of the files requested. Those in `cut` end early."""
+    """`asked` has the names of the files requested. Those in `cut` end early. The next `busy` get a 429."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), partial(_Handler, directory=folder))
         self.folder = folder
         self.asked = []
         self.cut = set()
+        self.busy = 0
+        self.ranges = False
+        self.agents = set()
 
     def file(self, download):
         return self.folder / download.folder / download.name
 
 
 class _Handler(SimpleHTTPRequestHandler):
+    def send_head(self):
+        self.server.agents.add(self.headers["User-Agent"])
+        if self.server.busy:
+            self.server.busy -= 1
+            self.send_response(429)
+            self.send_header("Retry-After", "1")
+            return self.end_headers()
+        if not (self.server.ranges and self.headers["Range"]):
+            return super().send_head()
+        file = Path(self.translate_path(self.path)).open("rb")  # noqa: SIM115
+        start = file.seek(int(self.headers["Range"].removeprefix("bytes=").rstrip("-")))
+        self.send_response(206)
+        self.send_header("Content-Length", Path(file.name).stat().st_size - start)
+        self.end_headers()
+        return file
+
     def copyfile(self, source, target):
         name = Path(source.name).name
         self.server.asked.append(name)
-        target.write(source.read(100 if name in self.server.cut else -1))
+        target.write(source.read(70_000 if name in self.server.cut else -1))
 
     def log_message(self, *_):
         pass

@@ -90,6 +90,7 @@ def test_threads_take_turns_on_a_gpu_and_not_on_the_cpu(demo_run, device, togeth
         def exclusive(self):
             return Hardware(device, "fp32").exclusive()
 
+    network.rows = 0
     run = open_run(demo_run)
     waveforms = np.zeros((1, run.config.front_end.window_samples), np.float32)
     predictors = [RunPredictor(run, Imitated("cpu", "fp32"), [network]) for _ in range(2)]

@@ -44,7 +44,7 @@ def embedded_files(store: ScanStore) -> list[ScannedFile]:
     scanned = [file for file in store.files() if file.windows and not file.dead]
     files = [file for file in scanned if file.embedded]
     if not files:
-        raise UserError(f"The scan in {store.folder} has no embeddings. Run its command again with --embeddings.")
+        raise UserError(f"The scan in {store.folder} has no embeddings. {store.read_settings().how_to_add_embeddings}")
     if len(files) < len(scanned):
         log.warning(
             f"{len(scanned) - len(files):,} of {len(scanned):,} files have no embeddings, and are left out. "

@@ -34,6 +34,7 @@ from ..scan.file_identity import holds_recording
 from ..scan.records import ScannedFile
 from ..scan.settings import BASE, ScanSettings
 from ..scan.store import ScanStore
+from ..scan.windows import span_of
 from .archive import StoredWindows, read_windows, sample, unique_files
 
 MAX_WINDOWS = 60_000
@@ -220,7 +221,7 @@ class JudgedScan:
     def __init__(self, store: ScanStore) -> None:
         self.store = store
         self.settings: ScanSettings = store.read_settings()
-        self.findings = Findings(store, self.settings)
+        self.findings = Findings(store, self.settings, limited=False)
         self.files = unique_files([file for file in self.findings.files if file.windows])
         self.judged = list(self.findings.judged_windows(self.files))
         self.decided = [judged for judged in self.judged if judged.outcome.is_decided]
@@ -266,7 +267,7 @@ class JudgedScan:
             labels=labels,
             complete=np.zeros(len(windows), bool),
             recordings=np.array([file.content for file in windows.files], str),
-            start_s=windows.numbers * self.settings.model.step_s,
+            start_s=np.array([span_of(file, self.settings.model, number)[0] for file, number in row_of]),
             sites=np.array([sites[file] for file in windows.files], str),
         )
 

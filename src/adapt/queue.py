@@ -45,8 +45,7 @@ class Suggestion:
     """A window and species to listen to. `score` is the one in the scan's tables, and may be far below threshold."""
 
     file: ScannedFile
-    start_s: float
-    end_s: float
+    window: int
     species: Species
     score: float
     reason: str
@@ -82,18 +81,15 @@ def listening_queue(store: ScanStore, count: int = 20, *, species: Species | Non
     likelihoods = _adapted_probabilities(examples)
     allowed = np.array([askable_in[file][classes.in_adapted] for file in windows.files])
 
-    model = scan.settings.model
     suggestions = []
     for row, index in _pick(examples, np.where(allowed, likelihoods, 0), is_judged, count):
         file = windows.files[row]
-        start_s = round(float(examples.start_s[row]), 3)
-        end_s = round(min(start_s + model.window_s, file.seconds), 3)
         score = float(examples.probabilities[row, index])
         if score >= findings.thresholds[classes.in_adapted[index]]:
             reason = DETECTION
         else:
             reason = LIKELY_MISS if likelihoods[row, index] >= MIN_MISS_SCORE else UNFAMILIAR
-        suggestions.append(Suggestion(file, start_s, end_s, classes.species[index], round(score, 4), reason))
+        suggestions.append(Suggestion(file, int(windows.numbers[row]), classes.species[index], round(score, 4), reason))
     return suggestions
 
 

@@ -25,6 +25,7 @@ from ..models.registry import open_model
 from ..scan.detections import Findings
 from ..scan.records import BLOCK_WINDOWS, QuantisedEmbeddings, ScannedFile, joined
 from ..scan.store import DamagedScores, ScanStore, open_store
+from ..scan.windows import SAME_S, span_of, windows_near
 from ..schema import Device
 from .archive import embedded_files, read_windows, sample, spread
 
@@ -45,6 +46,7 @@ class Match:
     """A window that a search found. `similarity` is a cosine: 1 for the same sound, about 0 for an ordinary window."""
 
     file: ScannedFile
+    window: int
     start_s: float
     end_s: float
     similarity: float
@@ -149,7 +151,8 @@ class _QueryEmbedder:
             raise UserError(f"The scan has no file {name}.")
         if not 0 <= start_s < file.seconds:
             raise UserError(f"{name} lasts {file.seconds:.1f} s, so nothing starts at {start_s:g} s.")
-        number = min(int(start_s / self._scanned_with.step_s + 1e-3), file.windows - 1)
+        spans = windows_near(file, self._scanned_with, start_s, start_s)
+        number = max((number for number in spans if spans[number][0] <= start_s + SAME_S), default=file.windows - 1)
         windows = read_windows(self._store, {file: {number}}, layer=None)
         if not len(windows):
             raise UserError(f"The scan has no embedding for {name} at {start_s:g} s. Is it silent there?")
@@ -204,9 +207,7 @@ def _search(
     for index, number, similarity in hits.tolist():
         file = searched[index]
         if (file.name, number) not in excluded:
-            start_s = round(number * model.step_s, 3)
-            end_s = round(min(start_s + model.window_s, file.seconds), 3)
-            matches.append(Match(file, start_s, end_s, round(similarity, 4)))
+            matches.append(Match(file, number, *span_of(file, model, number), round(similarity, 4)))
     return matches[:top]
 
 

@@ -25,6 +25,7 @@ for command in (
     *scoring.COMMANDS,
 ):
     app.command(command.__name__.strip("_").replace("_", "-"))(command)
+IN_USE = (5, 32, 33)  # Windows' codes for a file that another program has open
 FULL_INSTALL_ONLY = (
     "accelerate", "audiomentations", "huggingface_hub", "librosa", "resnest", "safetensors", "tensorboard", "timm",
     "torch", "torchvision",
@@ -63,4 +64,5 @@ def main() -> None:
         )
     except OSError as error:  # a full disk, a folder without permission
         where = f": {error.filename2 or error.filename}" if error.filename else ""
+        where += ". If it is open in Excel or another program, close it." * (getattr(error, "winerror", 0) in IN_USE)
         sys.exit(f"Error: {error.strerror or first_line(error)}{where}")

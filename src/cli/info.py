@@ -19,7 +19,11 @@ MAX_SPECIES_SHOWN = 80
 
 
 def describe(model: Path, *, all_species: bool = False) -> str:
-    """Return the text of `fieldmark info` for a model."""
+    """Return the text of `fieldmark info` for a model or a scan."""
+    if (model / "scan.sqlite").is_file():
+        from ..scan.tables import describe_scan  # slow to import
+
+        return describe_scan(model)
     stored = find_model(model)
     about = stored.describe()
     facts = {"model": about.title, **about.facts, "held out": "  ".join(about.held_out.values())}

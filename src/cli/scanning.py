@@ -52,7 +52,8 @@ def _table_flags(
         Option(
             "--format",
             metavar="NAME",
-            help="raven, audacity, birdnet, kaleidoscope, occupancy, plots, darwin-core, ebird or all. Repeatable.",
+            help="raven, audacity, birdnet, kaleidoscope, occupancy, effort, plots, site-plots, darwin-core, ebird "
+            "or all. Repeatable.",
         ),
     ] = None,
     forget: Annotated[
@@ -66,7 +67,15 @@ def _table_flags(
         bool | None, Option(help="Give Darwin Core and eBird exact coordinates. Default: rounded to 0.1 degrees.")
     ] = None,
     withhold: Annotated[
-        list[str] | None, Option(metavar="SPECIES", help="Leave this species out of Darwin Core and eBird. Repeatable.")
+        list[str] | None, Option(metavar="SPECIES", help="Keep this species from databases and clients. Repeatable.")
+    ] = None,
+    first_day: Annotated[str | None, Option("--from", metavar="DATE", help="Use only files from this day on.")] = None,
+    last_day: Annotated[str | None, Option("--to", metavar="DATE", help="Use only files up to this day.")] = None,
+    only_sites: Annotated[
+        list[str] | None, Option("--site", metavar="NAME", help="Use only this site's files. Repeatable.")
+    ] = None,
+    occasion: Annotated[
+        str | None, Option(metavar="LENGTH", help="For occupancy: day (default), night, week, 5-days or 3-nights.")
     ] = None,
 ) -> "TableOptions":
     """Collect the flags that `scan`, `tables` and `merge` share into TableOptions."""
@@ -88,12 +97,16 @@ def _table_flags(
         confirmed_only=confirmed_only,
         exact_coordinates=exact_coordinates,
         withhold=withhold or None,
+        first_day=first_day,
+        last_day=last_day,
+        only_sites=only_sites or None,
+        occasion=occasion,
     )
 
 
 @shared.with_flags(options=_table_flags)
 def scan(
-    sources: Annotated[list[Path], Argument(metavar="PATH...", help="Recordings, or folders of them.")],
+    sources: Annotated[list[Path], Argument(metavar="PATH...", help="Recordings, or folders or buckets of them.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where results go. An existing scan there is resumed.")],
     model: Annotated[
         list[Path] | None,
@@ -112,6 +125,9 @@ def scan(
     shard: Annotated[str | None, Option(metavar="I/N", help="Scan only the I-th of N parts of the files.")] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, help="Default: one for each core.")] = None,
     device: shared.OnDevice = "auto",
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Score on the workers of this Dask scheduler, or scheduler file.")
+    ] = None,
 ) -> None:
     """Find the birds in an archive of recordings."""
     from ..scan import scan_audio
@@ -127,6 +143,7 @@ def scan(
         only_these=only_these,
         shard=shard,
         threads=threads,
+        cluster=cluster,
         device=device,
     )
 
@@ -156,6 +173,22 @@ def merge(
     merge_shards(shards, out, options)
 
 
+@shared.with_flags(options=_table_flags)
+def import_results(
+    sources: Annotated[list[Path], Argument(metavar="PATH...", help="Result tables, and folders of them or of audio.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the scan goes. Earlier imports there are kept.")],
+    model: Annotated[
+        list[Path] | None, Option(metavar="NAME", help="The model that gave the results, such as birdnet-2.4.")
+    ] = None,
+    *,
+    options: "TableOptions",
+) -> None:
+    """Make a scan from BirdNET-Analyzer's or Kaleidoscope's results."""
+    from ..review import result_import
+
+    result_import.import_results(sources, out, options, model=shared.only(model) if model else None)
+
+
 def import_quickly(package: str) -> None:
     """Import a subpackage with garbage collection off, as it finds nothing there and takes a sixth of start-up."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts threads that only spin
@@ -179,16 +212,21 @@ def degrees(text: str | None, sides: str) -> float | None:
 
 def clips(
     scan: Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Default: SCAN/clips, or SCAN/unlikely_clips.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: a folder in SCAN.")] = None,
     per_species: Annotated[int, Option(min=1, max=1000, help="How many clips per species and site.")] = 3,
     unlikely: Annotated[bool, Option("--unlikely", help="Cut from unlikely.csv, to check for rarities.")] = False,
+    each: Annotated[
+        str | None, Option(metavar="day|night", help="For a short species list: the best of each, whatever the score.")
+    ] = None,
     keep_speech: KeepSpeech = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace clips even if recordings are missing.")] = False,
 ) -> None:
     """Cut the best clips of each species and site."""
     from ..review.best_clips import write_clips
 
-    write_clips(scan, out, per_species=per_species, unlikely=unlikely, keep_speech=keep_speech, overwrite=overwrite)
+    write_clips(
+        scan, out, per_species=per_species, unlikely=unlikely, each=each, keep_speech=keep_speech, overwrite=overwrite
+    )
 
 
 def open_(
@@ -209,8 +247,16 @@ def report(
     min_score: MinScore = None,
     keep_speech: KeepSpeech = False,
     fresh: Annotated[bool, Option("--fresh", help="Drop the clips of earlier reports.")] = False,
+    client: Annotated[bool, Option("--client", help="Write the graded list, plots and methods as one file.")] = False,
 ) -> None:
-    """Write a page with a sample of a scan, to send to someone."""
+    """Write a page of clips for a colleague to judge, or a report for a client."""
+    if client:
+        from ..review.client_report import write_client_report
+
+        if min_score is not None:
+            raise UserError(f"A client's report follows the tables. First run: fieldmark tables {scan} --min-score X")
+        write_client_report(scan, keep_speech=keep_speech)
+        return
     from ..review.report import write_report
 
     write_report(scan, per_species=per_species, min_score=min_score, keep_speech=keep_speech, fresh=fresh)
@@ -220,7 +266,7 @@ def review(
     scan: Scan,
     verdicts: Annotated[
         list[Path] | None,
-        Argument(metavar="[VERDICTS]...", help="Files that a report saved, or other scans of the same audio."),
+        Argument(metavar="[VERDICTS]...", help="Files that a report saved, validated Raven tables, or other scans."),
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: SCAN/review.")] = None,
     precision: Annotated[float, Option(help="The share of detections that should be right.")] = 0.9,
@@ -340,4 +386,4 @@ def _format_model_table() -> str:
     )
 
 
-COMMANDS = (scan, tables, merge, open_, report, review, clips, models, adapt, apply, search)
+COMMANDS = (scan, tables, merge, import_results, open_, report, review, clips, models, adapt, apply, search)

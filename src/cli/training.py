@@ -169,10 +169,10 @@ def download(
 
 
 def info(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A model's name or path.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A model's name or path, or a scan's folder.")],
     all_species: Annotated[bool, Option("--all-species", help="List every species, however many.")] = False,
 ) -> None:
-    """Show a model's species, how it was trained and how it scored."""
+    """Show a model's species, training and scores, or a scan's settings."""
     from .info import describe
 
     print(describe(model, all_species=all_species))

@@ -7,14 +7,18 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import count
 from pathlib import Path, PurePath
 
 from ..errors import UserError, plural, some
 from .logging import log
+from .remote import RemotePath, as_path, as_url
+from .species import folded
 from .storage import FILE_LIST, read_file_list
 
 HIDDEN_FOLDERS = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information")
 FIRST_RESULT_MARK = ".fieldmark-result"  # marks the first release's clip and image folders, which have no file list
+MAX_NAME_BYTES = 48  # for each part of a name that we make, because Windows limits a path to 260 characters
 MAX_FILES = 5_000_000
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 DAY_IN_PATH = re.compile(
@@ -44,10 +48,10 @@ def list_folder(folder: Path, suffixes: tuple[str, ...]) -> Listing:
 
 def list_sources(sources: Sequence[Path | str], suffixes: tuple[str, ...], what: str) -> tuple[list[Path], Listing]:
     """Return the absolute paths of `sources`, and a listing of the files that they name or contain."""
-    paths = [Path(os.path.normpath(Path(source).expanduser().absolute())) for source in sources]
+    paths = [as_path(os.path.normpath(as_path(source).absolute())) for source in sources]
     if not paths:
         raise UserError(f"Name at least one file or folder of {what}.")
-    if missing := [source for source, path in zip(sources, paths, strict=True) if not path.exists()]:
+    if missing := [printable(source) for source, path in zip(sources, paths, strict=True) if not path.exists()]:
         raise UserError(f"There is no file or folder {some(missing)}.")
     listing = _walk([path for path in paths if path.is_dir()], suffixes)
     named = [path for path in paths if not path.is_dir() and not path.name.startswith("._")]
@@ -55,13 +59,15 @@ def list_sources(sources: Sequence[Path | str], suffixes: tuple[str, ...], what:
         listing.files = list(dict.fromkeys(listing.files + named))
     if not listing.files:
         others = f" To use files with other extensions, name them: {some(listing.others, 3)}" if listing.others else ""
-        raise UserError(f"There are no {what} in {some(sources)}. Looked for: {' '.join(suffixes)}{others}")
+        raise UserError(
+            f"There are no {what} in {some(map(printable, sources))}. Looked for: {' '.join(suffixes)}{others}"
+        )
     return paths, listing
 
 
 def common_folder(paths: Sequence[Path]) -> Path:
     try:
-        return Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
+        return as_path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
     except ValueError:
         raise UserError("These paths are on different drives. Process one drive at a time.") from None
 
@@ -107,8 +113,24 @@ def is_result(folder: Path) -> bool:
 
 
 def printable(name: str | Path) -> str:
-    """Escape the bytes of a name that are not UTF-8, so that two such names stay distinct in a table."""
-    return os.fsencode(name).decode("utf-8", "backslashreplace")
+    """Escape the bytes of a name that are not UTF-8, so that two such names stay distinct. Show a URL as typed."""
+    return as_url(os.fsencode(name).decode("utf-8", "backslashreplace"))
+
+
+def portable_name(text: str) -> str:
+    """Turn text into a file name that every system accepts and shows."""
+    from pathvalidate import sanitize_filename  # slow to import
+
+    name = sanitize_filename(text.encode(errors="replace").decode(), " ", max_len=MAX_NAME_BYTES, fs_encoding="utf-8")
+    return " ".join(name.split()).strip(". ") or "_"
+
+
+def unique_name(name: str, taken: set[str]) -> str:
+    """Return a name that is not `taken`, even on a disk that ignores case, by adding a number. Then take it."""
+    choices = (name if number == 1 else f"{name} ({number})" for number in count(1))
+    choice = next(choice for choice in choices if folded(choice) not in taken)
+    taken.add(folded(choice))
+    return choice
 
 
 def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
@@ -116,7 +138,10 @@ def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
     listing = Listing()
     visited = set[str]()
     ours = set[Path]()
-    folders = deque(sorted(tops, key=Path.is_symlink))
+    for top in tops:
+        if isinstance(top, RemotePath):
+            _list_remote(top, suffixes, listing)
+    folders = deque(sorted((top for top in tops if not isinstance(top, RemotePath)), key=Path.is_symlink))
     while folders:
         folder = folders.popleft()
         if (real := os.path.realpath(folder)) in visited:
@@ -153,6 +178,15 @@ def _walk(tops: Sequence[Path], suffixes: tuple[str, ...]) -> Listing:
         if len(listing.files) > MAX_FILES:
             raise UserError(f"{some(tops)} holds more than the limit of {MAX_FILES:,} files. Process it in parts.")
     return listing
+
+
+def _list_remote(top: RemotePath, suffixes: tuple[str, ...], listing: Listing) -> None:
+    """Add the files of a folder in a bucket. Those of other kinds are not noted, so that none of them is fetched."""
+    known = set(listing.files)
+    for file in top.files():
+        is_hidden = any(part.startswith(HIDDEN_FOLDERS) for part in file.parts[len(top.parts) :])
+        if file.name.lower().endswith(suffixes) and not is_hidden and file not in known:
+            listing.files.append(file)
 
 
 def _entries(folder: Path, listing: Listing) -> list[os.DirEntry[str]]:

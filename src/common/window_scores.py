@@ -94,12 +94,18 @@ def blend(parts: Sequence[Scores], species: Sequence[Species], weights: Sequence
     return replace(first, species=tuple(species), values=total / np.where(votes > 0, votes, 1))
 
 
-def sparse(probabilities: np.ndarray, first_window: int, floor: float = FLOOR) -> np.ndarray:
-    """Return each window's top scores (windows, species) from `floor` up as records, sorted by window, then species."""
+def top_scores(probabilities: np.ndarray, floor: float) -> np.ndarray:
+    """Mark the scores (windows, species) that a scan stores: each window's MAX_SPARSE_SPECIES best from `floor` up."""
     kept = probabilities >= floor
     for window in np.flatnonzero(np.count_nonzero(kept, axis=1) > MAX_SPARSE_SPECIES):
         best_first = np.argpartition(-probabilities[window], MAX_SPARSE_SPECIES)
         kept[window, best_first[MAX_SPARSE_SPECIES:]] = False
+    return kept
+
+
+def sparse(probabilities: np.ndarray, first_window: int, floor: float = FLOOR) -> np.ndarray:
+    """Return each window's top scores (windows, species) from `floor` up as records, sorted by window, then species."""
+    kept = top_scores(probabilities, floor)
     windows, species = np.divmod(np.flatnonzero(kept), kept.shape[1])
     scores = np.zeros(len(windows), SPARSE)
     scores["window"] = windows + first_window

@@ -21,6 +21,7 @@ from ..models.ranges import ALL_YEAR, MIN_PROBABILITY, week_of
 from ..scan.detections import FileDetections, Findings, RangeFilter
 from ..scan.file_identity import holds_recording
 from ..scan.store import open_store
+from ..scan.windows import spans_of, window_numbers
 
 CONTEXT_S = 30
 CONTEXT_SHARE = 0.3  # weight of the species' highest logit within CONTEXT_S; the window's own gets the rest
@@ -66,7 +67,7 @@ def read_targets(scan: Path, wanted: Collection[Path], listed: Sequence[Species]
     changed = 0
     with open_store(scan) as store:
         settings = store.read_settings()
-        findings = Findings(store, settings)
+        findings = Findings(store, settings, limited=False)
         ranges = None
         if findings.needs_range_model:
             ranges = RangeFilter(findings.own_species, settings.model.source, findings.expected)
@@ -110,7 +111,7 @@ def _file_targets(
     rows = rows[findings.is_species[rows["species"]]]
     columns, places = np.unique(rows["species"], return_inverse=True)
     scores = np.zeros((detected.file.windows, len(columns)), np.float32)
-    scores[np.rint(rows["start_s"] / model.step_s).astype(int), places] = rows["score"]
+    scores[window_numbers(detected.file, model, rows["start_s"], rows["end_s"]), places] = rows["score"]
     in_range = np.ones(len(columns))
     is_placed = findings.settings.selection.species is not None
     if ranges and (position := detected.place.position):
@@ -121,4 +122,5 @@ def _file_targets(
     kept = in_range >= MIN_PROBABILITY
     values = targets_of(to_logits(scores[:, kept]), in_range[kept], round(CONTEXT_S / model.step_s))
     species = tuple(findings.own_species[column] for column in columns[kept])
-    return ScanTargets(np.arange(len(values)) * model.step_s, model.window_s, species, values, is_placed)
+    start_s, _ = spans_of(detected.file, model, np.arange(len(values)))
+    return ScanTargets(start_s, model.window_s, species, values, is_placed)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..common.logging import log, progress
+from ..common.remote import as_path
 from ..common.species import Species
 from ..common.storage import replacing
 from ..errors import UserError, plural, some
@@ -88,7 +89,7 @@ def teaching_scans(config: AudioConfig, data: Path) -> list[Path]:
     """List the scans whose stored scores serve as targets. This applies only to BirdNET configs with no teacher."""
     if config.teacher or not (config.is_birdnet and config.recipe == "soundscapes"):
         return []
-    named = [Path(field).expanduser() for field in (config.labelled, config.unlabelled) if field]
+    named = [as_path(field) for field in (config.labelled, config.unlabelled) if field]
     return list(filter(_is_scan, dict.fromkeys([data, *named])))
 
 
@@ -96,7 +97,7 @@ def _configured_folders(field: str | None, default: list[Path]) -> list[Path]:
     """Return the checked folder that a config field names, `default` if it is "auto", or nothing if it is unset."""
     if not field or field == AUTO:
         return default if field else []
-    check_place(place := Path(field).expanduser())
+    check_place(place := as_path(field))
     if not audio_in(place, quietly=True):
         raise UserError(f"There is no audio to train on in {place.absolute()}.")
     return [place]
@@ -140,7 +141,7 @@ def _files_with_verdicts(scan: Path) -> list[AnnotatedFile]:
     """List a scan's recordings that have decided verdicts, with those verdicts as annotations."""
     annotations: dict[str, dict[Annotation, None]] = {}
     with open_store(scan) as store:
-        findings = Findings(store, store.read_settings(), ranged=False)
+        findings = Findings(store, store.read_settings(), ranged=False, limited=False)
         for judged in findings.judged_windows():
             if judged.outcome.is_decided:
                 annotations.setdefault(judged.file.content, {})[judged.annotation] = None

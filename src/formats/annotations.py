@@ -12,6 +12,7 @@ from ..common.file_search import find_files
 from ..common.logging import log
 from ..common.metrics import as_matrix
 from ..common.recordings import ROW_S, Soundscape
+from ..common.remote import RemotePath
 from ..common.species import Species, describe_missing, folded, from_label, is_unnamed, match_user_names
 from ..errors import UserError, plural, some
 from ..media.audio import find_audio
@@ -262,7 +263,11 @@ def read_labelled(data: Path, labels: Path | None = None, label_column: str | No
             raise UserError(f"There is no {given}.")
     labels = labels or label_table(data) or data
     if labels.is_dir():
-        files = [path for path in sorted(labels.rglob("*")) if path.suffix.lower() == ".txt"]
+        files = [
+            path
+            for path in sorted(labels.files() if isinstance(labels, RemotePath) else labels.rglob("*"))
+            if path.suffix.lower() == ".txt"
+        ]
         visible = [path for path in files if not any(part.startswith(".") for part in path.relative_to(labels).parts)]
         labelled = _read_selection_tables([path for path in visible if raven.is_label_file(path)], data, label_column)
     elif raven.is_label_file(labels) and not has_columns(labels, "row_id"):

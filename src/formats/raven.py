@@ -23,7 +23,7 @@ SPECIES_COLUMNS = (
     "Species Code", "eBird Code", "Species", "Scientific Name", "Common Name", "Annotation", "Label", "Class",
 )  # fmt: skip
 # Titles of the columns in which people check detections. In a CHECK_TITLE column, 'no' may just mean unchecked.
-VERDICT_TITLE = re.compile(r"\b(valid(ation|ity)?|correct|verdict|true positive|tp|eval)\b", re.IGNORECASE)
+VERDICT_TITLE = re.compile(r"\b(valid(ation|ity)?|correct|verify|verdict|true positive|tp|eval)\b", re.IGNORECASE)
 CHECK_TITLE = re.compile(r"\b(validated|verified|confirmed)\b", re.IGNORECASE)
 VALID = ("1", "1.0", "y", "yes", "t", "true", "tp", "right", "correct", "valid", "ok", "positive", "present")
 NO = ("0", "0.0", "n", "no", "f", "false")
@@ -110,10 +110,12 @@ def _read_raven(table: Table, label_column: str | None) -> list[Selection]:
             f"Choose the species column with --label-column: {some(filter(None, table.header), 20)}."
         )
     columns = {title: table.optional(title) for title in titles if any(table.optional(title))}
-    files = _file_names(table, "Begin")
-    end_files = _file_names(table, "End")
+    files = file_names(table, "Begin")
+    end_files = file_names(table, "End")
     offsets = table.optional("File Offset (s)")
-    verdicts = _read_verdicts(table)
+    # An empty verdict counts as present for a person's marks, but as unchecked in a table with a model's scores.
+    unchecked = None if table.title("Confidence", "Score", "Probability") else True
+    verdicts = read_validations(table, unchecked) or [True] * len(table.rows)
     marks = []
     for row, (begin, end) in enumerate(zip(table.filled(BEGIN), table.filled(END), strict=True)):
         start_s = table.number(row, begin)
@@ -136,13 +138,12 @@ def _read_raven(table: Table, label_column: str | None) -> list[Selection]:
     return marks
 
 
-def _read_verdicts(table: Table) -> list[bool | None]:
-    """Return for each row whether its species is present: True, False, or None if unchecked or in doubt.
+def read_validations(table: Table, unchecked: bool | None = None) -> list[bool | None]:
+    """Return for each row whether someone found it right, or None if in doubt. An empty cell gives `unchecked`.
 
-    An empty verdict counts as present for a person's marks, but as unchecked in a table with a model's scores.
+    The list is empty if the table has no column of validations.
     """
-    unchecked = None if table.title("Confidence", "Score", "Probability") else True
-    verdicts: list[bool | None] = [True] * len(table.rows)
+    verdicts: list[bool | None] = []
     for title in filter(None, table.header):
         is_verdict = VERDICT_TITLE.search(words := title.replace("_", " "))
         if not (is_verdict or CHECK_TITLE.search(words)):
@@ -173,7 +174,7 @@ def _interpret_label(mark: Selection) -> Selection:
     )
 
 
-def _file_names(table: Table, edge: str) -> list[str]:
+def file_names(table: Table, edge: str) -> list[str]:
     """Return each row's file from the "Begin" or "End" columns, as chosen by `edge`.
 
     The path is preferred, as it tells same-named files apart. If the name disagrees, the file was renamed, so use that.
@@ -252,10 +253,10 @@ class MarkedAudio:
         audio_by_name = {name: self._find_audio_for(table, name) for name in by_name}
         for name, audio in audio_by_name.items():
             if audio:
-                best_fit[audio] = max(best_fit.get(audio, 0), _shared_depth(name, audio))
+                best_fit[audio] = max(best_fit.get(audio, 0), shared_depth(name, audio))
         for name, audio in audio_by_name.items():
             # If another site has a file of the same name whose audio is missing, its marks must not go to this file.
-            if audio and ("/" not in name or _shared_depth(name, audio) == best_fit[audio]):
+            if audio and ("/" not in name or shared_depth(name, audio) == best_fit[audio]):
                 paired.setdefault(audio, []).extend(by_name[name])
             elif marks:
                 log.warning(f"left out {table}: no audio in {self.data} is named like {name or 'it'}")
@@ -267,8 +268,8 @@ class MarkedAudio:
         stems = [title[:end] for end in range(len(title) - 1, 0, -1) if not title[end].isalnum()]
         keys = map(folded, [stem_of(name)] if name else stems)
         candidates = next((self._by_stem[key] for key in keys if key in self._by_stem), [])
-        best_fit = max((_shared_depth(name, file) for file in candidates), default=0)
-        candidates = [file for file in candidates if _shared_depth(name, file) == best_fit]
+        best_fit = max((shared_depth(name, file) for file in candidates), default=0)
+        candidates = [file for file in candidates if shared_depth(name, file) == best_fit]
         candidates = [file for file in candidates if file.parent == table.parent] or candidates
         if len({file.parent for file in candidates}) > 1:
             raise UserError(
@@ -355,7 +356,7 @@ def _relative_to_file(mark: Selection, file_start_s: float) -> Selection:
     return replace(mark, start_s=max(mark.start_s - file_start_s, 0.0), end_s=max(mark.end_s - file_start_s, 0.0))
 
 
-def _shared_depth(name: str, file: Path) -> int:
+def shared_depth(name: str, file: Path) -> int:
     """Count the trailing folders that two paths share. Leading ones differ once data moves to another computer."""
     pairs = zip(reversed(name.split("/")[:-1]), reversed(file.absolute().parent.parts), strict=False)
     return len(list(takewhile(lambda pair: folded(pair[0]) == folded(pair[1]), pairs)))

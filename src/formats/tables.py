@@ -111,6 +111,11 @@ def has_columns(path: Path, *required: str) -> bool:
     return _find_header(_first_lines(path), required) is not None
 
 
+def read_header(path: Path, *required: str) -> Table | None:
+    """Return a table's header without its rows, or None if it lacks the `required` columns."""
+    return _open_table(path, required, _first_lines(path))[0] if has_columns(path, *required) else None
+
+
 def read_table(path: Path, *required: str) -> Table:
     """Read the table whose header has the `required` columns, whatever its separator and letter case."""
     table, rows = _open_table(path, required, read_lines(path))

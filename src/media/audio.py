@@ -42,6 +42,7 @@ AUDIO_SUFFIXES = (
 MAX_RATE_HZ = 768_000
 BLOCK_S = 5
 SHORTEST_TAIL_S = 0.5  # a shorter tail after the last whole window is more often codec padding than a bird
+MIN_MOVE_S = 0.1  # a window that lacks less than this is padded, so that its start stays a round number
 WARM_UP_S = 1  # the audio that the resampler needs after a seek to give the same output as in a full pass
 MP3_DELAY = 1105  # in samples, of LAME and the decoder together
 MP3_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0.{113}(?:LAME|Lav[fc])", re.DOTALL)
@@ -257,19 +258,25 @@ class Decoder:
 
 
 def windows(
-    blocks: Iterable[np.ndarray], starts: Iterable[int], length: int, rate_hz: int
+    blocks: Iterable[np.ndarray], starts: Iterable[int], length: int, rate_hz: int, *, move_last: bool = False
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield (start, samples) for windows of `length` at ascending `starts` in a stream, zero-padded past its end."""
+    """Yield (start, samples) for windows of `length` at ascending `starts` in a stream, zero-padded past its end.
+
+    With `move_last`, the first window that passes the end is moved back to end there instead, and is the last.
+    """
     source = iter(blocks)
     buffer = np.zeros(0, np.float32)
     buffer_start = blocks.start if isinstance(blocks, Decoder) else 0
     for start in starts:
         while buffer_start + len(buffer) < start + length and (block := next(source, None)) is not None:
-            consumed = min(start - buffer_start, len(buffer))
+            consumed = min(max(start - buffer_start - length * move_last, 0), len(buffer))
             buffer = np.concatenate([buffer[consumed:], block])
             buffer_start = buffer_start + consumed
         window = buffer[start - buffer_start : start - buffer_start + length]
         if start and len(window) < min(length, SHORTEST_TAIL_S * rate_hz):
+            return
+        if move_last and len(window) < length - MIN_MOVE_S * rate_hz and len(buffer) >= length:
+            yield buffer_start + len(buffer) - length, buffer[-length:]
             return
         yield start, padded(window, length)
 

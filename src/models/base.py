@@ -14,6 +14,7 @@ import numpy as np
 
 from ..common.boxes import Boxes
 from ..common.species import Species
+from ..common.window_scores import top_scores
 from ..errors import UserError
 from ..schema import PURPOSES, Device, PostProcess, Precision
 
@@ -102,7 +103,9 @@ class Head:
         """Turn the base model's probabilities (windows, base species) into the adapted model's (windows, species)."""
         result = np.zeros((len(probabilities), len(self.species)), np.float32)
         result[:, : probabilities.shape[1]] = probabilities
-        result[:, self.columns] = self.corrected(result[:, self.columns], embeddings)
+        # Corrections start from the scores that a scan stores, so that `apply` gives the same result.
+        stored = result[:, self.columns] * top_scores(result, MIN_SCORE)[:, self.columns]
+        result[:, self.columns] = self.corrected(stored, embeddings)
         return result
 
     def corrected(self, probabilities: np.ndarray, embeddings: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from ..formats.species_list import read_text_labels
 from ..schema import Device, PostProcess
 from .base import Bundled, Companions, Description, Prediction, Predictor, StoredModel, sigmoid
 from .download import build_in_cache, checksum, model_fingerprint, unpacked
-from .pretrained import BIRDNET_2
+from .pretrained import BIRDNET_2, BIRDNET_3, PUBLISHED
 
 LICENCE = "BirdNET's weights are under CC BY-NC-SA 4.0 (non-commercial, share alike)"
 SOURCE = "BirdNET_v2.4_tflite.zip from Zenodo record 15050749"
@@ -53,7 +53,7 @@ class BatchSplitter:
 
 class BirdNet(Predictor):
     name = "BirdNET"
-    licence = LICENCE
+    licence = terms = LICENCE
     rate_hz = 48_000
     window_s = 3.0
     postprocess = PostProcess(threshold=0.25, neighbour_sum=False)
@@ -66,14 +66,17 @@ class BirdNet(Predictor):
         self.species = read_text_labels(labels)
         self.networks = 1
         self.fingerprint = model_fingerprint(path, labels)
-        self._network, engine = _open_network(path, choose_providers(device))
+        self._network, engine = self._open(choose_providers(device))
         if self._network.window_samples != self.rate_hz * self.window_s:
             raise UserError(f"{path} does not take 3 s at 48 kHz. BirdNET v2.4's audio model is {NETWORK}.")
         if self._network.classes != len(self.species):
             raise UserError(f"{path} has {self._network.classes} outputs, but {labels} has {len(self.species)} lines.")
         self._repeats = _repeated_labels(self.species)
         self._batches = BatchSplitter(threads)
-        log.info(f"BirdNET: {len(self.species) - len(self._repeats):,} classes, {engine}. {LICENCE}.")
+        log.info(f"{self.name}: {len(self.species) - len(self._repeats):,} classes, {engine}. {self.terms}.")
+
+    def _open(self, providers: Sequence[str]) -> tuple[BirdNetRuntime, str]:
+        return _open_network(self.path, providers)
 
     def predict(self, waveforms: np.ndarray) -> Prediction:
         prediction = self._batches.predict(self._network, waveforms)
@@ -82,6 +85,30 @@ class BirdNet(Predictor):
             probabilities[:, first] = np.maximum(probabilities[:, first], probabilities[:, repeat])
             probabilities[:, repeat] = 0
         return prediction
+
+
+class BirdNetPlusClassifier(BirdNet):
+    """A classifier that BirdNET's own package trained on V3.0, which comes as a .tflite file too."""
+
+    name = f"classifier on {PUBLISHED[BIRDNET_3].title}"
+    licence = ""
+    terms = PUBLISHED[BIRDNET_3].licence
+    rate_hz = 32_000
+
+    def _open(self, providers: Sequence[str]) -> tuple[BirdNetRuntime, str]:
+        from .birdnet_litert import LiteRtNetwork
+
+        return LiteRtNetwork(self.path), "in LiteRT on the CPU"
+
+
+def _kind_of(network: Path) -> type[BirdNet]:
+    """Tell by its input which model a network is built on. v2.4 itself is known by its name, which is quicker."""
+    if any(map(network.match, NETWORK_NAMES)) or not find_spec("ai_edge_litert"):
+        return BirdNet
+    from .birdnet_litert import input_samples
+
+    is_plus = input_samples(network) == BirdNetPlusClassifier.rate_hz * BirdNetPlusClassifier.window_s
+    return BirdNetPlusClassifier if is_plus else BirdNet
 
 
 class BirdNetFile(StoredModel):
@@ -99,12 +126,13 @@ class BirdNetFile(StoredModel):
     def describe(self) -> Description:
         network = self._network_file()
         labels = find_labels(network)
+        kind = _kind_of(network)
         return Description(
-            title=BirdNet.name,
+            title=kind.name,
             kind=self.task,
-            network=BirdNet.name,
+            network=kind.name,
             species=tuple(dict.fromkeys(read_text_labels(labels))),
-            licence=LICENCE,
+            licence=kind.terms,
             fingerprint=model_fingerprint(network, labels),
         )
 
@@ -112,7 +140,8 @@ class BirdNetFile(StoredModel):
         return Companions(folder=self._network_file().parent)
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
-        return BirdNet(self._network_file(), device, threads)
+        network = self._network_file()
+        return _kind_of(network)(network, device, threads)
 
     def bundled(self) -> Bundled:
         network = self._network_file()
@@ -120,14 +149,15 @@ class BirdNetFile(StoredModel):
             name="birdnet",
             files={NETWORK: network, LABELS: find_labels(network)},
             requirements=("ai-edge-litert>=2", "flatbuffers", "onnxruntime>=1.22"),
-            warning=f"{LICENCE}. Keep the data set private, and check the competition's rules.",
+            warning=f"{LICENCE}. Keep the data set private, and check the competition's rules."
+            * bool(_kind_of(network).licence),
         )
 
     def _network_file(self) -> Path:
         """Return the path of the .tflite file, unpacking it first if the model is a zip."""
         if not self.path.is_file():
             raise UserError(f"There is no file {self.path}. Use `--model birdnet-2.4` to download BirdNET.")
-        if self.path.name.startswith("BirdNET+"):
+        if self.path.name.startswith("BirdNET+") and not self.path.with_name(f"{self.path.stem}_Labels.txt").is_file():
             raise UserError(f"{self.path} cannot be used. For BirdNET+ V3.0, give the audio model's .onnx file.")
         if self.path.suffix.lower() != ".zip":
             return self.path

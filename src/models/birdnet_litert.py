@@ -1,4 +1,4 @@
-"""Run a BirdNET v2.4 .tflite file in LiteRT. This is the fallback for a graph that cannot be converted to ONNX."""
+"""Run a .tflite file in LiteRT: a classifier on BirdNET+ V3.0, or a v2.4 graph that cannot be converted to ONNX."""
 
 import threading
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from ai_edge_litert.schema_py_generated import BuiltinOperator, ModelT
+from ai_edge_litert.schema_py_generated import BuiltinOperator, Model, ModelT
 
 from ..errors import UserError, first_line
 
@@ -49,6 +49,15 @@ class LiteRtNetwork:
         return self._thread_local.interpreter
 
 
+def input_samples(path: Path) -> int:
+    """Return how many samples a .tflite network takes, or 0 if the file is damaged."""
+    try:
+        graph = Model.GetRootAs(path.read_bytes()).Subgraphs(0)
+        return int(graph.Tensors(graph.Inputs(0)).ShapeAsNumpy()[-1])
+    except Exception:  # a damaged flatbuffer can fail in any way, and opening it says how
+        return 0
+
+
 def _with_embedding(model_bytes: bytes) -> bytes:
     """Return the model with its embedding as an extra output. Asking LiteRT to keep every tensor is five times slower.
 
@@ -61,7 +70,12 @@ def _with_embedding(model_bytes: bytes) -> bytes:
     kinds = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes]
     pooled = [op.outputs[0] for op in graph.operators if kinds[op.opcodeIndex] == BuiltinOperator.MEAN]
     vectors = [tensor for tensor in pooled if len(graph.tensors[tensor].shape) == 2]
-    graph.outputs = [*graph.outputs, vectors[-1] if vectors else graph.operators[-1].inputs[0]]
+    embedding = vectors[-1] if vectors else graph.operators[-1].inputs[0]
+    # A classifier may end in its sigmoid, which would then be applied twice.
+    logits_of = {
+        op.outputs[0]: op.inputs[0] for op in graph.operators if kinds[op.opcodeIndex] == BuiltinOperator.LOGISTIC
+    }
+    graph.outputs = [*(logits_of.get(output, output) for output in graph.outputs), embedding]
     model.signatureDefs = None
     builder = flatbuffers.Builder(len(model_bytes) + 2**20)
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -25,7 +26,6 @@ from ..common.storage import (
     digest,
     files_in,
     read_file_list,
-    replacing,
     write_file_list,
     write_text,
 )
@@ -38,7 +38,10 @@ ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)  # Runtime
 
 CHECKSUMS = "SHA256SUMS"  # in `sha256sum` format; a mirror may serve one, and the cache records downloads in one
 OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
-TIMEOUTS_S = (5, 30)  # to connect, and between two blocks
+TIMEOUTS_S = (5, 60)  # to connect, and between two blocks
+TRIES = 4
+BUSY = (429, 500, 502, 503, 504)
+LONGEST_WAIT_S = 600
 MAX_SIZE_RATIO = 3  # how many times its published size a download may reach
 MIN_SIZE_LIMIT_BYTES = 50_000_000
 
@@ -208,7 +211,7 @@ def fetch(downloads: Sequence[Download], what: str, way_out: str = "") -> list[P
                 f"{what} cannot be stored in {folder}: {error.strerror or first_line(error)}. "
                 f"Set {CACHE_VARIABLE} to a writable folder with {megabytes(downloads)} free."
             ) from None
-    others = [file.name for file in downloads if file.checksum and not _matches_published(cache_path(file), file)]
+    others = [file.name for file in downloads if not _matches_published(cache_path(file), file)]
     if others and folder not in _warned_folders:
         _warned_folders.add(folder)
         log.warning(
@@ -245,76 +248,93 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
 
 def _download(download: Download) -> None:
     """Download one file from its mirror or publisher into the cache, verify it, and record its checksum."""
-    import pooch  # these two are slow to import, and seldom needed
-    import requests
+    import requests  # slow to import, and seldom needed
 
     if not _may_download(download):
         raise _DownloadError(f"{OFFLINE_VARIABLE} is set")
     mirror = _mirror(download)
     path = cache_path(download)
-    with replacing(path, durable=True) as draft:
-        try:
-            mirror_sha256 = _mirror_checksums(mirror).get(download.name) if mirror else None
-            with progress(what=download.name, unit="B", total=download.size_bytes, unit_scale=True) as bar:
-                downloader = pooch.HTTPDownloader(_Progress(bar, draft, download), 2**18, timeout=TIMEOUTS_S)
-                downloader(_address(download, _base_address(download)), str(draft), None)
-        except requests.HTTPError as error:
-            status = getattr(error.response, "status_code", "unknown")
-            raise _DownloadError(f"the server returned status {status} for {download.name}") from None
-        except requests.exceptions.ChunkedEncodingError:
-            raise _DownloadError(f"the download of {download.name} was cut short") from None
-        except requests.exceptions.SSLError:
-            raise _DownloadError("its certificate is not trusted (behind a proxy, set REQUESTS_CA_BUNDLE)") from None
-        except (requests.ConnectionError, requests.Timeout):
-            raise _DownloadError("there is no connection") from None
-        except (requests.RequestException, ValueError) as error:
-            raise _DownloadError(f"the request cannot be made ({type(error).__name__})") from None
-        if not _is_valid_download(draft, download, mirror_sha256):
-            hint = f" (a mirror must list modified files in {CHECKSUMS})" if mirror and not mirror_sha256 else ""
-            raise _DownloadError(f"{download.name} arrived cut short or corrupt, and was discarded{hint}")
-        # Record the checksum first, so that the file is never in the cache without it.
-        recorded = _recorded_checksums(path.parent) | {download.name: checksum(draft)}
-        write_text(path.with_name(CHECKSUMS), "".join(f"{value}  {name}\n" for name, value in recorded.items()))
+    part = path.with_name(f".{path.name}.part")  # it outlasts a failure, so that the next command goes on from there
+    try:
+        with _session() as session:
+            mirror_sha256 = _mirror_checksums(session, mirror).get(download.name) if mirror else None
+            _transfer(session, download, part)
+    except requests.HTTPError as error:
+        status = getattr(error.response, "status_code", "unknown")
+        raise _DownloadError(f"the server returned status {status} for {download.name}") from None
+    except requests.exceptions.SSLError:
+        raise _DownloadError("its certificate is not trusted (behind a proxy, set REQUESTS_CA_BUNDLE)") from None
+    except (requests.ConnectionError, requests.Timeout):
+        raise _DownloadError("there is no connection") from None
+    except (requests.RequestException, ValueError) as error:
+        raise _DownloadError(f"the request cannot be made ({type(error).__name__})") from None
+    if not _is_valid_download(part, download, mirror_sha256):
+        part.unlink()
+        hint = f" (a mirror must list modified files in {CHECKSUMS})" if mirror and not mirror_sha256 else ""
+        raise _DownloadError(f"{download.name} arrived cut short or corrupt, and was discarded{hint}")
+    # Record the checksum first, so that the file is never in the cache without it.
+    recorded = _recorded_checksums(path.parent) | {download.name: checksum(part)}
+    write_text(path.with_name(CHECKSUMS), "".join(f"{value}  {name}\n" for name, value in recorded.items()))
+    part.replace(path)
 
 
-class _Progress:
-    """A progress bar for pooch that counts the bytes on disk and aborts a download that grows far too large."""
+def _session() -> Any:
+    """Return an HTTP session that names fieldmark, as Zenodo asks, and waits and tries again if a server is busy."""
+    from importlib.metadata import version
 
-    def __init__(self, bar: Any, draft: Path, download: Download) -> None:
-        self.total = 0  # set by pooch; 0 if the server gives no size
-        self._bar = bar
-        self._draft = draft
-        self._download = download
+    import requests
+    from urllib3.util import Retry
 
-    def update(self, _: int) -> None:
-        stored = self._draft.stat().st_size
-        if stored > max(MAX_SIZE_RATIO * self._download.size_bytes, MIN_SIZE_LIMIT_BYTES):
-            raise _DownloadError(f"{self._download.name} is far larger than the published file")
-        self._bar.total = max(self.total or self._download.size_bytes, stored)
-        self._bar.update(stored - self._bar.n)
+    class AnnouncedRetry(Retry):
+        def get_retry_after(self, response: Any) -> float | None:
+            if wait_s := min(super().get_retry_after(response) or 0, LONGEST_WAIT_S):
+                log.info(f"The server asks for a pause, so the download goes on in {wait_s:.0f} s")
+            return wait_s
 
-    def reset(self) -> None:
-        """Do nothing. pooch calls `reset`, `update` and `close` at the end, but the owner of the bar closes it."""
+    retry = AnnouncedRetry(TRIES, connect=1, other=0, status_forcelist=BUSY, backoff_factor=1, raise_on_status=False)
+    session = requests.Session()
+    session.headers.update({"User-Agent": f"fieldmark/{version('fieldmark')}", "Accept-Encoding": "identity"})
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+    return session
 
-    close = reset
+
+def _transfer(session: Any, download: Download, part: Path) -> None:
+    """Fetch what `part` lacks of a file. A stall or a broken connection is resumed, as long as that brings more."""
+    import requests
+
+    furthest = failures = 0
+    with progress(what=download.name, unit="B", total=download.size_bytes, unit_scale=True) as bar:
+        while failures < TRIES:
+            stored = part.stat().st_size if part.exists() else 0
+            headers = {"Range": f"bytes={stored}-"} if stored else {}
+            address = _address(download, _base_address(download))
+            with session.get(address, headers=headers, stream=True, timeout=TIMEOUTS_S) as response:
+                if stored and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return
+                response.raise_for_status()
+                resumes = response.status_code == HTTPStatus.PARTIAL_CONTENT
+                with part.open("ab" if resumes else "wb") as file, suppress(requests.RequestException):
+                    for block in response.iter_content(2**16):
+                        file.write(block)
+                        bar.update(file.tell() - bar.n)
+                        if file.tell() > max(MAX_SIZE_RATIO * download.size_bytes, MIN_SIZE_LIMIT_BYTES):
+                            file.truncate(0)
+                            raise _DownloadError(f"{download.name} is far larger than the published file")
+                    return
+            failures = 0 if part.stat().st_size > furthest else failures + 1
+            furthest = max(furthest, part.stat().st_size)
+    raise _DownloadError(f"the download of {download.name} was cut short {TRIES} times")
 
 
 def _is_valid_download(path: Path, download: Download, stated_sha256: str | None) -> bool:
-    """Check a file against its published checksum or `stated_sha256`. Without either, test it as a zip."""
-    if download.checksum:
-        return _matches_published(path, download) or (bool(stated_sha256) and checksum(path) == stated_sha256)
-    if stated_sha256:
-        return checksum(path) == stated_sha256
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return len(members_of(archive, download.members)) == len(download.members) and archive.testzip() is None
-    except (*ZIP_ERRORS, OSError):
-        return False
+    """Check a file against its published checksum, or else against `stated_sha256`."""
+    return _matches_published(path, download) or (bool(stated_sha256) and checksum(path) == stated_sha256)
 
 
 def _matches_published(path: Path, download: Download) -> bool:
     algorithm, _, value = download.checksum.partition(":")
-    return path.stat().st_size == download.size_bytes and checksum(path, algorithm) == value
+    return checksum(path, algorithm) == value
 
 
 def _mirror(download: Download) -> str:
@@ -337,10 +357,8 @@ def _address(download: Download, base: str) -> str:
     return f"{base}/{download.folder}/{download.name}"
 
 
-def _mirror_checksums(mirror: str) -> dict[str, str]:
-    import requests
-
-    response = requests.get(f"{mirror}/{CHECKSUMS}", timeout=TIMEOUTS_S)
+def _mirror_checksums(session: Any, mirror: str) -> dict[str, str]:
+    response = session.get(f"{mirror}/{CHECKSUMS}", timeout=TIMEOUTS_S)
     return _parse_checksums(response.text) if response.ok else {}
 
 

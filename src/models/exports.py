@@ -16,7 +16,6 @@ from . import export_folder
 from .base import Bundled, Companions, Description, Detector, Prediction, Predictor, StoredModel, format_metrics
 from .birdnet import BatchSplitter, companions_of_birdnet
 from .export_folder import FILTERS, FILTERS_FORMAT, Export, is_export, open_export, open_intact_export
-from .onnx_session import UnusableNetwork
 from .runs import bundled_folder
 
 if TYPE_CHECKING:
@@ -70,6 +69,7 @@ class _BirdNetNetworks:
 
     def __init__(self, export: Export, threads: int) -> None:
         from .fast_birdnet import BirdNetNetwork
+        from .onnx_session import UnusableNetwork
 
         try:
             self._networks = [BirdNetNetwork(folder) for folder in export.network_folders]

@@ -11,15 +11,14 @@ class Publisher:
 
 @dataclass(frozen=True, kw_only=True)
 class Download:
-    """A published file. `checksum` is `algorithm:hex`. A zip without a checksum must hold all `members`, undamaged."""
+    """A published file. `checksum` is `algorithm:hex`, and `size_bytes` need only be roughly right."""
 
     model: str
     publisher: Publisher
     folder: str
     name: str
     size_bytes: int
-    checksum: str = ""
-    members: tuple[str, ...] = ()
+    checksum: str
     licence: str = ""  # only for a file that belongs to no model in PUBLISHED
 
 
@@ -31,6 +30,8 @@ class Published:
     licence: str
     classes: int
     summary: str
+    citation: str
+    also_cited_for: tuple[str, ...] = ()  # words in the licence terms of models that derive from it, or a range model
     files: tuple[Download, ...]
     range_file: Download | None = None
 
@@ -50,7 +51,7 @@ GEOMODEL = Download(
     folder="records/24362980/files",
     name=f"{GEOMODEL_STEM}.zip",
     size_bytes=111_000_000,
-    members=(f"{GEOMODEL_STEM}_FP16.onnx", f"{GEOMODEL_STEM}_Labels.csv"),
+    checksum="md5:d30b7f51ad301889ab193a384c72f1a1",
 )
 BIRDNET_3_NETWORK = Download(
     model=BIRDNET_3,
@@ -108,6 +109,8 @@ PUBLISHED = {
         licence="Apache-2.0",
         classes=11_725,
         summary="the default; twice v2.4's average precision, by its makers' measure",
+        citation="The BirdNET team. BirdNET+ V3.0 and its Geomodel. Zenodo, record 24362980.",
+        also_cited_for=("BirdNET+ Geomodel",),
         files=(BIRDNET_3_NETWORK, BIRDNET_3_LABELS),
         range_file=GEOMODEL,
     ),
@@ -116,6 +119,9 @@ PUBLISHED = {
         licence="CC BY-NC-SA 4.0",
         classes=6_522,
         summary="a tenth of the others' arithmetic; non-commercial",
+        citation="Kahl, S., Wood, C. M., Eibl, M. and Klinck, H. (2021). BirdNET: A deep learning solution for avian "
+        "diversity monitoring. Ecological Informatics 61, 101236.",
+        also_cited_for=("BirdNET's weights",),
         files=(BIRDNET_2_ZIP,),
         range_file=BIRDNET_2_ZIP,
     ),
@@ -124,6 +130,8 @@ PUBLISHED = {
         licence="Apache-2.0",
         classes=14_795,
         summary="Google's; the most classes",
+        citation="van Merri\N{LATIN SMALL LETTER E WITH DIAERESIS}nboer, B. and others (2025). Perch 2.0: The Bittern "
+        "Lesson for Bioacoustics. arXiv:2508.04665.",
         files=(PERCH_NETWORK, PERCH_LABELS),
     ),
 }

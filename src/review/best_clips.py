@@ -2,35 +2,38 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import count
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from pathvalidate import sanitize_filename
 
+from ..common.file_search import portable_name, unique_name
 from ..common.logging import log, progress
-from ..common.species import folded
 from ..common.storage import check_folder_free, replacing_folder
+from ..common.window_scores import FAINT_FLOOR
 from ..errors import UserError, plural, some
 from ..formats.tables import write_table
 from ..media.audio import stem_of
 from ..media.clips import write_clip
-from ..scan.detections import Findings
+from ..scan.detections import FileDetections, Findings
+from ..scan.occasions import Occasions
 from ..scan.records import ScannedFile
-from ..scan.store import open_store
+from ..scan.settings import ScanSettings
+from ..scan.store import ScanStore, open_store
 from ..scan.tables import warn_if_unfinished
 from .clip_cutter import RATE_HZ, ClipCutter
 
 INDEX = "clips.csv"
 COLUMNS = (
     "clip", "site", "species_code", "common_name", "scientific_name", "time", "score", "verdict", "file", "start_s",
-    "end_s",
+    "end_s", "model",
 )  # fmt: skip
+MAX_TARGETS = 10  # a species list up to this long names target species
 SPARES = 20  # extra candidates for each species and site, to replace clips with speech
-MAX_NAME_BYTES = 48  # for each part of a name, because Windows limits a path to 260 characters
 
 
 class Candidate(NamedTuple):
@@ -45,7 +48,8 @@ class Candidate(NamedTuple):
     file: ScannedFile
 
 
-Group = tuple[int, str]  # a species' column and a site
+Group = tuple[int, str, object]  # a species' column, a site, and a period such as a year or a night, or None
+Periods = Callable[[FileDetections], Iterable[tuple[object, np.ndarray]]]  # splits a file's candidates by period
 
 
 def write_clips(
@@ -54,6 +58,7 @@ def write_clips(
     *,
     per_species: int = 3,
     unlikely: bool = False,
+    each: str | None = None,
     keep_speech: bool = False,
     overwrite: bool = False,
 ) -> Path:
@@ -61,9 +66,10 @@ def write_clips(
 
     Args:
         scan: The folder of a scan. The options of its latest tables apply.
-        out: The output folder. The default is `clips` in the scan's folder, or `unlikely_clips` with `unlikely`.
+        out: The output folder. The default is `clips`, `unlikely_clips` or `target_clips` in the scan's folder.
         per_species: The number of clips for each species at each site.
         unlikely: Take the detections of `unlikely.csv`, to check for rarities.
+        each: `day` or `night`, to take the best windows of each, whatever their score. It needs a short species list.
         keep_speech: Also take clips that hold speech.
         overwrite: Replace earlier clips even though some recordings cannot be read now.
 
@@ -75,7 +81,7 @@ def write_clips(
 
         folder = fieldmark.write_clips("season", per_species=5)
     """
-    out = Path(out) if out else Path(scan, "unlikely_clips" if unlikely else "clips")
+    out = Path(out) if out else Path(scan, "unlikely_clips" if unlikely else "target_clips" if each else "clips")
     if per_species < 1:
         raise UserError("--per-species must be at least 1.")
     with open_store(Path(scan)) as store:
@@ -83,7 +89,16 @@ def write_clips(
         settings = store.read_settings()
         warn_if_unfinished(store, settings)
         findings = Findings(store, replace(settings, selection=replace(settings.selection, merge=False)))
-        candidates = _top_candidates(findings, per_species + SPARES, unlikely=unlikely)
+        if each:
+            candidates = target_candidates(store, each, per_species + SPARES // 4)
+        else:
+            candidates = top_candidates(
+                findings,
+                per_species + SPARES,
+                lambda found: [(None, found.unlikely if unlikely else findings.of_species(found))],
+            )
+    if has_targets(settings) and not each:
+        log.info("For the best windows of each night or day, whatever their score, add --each night or --each day.")
     if not candidates:
         raise UserError(
             f"{scan} has no {'unlikely ' if unlikely else ''}detection of a species, so there are no clips."
@@ -91,7 +106,7 @@ def write_clips(
     cutter = ClipCutter(settings, keep_speech=keep_speech)
     with replacing_folder(out, manifest=INDEX) as draft:
         writer = _ClipWriter(findings, draft)
-        for group, candidate, samples in _cut_in_rounds(cutter, candidates, per_species):
+        for group, candidate, samples in cut_in_rounds(cutter, candidates, per_species):
             writer.write(group, candidate, samples)
         if cutter.lost:
             _report_unreadable(cutter.lost, out, has_clips=bool(writer.rows), overwrite=overwrite)
@@ -101,26 +116,52 @@ def write_clips(
     return out
 
 
-def _top_candidates(findings: Findings, top_k: int, *, unlikely: bool) -> dict[Group, list[Candidate]]:
+def has_targets(settings: ScanSettings) -> bool:
+    return 0 < len(settings.selection.species or ()) <= MAX_TARGETS
+
+
+def target_candidates(store: ScanStore, each: str, top_k: int, *, judged: bool = True) -> dict[Group, list[Candidate]]:
+    """Return the best windows of each target species at each site on `each` day or night, whatever their score."""
+    settings = store.read_settings()
+    if each not in ("day", "night"):
+        raise UserError(f"--each takes day or night, not '{each}'.")
+    if not has_targets(settings):
+        raise UserError(
+            f"First name up to {MAX_TARGETS} target species: fieldmark tables {store.folder} --species FILE"
+        )
+    selection = replace(settings.selection, merge=False, min_score=FAINT_FLOOR, thresholds={})
+    findings = Findings(store, replace(settings, selection=selection), judged=judged, ranged=False)
+    occasions = Occasions.parse(each)
+    return top_candidates(
+        findings,
+        top_k,
+        lambda found: occasions.split(found, found.detections) if found.began else [(None, found.detections)],
+    )
+
+
+def top_candidates(findings: Findings, top_k: int, periods: Periods) -> dict[Group, list[Candidate]]:
     """Return each group's `top_k` detections in ascending order of merit, skipping any that overlaps a better one."""
     heaps: dict[Group, list[Candidate]] = defaultdict(list)
     ranks = count(0, -1)
+    most = top_k * 2 * ceil(findings.model.window_s / findings.model.step_s)  # enough, even if most overlap
     for result in progress(findings, what="Choosing clips", unit="file", total=len(findings.files)):
-        rows = result.unlikely if unlikely else findings.of_species(result)
-        taken: dict[int, list[Candidate]] = defaultdict(list)
-        for start_s, end_s, column, score, right in rows[np.lexsort((-rows["score"], ~rows["right"]))].tolist():
-            heap = heaps[column, result.site]
-            if len(heap) == top_k and (right, score) <= heap[0][:2]:
-                continue
-            if any(start_s < other.end_s and other.start_s < end_s for other in taken[column]):
-                continue
-            candidate = Candidate(right, score, next(ranks), start_s, end_s, result.iso_time_at(start_s), result.file)
-            taken[column].append(candidate)
-            (heapq.heappush if len(heap) < top_k else heapq.heapreplace)(heap, candidate)
+        for period, rows in periods(result):
+            rows = rows[np.lexsort((-rows["score"], ~rows["right"], rows["species"]))]
+            rows = rows[np.arange(len(rows)) - np.searchsorted(rows["species"], rows["species"]) < most]
+            taken: dict[int, list[Candidate]] = defaultdict(list)
+            for start_s, end_s, column, score, right in rows.tolist():
+                heap = heaps[column, result.site, period]
+                if len(heap) == top_k and (right, score) <= heap[0][:2]:
+                    continue
+                if any(start_s < other.end_s and other.start_s < end_s for other in taken[column]):
+                    continue
+                time = result.iso_time_at(start_s)
+                taken[column].append(Candidate(right, score, next(ranks), start_s, end_s, time, result.file))
+                (heapq.heappush if len(heap) < top_k else heapq.heapreplace)(heap, taken[column][-1])
     return {group: sorted(heap) for group, heap in heaps.items()}
 
 
-def _cut_in_rounds(
+def cut_in_rounds(
     cutter: ClipCutter, candidates: dict[Group, list[Candidate]], per_group: int
 ) -> Iterator[tuple[Group, Candidate, np.ndarray]]:
     """Cut each group's best clips. Each round opens a recording once, and the next round replaces failed clips."""
@@ -153,33 +194,21 @@ class _ClipWriter:
         self._taken = {INDEX}
 
     def write(self, group: Group, clip: Candidate, samples: np.ndarray) -> None:
-        column, site = group
+        column, site, _ = group
         species = self.findings.species[column]
         if column not in self.folders:
-            self.folders[column] = self._unique_name(portable_name(self.findings.name_of(column)))
+            self.folders[column] = unique_name(portable_name(self.findings.name_of(column)), self._taken)
             (self.folder / self.folders[column]).mkdir()
         folder = self.folders[column]
         when = clip.time[:19].replace("T", " ").replace(":", "-")
         when = when or f"{portable_name(stem_of(clip.file.name))} at {clip.start_s:g} s"
         quality = "confirmed" if clip.confirmed else f"score {clip.score:.2f}"
-        name = self._unique_name(f"{folder}/{folder}, {portable_name(site)}, {when}, {quality}") + ".wav"
+        name = unique_name(f"{folder}/{folder}, {portable_name(site)}, {when}, {quality}", self._taken) + ".wav"
         write_clip(self.folder / name, samples, RATE_HZ)
         names = (species.code, species.common_name, species.scientific_name)
         verdict = "right" if clip.confirmed else ""
-        self.rows.append((name, site, *names, clip.time, clip.score, verdict, clip.file.name, clip.start_s, clip.end_s))
-
-    def _unique_name(self, name: str) -> str:
-        """Reserve and return a name that is unique even on a case-insensitive disk, adding a number if needed."""
-        choices = (name if number == 1 else f"{name} ({number})" for number in count(1))
-        choice = next(choice for choice in choices if folded(choice) not in self._taken)
-        self._taken.add(folded(choice))
-        return choice
-
-
-def portable_name(text: str) -> str:
-    """Turn text into a file name that every system accepts and shows."""
-    name = sanitize_filename(text.encode(errors="replace").decode(), " ", max_len=MAX_NAME_BYTES, fs_encoding="utf-8")
-    return " ".join(name.split()).strip(". ") or "_"
+        source = (clip.file.name, clip.start_s, clip.end_s, self.findings.settings.model_title)
+        self.rows.append((name, site, *names, clip.time, clip.score, verdict, *source))
 
 
 def _report_unreadable(names: Collection[str], out: Path, *, has_clips: bool, overwrite: bool) -> None:

@@ -22,6 +22,9 @@ BAND_STEPS = 100
 ALPHA = 0.05  # the chance that the true precision is below its lower bound, and likewise above its upper bound
 MIN_TO_SWITCH_OFF = 5  # judged clips
 MOSTLY_RIGHT = 0.5
+MISSED_COLUMNS = (
+    "species_code", "common_name", "threshold", "share_missed", "right_under", "judged_under", "lowest_judged",
+)  # fmt: skip
 MAX_NEEDED = 2000  # clips; a precision that would take more to prove is too close to the wanted one
 
 
@@ -149,6 +152,42 @@ def threshold_rows(decided: Sequence[JudgedWindow], findings: Findings, wanted: 
         log.info(f"  Left out as biased (from a search, the queue or a correction): {plural(sought, 'verdict')}")
 
 
+def missed_rows(
+    decided: Sequence[JudgedWindow], findings: Findings, thresholds: np.ndarray
+) -> Iterator[Sequence[object]]:
+    """Log and yield a row of `missed.csv` for each species with clips that were judged under its threshold.
+
+    Sought clips count too, as few others lie there. They are likelier to be right, so the share errs on the high side.
+    """
+    scores = _judged_scores(decided, findings)
+    by_column = defaultdict[int, list[tuple[float, bool]]](list)
+    for judged in decided:
+        if judged.column < len(findings.model.species):
+            score = scores[judged.file.content, judged.window, judged.column]
+            by_column[judged.column].append((score, judged.outcome.word == "right"))
+    for column, clips in sorted(by_column.items()):
+        clip_scores, right = map(np.array, zip(*clips, strict=True))
+        is_under = clip_scores < thresholds[column]
+        if is_under.any() and right.any() and thresholds[column] <= 1:
+            counts = _count_windows(findings)[0][column]
+            sample = Sample(score_steps(clip_scores), right, np.arange(len(right)), counts)
+            share = sample.share_lost(int(score_steps(thresholds[column])))
+            species = findings.species[column]
+            judged_under = (int(right[is_under].sum()), int(is_under.sum()))
+            log.info(
+                f"  A threshold of {thresholds[column]:g} misses about {share:.0%} of the calls of "
+                f"{findings.name_of(column)}: {judged_under[0]} of the {judged_under[1]} clips under it were right"
+            )
+            yield (
+                species.code,
+                species.common_name,
+                thresholds[column],
+                round(share, 3),
+                *judged_under,
+                clip_scores.min(),
+            )
+
+
 def _choose_threshold(
     sample: Sample, estimate: Estimate, wanted: float, unjudged_sites: Sequence[str], shares: Mapping[str, float]
 ) -> tuple[float | str, float | str, int | str, str]:
@@ -191,6 +230,7 @@ def _judged_scores(decided: Sequence[JudgedWindow], findings: Findings) -> dict[
     }
 
 
+@lru_cache(maxsize=1)
 def _count_windows(findings: Findings) -> tuple[np.ndarray, dict[int, set[str]]]:
     """Count each species' windows at each score, and find the sites where it is detected and not ruled out."""
     counts = np.zeros((len(findings.species), STEPS), np.int32)

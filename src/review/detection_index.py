@@ -15,12 +15,13 @@ from ..common.logging import progress
 from ..common.species import Species
 from ..models.ranges import ALL_YEAR
 from ..scan.detections import FileDetections, Findings
-from ..scan.judging import Judge, Outcome, Outcomes, ScoreOf, Spot, anchor_rule, rules_in_force, span_of
-from ..scan.outputs.species import fill_day_gaps
+from ..scan.judging import Judge, Outcome, Outcomes, ScoreOf, Spot, anchor_rule, rules_in_force
+from ..scan.occasions import fill_day_gaps
 from ..scan.records import ScannedFile
 from ..scan.settings import ScanSettings
 from ..scan.store import ScanStore
 from ..scan.verdicts import NeverHere
+from ..scan.windows import span_of, window_numbers
 
 SCORE_STEPS = 10_000
 # A row's `standing` before any verdict. A BELOW window is under the threshold, and has a row only if it was judged.
@@ -134,9 +135,14 @@ class DetectionIndex:
             return np.ones(len(findings.species), bool)
         return np.any([ranges.likely(position, ALL_YEAR) for position in positions.values()], axis=0)
 
+    def range_probability(self, number: int, window: int, column: int) -> float:
+        """Return the range model's probability of a species at a window of the file with this number, or NaN."""
+        result = self.results[number]
+        return self._findings.range_probability(result, self.span(result.file, window)[0], column)
+
     def anchor_rule(self, rule: NeverHere) -> NeverHere:
         """Tie a 'never here' rule to its site's recordings, so that it survives renaming the site."""
-        return anchor_rule(rule, self._findings.files, self._findings.site_of)
+        return anchor_rule(rule, self._findings.all_files, self._findings.site_of)
 
     def sync_verdicts(self, store: ScanStore) -> None:
         """Apply the verdicts and rules that were stored since the last call."""
@@ -147,7 +153,7 @@ class DetectionIndex:
         self._verdicts_read += len(verdicts)
         self._update_verdicts(store, self.judge.add(verdicts) & self.copies.keys())
         if (history := store.verdicts.rule_history()) != self._rules_read:
-            self.rules = rules_in_force(history, self.judge, self._findings.files, self._findings.site_of)
+            self.rules = rules_in_force(history, self.judge, self._findings.all_files, self._findings.site_of)
             self._rules_read = history
         self._apply_rules()
         self.revision = revision
@@ -166,7 +172,7 @@ class DetectionIndex:
             if result.file.seconds:
                 self.copies[file.content].append(number)
             cells = self._count_cells(replace(result, detections=rows))
-            windows = self._window_numbers(rows["start_s"])
+            windows = window_numbers(file, self.model, rows["start_s"], rows["end_s"])
             recent.append(self._new_rows(number, windows, rows["species"], rows["score"], cells, standing[order]))
             self._first_rows.append(self._first_rows[-1] + len(rows))
             if len(recent) == JOIN_EVERY_FILES:
@@ -190,9 +196,6 @@ class DetectionIndex:
         values = (number, windows, species, np.rint(np.asarray(scores) * SCORE_STEPS), cells, luck, standing)
         pairs = zip(COLUMN_TYPES.items(), values, strict=True)
         return {name: np.full(len(windows), value, kind) for (name, kind), value in pairs}
-
-    def _window_numbers(self, start_s: np.ndarray) -> np.ndarray:
-        return np.rint(start_s / self.model.step_s).astype(np.int64)
 
     def _cell_number(self, site: str, time: datetime | None) -> int:
         number = self.sites.setdefault(site, len(self.sites))
@@ -246,7 +249,7 @@ class DetectionIndex:
     def _row_below(self, number: int, spot: Spot, score: float) -> Columns:
         """Build the row for a judged window that scores below its threshold."""
         result = self.results[number]
-        cell = self._cell_number(result.site, result.time_at(spot[0] * self.model.step_s))
+        cell = self._cell_number(result.site, result.time_at(self.span(result.file, spot[0])[0]))
         return self._new_rows(number, np.array([spot[0]]), spot[1], score, cell, BELOW) | {"verdict": np.zeros(1, "u1")}
 
     def _apply_rules(self) -> None:

@@ -1,39 +1,48 @@
 """The listening page's HTML and the JSON data that it shows. The `open` and `report` commands share both."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment
+from jinja2 import Environment, Template
 
 from ..common.species import is_species
 from ..media.numpy_spectrogram import TOP_HZ
-from ..scan.judging import Opinion, Outcome, Spot, overlap_step_s
+from ..scan.grading import STATUSES, Place
+from ..scan.judging import Opinion, Outcome, Spot
+from ..scan.windows import overlap_step_s
+from .best_clips import has_targets
 from .detection_index import BELOW, SCORE_STEPS, STATES, UNHEARD, UNLIKELY, Axes, DetectionIndex, in_tables
+from .verification import grid
 
 MAX_PROBLEMS = 500
 # The scripts in dependency order. Those of one entry of SOURCES are inserted after the first.
 SCRIPTS = (
-    "elements", "state", "species", "charts", "player", "cards", "judging", "dialogs", "overview", "listening", "keys",
-    "main",
+    "elements", "state", "species", "charts", "player", "cards", "judging", "dialogs", "overview", "listening",
+    "walk", "keys", "main",
 )  # fmt: skip
 SOURCES = {"served": ("served",), "sample": ("verdict_table", "outcomes", "sample")}
 Json = dict[str, Any]
 
 
-def render_page(source: str, data: Json, nonce: str = "") -> str:
-    """Render the page as one HTML file with its scripts inline, as a page opened from disk cannot load modules."""
-
-    def read_asset(name: str) -> str:
-        return (files(__package__) / "page" / name).read_text("utf-8")
-
-    scripts = [read_asset(f"{name}.js") for name in (SCRIPTS[0], *SOURCES[source], *SCRIPTS[1:])]
+def template(name: str) -> Template:
+    """Load an HTML template, which escapes every value that is put into it."""
     environment = Environment(autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    template = environment.from_string(read_asset("page.html"))
-    return template.render(data=data, source=source, style=read_asset("page.css"), scripts=scripts, nonce=nonce)
+    return environment.from_string(_read_asset(name))
+
+
+def render_page(source: str, data: Json, nonce: str = "") -> str:
+    """Render the page as one HTML file with its scripts inline, as a page opened from disk cannot load modules."""
+    scripts = [_read_asset(f"{name}.js") for name in (SCRIPTS[0], *SOURCES[source], *SCRIPTS[1:])]
+    style = _read_asset("page.css")
+    return template("page.html").render(data=data, source=source, style=style, scripts=scripts, nonce=nonce)
+
+
+def _read_asset(name: str) -> str:
+    return (files(__package__) / "page" / name).read_text("utf-8")
 
 
 def scan_facts(index: DetectionIndex) -> Json:
@@ -51,13 +60,14 @@ def scan_facts(index: DetectionIndex) -> Json:
     return {
         "title": Path(settings.root).name or settings.root,
         "model": {
-            "name": model.name,
+            "name": model.title,
             "licence": model.terms,
             "window_s": model.window_s,
             "step_s": overlap_step_s(model),
         },
-        "adapted_from": settings.model.name if settings.adapted else "",
+        "adapted_from": settings.model.title if settings.adapted else "",
         "threshold": index.common_threshold,
+        "has_targets": has_targets(settings),
         "finished": settings.finished,
         "files": len(scanned),
         "hours": sum(file.seconds for file in scanned) / 3600,
@@ -107,6 +117,17 @@ def tally(index: DetectionIndex) -> Json:
         {"species": index.names(column), "site": site} for site, columns in index.rules.items() for column in columns
     ]
     return {"species": species, "rules": rules, "verdicts": index.n_verdicts}
+
+
+def grid_json(index: DetectionIndex) -> Json:
+    """Return the grid of species by place. A cell is its place's number, status, detections and unheard clips."""
+    places = sorted({Place(result.site, result.year) for result in index.results if result.file.windows})
+    numbers = {place: number for number, place in enumerate(places)}
+    by_species = defaultdict(list)
+    for cell in grid(index):
+        by_species[cell.column].append((numbers[cell.place], cell.grade.status, cell.detections, cell.unheard))
+    rows = [{"names": index.names(column), "cells": sorted(cells)} for column, cells in by_species.items()]
+    return {"places": places, "rows": rows, "statuses": list(STATUSES.items())}
 
 
 def card_of_row(index: DetectionIndex, row: int) -> Json:

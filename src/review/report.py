@@ -20,6 +20,7 @@ from ..scan.judging import Spot
 from ..scan.options import check_min_score
 from ..scan.store import ScanStore, open_store
 from ..scan.tables import warn_if_unfinished
+from ..scan.windows import window_numbers
 from .clip_cutter import RATE_HZ, ClipCutter, spectrogram_jpeg
 from .detection_index import (
     BANDS,
@@ -33,7 +34,7 @@ from .detection_index import (
     band_of,
     in_tables,
 )
-from .page_data import Json, axis_labels, card_of, card_of_row, opinion_json, render_page, scan_facts, tally
+from .page_data import Json, axis_labels, card_of, card_of_row, grid_json, opinion_json, render_page, scan_facts, tally
 from .verdict_import import COLUMNS, VERDICTS_FORMAT
 
 FOLDER = "report"
@@ -94,6 +95,7 @@ def write_report(
                 "facts": scan_facts(index),
                 "places": axis_labels(index),
                 "tally": tally(index),
+                "grid": grid_json(index),
                 "charts": _charts(index, by_species),
                 "cards": [card | {"said": None} for card in cards],
                 "verdicts": list(_verdicts_on(cards, index)),
@@ -201,7 +203,8 @@ def _earlier_cards(store: ScanStore, index: DetectionIndex, earlier: Json) -> It
         column = index.column_of(Species(*card["species"]))
         is_wanted = column >= len(index.wanted) or index.wanted[column]
         if number is not None and is_wanted and re.fullmatch(r"[0-9a-f]+", str(card["clip"])):
-            by_number[number][round(card["start_s"] / index.model.step_s), column] = card
+            window = window_numbers(index.results[number].file, index.model, card["start_s"], card.get("end_s", 0))
+            by_number[number][int(window), column] = card
     for number, cards in by_number.items():
         score_of = index.score_of(store, index.results[number].file)
         for spot in cards:

@@ -21,12 +21,12 @@ from ..media.clips import write_clip
 from ..scan.database import DATABASE
 from ..scan.detections import Findings, JudgedWindow
 from ..scan.file_identity import is_hashed
-from ..scan.judging import span_of
 from ..scan.options import COLUMNS as THRESHOLD_COLUMNS
 from ..scan.records import ScannedFile
 from ..scan.settings import ScanModel, TableSettings
 from ..scan.store import ScanStore, open_store
-from .calibration import threshold_rows
+from ..scan.windows import span_of
+from .calibration import MISSED_COLUMNS, missed_rows, threshold_rows
 from .clip_cutter import RATE_HZ, ClipCutter
 from .table_refresh import try_to_update_tables
 from .verdict_import import Imported, gather
@@ -69,7 +69,8 @@ def review_verdicts(
         _store_verdicts(store, imported)
         settings = replace(store.read_settings(), selection=TableSettings())
         findings = Findings(store, settings, ranged=False, unstored=imported.verdicts)
-        _write_review(findings, out, wanted_precision, keep_speech=keep_speech)
+        in_use = Findings(store, store.read_settings(), judged=False, limited=False).thresholds
+        _write_review(findings, in_use, out, wanted_precision, keep_speech=keep_speech)
         source = settings.shown.source or "MODEL"
     log.info(f"Apply the thresholds with: fieldmark tables {scan} --thresholds {out / THRESHOLDS}")
     log.info(f"Learn from the verdicts with: fieldmark adapt --model {source} --scan {scan} --out my_model")
@@ -87,8 +88,8 @@ def _store_verdicts(store: ScanStore, imported: Imported) -> None:
     try_to_update_tables(store.folder)
 
 
-def _write_review(findings: Findings, out: Path, precision: float, *, keep_speech: bool) -> None:
-    """Write the thresholds, the training clips, their table and the manifest to `out`."""
+def _write_review(findings: Findings, in_use: np.ndarray, out: Path, precision: float, *, keep_speech: bool) -> None:
+    """Write the thresholds, the training clips, their table and the manifest. `in_use` has today's thresholds."""
     recordings = {file.content: file for file in reversed(findings.files)}  # copies share their verdicts
     decided = [
         judged
@@ -98,6 +99,8 @@ def _write_review(findings: Findings, out: Path, precision: float, *, keep_speec
     cutter = ClipCutter(findings.settings, keep_speech=keep_speech)
     with replacing_folder(out, manifest=REVIEW_MANIFEST) as draft:
         write_table(draft / THRESHOLDS, THRESHOLD_COLUMNS, threshold_rows(decided, findings, precision))
+        if missed := list(missed_rows(decided, findings, in_use)):
+            write_table(draft / "missed.csv", MISSED_COLUMNS, missed)
         rows = list(_write_clips(decided, findings.model, cutter, _EarlierClips(out), draft))
         write_table(draft / REVIEW_TABLE, REVIEW_COLUMNS, rows)
         model = {"name": findings.model.name, "fingerprint": findings.model.fingerprint}

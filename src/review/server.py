@@ -27,7 +27,7 @@ from ..scan.options import check_min_score
 from .clip_cutter import RATE_HZ, spectrogram_jpeg
 from .detection_index import Filter
 from .page_data import Json, render_page
-from .session import AROUND_S, Names, Session, VerdictRequest
+from .session import AROUND_S, CellRequest, Names, Session, VerdictRequest
 
 LOOPBACK = "127.0.0.1"
 MAX_BODY_BYTES = 20_000
@@ -132,8 +132,16 @@ def _build_routes(session: Session) -> Blueprint:
         data = session.overview() | {"place": session.read_place(), "around_s": AROUND_S}
         return Response(render_page("served", data, nonce), headers={"Content-Security-Policy": POLICY.format(nonce)})
 
-    for name, answer in (("overview", session.overview), ("tally", session.tally), ("status", session.status)):
-        routes.add_url_rule(f"/{name}", name, answer)
+    for answer in (session.overview, session.tally, session.status, session.grid):
+        routes.add_url_rule(f"/{answer.__name__}", answer.__name__, answer)
+
+    @routes.post("/targets")
+    def targets() -> Json:
+        return session.targets(_json_field("each", str))
+
+    @routes.post("/cell")
+    def cell() -> Json:
+        return session.cell(_json_field("cell", CellRequest))
 
     @routes.post("/detections")
     def detections() -> Json:

@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
+from datetime import date
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,18 +19,23 @@ from ..common.storage import digest
 from ..errors import UserError, first_line
 from ..media.audio_file import UnreadableAudio
 from ..scan.database import DATABASE
-from ..scan.judging import overlap_step_s
+from ..scan.grading import Place
+from ..scan.judging import EVERYWHERE
 from ..scan.records import ScannedFile
 from ..scan.store import ScanStore, open_store
 from ..scan.tables import LAST_TABLES
 from ..scan.verdicts import NeverHere, Verdict, Word, listener, login_name, time_after
+from ..scan.windows import overlap_step_s
+from .best_clips import target_candidates
 from .clip_cutter import cut_scanned
 from .detection_index import DetectionIndex, Filter, Filtered
-from .page_data import Json, axis_labels, card_of, card_of_row, outcome_json, scan_facts, tally
+from .page_data import Json, axis_labels, card_of, card_of_row, grid_json, outcome_json, scan_facts, tally
 from .table_refresh import REST_FACTOR, TableRefresher
+from .verification import Targets, best_unheard, confirmed_examples
 
 PAGE_CARDS = 24
 QUEUE_CARDS = 12
+TARGET_CLIPS = 3
 SIMILAR_CARDS = 48
 MAX_SEARCH_HOURS = 300
 AROUND_S = 3.0
@@ -53,6 +60,17 @@ class VerdictRequest:
     span: tuple[float, float] | None = None
 
 
+@dataclass(frozen=True)
+class CellRequest:
+    """A species at a site, in one `year`, or on one `day` if `each` says whether that is a day or a night."""
+
+    species: Names
+    site: str
+    year: int = 0
+    each: str = ""
+    day: date | None = None
+
+
 class Session:
     """A scan that is open in a browser. It is thread-safe. `version` increases whenever the scan is reloaded."""
 
@@ -67,6 +85,7 @@ class Session:
         self._modified_ns = 0
         self._last_command: object = None
         self._state: int | None = None
+        self._target_clips: dict[str, Targets] = {}
         self._cut_clip = lru_cache(CACHED_CLIPS)(_cut_clip)
         self.reread_if_changed()
         self.follower = TableRefresher(scan, self._detections.revision)
@@ -118,14 +137,14 @@ class Session:
             query = [(file.name, self._detections.span(file, window)[0])]
             matches = similar_windows(store, query, top=SIMILAR_CARDS, max_hours=MAX_SEARCH_HOURS)
         offers = [
-            (match.file, match.start_s, Species(*species), f"similarity {match.similarity:.2f}") for match in matches
+            (match.file, match.window, Species(*species), f"similarity {match.similarity:.2f}") for match in matches
         ]
         return self._cards(offers)
 
     def card(self, recording: str, window: int, species: Names) -> Json:
         """Return the card for one species in one window, even if it is not a detection."""
         file = self._find_file(recording, window)
-        return self._cards([(file, self._detections.span(file, window)[0], Species(*species), "")])["cards"][0]
+        return self._cards([(file, window, Species(*species), "")])["cards"][0]
 
     def queue(self, species: Names | None) -> Json:
         """Return cards for the clips that are most useful to judge next, optionally of one species."""
@@ -133,7 +152,41 @@ class Session:
 
         with open_store(self.scan) as store:
             suggestions = listening_queue(store, QUEUE_CARDS, species=Species(*species) if species else None)
-        return self._cards([(item.file, item.start_s, item.species, item.reason) for item in suggestions])
+        return self._cards([(item.file, item.window, item.species, item.reason) for item in suggestions])
+
+    def grid(self) -> Json:
+        with self._synced_index() as (_, index):
+            return grid_json(index)
+
+    def targets(self, each: str) -> Json:
+        """Return the days or nights of the target species that are still to hear, and how many are confirmed."""
+        targets = self._targets(each)
+        cells = []
+        confirmed = Counter[bool]()
+        with self._synced_index() as (_, index):
+            for group in targets.clips:
+                column, site, day = group
+                if "right" in (words := targets.words(group)):
+                    confirmed[bool(targets.best_scores[group] < index.thresholds[column])] += 1
+                elif "" in words and column not in (*index.rules.get(site, ()), *index.rules.get(EVERYWHERE, ())):
+                    cells.append({"species": index.names(column), "site": site, "day": day and str(day), "each": each})
+        return {"cells": cells, "confirmed": confirmed.total(), "missed": confirmed[True]}
+
+    def cell(self, request: CellRequest) -> Json:
+        """Return the cards to hear for a cell of the grid or a target's day, and confirmed ones to compare with."""
+        species = Species(*request.species)
+        targets = self._targets(request.each) if request.each else None
+        with self._synced_index() as (_, index):
+            column = index.column_of(species)
+            if targets:
+                clips = targets.clips.get((column, request.site, request.day), [])
+            else:
+                clips = best_unheard(index, column, Place(request.site, request.year))
+            offered, examples = (
+                [(index.results[number].file, window, species, "") for number, window in part]
+                for part in (clips, confirmed_examples(index, column))
+            )
+        return self._cards(offered) | {"examples": self._cards(examples)["cards"]}
 
     def clip(self, recording: str, window: int, *, around: bool) -> np.ndarray:
         """Return a window's audio, with context if `around`. Raise UnreadableAudio if no copy of it can be read."""
@@ -243,6 +296,7 @@ class Session:
             index = DetectionIndex(store, min_score=self._min_score)
             with self._lock:
                 self._detections = index
+                self._target_clips = {}
                 self.version += 1
             self._state = state
 
@@ -253,6 +307,15 @@ class Session:
             self._detections.sync_verdicts(store)
             self.follower.note_revision(self._detections.revision)
             yield store, self._detections
+
+    def _targets(self, each: str) -> Targets:
+        """Return the target species' best windows, which are looked up once for each version of the scan."""
+        with self._reload_lock:
+            if each not in self._target_clips:
+                with open_store(self.scan) as store:
+                    candidates = target_candidates(store, each, TARGET_CLIPS, judged=False)
+                self._target_clips[each] = Targets(self._detections, candidates)
+            return self._target_clips[each]
 
     def _find_file(self, recording: str, window: int) -> ScannedFile:
         """Return a file that holds this window of the recording, or raise UserError."""
@@ -268,12 +331,12 @@ class Session:
             raise UserError("A species needs a name.")
         return index.judge.species[index.column_of(Species(*names))]
 
-    def _cards(self, offers: Sequence[tuple[ScannedFile, float, Species, str]]) -> Json:
-        """Return a page of cards, marked as sought, for (file, start_s, species, remark) tuples."""
+    def _cards(self, offers: Sequence[tuple[ScannedFile, int, Species, str]]) -> Json:
+        """Return a page of cards, marked as sought, for (file, window, species, remark) tuples."""
         cards = []
         with self._synced_index() as (store, index):
-            for file, start_s, species, remark in offers:
-                spot = (round(start_s / index.model.step_s), index.column_of(species))
+            for file, window, species, remark in offers:
+                spot = (window, index.column_of(species))
                 for number in index.copies.get(file.content, ()):
                     if index.results[number].file.name == file.name:
                         card = card_of(index, number, spot, index.score_of(store, file)(spot))

@@ -6,25 +6,29 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache, lru_cache
-from math import isnan, remainder
+from math import isnan, nan, remainder
 from pathlib import Path
 from typing import TypeVar
 from warnings import catch_warnings
 
 from dateutil.parser import parse as parse_time
 
-from ..common.file_search import printable
+from ..common.file_search import find_files, printable
 from ..common.logging import log
 from ..common.species import Species, describe_missing, folded, from_label, is_unnamed, lacking, match, union
 from ..common.storage import Format, digest
 from ..errors import UserError, plural, some
-from ..formats.tables import Table, parse_number, read_chunks
+from ..formats.result_tables import SUFFIXES, ResultRow, holds_results, layout_of, read_result_rows
+from ..formats.tables import Table, has_columns, parse_number, read_chunks
+from ..media.audio import stem_of
+from ..scan.database import DATABASE
 from ..scan.detections import Findings
 from ..scan.file_identity import is_hashed
-from ..scan.judging import SAME_S, Judge, anchor_rule, overlap_step_s
+from ..scan.judging import Judge, anchor_rule
 from ..scan.records import ScannedFile
 from ..scan.store import ScanStore, open_store
 from ..scan.verdicts import NeverHere, Verdict, Word, listener
+from ..scan.windows import SAME_S, overlap_step_s, windows_near
 
 YES = ("yes", "y", "true", "1")
 WORDS: dict[str, Word] = {
@@ -85,6 +89,11 @@ def read_verdicts(path: Path) -> Iterator[TableRow | NeverHere]:
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     saved = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
+    if not has_columns(path, *REQUIRED) and layout_of(path):
+        for result in read_result_rows(path):
+            if result.is_right is not None:
+                yield TableRow(result.file, validation_of(result, path, saved), "", result.score, nan, True, False)
+        return
     default_who = default_listener(path)
     for table in read_chunks(path, *REQUIRED, keep=(*COLUMNS, DETECTIONS_MARKER, CONFIRMED), only_filled="verdict"):
         versions = (
@@ -102,6 +111,15 @@ def read_verdicts(path: Path) -> Iterator[TableRow | NeverHere]:
                 cells |= {"who": cells["who"] or default_who, "when": _parse_when(cells["when"], saved)}
                 was_confirmed = folded(confirmed[row]) in YES if confirmed else None
                 yield _parse_row(table, row, cells, saved, is_copy, was_confirmed)
+
+
+def validation_of(row: ResultRow, path: Path, saved: str) -> Verdict:
+    """Turn a validated row of another program's table into a verdict, still without its recording."""
+    assert row.species
+    word: Word = "right" if row.is_right else "wrong"
+    # The tables of one folder are one listener's, as such programs write a table for each recording.
+    who = default_listener(path.resolve().parent)
+    return Verdict("", row.start_s, row.end_s, row.species, word, row.corrected, "", who, saved, saved=saved)
 
 
 def _parse_row(
@@ -172,12 +190,12 @@ class Imported:
 
 def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
     """Read verdicts and rules from tables and other scans, and return those that the scan lacks. Store nothing."""
-    findings = Findings(store, store.read_settings(), ranged=False)
+    findings = Findings(store, store.read_settings(), ranged=False, limited=False)
     files = _FileMatcher(findings)
     verdicts: list[Verdict] = []
     rules: list[NeverHere] = []
     copied = 0
-    for source in sources:
+    for source in (file for named in sources for file in _tables_in(named) or [named]):
         if source.is_dir():
             with open_store(source) as other:
                 verdicts += files.verdicts_of(other)
@@ -199,6 +217,13 @@ def gather(store: ScanStore, sources: Sequence[Path]) -> Imported:
     return Imported(fresh, _new_rules(rules, findings), changes, len(findings.judge.latest()))
 
 
+def _tables_in(source: Path) -> list[Path]:
+    """List the tables of results in a folder that is not a scan."""
+    if not source.is_dir() or (source / DATABASE).exists():
+        return []
+    return list(filter(holds_results, find_files(source, SUFFIXES)))
+
+
 class _FileMatcher:
     """A lookup that matches imported verdicts to this scan's recordings."""
 
@@ -210,7 +235,7 @@ class _FileMatcher:
         self._by_content = {file.content: file for file in files}
         self._by_name = {file.name: file for file in files}
         self._by_probe = _group_by(self._by_content.values(), lambda file: (file.size, file.probe))
-        self._by_basename = _group_by(self._by_name.values(), lambda file: _path_parts(file.name)[-1])
+        self._by_basename = _group_by(self._by_name.values(), lambda file: stem_of(_path_parts(file.name)[-1]))
 
     def verdicts_of(self, other: ScanStore) -> Iterator[Verdict]:
         """Yield another scan's verdicts on our recordings, even withdrawn ones, so a repeat import changes nothing."""
@@ -255,10 +280,13 @@ class _FileMatcher:
     def _match_by_name(self, name: str, content: str, rows: Sequence[TableRow]) -> ScannedFile | None:
         """Find the one file that a table names, or None. Path endings match too, as the scanned folder may differ."""
         parts = _path_parts(name)
-        namesakes = self._by_basename.get(parts[-1], [])
+        namesakes = self._by_basename.get(stem_of(parts[-1]), [])
         matches = [self._by_name[name]] if name in self._by_name else []
         matches = matches or [file for file in namesakes if _path_parts(file.name) == parts]
-        matches = matches or [file for file in namesakes if _path_parts(printable(file.path))[-len(parts) :] == parts]
+        matches = matches or [file for file in namesakes if _ends_with(_path_parts(printable(file.path)), parts)]
+        matches = matches or [
+            file for file in namesakes if "/" in file.name and _ends_with(parts, _path_parts(file.name))
+        ]
         file = matches[0] if len(matches) == 1 else None
         if is_hashed(content):
             return file if file and not is_hashed(file.content) else None
@@ -286,10 +314,9 @@ class _FileMatcher:
         findings = self._findings
         score_of = findings.score_of(file)
         for row, column in zip(rows, findings.judge.columns([row.verdict.species for row in rows]), strict=True):
-            first, stop = (round(second / findings.model.step_s) for second in (row.verdict.start_s, row.verdict.end_s))
-            yield [
-                score_of((window, column)) for window in range(max(first, 0), min(max(stop, first + 1), file.windows))
-            ]
+            start_s, end_s = row.verdict.start_s, row.verdict.end_s
+            spans = windows_near(file, findings.model, start_s, end_s).items()
+            yield [score_of((window, column)) for window, span in spans if start_s - SAME_S <= span[0] < end_s - SAME_S]
 
 
 def _group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -302,6 +329,10 @@ def _group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, li
 def _path_parts(name: str) -> list[str]:
     """Split a path into parts, ignoring case, spacing and separators that a system or spreadsheet may have changed."""
     return [" ".join(part.split()) for part in folded(name).replace("\\", "/").removeprefix("./").split("/")]
+
+
+def _ends_with(parts: Sequence[str], ending: Sequence[str]) -> bool:
+    return parts[-len(ending) :] == ending
 
 
 def _drop_copied_confirmations(rows: Sequence[TableRow], judge: Judge) -> list[Verdict]:

@@ -4,16 +4,18 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..common.file_search import Listing, common_folder, list_sources, name_from, printable
 from ..common.logging import hours_bar, log
 from ..common.machine import keep_freed_memory, one_thread_for_each_call, usable_cores
-from ..common.storage import digest
+from ..common.remote import RemotePath, as_path, forget_copies
+from ..common.storage import DRAFT, clear_drafts, digest
 from ..errors import UserError, plural, some
 from ..formats.tables import read_results
 from ..media.audio import AUDIO_SUFFIXES
@@ -35,6 +37,7 @@ from .settings import ScanSettings, describe
 from .sites import Site, for_later_card
 from .store import ScanStore, open_store
 from .tables import write_tables
+from .workers import Workers
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -45,7 +48,7 @@ MAX_NAMED = 100
 
 NUMBERS = (
     "start_s", "end_s", "score", "seconds", "detected", "detections", "hours_recorded", "days", "best_score",
-    "confirmed", "best_start_s",
+    "confirmed", "best_start_s", "evidence", "year", "hour",
 )  # fmt: skip
 
 
@@ -83,6 +86,12 @@ class ScanResult:
         return read_results(path, numbers=NUMBERS)
 
 
+class _Hardware(NamedTuple):
+    threads: int
+    device: Device
+    cluster: str | None
+
+
 def scan_audio(
     sources: Sequence[Path | str],
     model: Path | str | None,
@@ -96,11 +105,12 @@ def scan_audio(
     shard: str | None = None,
     threads: int | None = None,
     device: Device = "auto",
+    cluster: str | None = None,
 ) -> ScanResult:
     """Score recordings and write tables of detections. If `out` already holds a scan, resume or extend it.
 
     Args:
-        sources: Files, and folders that are searched at any depth.
+        sources: Files, and folders that are searched at any depth. They may be `s3://`, `gs://` or `az://` URLs.
         model: A model's name or path. None uses the model that `out` was scanned with, or else the default.
         out: The folder of the scan.
         options: The thresholds, filters and formats of the tables.
@@ -111,6 +121,7 @@ def scan_audio(
         shard: `I/N`, to scan only the I-th of N parts of the files.
         threads: The number of threads. None uses one per core.
         device: The device on which the model runs.
+        cluster: The address or scheduler file of a Dask cluster, whose workers then decode and score.
 
     Returns:
         The scan, whose tables are read as DataFrames on demand.
@@ -134,7 +145,7 @@ def scan_audio(
     root = common_folder(paths)
     earlier = _earlier_settings(out)
     stored_model = find_model(model or _earlier_or_default_model(earlier, out))
-    predictor = stored_model.open_audio_model(device, 1)
+    predictor = stored_model.open_audio_model("cpu" if cluster else device, 1)
     adapted = predictor if predictor.head.corrections else None
     base = predictor.base
     scan_model = describe(base, stored_model.base.source, _step_s(base, overlap_s, earlier))
@@ -180,7 +191,10 @@ def scan_audio(
             adapted = open_adapted(settings, out)
         n_scanned = len(listing.files) - len(to_scan)
         log.info(f"{plural(len(listing.files), 'file')}: {n_scanned:,} scanned before, {len(to_scan):,} to scan")
-        _score_files(store, settings, to_scan, base, threads or usable_cores())
+        if to_scan:
+            hardware = _Hardware(threads or usable_cores(), device, cluster)
+            with _open_workers(store, settings, to_scan, base, hardware) as workers:
+                _score_files(store, settings, to_scan, workers)
         if settings.adapted and not adapted and _lacks_adapted_scores(store, settings):
             adapted = open_adapted(settings, out)
         if adapted:
@@ -193,6 +207,8 @@ def scan_audio(
 
 def check_scan_folder(out: Path) -> None:
     """Check that `out` can hold a scan, and that no unrelated file in it would be overwritten."""
+    if isinstance(as_path(out), RemotePath):
+        raise UserError("A scan is written to a disk, and not to a bucket. Choose another --out.")
     if out.is_file():
         raise UserError(f"{out} is a file, and a scan needs a folder. Choose another --out.")
     output_names = (*TABLES, *(next(iter(files)) for files in FORMATS.values()))
@@ -227,6 +243,10 @@ def _earlier_settings(out: Path) -> ScanSettings | None:
         if store.is_new:
             return None
         settings = store.read_settings()
+        if settings.is_imported:
+            raise UserError(
+                f"{out} holds imported results. Scan into another --out, and carry verdicts over with `review`."
+            )
         return settings if settings.finished or store.has_scores else None
 
 
@@ -311,18 +331,35 @@ def _lacks_adapted_scores(store: ScanStore, settings: ScanSettings) -> bool:
     return any(file.windows and file.embedded and file.recording not in done for file in store.files())
 
 
-def _score_files(
-    store: ScanStore, settings: ScanSettings, files: Sequence[FileEntry], predictor: Predictor, threads: int
-) -> None:
-    """Score `files` into the store, with a progress bar. Raise UserError if a drive vanishes meanwhile."""
-    if not files:
+@contextmanager
+def _open_workers(
+    store: ScanStore, settings: ScanSettings, files: Sequence[FileEntry], predictor: Predictor, place: _Hardware
+) -> Iterator[Workers]:
+    """Yield the workers of the cluster, or else this computer's threads."""
+    if place.cluster:
+        from .cluster import connect
+
+        with connect(place.cluster, predictor, settings.model, place.device) as workers:
+            yield workers
         return
     keep_freed_memory()
-    with one_thread_for_each_call():
-        log_time_estimate([(file.path, file.stamp.size) for file in files], predictor, settings.model.step_s, threads)
+    with ExitStack() as stack:
+        stack.enter_context(one_thread_for_each_call())
+        sizes = [(file.path, file.stamp.size) for file in files]
+        log_time_estimate(sizes, predictor, settings.model.step_s, place.threads)
+        scratch = None
+        if any(isinstance(file.path, RemotePath) for file in files):
+            clear_drafts(store.folder)
+            scratch = Path(stack.enter_context(TemporaryDirectory(prefix=DRAFT, dir=store.folder)))
+            stack.callback(forget_copies)
+        yield Workers(predictor, place.threads, scratch)
+
+
+def _score_files(store: ScanStore, settings: ScanSettings, files: Sequence[FileEntry], workers: Workers) -> None:
+    """Score `files` into the store, with a progress bar. Raise UserError if a drive vanishes meanwhile."""
     began = time.perf_counter()
-    scorer = ScanScheduler(store, settings, predictor, threads)
-    with hours_bar("Scanning") as bar, one_thread_for_each_call():
+    scorer = ScanScheduler(store, settings, workers)
+    with hours_bar("Scanning") as bar:
 
         def show_progress(done_s: float, all_s: float) -> None:
             bar.total = all_s / 3600 + 1e-6  # tqdm drops the total once the count passes it
@@ -332,7 +369,10 @@ def _score_files(
     if seconds := scorer.scored_s:
         took_s = time.perf_counter() - began
         log.info(f"Scored {seconds / 3600:,.2f} hours in {took_s:,.1f} s, {seconds / took_s:,.0f} times real time")
-    if gone := sorted(filter(_is_gone, {Path(os.path.realpath(file.path)).parent for file in scorer.unread})):
+    folders = {
+        Path(os.path.realpath(file.path)).parent for file in scorer.unread if not isinstance(file.path, RemotePath)
+    }
+    if gone := sorted(filter(_is_gone, folders)):
         raise UserError(
             f"{some(gone, 3)} vanished during the scan, which is not finished. "
             "Plug the drive in again, then run the same command to resume."

@@ -20,10 +20,10 @@ def adapt_scan(scan: Path | str, predictor: Predictor) -> None:
     """Switch the tables of `scan` to the scores of the adapted model `predictor`, without reading any audio."""
     with open_store(Path(scan), exclusive=True) as store:
         settings = store.read_settings()
+        if not any(file.embedded for file in store.files()):
+            raise UserError(f"The scan in {scan} has no embeddings. {settings.how_to_add_embeddings}")
         if predictor.base.fingerprint != settings.model.fingerprint:
             raise UserError(f"{predictor.name} was adapted from another model than {scan}'s ({settings.model.name}).")
-        if not any(file.embedded for file in store.files()):
-            raise UserError(f"The scan in {scan} has no embeddings. Run its command again with --embeddings.")
         settings = with_adaptation(store, settings, predictor)
         add_adapted_scores(store, settings, predictor)
         write_tables(store, settings)

@@ -9,19 +9,20 @@ from itertools import chain
 import numpy as np
 
 from ..common.logging import log
-from ..common.species import Species, is_species, match
+from ..common.species import Species, folded, is_species, match
 from ..common.window_scores import FLOOR, SPARSE
-from ..errors import UserError
+from ..errors import UserError, did_you_mean, some
 from ..formats.annotations import Annotation
 from ..media.audio_file import elapsed_s, file_s, gaps_from_bytes
 from ..models.ranges import ALL_YEAR, MIN_PROBABILITY, open_ranges, week_of
-from .judging import EVERYWHERE, Judge, Outcome, ScoreOf, Spot, rules_in_force, span_of
+from .judging import EVERYWHERE, Judge, Outcome, ScoreOf, Spot, rules_in_force
 from .origin import Origin, Position, later, read_origin
 from .records import FileEntry, ScannedFile
-from .settings import EVERY_SPECIES, ScanSettings
+from .settings import EVERY_SPECIES, ScanModel, ScanSettings
 from .sites import Site, Sites
 from .store import DamagedScores, ScanStore
 from .verdicts import Verdict
+from .windows import span_of, spans_of, window_numbers
 
 DETECTION = np.dtype([("start_s", "f8"), ("end_s", "f8"), ("species", "u2"), ("score", "f8"), ("right", "?")])
 DECIMALS = 4  # scores are rounded before a threshold is applied, so that a table and its threshold agree
@@ -63,12 +64,10 @@ def smooth_scores(scores: np.ndarray, windows: int, weight: float, reach: int) -
     return result
 
 
-def windows_to_seconds(scores: np.ndarray, step_s: float, window_s: float, seconds: float) -> np.ndarray:
-    """Convert SPARSE scores to DETECTION rows, with start and end times in seconds."""
-    start_s = scores["window"] * step_s
+def as_detections(scores: np.ndarray, file: ScannedFile, model: ScanModel) -> np.ndarray:
+    """Convert a file's SPARSE scores to DETECTION rows, with start and end times in seconds."""
     rows = np.zeros(len(scores), DETECTION)
-    rows["start_s"] = start_s.round(3)
-    rows["end_s"] = np.minimum(start_s + window_s, seconds).round(3)
+    rows["start_s"], rows["end_s"] = spans_of(file, model, scores["window"])
     rows["species"] = scores["species"]
     rows["score"] = scores["score"].astype(float).round(DECIMALS)
     return rows
@@ -98,6 +97,7 @@ class RangeFilter:
         # Sounds that are not species are likely anywhere.
         self._exempt = np.array([label.code in allowed or not is_species(label) for label in species])
         self._cached_likely = lru_cache(maxsize=1024)(self._compute_likely)
+        self._cached_probabilities = lru_cache(maxsize=64)(self.ranges.probabilities)
 
     def likely(self, position: Position, week: int) -> np.ndarray:
         """Return a boolean for each species: whether it is likely at `position` in `week`."""
@@ -108,6 +108,12 @@ class RangeFilter:
     def probabilities(self, position: Position, week: int) -> np.ndarray:
         """Return the range model's probability of each species, and 1 for those that are allowed anywhere."""
         return np.where(self._exempt, 1, self.ranges.probabilities(position.latitude, position.longitude, week)[0])
+
+    def probability(self, position: Position, week: int, column: int) -> float:
+        """Return the range model's own probability of one species, even an allowed one, or NaN if it lacks it."""
+        place = (round(degrees, POSITION_DECIMALS) for degrees in position)
+        is_known = column < len(self.ranges.known) and self.ranges.known[column]
+        return float(self._cached_probabilities(*place, week)[0, column]) if is_known else np.nan
 
     def _compute_likely(self, latitude: float, longitude: float, week: int) -> np.ndarray:
         return self.probabilities(Position(latitude, longitude), week) >= MIN_PROBABILITY
@@ -144,6 +150,11 @@ class FileDetections:
     @property
     def site(self) -> str:
         return self.place.name
+
+    @property
+    def year(self) -> int:
+        """The year in which the file starts, or 0 without a clock time."""
+        return self.began.year if self.began else 0
 
     @property
     def live_share(self) -> float:
@@ -207,6 +218,10 @@ class JudgedWindow:
         return Annotation(*self.outcome.span, self.species, present=self.outcome.word == "right", exact=False)
 
 
+def _local_start(file: ScannedFile, site: Site) -> datetime | None:
+    return site.local(datetime.fromisoformat(file.clock), file.name) if file.clock else None
+
+
 def _time_to_next_hour(time: datetime) -> timedelta:
     return timedelta(minutes=60 - time.minute, seconds=-time.second, microseconds=-time.microsecond)
 
@@ -215,6 +230,7 @@ class Findings:
     """The detections of a scan, as an iterable of FileDetections. The first pass is cached up to MAX_CACHED_BYTES.
 
     With `judged` False, verdicts and rules are ignored. `ranged` switches the range filter, and defaults to `judged`.
+    With `limited` False, `files` also has those outside the dates and sites that the user has chosen.
     `unstored` verdicts count in addition to the stored ones. `species` has common names in the scan's language, and
     `own_species` has the model's names.
     """
@@ -226,17 +242,19 @@ class Findings:
         *,
         judged: bool = True,
         ranged: bool | None = None,
+        limited: bool = True,
         unstored: Sequence[Verdict] = (),
     ) -> None:
         self.store = store
         self.settings = settings
         self.model = settings.shown
-        self.files = store.files()
+        self.all_files = store.files()
         selection = settings.selection
         self.site_of = Sites(settings.sites, selection.position)
         self.judge = Judge(self.model, [*store.verdicts.history(), *unstored] if judged else ())
         history = store.verdicts.rule_history() if judged else []
-        self._never = rules_in_force(history, self.judge, self.files, self.site_of)
+        self.rules = rules_in_force(history, self.judge, self.all_files, self.site_of)
+        self.files = self._within_limits() if limited and selection.has_limits else self.all_files
         names = selection.common_names
         self.own_species = tuple(self.judge.species)
         self.species = tuple(
@@ -294,27 +312,31 @@ class Findings:
             log.warning(f"without a range model, no species is set aside as unlikely. {error}")
             return None
 
+    def placed(self, file: ScannedFile) -> FileDetections:
+        """Return a file with its site and local start time, but without its detections."""
+        site = self.site_of(file)
+        return FileDetections(file, site, _local_start(file, site), NO_DETECTIONS, NO_DETECTIONS)
+
     def found(self, file: ScannedFile) -> FileDetections:
         """Return one file's detections, after thresholds, rules, verdicts, merging and the range filter."""
-        site = self.site_of(file)
-        began = site.local(datetime.fromisoformat(file.clock), file.name) if file.clock else None
+        placed = self.placed(file)
         try:
             rows = self._windows(file, self._lowest)
         except DamagedScores as error:
             message = str(error).removeprefix(f"{file.name}: ")
             file = replace(file, status="skipped", message=message, seconds=0.0, windows=0)
-            return FileDetections(file, site, began, NO_DETECTIONS, NO_DETECTIONS)
-        if never := self.never_at(site.name):
+            return replace(placed, file=file)
+        if never := self.never_at(placed.site):
             rows = rows[~np.isin(rows["species"], never)]
         if self.judge.has_verdicts(file):
             rows = self._apply_verdicts(file, rows)
             rows = rows[self.wanted[rows["species"]]]
         rows = merge_adjacent(rows) if self.settings.selection.merge else rows
-        return self._apply_range_filter(FileDetections(file, site, began, rows, NO_DETECTIONS))
+        return self._apply_range_filter(FileDetections(file, placed.place, placed.began, rows, NO_DETECTIONS))
 
     def never_at(self, site: str) -> list[int]:
         """List the columns of the species that a rule excludes from a site."""
-        return self._never.get(EVERYWHERE, []) + self._never.get(site, [])
+        return self.rules.get(EVERYWHERE, []) + self.rules.get(site, [])
 
     def judged_windows(self, files: Iterable[ScannedFile] | None = None) -> Iterator[JudgedWindow]:
         """Yield the outcome of every verdict on `files`, or else on all files."""
@@ -335,7 +357,7 @@ class Findings:
                 rows = self._windows(file, np.zeros(len(self.species)))
             except DamagedScores:  # the tables report it
                 rows = NO_DETECTIONS
-            keys = self._keys(rows)
+            keys = self._keys(file, rows)
             order = np.argsort(keys, kind="stable")
             return keys[order], rows["score"][order]
 
@@ -346,9 +368,39 @@ class Findings:
 
         return score
 
-    def _keys(self, rows: np.ndarray) -> np.ndarray:
+    def _within_limits(self) -> list[ScannedFile]:
+        """List the files that start within the chosen dates, at the chosen sites."""
+        selection = self.settings.selection
+        sites = [self.site_of(file) for file in self.all_files]
+        chosen = set(map(folded, selection.only_sites))
+        names = sorted({site.name for site in sites})
+        if unknown := [name for name in selection.only_sites if folded(name) not in map(folded, names)]:
+            hint = did_you_mean(unknown[0], names)
+            raise UserError(f"The scan has no site '{unknown[0]}'.{hint} It has: {some(names)}. Or add --forget site.")
+        files = []
+        for file, site in zip(self.all_files, sites, strict=True):
+            day = began.date().isoformat() if (began := _local_start(file, site)) else ""
+            is_early = day < selection.first_day
+            is_late = selection.last_day and not "" < day <= selection.last_day
+            if not (is_early or is_late) and (not chosen or folded(site.name) in chosen):
+                files.append(file)
+        if not files:
+            raise UserError(
+                "No file of the scan starts within --from and --to at those sites. Change or --forget them."
+            )
+        return files
+
+    def range_probability(self, found: FileDetections, start_s: float, column: int) -> float:
+        """Return the range model's probability of a species at a second of a file, or NaN if it cannot say."""
+        position = found.place.position
+        if position is None or self.range_filter is None:
+            return np.nan
+        time = found.time_at(start_s)
+        return self.range_filter.probability(position, week_of(time) if time else ALL_YEAR, column)
+
+    def _keys(self, file: ScannedFile, rows: np.ndarray) -> np.ndarray:
         """Pack each detection's window number and species column into one sortable integer."""
-        return np.rint(rows["start_s"] / self.model.step_s).astype(np.int64) << 16 | rows["species"]
+        return window_numbers(file, self.model, rows["start_s"], rows["end_s"]) << 16 | rows["species"]
 
     def _apply_verdicts(self, file: ScannedFile, rows: np.ndarray) -> np.ndarray:
         """Return a file's detections with those judged wrong removed and those judged right added."""
@@ -359,9 +411,9 @@ class Findings:
             for spot, word in words.items()
             if word == "right"
         ]
-        unjudged = rows[~np.isin(self._keys(rows), [window << 16 | column for window, column in words])]
+        unjudged = rows[~np.isin(self._keys(file, rows), [window << 16 | column for window, column in words])]
         rows = np.concatenate([unjudged, np.array(right, DETECTION)])
-        return rows[np.argsort(self._keys(rows))]
+        return rows[np.argsort(self._keys(file, rows))]
 
     def _apply_range_filter(self, found: FileDetections) -> FileDetections:
         rows = found.detections
@@ -391,7 +443,7 @@ class Findings:
             scores = smooth_scores(scores, file.windows, model.smoothing, round(model.window_s / model.step_s))
         else:
             scores = scores.compress(high)
-        rows = windows_to_seconds(scores, model.step_s, model.window_s, file.seconds)
+        rows = as_detections(scores, file, model)
         return rows.compress(rows["score"] >= lowest[rows["species"]])
 
     def _columns_by_code(self, codes: Sequence[str]) -> dict[str, int]:

@@ -38,7 +38,7 @@ def read_probe(path: Path) -> Probe:
     """Hash a few kilobytes from the start and middle of a file, as a quick test of its identity."""
     with path.open("rb") as file:
         head = file.read(PROBE_BYTES)
-        file.seek(os.fstat(file.fileno()).st_size // 2)
+        file.seek(file.seek(0, os.SEEK_END) // 2)
         middle = file.read(PROBE_BYTES)
     return Probe(hashlib.sha256(head + middle).hexdigest()[:20], len(zlib.compress(middle, 1)) >= MIN_NOISE_BYTES)
 

@@ -7,7 +7,6 @@ in which they arrived. Reports run without Python, so `review/page/outcomes.js` 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import ceil, floor
 from typing import Literal
 
 from ..common.species import Species, match
@@ -15,8 +14,8 @@ from .records import ScannedFile
 from .settings import ScanModel
 from .sites import Sites, anchors_of
 from .verdicts import DECIDED, NeverHere, Verdict, listener
+from .windows import SAME_S, overlap_step_s, windows_near
 
-SAME_S = 2e-3
 Spot = tuple[int, int]  # a window of a recording, and a species' column
 ScoreOf = Callable[[Spot], float]
 
@@ -198,9 +197,7 @@ class Judge:
     def _spots_of(self, verdict: Verdict, file: ScannedFile, score_of: ScoreOf) -> list[tuple[Spot, Opinion, bool]]:
         """List (spot, opinion, whether the window equals the judged clip) for each spot that a verdict covers."""
         model = self.model
-        first = max(floor((verdict.start_s - model.window_s) / model.step_s), 0)
-        stop = min(ceil(verdict.end_s / model.step_s) + 1, file.windows)
-        spans = {window: span_of(file, model, window) for window in range(first, stop)}
+        spans = windows_near(file, model, verdict.start_s, verdict.end_s)
         exact = [
             window
             for window, (start_s, end_s) in spans.items()
@@ -221,23 +218,12 @@ class Judge:
         if corrected and corrected[1] == main[1]:
             corrected = None
         # In the scan where a verdict was given, it does not spread to overlapping windows.
-        spreads = verdict.verdict == "wrong" and inside and not (exact and verdict.step_s == model.step_s)
+        spreads = verdict.verdict == "wrong" and inside and not (exact and verdict.step_s == overlap_step_s(model))
         is_partial = verdict.verdict == "wrong" and not inside
         return [
             (spot, Opinion(verdict, corrected, None, spot == main, is_partial), spot[0] in exact)
             for spot in ([(window, main[1]) for window in inside] if spreads else [main])
         ]
-
-
-def span_of(file: ScannedFile, model: ScanModel, window: int) -> tuple[float, float]:
-    """Return the seconds at which a window starts and ends."""
-    start_s = round(window * model.step_s, 3)
-    return start_s, round(min(start_s + model.window_s, file.seconds), 3)
-
-
-def overlap_step_s(model: ScanModel) -> float:
-    """Return the step between windows if they overlap, or else 0, as `Verdict.step_s` stores it."""
-    return model.step_s if model.step_s < model.window_s - SAME_S else 0.0
 
 
 def _sort_key(verdict: Verdict) -> tuple[object, ...]:
@@ -288,13 +274,12 @@ def rules_in_force(
     """Return the columns of the species that are ruled out at each site, keyed by the site's current name."""
     anchors = {content for rule in history for folder in rule.anchors for content in folder}
     sites = defaultdict[str, set[str]](set)
-    folders = {}
+    folders = set()
     for file in files if anchors else ():
-        if (folder := file.name.rpartition("/")[0]) not in folders:
-            folders[folder] = site_of(file).name
+        folders.add((site := site_of(file).name, file.name.rpartition("/")[0]))
         if file.content in anchors:
-            sites[file.content].add(folders[folder])
-    n_folders = Counter(folders.values())
+            sites[file.content].add(site)
+    n_folders = Counter(site for site, _ in folders)
     history = sorted(history, key=lambda rule: (rule.when, str(rule.active), rule.who))
     by_listener: dict[tuple[str, int, str], bool | None] = {}
     for rule, column in zip(history, judge.columns([rule.species for rule in history]), strict=True):

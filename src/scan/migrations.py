@@ -46,6 +46,7 @@ VERSION_2 = (
     "CREATE TABLE rules (species TEXT, site TEXT, active INT, who TEXT, time TEXT)",
 )
 ADDED_IN_VERSION_3 = (
+    "ALTER TABLE recordings ADD spans BLOB DEFAULT x''",
     "ALTER TABLE placements ADD gone INT DEFAULT 0",
     "ALTER TABLE verdicts ADD overrules TEXT DEFAULT '[]'",
     "ALTER TABLE verdicts ADD step_s REAL DEFAULT 0",
@@ -87,7 +88,7 @@ def _split_files_into_recordings_and_placements(database: sqlite3.Connection) ->
             for block in in_blocks(scores, windows):
                 strong, _ = packed_scores(block)
                 database.execute(insert("scores", 6), (number, BASE, block.first, block.windows, 0, strong))
-        database.execute(insert("recordings", 12), astuple(recording))
+        database.execute(insert("recordings", 12), astuple(recording)[:12])
         place = (listed, name, path, os.fsencode(root), "", 1, size, modified_ns, 0, "")
         origin = (corrected_clock(clock, name), None, None, b"")
         database.execute(insert("placements", 16), (*place, number, "", *origin))

@@ -12,7 +12,8 @@ from ..errors import UserError, did_you_mean, some
 from ..formats.species_list import NAME_COLUMNS, name_column, read_species_list, species_in_table, species_on_list
 from ..formats.tables import has_columns, read_table
 from ..models.languages import common_names
-from .origin import Position, checked_position
+from .occasions import Occasions
+from .origin import Position, checked_position, parse_day
 from .outputs import FORMATS
 from .settings import EVERY_SPECIES, ScanSettings, TableSettings
 from .sites import read_sites
@@ -27,6 +28,10 @@ REMEMBERED = {
     "lon": ("position", "longitude"),
     "allow": ("allowed", "allow"),
     "language": ("language", "language"),
+    "from": ("first_day", "first_day"),
+    "to": ("last_day", "last_day"),
+    "site": ("only_sites", "only_sites"),
+    "occasion": ("occasion", "occasion"),
     "confirmed-only": ("confirmed_only", "confirmed_only"),
     "exact-coordinates": ("exact_coordinates", "exact_coordinates"),
     "withhold": ("withheld", "withhold"),
@@ -55,12 +60,16 @@ class TableOptions:
         longitude: In degrees east, for the same files.
         allow: Species to exempt from the range filter, in addition to earlier ones. `all` switches the filter off.
         language: The language of the common names, such as `de` or `German`.
-        formats: Extra outputs: `raven`, `audacity`, `birdnet`, `kaleidoscope`, `occupancy`, `plots`, `darwin-core`,
-            `ebird` or `all`.
+        formats: Extra outputs: `raven`, `audacity`, `birdnet`, `kaleidoscope`, `occupancy`, `effort`, `plots`,
+            `site-plots`, `darwin-core`, `ebird` or `all`.
         forget: Remembered options to drop, by the names of their flags, such as `min-score`; or `all`.
         confirmed_only: Whether Darwin Core leaves out the detections that nobody has confirmed, as eBird always does.
         exact_coordinates: Whether Darwin Core and eBird get exact coordinates, in place of ones rounded to 0.1 degrees.
-        withhold: Species to leave out of Darwin Core and eBird, in addition to those withheld before.
+        withhold: Species to leave out of Darwin Core, eBird and the client's report, besides those withheld before.
+        first_day: The first day whose files are used, such as `2024-04-01`.
+        last_day: The last such day.
+        only_sites: The only sites whose files are used.
+        occasion: What a row of the occupancy table covers: `day`, `night`, `week`, or a number such as `3-nights`.
     """
 
     min_score: float | None = None
@@ -77,6 +86,10 @@ class TableOptions:
     confirmed_only: bool | None = None
     exact_coordinates: bool | None = None
     withhold: Sequence[str] | None = None
+    first_day: str | None = None
+    last_day: str | None = None
+    only_sites: Sequence[str] | None = None
+    occasion: str | None = None
 
     def applied_to(self, settings: ScanSettings, added: Sequence[Species] = ()) -> ScanSettings:
         """Return `settings` updated with these options, after reading and checking the files that they name.
@@ -116,6 +129,14 @@ class TableOptions:
         for name in ("merge", "confirmed_only", "exact_coordinates"):
             if (value := getattr(self, name)) is not None:
                 selection = replace(selection, **{name: value})
+        for name in ("first_day", "last_day"):
+            if day := getattr(self, name):
+                selection = replace(selection, **{name: parse_day(str(day))[:10]})  # type: ignore[arg-type]
+        if only := self.only_sites:
+            selection = replace(selection, only_sites=(only,) if isinstance(only, str) else tuple(only))
+        if self.occasion:
+            Occasions.parse(str(self.occasion))
+            selection = replace(selection, occasion=str(self.occasion))
         if self.withhold:
             withheld = _species_codes(self.withhold, (*known, *added), selection, "--withhold")
             selection = replace(selection, withheld=tuple(sorted({*selection.withheld, *withheld})))

@@ -210,6 +210,22 @@ def parse_zone(text: str) -> tzinfo:
     raise UserError(f"'{text}' is not a time zone such as Europe/Paris or UTC-5.{hint}")
 
 
+def parse_day(text: str) -> str:
+    """Parse a date, with or without a time, into ISO 8601. A day and month that could be swapped are refused."""
+    from dateutil.parser import parse
+
+    try:
+        readings = {parse(text, default=datetime(year, year, year), dayfirst=year == 2) for year in (1, 2)}
+        if re.match(r"\s*\d{4}", text):  # a year at the start is followed by the month
+            readings = {parse(text, default=datetime(year, year, year)) for year in (1, 2)}
+    except (ValueError, OverflowError):
+        readings = set()
+    if len(readings) != 1:
+        raise UserError(f"'{text}' is not clearly one date. Write it as 2024-05-31, or as 2024-05-31 14:00.")
+    time = readings.pop()
+    return time.isoformat()[: 16 if ":" in text else 10]
+
+
 def later(start: datetime, seconds: float) -> datetime:
     """Add `seconds` of elapsed time to `start`, correctly even across a change to or from summer time."""
     if start.tzinfo is None:

@@ -56,6 +56,7 @@ class StoredRecording:
     floor: float = 0.0  # the lowest score that is stored
     embedded: bool = False
     retry: bool = True
+    spans: bytes = b""  # of the last windows, where they do not follow the model's step
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,7 @@ class ScannedFile:
     floor: float
     embedded: bool
     gone: bool = False
+    spans: bytes = b""
 
     @property
     def dead(self) -> bool:

@@ -2,11 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,17 @@ import numpy as np
 
 from ..common.logging import log
 from ..common.machine import usable_cores
-from ..common.window_scores import sparse
-from ..errors import first_line
-from ..infer import batches, predict
-from ..media.audio import SHORTEST_TAIL_S, Decoder, regular_starts
-from ..media.audio_file import ReadFailure, UnreadableAudio, stated_seconds
-from ..media.dead_microphone import dead_message, dead_windows
+from ..media.audio import SHORTEST_TAIL_S, Decoder
+from ..media.audio_file import stated_seconds
+from ..media.dead_microphone import dead_message
 from ..models.base import Predictor
 from ..models.pretrained import BIRDNET_2, BIRDNET_3, PERCH_2, PUBLISHED
-from .file_identity import Probe, hash_file, is_hashed, read_probe, read_stamp
-from .inventory import with_origin
-from .records import BLOCK_WINDOWS, Block, FileEntry, QuantisedEmbeddings, StoredRecording, joined
+from .file_identity import Probe, is_hashed, read_stamp
+from .records import BLOCK_WINDOWS, Block, FileEntry, StoredRecording
 from .settings import ScanSettings
-from .store import ScanStore
+from .store import COMMIT_EVERY_S, ScanStore
+from .windows import SAME_S, packed_spans
+from .workers import Identified, Job, ScoredWindows, Workers
 
 FULL_RATE_HZ = 32_000  # high enough for all bird song, even if a model takes a higher rate
 NOTE_OF_RETRY = "the next scan tries again"
@@ -39,76 +36,39 @@ SLOW_MODELS = (PUBLISHED[BIRDNET_3].title, PUBLISHED[PERCH_2].title)
 SLOWNESS = 10  # their multiplications per second of audio, relative to BirdNET v2.4
 
 
-@dataclass(frozen=True)
-class _ScoredWindows:
-    """The results of consecutive windows: SPARSE scores, a flag for each dead window, and embeddings if stored."""
-
-    scores: np.ndarray
-    dead: np.ndarray
-    embedded: QuantisedEmbeddings | None
-
-    def split(self, first: int, windows: int) -> tuple["_ScoredWindows", "_ScoredWindows"]:
-        """Split the results in two after `windows` windows. `first` is the number of the first window."""
-        index = np.searchsorted(self.scores["window"], first + windows)
-        head = _ScoredWindows(self.scores[:index], self.dead[:windows], self.embedded and self.embedded[:windows])
-        return head, _ScoredWindows(self.scores[index:], self.dead[windows:], self.embedded and self.embedded[windows:])
-
-
 class _Reader:
     """The state of one recording while it is decoded and scored. At most one thread decodes it at a time."""
 
     def __init__(
-        self,
-        file: FileEntry,
-        recording: StoredRecording,
-        done: Sequence[int],
-        predictor: Predictor,
-        settings: ScanSettings,
+        self, file: FileEntry, recording: StoredRecording, done: Sequence[int], workers: Workers, settings: ScanSettings
     ) -> None:
         """Resume after the stored blocks. `done` has the number of dead windows in each of them."""
         self.file = file
         self.recording = recording
-        self.predictor = predictor
         self.settings = settings
         self.stored = len(done) * BLOCK_WINDOWS
         self.windows = self.stored
         self.dead = sum(done)
-        rate_hz = predictor.rate_hz
-        start = next(islice(regular_starts(settings.model.step_s, rate_hz), self.stored, None))
-        starts = islice(regular_starts(settings.model.step_s, rate_hz), self.stored, None)
-        self.decoder = Decoder(file.path, rate_hz, channel=settings.channel, start=start)
-        # A resumed decoder skips any damage before its start, so keep the earlier message.
-        self.earlier_problem = recording.message if done and not recording.status else ""
-        self._batches = batches(self.decoder, starts, rate_hz, predictor.window_s)
-        self.parts: dict[int, _ScoredWindows] = {}
+        # A recording that is read again keeps its windows, because verdicts refer to them.
+        move_last = bool(recording.spans or recording.retry)
+        model = settings.model
+        self.job = Job(
+            file.path, self.stored, move_last, model.step_s, settings.channel, model.floor, settings.embeddings
+        )
+        self.decoding = workers.new_decoding(self.job)
+        self.decoding.earlier_problem = recording.message if done and not recording.status else ""
+        self._batches = workers.read(self.job, self.decoding)
+        self.parts: dict[int, ScoredWindows] = {}
         self.tasks = 0
         self.ended = False
-        self.failure = ""
-        self.retry = False
 
-    def read(self) -> np.ndarray | None:
-        """Decode the next batch of waveforms. Return None at the end, or after an error, which `failure` keeps."""
-        try:
-            return next(self._batches, (None, None))[1]
-        except UnreadableAudio as error:
-            self.failure = str(error)
-            self.retry = isinstance(error, ReadFailure)
-        except Exception as error:  # one file, however odd, must not end a scan of days
-            self.failure = f"it could not be read ({first_line(error)})"
-            self.retry = True
-        return None
+    @property
+    def decoder(self) -> Decoder:
+        return self.decoding.decoder
 
-    def score(self, first: int, waveforms: np.ndarray) -> _ScoredWindows:
-        """Run the model on a batch of waveforms that starts at window `first`. Dead windows score 0."""
-        dead = dead_windows(waveforms, self.predictor.rate_hz)
-        probabilities = np.zeros((len(dead), 1), np.float32)
-        embeddings = np.zeros((len(dead), 0), np.float32)
-        if not dead.all():
-            prediction = predict(self.predictor, waveforms)
-            probabilities = np.where(dead[:, None], 0, prediction.probabilities)
-            embeddings = np.where(dead[:, None], 0, prediction.embeddings)
-        embedded = QuantisedEmbeddings.of(embeddings) if self.settings.embeddings else None
-        return _ScoredWindows(sparse(probabilities, first, self.settings.model.floor), dead, embedded)
+    def read(self) -> Sized | None:
+        """Return the next batch of windows, or None at the end."""
+        return next(self._batches, None)
 
     def blocks(self, until: int | None = None) -> Iterator[Block]:
         """Yield the blocks to store: all up to window `until`, or else the full ones that cannot be the last."""
@@ -126,10 +86,10 @@ class _Reader:
                 self.stored += len(part.dead)
                 if len(rest.dead):
                     self.parts[self.stored] = rest
-            dead = sum(int(part.dead.sum()) for part in parts)
+            block = ScoredWindows.join(parts)
+            dead = int(block.dead.sum())
             self.dead += dead
-            embedded = joined([part.embedded for part in parts if part.embedded]) if parts[0].embedded else None
-            yield Block(first, stop - first, np.concatenate([part.scores for part in parts]), dead, embedded)
+            yield Block(first, stop - first, block.scores, dead, block.embedded)
 
     def _sure_windows(self) -> int:
         """Return a number of windows that is certainly below the file's final count."""
@@ -148,11 +108,16 @@ class _Reader:
         model = self.settings.model
         windows = self.stored
         seconds = max(decoder.seconds, (windows - 1) * model.step_s) if windows else 0.0
-        if self.failure and windows:  # what was decoded after the last window has no scores
+        if self.decoding.failure and windows:  # what was decoded after the last window has no scores
             seconds = min(seconds, (windows - 1) * model.step_s + model.window_s)
-        problems = [self.failure, decoder.problem or self.earlier_problem, NOTE_OF_RETRY if self.retry else ""]
+        problems = [
+            self.decoding.failure,
+            decoder.problem or self.decoding.earlier_problem,
+            NOTE_OF_RETRY if self.decoding.retry else "",
+        ]
         if windows and seconds < model.window_s - SHORTEST_TAIL_S:
             problems.append(f"it lasts {seconds:.1f} s, less than one window of {model.window_s:g} s")
+        is_moved = windows == self.windows and 0 < self.decoding.last_start_s < (windows - 1) * model.step_s - SAME_S
         notes = [dead_message(self.dead, windows)]
         if windows and (rate_hz := decoder.lowest_rate_hz) < min(decoder.rate_hz, FULL_RATE_HZ):
             notes.append(f"its rate of {rate_hz:,} Hz holds nothing above {rate_hz // 2:,} Hz, where some birds sing")
@@ -165,18 +130,18 @@ class _Reader:
             dead_windows=self.dead,
             floor=model.floor,
             embedded=self.settings.embeddings,
-            retry=self.retry or not windows,
+            retry=self.decoding.retry or not windows,
+            spans=packed_spans([self.decoding.last_start_s, seconds]) if is_moved else b"",
         )
 
 
 class ScanScheduler:
-    """A scheduler that decodes and scores files on a thread pool. Only the thread that calls `run` uses the store."""
+    """A scheduler of the `workers` that decode and score files. Only the thread of `run` uses the store."""
 
-    def __init__(self, store: ScanStore, settings: ScanSettings, predictor: Predictor, threads: int) -> None:
+    def __init__(self, store: ScanStore, settings: ScanSettings, workers: Workers) -> None:
         self.store = store
         self.settings = settings
-        self.predictor = predictor
-        self.threads = threads
+        self.workers = workers
         self.scored_s = 0.0
         self.unread: list[FileEntry] = []  # files that the system could not read to their end
         self._recordings = {stored.id: stored for stored in store.recordings()}
@@ -189,54 +154,65 @@ class ScanScheduler:
 
     def run(self, files: Sequence[FileEntry], on_progress: Callable[[float, float], None]) -> None:
         """Score `files` and store the results. `on_progress` gets the seconds scored so far and the estimated total."""
+        workers = self.workers
         waiting = deque(files)
         all_bytes = sum(file.stamp.size for file in files)
         opened_s = 0.0
         opened_bytes = 1
         idle: deque[_Reader] = deque()
-        pending: dict[Future[Any], tuple[_Reader | FileEntry, int]] = {}
+        # Each task's file or reader, and the first window of the batch that it scores, if it does.
+        pending: dict[Future[Any], tuple[_Reader | FileEntry, int | None]] = {}
+        fetching = 0
 
-        def submit(reader: _Reader, task: Callable[..., object], *arguments: object) -> None:
+        def submit(reader: _Reader, first: int | None, task: Callable[..., object], *arguments: object) -> None:
             reader.tasks += 1
-            pending[pool.submit(task, *arguments)] = (reader, reader.windows)
+            pending[pool.submit(task, *arguments)] = (reader, first)
 
-        with ThreadPoolExecutor(self.threads) as pool:
+        with ExitStack() as stack:
+            pool = stack.enter_context(ThreadPoolExecutor(workers.threads))
+            fetchers = stack.enter_context(ThreadPoolExecutor(workers.ahead)) if workers.ahead else pool
+            stack.callback(workers.stop)
             while pending or idle or waiting:
-                while len(pending) < 2 * self.threads and (idle or waiting):
-                    if idle:
-                        following = idle.popleft()
-                        submit(following, following.read)
-                    else:
-                        file = waiting.popleft()
-                        pending[pool.submit(_identify, file)] = (file, 0)
-                done = wait(pending, return_when=FIRST_COMPLETED).done
+                slots = workers.slots()
+                while idle and len(pending) - fetching < slots:
+                    following = idle.popleft()
+                    submit(following, None, following.read)
+                while waiting and len(pending) + len(idle) < slots + workers.ahead:
+                    file = waiting.popleft()
+                    pending[fetchers.submit(workers.identify, file)] = (file, None)
+                    fetching += fetchers is not pool
+                done = wait(pending, COMMIT_EVERY_S, FIRST_COMPLETED).done
                 for task in [task for task in pending if task in done]:
                     reader, first = pending.pop(task)
                     if isinstance(reader, FileEntry):
-                        idle.extend(self._begin(reader, task))
+                        fetching -= fetchers is not pool
+                        if not (begun := self._begin(reader, task)):
+                            workers.release(reader)
+                        idle.extend(begun)
                         continue
                     reader.tasks -= 1
                     result = task.result()
                     if result is None:
                         reader.ended = True
-                    elif isinstance(result, _ScoredWindows):
+                    elif first is not None:
                         reader.parts[first] = result
                         self._store_ready_blocks(reader)
-                        self.scored_s += len(result.dead) * self.settings.model.step_s
+                        self.scored_s += len(result) * self.settings.model.step_s
                         on_progress(self.scored_s, max(opened_s * all_bytes / opened_bytes, self.scored_s))
                     else:
                         if not reader.windows and reader.decoder.stated_s:
                             opened_s += reader.decoder.stated_s
                             opened_bytes += reader.file.stamp.size
-                        submit(reader, reader.score, reader.windows, result)
+                        submit(reader, reader.windows, workers.score, reader.job, reader.windows, result)
                         reader.windows += len(result)
                         idle.append(reader)
                     if reader.ended and not reader.tasks:
                         self._finish(reader)
+                        workers.release(reader.file)
                 self.store.save_if_due()
         self.store.save()
 
-    def _begin(self, file: FileEntry, task: "Future[tuple[FileEntry, str, Probe]]") -> list[_Reader]:
+    def _begin(self, file: FileEntry, task: "Future[Identified]") -> list[_Reader]:
         """Store a file's entry and return its reader in a list, which is empty for an unreadable file or a copy."""
         try:
             file, content, probe = task.result()
@@ -256,7 +232,7 @@ class ScanScheduler:
         done = self.store.whole_blocks(key, embedded=self.settings.embeddings)
         if recording.status:
             done = done[: max(recording.windows - 1, 0) // BLOCK_WINDOWS]
-        return [_Reader(file, recording, done, self.predictor, self.settings)]
+        return [_Reader(file, recording, done, self.workers, self.settings)]
 
     def _add_recording(self, content: str, size: int, probe: Probe) -> int:
         """Store a new recording and return its id. It inherits the verdicts of the same audio in scan format 1."""
@@ -277,7 +253,7 @@ class ScanScheduler:
 
     def _finish(self, reader: _Reader) -> None:
         """Store a recording's last blocks and its final status."""
-        if reader.retry:
+        if reader.decoding.retry:
             self.unread.append(reader.file)
             if reader.recording.status and reader.last_window() <= reader.recording.windows:
                 return  # an earlier attempt got at least as far
@@ -289,11 +265,6 @@ class ScanScheduler:
                 recording = replace(recording, retry=True)
         self._recordings[recording.id] = recording
         self.store.put_recording(recording)
-
-
-def _identify(file: FileEntry) -> tuple[FileEntry, str, Probe]:
-    """Return the file with its origin, its content digest (empty if its recording is known), and its probe."""
-    return with_origin(file), "" if file.recording else hash_file(file.path), read_probe(file.path)
 
 
 def log_time_estimate(sizes: Sequence[tuple[Path, int]], predictor: Predictor, step_s: float, threads: int) -> None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from ..common.species import Species
 from ..common.window_scores import FAINT_FLOOR
 from ..models.base import Predictor
+from ..models.pretrained import BIRDNET_2, PUBLISHED
 from ..models.run_folder import find_tuning
 from .sites import Site
 
 BASE = 0  # the layer of the base model's scores, which are computed from the audio
 SMOOTHED_FLOOR = 5e-5  # a neighbour under this cannot change a smoothed score's last decimal
+IMPORTED = "imported"  # the fingerprint of a scan that was made from another program's results
 EVERY_SPECIES = "all"  # as an allowed species, this switches the range filter off
 
 
@@ -28,6 +30,17 @@ class ScanModel:
     threshold: float
     thresholds: dict[str, float]
     source: str = ""  # the name or path with which to open the model again
+
+    @property
+    def title(self) -> str:
+        """The model's name and version. A model that is not published has its fingerprint for a version."""
+        if self.name == "BirdNET":  # the file of v2.4, or a classifier that was trained on it
+            published = PUBLISHED[BIRDNET_2]
+            if len(self.species) == published.classes:
+                return published.title
+            return f"{published.title} with classifier {self.fingerprint[:8]}"
+        is_published = any(self.name == model.title for model in PUBLISHED.values())
+        return self.name if is_published or self.fingerprint == IMPORTED else f"{self.name} {self.fingerprint[:8]}"
 
     @property
     def floor(self) -> float:
@@ -50,10 +63,18 @@ class TableSettings:
     allowed: tuple[str, ...] = ()  # species that are kept whatever the range model says
     language: str = ""
     common_names: dict[str, str] = field(default_factory=dict)
-    # For Darwin Core and eBird:
+    first_day: str = ""  # ISO 8601
+    last_day: str = ""
+    only_sites: tuple[str, ...] = ()
+    occasion: str = ""  # as `Occasions` takes it
+    # For Darwin Core, eBird and the client's report:
     confirmed_only: bool = False
     exact_coordinates: bool = False
     withheld: tuple[str, ...] = ()
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.first_day or self.last_day or self.only_sites)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +102,23 @@ class ScanSettings:
     def shown(self) -> ScanModel:
         """The model whose scores are in the tables."""
         return self.adapted or self.model
+
+    @property
+    def model_title(self) -> str:
+        """The name and version that every output gives. An adapted model also names its base."""
+        return f"{self.model.title} adapted as {self.adapted.title}" if self.adapted else self.model.title
+
+    @property
+    def is_imported(self) -> bool:
+        return self.model.fingerprint == IMPORTED
+
+    @property
+    def how_to_add_embeddings(self) -> str:
+        if self.is_imported:
+            return (
+                "Imported results have none: scan the audio into a new folder, and carry verdicts over with `review`."
+            )
+        return "Run the scan's command again with --embeddings."
 
 
 def describe(predictor: Predictor, source: str, step_s: float) -> ScanModel:

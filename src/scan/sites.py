@@ -12,11 +12,12 @@ from ..common.logging import log
 from ..common.species import folded
 from ..errors import UserError, plural, some
 from ..formats.tables import read_table
-from .origin import Position, checked_position, clock_in_name, parse_degrees, parse_zone, zone_at
+from .origin import Position, checked_position, clock_in_name, parse_day, parse_degrees, parse_zone, zone_at
 from .records import FileEntry, Root, ScannedFile
 
 COLUMNS = (
     ("site",), ("time_zone", "tz", "zone"), ("clock_zone",), ("latitude", "lat"), ("longitude", "lon", "long", "lng"),
+    ("from", "start", "start_date"), ("to", "end", "end_date"),
 )  # fmt: skip
 NO_VALUE = ("", "na", "n/a")  # R writes NA for an empty cell
 EVERY_FOLDER = "*"
@@ -36,10 +37,24 @@ class Site:
     clock_zone: str = ""
     latitude: float | None = None
     longitude: float | None = None
+    first: str = ""  # the local dates or times between which the row holds, in ISO 8601
+    last: str = ""
 
     @property
     def position(self) -> Position | None:
         return None if self.latitude is None or self.longitude is None else Position(self.latitude, self.longitude)
+
+    @property
+    def is_dated(self) -> bool:
+        return bool(self.first or self.last)
+
+    def holds_for(self, file: ScannedFile | FileEntry) -> bool:
+        """Check whether a file starts within the row's dates, if it has any."""
+        if not self.is_dated or not file.clock:
+            return not self.is_dated
+        zone = self.time_zone or (zone_at(self.position) if self.position else "")
+        began = replace(self, time_zone=zone).local(datetime.fromisoformat(file.clock), file.name).isoformat()
+        return self.first <= began and (began < self.last if "T" in self.last else began[: len(self.last)] <= self.last)
 
     def local(self, clock: datetime, name: str = "") -> datetime:
         """Convert `clock`, the start time of the file called `name`, to the site's time zone."""
@@ -79,18 +94,21 @@ def read_sites(path: Path) -> tuple[Site, ...]:
     table.warn_of_unknown("folder", *known)
     if not table.title(*known):
         raise UserError(f"{path} needs a column site, time_zone, or latitude and longitude beside folder.")
-    sites: dict[str, Site] = {}
+    sites = defaultdict[str, list[Site]](list)
     columns = [table.optional(*names) for names in COLUMNS]
     for row, cells in enumerate(zip(table.filled("folder"), *columns, strict=True)):
         try:
             site = _parse_site(*cells)
         except UserError as error:
             raise table.error(row, str(error)) from None
-        if sites.setdefault(_key(site.folder), site) != site:
-            raise table.error(row, f"the folder '{site.folder}' is listed twice")
+        rows = sites[_key(site.folder)]
+        if any(other != site and _overlap(other, site) for other in rows):
+            raise table.error(row, f"the folder '{site.folder}' is listed twice" + " for the same days" * site.is_dated)
+        if site not in rows:
+            rows.append(site)
         if problem := _coordinate_problem(site):
             log.warning(str(table.error(row, f"{problem}. Is a minus missing, or are latitude and longitude swapped?")))
-    return tuple(sites.values())
+    return tuple(site for rows in sites.values() for site in rows)
 
 
 class Sites:
@@ -98,14 +116,16 @@ class Sites:
 
     def __init__(self, sites: Sequence[Site], default: tuple[float, float] | None = None) -> None:
         self._default = Position(*default) if default else None
-        self._rows = {_key(site.folder): site for site in sites}
+        self._rows = defaultdict[str, list[Site]](list)
+        for site in sorted(sites, key=lambda site: not site.is_dated):
+            self._rows[_key(site.folder)].append(site)
         self.unused = {site.folder for site in sites}
 
     def __call__(self, file: ScannedFile | FileEntry) -> Site:
         """Return a file's site. Coordinates come from its row, or else from the file, or else from the default."""
         default_name = default_site(file.root, file.name)
         site = Site(default_name, default_name)
-        if row := self._row(file.root, file.name):
+        if row := self._row(file):
             self.unused.discard(row.folder)
             site = replace(row, name=row.name or default_name)
         if place := site.position or (file.position and Position(*file.position)) or self._default:
@@ -113,24 +133,30 @@ class Sites:
             return replace(site, time_zone=time_zone, latitude=place.latitude, longitude=place.longitude)
         return site
 
-    def _row(self, root: Root, name: str) -> Site | None:
+    def _row(self, file: ScannedFile | FileEntry) -> Site | None:
         """Find the row of the sites table for a file, trying its nearest folder first and the folder `*` last."""
         if not self._rows:
             return None
+
+        def row_of(folder: object) -> Site | None:
+            return next((row for row in self._rows.get(_key(str(folder)), ()) if row.holds_for(file)), None)
+
+        root = file.root
+        name = file.name
         top = PurePosixPath(printable(root.path.as_posix()))
         for folder in PurePosixPath(name).parents[:-1] if root.label else ():
-            if row := self._rows.get(_key(str(folder))):
+            if row := row_of(folder):
                 return row
         for folder in PurePosixPath(name.removeprefix(root.label)).parents:
             for spelling in (folder, top.name / folder, top / folder):
-                if row := self._rows.get(_key(str(spelling))):
+                if row := row_of(spelling):
                     is_later = root.card > 1 or (row.name and root.label and spelling is folder)
-                    if is_later and not site_folder(folder):
+                    if is_later and not site_folder(folder) and not row.is_dated:
                         # The row describes the whole first card. A later card inherits only its time zones.
                         return Site(row.folder, "", row.time_zone, row.clock_zone)
                     return row
-        above = self._rows.get(_key(top.parent.name)) or self._rows.get(_key(str(top.parent))) if root.label else None
-        return above or self._rows.get(EVERY_FOLDER)
+        above = row_of(top.parent.name) or row_of(top.parent) if root.label else None
+        return above or row_of(EVERY_FOLDER)
 
 
 def default_site(root: Root, name: str) -> str:
@@ -145,7 +171,7 @@ def for_later_card(
 
     If that table gives the folder `.` a new name or position, this applies only to that card, not to the earlier ones.
     """
-    row = next((site for site in given if _key(site.folder) == "."), None)
+    row = next((site for site in given if _key(site.folder) == "." and not site.is_dated), None)
     cards = {".", *map(_key, labels)} - {_key(label)}
     kept = [site for site in earlier if _key(site.folder) in cards]
     if row is None or not (row.name or row.position):
@@ -158,7 +184,7 @@ def for_later_card(
         replace(row, folder=label.rstrip("/")) if is_new else row,
         *(site for site in given if site is not row),
     ]
-    return tuple({_key(site.folder): site for site in rows}.values())
+    return tuple({(_key(site.folder), site.first, site.last): site for site in rows}.values())
 
 
 def anchors_of(site: str, places: Sequence[tuple[str, str, str]]) -> tuple[tuple[str, ...], ...]:
@@ -180,7 +206,9 @@ def _name_keys(folder: PurePosixPath) -> tuple[str, str]:
     return _key(str(folder)), _key(site_folder(folder))
 
 
-def _parse_site(folder: str, name: str, time_zone: str, clock_zone: str, latitude: str, longitude: str) -> Site:
+def _parse_site(
+    folder: str, name: str, time_zone: str, clock_zone: str, latitude: str, longitude: str, *days: str
+) -> Site:
     time_zone = "" if time_zone.casefold() in NO_VALUE else time_zone
     clock_zone = "" if clock_zone.casefold() in NO_VALUE else clock_zone
     for zone in filter(None, (time_zone, clock_zone)):
@@ -188,7 +216,18 @@ def _parse_site(folder: str, name: str, time_zone: str, clock_zone: str, latitud
     north = None if latitude.casefold() in NO_VALUE else parse_degrees(latitude, "NS")
     east = None if longitude.casefold() in NO_VALUE else parse_degrees(longitude, "EW")
     checked_position(north, east)
-    return Site(folder, name, time_zone, clock_zone, north, east)
+    first, last = ("" if day.casefold() in NO_VALUE else parse_day(day) for day in days)
+    if first[: len(last)] > last:
+        raise UserError(f"it ends on {last}, before it starts")
+    return Site(folder, name, time_zone, clock_zone, north, east, first, last)
+
+
+def _overlap(one: Site, other: Site) -> bool:
+    """Check whether two rows of a folder could hold for one file. A row without dates gives way to one with them."""
+    pairs = ((one.first, other.last), (other.first, one.last))
+    # A recorder may be moved at the very time at which another row starts, but not within a whole day of both.
+    is_apart = any(last and (first[: len(last)] > last or (first == last and "T" in last)) for first, last in pairs)
+    return one.is_dated == other.is_dated and not is_apart
 
 
 def _coordinate_problem(site: Site) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..common.remote import as_path
 from ..common.settings import build
 from ..common.window_scores import FLOOR, SPARSE
 from ..errors import UserError, first_line
@@ -37,9 +38,10 @@ from .settings import BASE, ScanSettings
 from .verdicts import Verdicts
 
 COMMIT_EVERY_S = 2.0
+SPAN_BYTES = 16
 FILES_QUERY = """
 SELECT name, path, root, label, card, clock, latitude, longitude, gaps, gone, p.message, id, content, r.size,
-    probe, status, r.message, seconds, windows, dead_windows, floor, embedded
+    probe, status, r.message, seconds, windows, dead_windows, floor, embedded, spans
 FROM placements p LEFT JOIN recordings r ON id = recording WHERE (status != '' OR p.message != '')
 """
 UNREAD = (0, "", 0, "", "skipped")
@@ -208,14 +210,14 @@ class ScanStore:
 
     def discard_scores(self, recording: int, message: str) -> None:
         """Delete a recording's scores and embeddings, so that the next scan reads it again."""
-        self._drop_blocks(recording)
-        change = "status = 'skipped', message = ?, seconds = 0, windows = 0, embedded = 0, retry = 1"
+        self.drop_blocks(recording)
+        change = "status = 'skipped', message = ?, seconds = 0, windows = 0, embedded = 0, retry = 1, spans = x''"
         self._unsaved.append((f"UPDATE recordings SET {change} WHERE id = ?", [message, recording]))
         self.save()
 
     def copy_blocks(self, other: "ScanStore", theirs: int, ours: int) -> None:
         """Copy the base scores and embeddings of recording `theirs` in another scan to recording `ours`."""
-        self._drop_blocks(ours)
+        self.drop_blocks(ours)
         for table in ("scores", "faint_scores", "embeddings"):
             layer = "" if table == "embeddings" else f"AND layer = {BASE}"
             for _, *values in other._fetch(f"SELECT * FROM {table} WHERE recording = ? {layer}", theirs):
@@ -228,7 +230,7 @@ class ScanStore:
         with self._checking_scores(file):
             return QuantisedEmbeddings.from_bytes(*rows[0])[: file.windows - first]
 
-    def _drop_blocks(self, recording: int) -> None:
+    def drop_blocks(self, recording: int) -> None:
         for table in ("scores", "faint_scores", "embeddings"):
             self._unsaved.append((f"DELETE FROM {table} WHERE recording = ?", [recording]))
 
@@ -276,7 +278,7 @@ def open_store(folder: Path, *, create: bool = False, exclusive: bool = False) -
 
 @lru_cache(maxsize=4096)
 def _make_root(path: bytes, label: str, card: int) -> Root:
-    return Root(Path(os.fsdecode(path)), label, card)
+    return Root(as_path(os.fsdecode(path)), label, card)
 
 
 def _make_position(latitude: float | None, longitude: float | None) -> tuple[float, float] | None:
@@ -286,13 +288,15 @@ def _make_position(latitude: float | None, longitude: float | None) -> tuple[flo
 def _file_from_row(row: Sequence[Any]) -> ScannedFile:
     name, path, root, label, card, clock, latitude, longitude, gaps, gone, unread, *recorded = row
     if unread:
-        recorded = [*UNREAD, unread, 0.0, 0, 0, 0.0, False]
-    recording, content, size, probe, status, message, seconds, windows, dead_windows, floor, embedded = recorded
+        recorded = [*UNREAD, unread, 0.0, 0, 0, 0.0, False, b""]
+    recording, content, size, probe, status, message, seconds, windows, dead_windows, floor, embedded, spans = recorded
     if clock:
         datetime.fromisoformat(clock)
+    if len(spans) % SPAN_BYTES:
+        raise ValueError("a file's windows cannot be read")
     return ScannedFile(
         name=name,
-        path=Path(os.fsdecode(path)),
+        path=as_path(os.fsdecode(path)),
         root=_make_root(root, label, card),
         clock=clock,
         position=_make_position(latitude, longitude),
@@ -309,12 +313,13 @@ def _file_from_row(row: Sequence[Any]) -> ScannedFile:
         floor=float(floor),
         embedded=bool(embedded),
         gone=bool(gone),
+        spans=spans,
     )
 
 
 def _file_entry_from_row(row: Sequence[Any]) -> FileEntry:
     listed, name, path, root, label, card, *stamp, recording, message, clock, latitude, longitude, gaps, gone = row
-    place = (name, Path(os.fsdecode(path)), _make_root(root, label, card), Stamp(*stamp))
+    place = (name, as_path(os.fsdecode(path)), _make_root(root, label, card), Stamp(*stamp))
     return FileEntry(
         *place, recording, message, clock, _make_position(latitude, longitude), gaps, bool(listed), bool(gone)
     )

@@ -10,7 +10,8 @@ import numpy as np
 from ..common.window_scores import FLOOR
 from ..errors import plural, some
 from .detections import Findings
-from .outputs import DISAGREEMENTS, FILES, UNLIKELY
+from .grading import STATUSES, species_list
+from .outputs import DISAGREEMENTS, FILES, SPECIES, UNLIKELY
 from .settings import BASE, EVERY_SPECIES
 from .sites import overruled_warning
 
@@ -82,7 +83,10 @@ def _warnings(findings: Findings) -> Iterator[str]:
         yield f"in the table of sites, but no file is in these folders: {some(sorted(unused))}"
     scored = [file for file in findings.files if file.windows]
     lowest = findings.thresholds[findings.wanted].min(initial=1)
-    if coarse := [file for file in scored if file.floor > lowest]:
+    if findings.settings.is_imported:
+        if lowest < (floor := max((file.floor for file in scored), default=0)):
+            yield f"the imported results have no scores under {floor:g}, so a lower threshold adds nothing"
+    elif coarse := [file for file in scored if file.floor > lowest]:
         yield (
             f"{plural(len(coarse), 'file has', 'files have')} no scores under {FLOOR} stored. "
             "Scan with --embeddings to read them again."
@@ -97,7 +101,7 @@ def _warnings(findings: Findings) -> Iterator[str]:
 
 
 def _totals(findings: Findings) -> Iterator[str]:
-    """Yield the summary's lines that count files, hours and detections, and list the commonest species."""
+    """Yield the summary's lines that count files, hours and detections, and list the species by status."""
     statuses = Counter[str]()
     counts = np.zeros(len(findings.species), int)
     seconds = 0.0
@@ -117,8 +121,11 @@ def _totals(findings: Findings) -> Iterator[str]:
     species = commonest[findings.is_species[commonest]]
     if len(species):
         total = plural(int(counts[species].sum()), "detection")
-        yield f"{total} of {len(species):,} species at {threshold}. The commonest:"
-        yield from (f"  {counts[column]:>9,}  {findings.name_of(column)}" for column in species[:MAX_SHOWN])
+        yield f"{total} of {len(species):,} species at {threshold}. {SPECIES} grades them for each site:"
+        statuses_of = species_list(findings).best_statuses()
+        for status in STATUSES:
+            if names := [findings.name_of(column) for column, best in statuses_of.items() if best == status]:
+                yield f"  {len(names):>5,} {status:<11} {some(names, MAX_SHOWN)}"
     elif len(commonest) or any(len(found.unlikely) for found in findings):
         yield f"No likely species was found at {threshold}"
     else:
@@ -188,7 +195,8 @@ class RangeSummary:
             return
         yield (
             f"{ranges.name} moved {plural(self.unlikely.total(), 'detection')} of {len(self.unlikely):,} species to "
-            f"{UNLIKELY}. The strongest are possible rarities:"
+            f"{UNLIKELY}. Even a long run of them is usually a common bird misheard, and seldom a rarity. "
+            "The strongest:"
         )
         for column in sorted(self.best, key=self.best.__getitem__, reverse=True)[:MAX_RARITIES]:
             score, site = self.best[column]

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from logging import WARNING
 from pathlib import Path
 
 from ..common.logging import log, progress
 from ..common.storage import (
     clear_drafts,
     digest,
+    files_in,
     fingerprint,
     fingerprints_in,
     is_unedited,
@@ -17,16 +19,18 @@ from ..common.storage import (
     replacing_folder,
     write_file_list,
 )
-from ..errors import UserError
+from ..errors import UserError, plural
 from .detections import Findings
+from .methods import methods_text
 from .migrations import migrate_record_of_tables
 from .options import TableOptions
 from .outputs import DISAGREEMENTS, FORMATS, TABLES, TABLES_VERSION, UNLIKELY, write_disagreements, write_unlikely
 from .records import ScannedFile
 from .settings import ScanSettings
 from .store import ScanStore, open_store
-from .summary import summarise
+from .summary import Line, summarise
 
+WARNINGS = "warnings"  # the stored document with the warnings of the last summary
 LAST_TABLES = "tables"  # the stored document with a digest of the last tables' inputs, and their summary
 
 
@@ -87,6 +91,7 @@ def write_tables(
             for file, write in progress(writers.items(), what="Writing results", unit="table"):
                 write(findings, drafts.enter_context(_replacing_unless_edited(folder / file)))
             summary = summarise(findings)
+            _check_closed(folder / file for file in writers)
         if not unfiltered:  # otherwise the next command would not try the range model again
             store.write_document(
                 LAST_TABLES, {"state": digest_of(found.file for found in findings), "summary": summary}
@@ -94,9 +99,31 @@ def write_tables(
         outcome = f"Wrote {', '.join(writers)} to {folder}"
     store.write_settings(settings)
     store.drop_layers_except(settings.layer)
-    for level, text in summary:
-        log.log(level, text)
+    _log_summary(store, summary)
     log.info(outcome)
+
+
+def _log_summary(store: ScanStore, summary: Sequence[Line]) -> None:
+    """Log a summary without the warnings that the last command gave too."""
+    earlier = store.read_document(WARNINGS) or []
+    warnings = [text for level, text in summary if level == WARNING]
+    store.write_document(WARNINGS, warnings)
+    for level, text in summary:
+        if text not in earlier:
+            log.log(level, text)
+    if repeated := sum(text in earlier for text in warnings):
+        log.info(
+            f"{plural(repeated, 'earlier warning holds', 'earlier warnings hold')}: see fieldmark info {store.folder}"
+        )
+
+
+def describe_scan(scan: Path) -> str:
+    """Return the text of `fieldmark info` for a scan: its method, and the warnings that still hold."""
+    with open_store(scan) as store:
+        settings = store.read_settings()
+        warn_if_unfinished(store, settings)
+        warnings = "".join(f"\nWarning: {text}" for text in store.read_document(WARNINGS) or [])
+        return (methods_text(Findings(store, settings)) + warnings).rstrip()
 
 
 @contextmanager
@@ -111,6 +138,19 @@ def _replacing_unless_edited(path: Path) -> Iterator[Path]:
             log.warning(f"{path} was edited, so it is kept as {aside}")
     if path.suffix:
         write_file_list(path.parent, read_file_list(path.parent) | {path.name: fingerprint([path])})
+
+
+def _check_closed(outputs: Iterable[Path]) -> None:
+    """Check that every table can be replaced before any is. Windows cannot rename a file that Excel has open."""
+    for output in filter(Path.exists, outputs):
+        for path in [output] if output.is_file() else [output / name for name in files_in(output)]:
+            try:
+                path.replace(path)
+            except PermissionError:
+                raise UserError(
+                    f"{path} cannot be replaced, so no table was. If it is open in Excel or another program, close it. "
+                    "Then run the same command again; nothing is scanned twice."
+                ) from None
 
 
 def _is_unedited(path: Path) -> bool:

@@ -12,9 +12,10 @@ from helpers import rows_of, write
 from fieldmark.adapt.examples import Classes, Examples, window_labels, window_starts
 from fieldmark.adapt.fitting import ABSENT_LOGIT, PRESENT_LOGIT, Regression, fit_and_measure
 from fieldmark.common.species import Species
+from fieldmark.common.window_scores import sparse
 from fieldmark.formats.annotations import AnnotatedFile, Annotation
 from fieldmark.formats.clip_folders import classes_of_folder
-from fieldmark.models.base import directions, kernel, to_logits
+from fieldmark.models.base import Correction, Head, directions, kernel, to_logits
 from fieldmark.models.registry import open_model
 from fieldmark.models.run_folder import Tuning, find_tuning, store_tuning
 from fieldmark.schema import PostProcess
@@ -267,3 +268,16 @@ def test_rejected_detections_are_learnt_as_absent(run, base, column, no, yes):
     record("audio/x.wav", "bp", 99)
     run("scan", "audio", "--model", "adapted", "--out", "scan")
     assert detected() == {"x.wav": {0: {"eurbla"}}}
+
+
+def test_a_head_corrects_stored_and_fresh_scores_alike_when_a_scan_cannot_store_them_all():
+    rng = np.random.default_rng(0)
+    fresh = rng.uniform(0.002, 0.1, (4, 400)).astype(np.float32)
+    embeddings = rng.random((4, 8), np.float32)
+    correction = Correction(np.arange(400), np.zeros(8), embeddings, np.zeros((4, 400)), np.full(400, 4.0))
+    head = Head(tuple(Species(str(number)) for number in range(400)), (correction,))
+    stored = np.zeros_like(fresh)
+    scores = sparse(fresh, 0, 0.001)
+    stored[scores["window"], scores["species"]] = scores["score"]
+    assert (stored == 0).any()
+    assert head.apply(fresh, embeddings) == pytest.approx(head.apply(stored, embeddings))

@@ -88,3 +88,18 @@ def test_low_scores_keep_their_logit():
     assert found.dtype == np.float32
     assert np.log(found / (1 - found.astype(float))) == pytest.approx(logits, abs=1e-4)
     assert sigmoid(np.array([np.nan, -np.inf, np.inf], np.float32)) == pytest.approx([0, 0, 1])
+
+
+def test_a_classifier_on_version_3_takes_32_khz_and_its_own_sigmoid_is_not_repeated(run):
+    edit = Editor()
+    audio = edit.tensor([1, 96_000])
+    logits = edit.dense(edit.mean(edit.reshape(audio, [1, 120, 100, 8])), 2)
+    edit.graph.inputs, edit.graph.outputs = [audio], [edit.add("LOGISTIC", [logits])]
+    path = edit.save(Path("Owls.tflite"))
+    write("Owls_Labels.txt", "Tyto alba_Barn Owl\nAsio otus_Long-eared Owl")
+    model = open_model(path, "cpu")
+    waveforms = np.random.default_rng(0).random((2, 96_000), np.float32)
+    prediction = model.predict(waveforms)
+    assert (model.rate_hz, model.licence, prediction.embeddings.shape) == (32_000, "", (2, 8))
+    assert prediction.probabilities == pytest.approx(litert_results(path, waveforms)[0], abs=1e-5)
+    assert "Apache" in run("info", path)

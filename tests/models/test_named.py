@@ -1,7 +1,6 @@
 import hashlib
 import os
 import shutil
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +29,7 @@ def sigmoid(logit):
 
 
 def stored_files():
-    return sorted(path.name for path in Path("cache").rglob("*") if path.is_file() and path.name != ".lock")
+    return sorted(path.name for path in Path("cache").rglob("*") if path.is_file() and not path.name.startswith("."))
 
 
 def test_a_name_is_fetched_once_and_scans(mirror, run):
@@ -118,15 +117,16 @@ def test_the_publisher_cannot_state_another_checksum(mirror, monkeypatch):
     assert mirror.asked == [BIRDNET_3_LABELS.name]
 
 
-def test_a_zip_without_any_checksum_must_be_whole(mirror):
-    (mirror.folder / "SHA256SUMS").unlink()
-    whole = mirror.file(GEOMODEL).read_bytes()
-    for content in (whole[:-30], whole[:200] + b"xxxx" + whole[204:], stand_ins.zipped({"other.txt": b""})):
-        mirror.file(GEOMODEL).write_bytes(content)
-        with pytest.raises(UserError, match="corrupt"):
-            fetching.fetch([GEOMODEL], "range model")
-    mirror.file(GEOMODEL).write_bytes(whole)
-    assert zipfile.is_zipfile(fetching.fetch([GEOMODEL], "range model")[0])
+def test_a_busy_server_is_waited_for_and_a_broken_download_goes_on_where_it_stopped(mirror, capsys):
+    mirror.busy = 1
+    mirror.cut.add(BIRDNET_3_NETWORK.name)
+    with pytest.raises(UserError, match="cut short"):
+        fetching.fetch([BIRDNET_3_NETWORK], "network")
+    assert "goes on in 1 s" in capsys.readouterr().out
+    mirror.ranges = True
+    (path,) = fetching.fetch([BIRDNET_3_NETWORK], "network")
+    assert path.read_bytes() == mirror.file(BIRDNET_3_NETWORK).read_bytes()
+    assert {agent.partition("/")[0] for agent in mirror.agents} == {"fieldmark"}
 
 
 def test_a_download_far_past_the_published_size_is_stopped(mirror, monkeypatch):

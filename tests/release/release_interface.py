@@ -24,7 +24,8 @@ def cut_to(value, released):
     """Without the keys, at any depth, that were added after the release."""
     if isinstance(value, dict) and isinstance(released, dict):
         return {key: cut_to(value[key], released[key]) for key in released if key in value}
-    return value
+    # The changelog has this new default, which differs only for files with BirdCLEF's names.
+    return released if (value, released) == ("auto", "recording") else value
 
 
 def describe_commands():

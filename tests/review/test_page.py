@@ -36,7 +36,7 @@ LAPTOP = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 360, "height": 680}, "has_touch": True, "is_mobile": True}
 POND = "pond/20240501_053000.wav"
 STARTED = "#overview figure, #cards[aria-busy=false]"
-PATIENCE_MS = 60_000
+PATIENCE_MS = int(os.environ.get("PATIENCE_MS", 60_000))
 expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -141,7 +141,7 @@ def saved(page):
 def test_a_round_by_keyboard_on_a_laptop(served, scanned, visit):
     page = visit(served.address)
     expect(page.locator("#problems")).to_contain_text(f"broken/{scanned}")
-    expect(page.locator("#overview .by-hour figcaption")).to_contain_text("up to 3,600 detections/h")
+    expect(page.locator("#overview .by-hour .scale span")).to_have_text(["3,600", "1,800", "0"])
     choose(page, "turdus", "Eurasian Blackbird")
     page.select_option("#filter-order", "time")
     expect(page.locator(".where").nth(1)).to_have_text("pond · 1 May 2024, 05:30:01")
@@ -596,3 +596,31 @@ def test_a_name_that_is_typed_late_takes_the_saved_verdicts_along(reported, run,
     saved(page)
     run("review", "out", "verdicts.csv", "--overwrite")
     assert in_pond()[:2] == [("0.0", "eurbla", "right"), ("2.0", "eurbla", "")]
+
+
+def test_the_walk_leaves_a_cell_at_its_first_right_clip_and_shows_confirmed_ones(served, visit):
+    page = visit(served.address)
+    page.locator("#grid button[title^='Eurasian Blackbird at pond']").click()
+    shows(page, "Eurasian Blackbird: pond 2024")
+    expect(page.locator("#examples")).to_be_hidden()
+    press(page, "n", "y")
+    shows(page, "Eurasian Blackbird: ridge 2024")
+    expect(page.locator("#examples .card")).to_have_count(1)
+    press(page, "n", "n")
+    expect(page.locator("#name")).to_contain_text("European Robin")
+    page.locator("#to-overview").click()
+    expect(page.locator("#grid td .confirmed")).to_have_text(["3"])
+    expect(page.locator("#grid button[title^='Eurasian Blackbird at ridge']")).to_have_count(0)
+
+
+def test_a_target_species_is_heard_night_by_night_under_the_threshold_too(scanned, run, visit):
+    run("tables", "out", "--species", write("targets.txt", "Eurasian Blackbird"), "--min-score", 0.9)
+    with serving(Session(Path("out"))) as server:
+        page = visit(server.address)
+        page.get_by_text("Best of each night").click()
+        shows(page, "Eurasian Blackbird: pond · night of 30 Apr 2024")
+        press(page, "y")
+        shows(page, "Eurasian Blackbird: ridge · night of 3 May 2024")
+        page.locator("#to-overview").click()
+        page.get_by_text("Best of each night").click()
+        expect(page.locator("#alert")).to_contain_text("The threshold misses 1 of the 1 night")

@@ -1,5 +1,7 @@
 """The arithmetic between scores and detections."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -25,7 +27,9 @@ def test_sparse_smoothing_is_the_dense_one(seed, windows, weight):
 @given(st.integers(0, 999), st.sampled_from([1, 2, 5]))
 def test_merging_covers_the_same_seconds_with_runs_that_do_not_touch(seed, step_s):
     scores = sparse(np.random.default_rng(seed).uniform(-2, 1, (20, 3)), 0)
-    rows = detections.windows_to_seconds(scores, step_s, 5, 200)
+    rows = detections.as_detections(
+        scores, SimpleNamespace(seconds=200, spans=b""), SimpleNamespace(step_s=step_s, window_s=5)
+    )
     runs = detections.merge_adjacent(rows)
 
     def seconds(found):

@@ -68,9 +68,9 @@ def test_everyday_variants_give_the_clean_result_or_a_message(scan):
 def test_the_last_short_window_counts_and_overlap_and_merging_work(scan):
     write_sound("drive/x.wav", chorus((0, 0, 0))[: round(13.5 * RATE_HZ)], RATE_HZ)
     spans = [(float(row["start_s"]), float(row["end_s"])) for row in scan()[0]]
-    assert spans == [(0, 5), (5, 10), (10, 13.5)]
+    assert spans == [(0, 5), (5, 10), (8.5, 13.5)]
     assert [(row["start_s"], row["end_s"]) for row in scan("--merge")[0]] == [("0.0", "13.5")]
-    assert {float(row["start_s"]) for row in scan("--overlap", 2, "--min-score", 0.05, out="lap")[0]} == {0, 3, 6, 9}
+    assert {float(row["start_s"]) for row in scan("--overlap", 2, "--min-score", 0.05, out="lap")[0]} == {0, 3, 6, 8.5}
 
 
 def test_only_new_and_changed_files_are_read_again(scan, run, monkeypatch):

@@ -10,9 +10,9 @@ from hypothesis import given, strategies
 from survey_scans import BLACKBIRD, PITCHES_HZ, judge, record, song, table
 from tiny_scans import RATE_HZ
 
+from fieldmark.common.file_search import MAX_NAME_BYTES, portable_name
 from fieldmark.media.audio import Decoder
 from fieldmark.review import best_clips
-from fieldmark.review.best_clips import portable_name
 
 
 def clips(*columns, folder="out/clips"):
@@ -119,6 +119,6 @@ def test_portable_names(text, name):
 @given(strategies.text(strategies.characters(), max_size=300))
 def test_any_name_can_be_a_folder_on_windows(text):
     name = portable_name(text)
-    assert 0 < len(name.encode()) <= best_clips.MAX_NAME_BYTES + 1
+    assert 0 < len(name.encode()) <= MAX_NAME_BYTES + 1
     assert not set(name) & set('<>:"/\\|?*\0\n')
     assert not name.endswith((".", " "))

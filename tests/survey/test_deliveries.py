@@ -46,7 +46,10 @@ def ebird_rows():
 
 def activity():
     with open_store(Path("out")) as store:
-        return Activity(Findings(store, store.read_settings()))
+        activity = Activity()
+        for found in Findings(store, store.read_settings()):
+            activity.add(found, found.site)
+        return activity
 
 
 def test_the_species_list_sums_each_site(survey, run):

@@ -44,7 +44,7 @@ def test_a_species_out_of_range_or_season_is_set_aside_and_nothing_is_lost(surve
     assert sorted(parts[0] + parts[1]) == sorted(everything)
     assert list(rows_of("out/unlikely.csv")[0]) == list(rows_of("out/detections.csv")[0])
     assert table("detections", "time")[:2] == [("2024-01-15T06:00:00+00:00",), ("2024-06-01T06:00:00+01:00",)]
-    rarities = printed.partition("possible rarities:")[2]
+    rarities = printed.partition("usually a common bird misheard")[2]
     assert rarities.index("American Robin, scoring 0.80 at pond") < rarities.index("Barn Swallow")
     assert "never unlikely: Common Toad" in printed
     assert "amerob" not in codes("species")
@@ -132,7 +132,7 @@ def test_a_rescan_with_nothing_new_opens_no_range_model(survey, monkeypatch):
     monkeypatch.setattr(options, "common_names", None)
     printed = survey("drive", *IRELAND, "--language", "de")
     assert "up to date" in printed
-    assert "possible rarities" in printed
+    assert "seldom a rarity" in printed
 
 
 def test_merge_takes_coordinates(survey, run):

@@ -189,7 +189,7 @@ def test_crops_follow_the_backbones_scores_and_negatives_avoid_them(birdnet, mon
     monkeypatch.setattr(finetuning, "open_model", lambda *_: HeardAt())
     config = load_config("finetune", ["augment.gaussian_p=0", "augment.background_p=0", "negative_share=0.5"])
     corpus = Corpus(species, [], items, [], [], [])
-    recipe = BirdNetRecipe(config, birdnet, corpus, SoundscapeCorpus(species, [], np.zeros(0), []), tmp_path)
+    recipe = BirdNetRecipe(config, birdnet, corpus, SoundscapeCorpus(species, [], np.zeros(0), []), Cache(tmp_path))
     crops, count, _ = recipe.dataset_and_loss(items, Seed(0, None), 0)
     assert count == 4
     assert [crops[0, index]["target"].tolist() for index in range(4)] == [[1, 0], [0, 1], [0, 0], [0, 0]]

@@ -10,9 +10,10 @@ from tiny_scans import BIRDS, ToneModel, record, use_model
 
 from fieldmark.common.species import Species
 from fieldmark.corpus import folds
+from fieldmark.corpus.features import Teacher
 from fieldmark.corpus.soundscape_files import find_soundscapes
 from fieldmark.corpus.soundscapes import blended_target, prepare_soundscapes
-from fieldmark.data import Seed, WindowDataset, WindowSampler, window_probabilities
+from fieldmark.data import MelReader, Seed, WindowDataset, WindowSampler, window_probabilities
 from fieldmark.errors import UserError
 from fieldmark.formats import synthetic
 from fieldmark.formats.annotations import AnnotatedFile, Annotation, WindowTargets
@@ -94,7 +95,7 @@ def test_a_window_holds_the_birds_of_its_target_also_when_mixed_or_short(tmp_pat
     config = load_config("laptop_field", ["soundscapes.pitch=0", "soundscapes.denoise_p=0"])
     corpus = prepare_soundscapes(config, find_soundscapes(config, Path("data")), (), None, Cache(tmp_path))
     windows = WindowDataset(
-        WindowSampler(corpus.tracks, 3, config.soundscapes), corpus.mels, config.front_end, Seed(0, None), None
+        WindowSampler(corpus.tracks, 3, config.soundscapes), MelReader(config.front_end), Seed(0, None), None
     )
     bands = [np.abs(windows.centres_hz - hz).argmin() for hz in (5000, 1000)]
     examples = [windows[0, index] for index in range(150)]
@@ -126,7 +127,7 @@ def test_verdicts_overrule_the_teacher_in_excerpts_of_a_long_recording(monkeypat
         find_soundscapes(load_config("laptop_field"), Path("scan"))
     write("list.txt", "Turdus merula\nErithacus rubecula\nParus major\n")
     config = load_config("laptop_field", ["teacher=tones", "species=list.txt"])
-    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("scan")), (), model, Cache(tmp_path))
+    corpus = prepare_soundscapes(config, find_soundscapes(config, Path("scan")), (), Teacher([model]), Cache(tmp_path))
     assert [each.common_name for each in corpus.species] == ["European Robin", "Great Tit", "Eurasian Blackbird"]
     assert [each.seconds for each in corpus.tracks] == [12, 12]
     targets = [track.target(4.5, 7.5, config.soundscapes)[0] for track in corpus.tracks]

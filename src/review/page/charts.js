@@ -18,10 +18,11 @@ function figureOf(axis, title, unit, ...children) {
 }
 
 // A tick is its text, and the share of the axis at which it stands. Those at the ends stay inside the chart.
-function columnsOf(bars, ticks) {
+function columnsOf(bars, ticks, highest) {
   const label = ([text, at]) => styled(make("span", text), { left: percent(at), translate: percent(at % 1 ? -0.5 : -at) });
   const labels = make("div.labels", ...ticks.map(label));
-  return [make(bars.length < 32 ? "div.bars.few" : "div.bars", ...bars.map((bar) => barOf(bar))), labels];
+  const scale = make("div.scale", ...[highest, highest / 2, 0].map((value) => make("span", rateName(value))));
+  return make("div.axes", scale, make(bars.length < 32 ? "div.bars.few" : "div.bars", ...bars.map((bar) => barOf(bar))), labels);
 }
 
 function ratesOf(axis, { counts, hours }, filter, label) {
@@ -37,13 +38,13 @@ function ratesOf(axis, { counts, hours }, filter, label) {
     };
     return { place, rate: rates[at], share: highest && rates[at] / highest, title, ...choice };
   });
-  return { bars, unit: `up to ${rateName(highest)} detections/h` };
+  return { bars, highest };
 }
 
 function timeChart(axis, title, chart, filter, label, ticks) {
   if (!state.places.day.length) return figureOf(axis, title, "", make("p.faint", "No file has a clock time."));
-  const { bars, unit } = ratesOf(axis, chart, filter, label);
-  return figureOf(axis, title, unit, ...columnsOf(bars, ticks));
+  const { bars, highest } = ratesOf(axis, chart, filter, label);
+  return figureOf(axis, title, "detections/h", columnsOf(bars, ticks, highest));
 }
 
 function siteChart(chart, filter) {
@@ -62,7 +63,7 @@ function scoreChart(counts, filter) {
     return { share: highest && count / highest, title, chosen, changes };
   });
   const ticks = [0, 0.5, 1].map((score) => [String(score), score]);
-  return figureOf("score", "Score", `up to ${plural(highest, "detection")}`, ...columnsOf(bars, ticks));
+  return figureOf("score", "Score", "detections", columnsOf(bars, ticks, highest));
 }
 
 function drawCharts(element, { charts, places }, filter) {

@@ -115,9 +115,12 @@ function withdraw(card) {
   });
 }
 
+const endsCell = (card, { verdict }) => state.view === "walk" && (verdict === "right" || card === state.cards.at(-1));
+
 function judgeAndMoveOn(card, said) {
   if (!card || byId("cards").ariaBusy === "true") return;
   judge(card, said);
+  if (endsCell(card, said)) return stepCell(1);
   if (keyOf(card) === keyOf(currentCard() ?? card)) return stepCard(1, { pastTheEnd: true });
 }
 
@@ -125,7 +128,8 @@ const judgeByKey = (verdict) => judgeAndMoveOn(currentCard(), { verdict });
 
 function judgeByPointer(card, verdict) {
   const isRepeated = (card.pending?.at(-1) ?? ownOpinion(card)?.verdict) === verdict;
-  return isRepeated && card.said?.verdict !== "disputed" ? withdraw(card) : judge(card, { verdict });
+  if (isRepeated && card.said?.verdict !== "disputed") return withdraw(card);
+  return state.view === "walk" ? judgeAndMoveOn(card, { verdict }) : judge(card, { verdict });
 }
 
 function correct(card, corrected) {

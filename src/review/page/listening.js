@@ -9,7 +9,12 @@ function drawHeading() {
   const own = species ? nameOf(species.names) : "All species";
   const progress = species && `${number(judgedOf(species))} judged`;
   const threshold = species?.threshold && (species.threshold > 1 ? "switched off" : `threshold ${species.threshold}`);
+  const cell = state.walk?.cells[state.walk.at];
   const [name, about] = {
+    walk: cell && [
+      `${nameOf(cell.species)}: ${cell.label}`,
+      `${number(state.walk.at + 1)} of ${number(state.walk.cells.length)}. The first right clip settles it.`,
+    ],
     queue: [
       species ? `Queue: ${own}` : "Queue",
       "The clips that teach the model most, likely misses included. Is it this species?",
@@ -28,6 +33,7 @@ function drawHeading() {
   const aside = state.view === "listen" && species && (isAside ? species.detections : species.unlikely);
   const textContent = isAside ? "Show its detections" : `Show ${number(aside || 0)} set aside as unlikely`;
   having(byId("to-aside"), { hidden: !aside, textContent });
+  byId("next-cell").hidden = state.view !== "walk";
   byId("back").hidden = state.view !== "similar";
   byId("filtering").hidden = byId("show-filters").hidden = state.view !== "listen";
 }
@@ -57,6 +63,7 @@ function drawFilters() {
 }
 
 function askForCards(from) {
+  if (state.view === "walk") return source.cell(state.walk.cells[state.walk.at]);
   if (state.view === "queue") return source.queue(chosenSpecies()?.names ?? null);
   return state.view === "similar" ? source.similar(state.like) : source.detections(state.filter, from);
 }
@@ -75,7 +82,7 @@ function append(page) {
 }
 
 function countText({ total }) {
-  if (!total) return state.view === "queue" ? "Everything has been judged." : "No clip matches.";
+  if (!total) return ["queue", "walk"].includes(state.view) ? "Everything has been judged." : "No clip matches.";
   if (state.view !== "listen") return "";
   return source.isSample
     ? `A sample of ${plural(total, "clip")}; the charts count every detection.`
@@ -103,6 +110,7 @@ async function showCards(at) {
   state.cards = [];
   byId("cards").replaceChildren();
   append(page);
+  drawExamples(page.examples);
   if (page.charts) drawCharts(byId("charts"), page, state.filter);
   byId("count").textContent = problem || countText(page);
   having(byId("to-first"), { hidden: !page.before, textContent: `Show the ${number(page.before)} before these` });

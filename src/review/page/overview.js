@@ -83,6 +83,7 @@ async function showOverview() {
   drawProblems();
   drawProgress();
   drawRules();
+  drawGrid(await source.grid());
   const everything = { ...NO_FILTER, species: null, order: "best" };
   drawCharts(byId("overview-charts"), await source.detections(everything, null), everything);
 }

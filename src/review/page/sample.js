@@ -272,6 +272,7 @@ const source = (() => {
     showStatus,
     save,
     tally,
+    grid: () => data.grid,
     detections,
     listener,
     judge,

@@ -88,6 +88,9 @@ const source = (() => {
     readPlace: () => data.place,
     writePlace: (place) => ask("place", { place }).catch(() => {}), // a read-only scan forgets it
     tally: () => ask("tally"),
+    grid: () => ask("grid"),
+    targets: (each) => ask("targets", { each }),
+    cell: (cell) => ask("cell", { cell }),
     detections: (filter, from) => ask("detections", { filter, from }),
     similar: (card) => ask("similar", windowOf(card)),
     queue: (species) => ask("queue", { species }),

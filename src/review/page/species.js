@@ -81,8 +81,9 @@ function drawSpecies() {
 }
 
 function markChosenSpecies() {
+  const code = state.view === "walk" ? state.walk.cells[state.walk.at].species[0] : state.filter.species;
   for (const entry of byId("species").children) {
-    entry.ariaCurrent = state.view !== "overview" && entry.code === state.filter.species;
+    entry.ariaCurrent = state.view !== "overview" && entry.code === code;
   }
 }
 
@@ -92,6 +93,7 @@ function speciesAfter(step) {
 }
 
 async function stepSpecies(step) {
+  if (state.view === "walk") return stepCell(step);
   if (speciesAfter(step) === undefined) return;
   await chooseSpecies(speciesAfter(step));
   byId("species").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });

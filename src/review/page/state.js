@@ -2,9 +2,10 @@
 // Where the listener is. `source` is served.js or sample.js.
 const NO_FILTER = { site: null, day: null, hour: null, min_score: 0, max_score: 1, verdict: "" };
 const state = {
-  view: "overview", // or listen, queue, similar
+  view: "overview", // or listen, queue, similar, walk
   filter: { ...NO_FILTER, species: null, order: "best" },
   like: null, // the card that the view `similar` started from
+  walk: null, // the cells of the view `walk`, and which one is shown
   autoplay: true,
   facts: data.facts,
   places: data.places,
@@ -20,7 +21,7 @@ const chosenSpecies = () => state.tally.species.find((each) => each.names[0] ===
 const placeOf = (card) => (card ? { key: keyOf(card), from: card.from } : null);
 
 const rememberPlace = debounced(() => {
-  const view = state.view === "similar" ? "listen" : state.view;
+  const view = { similar: "listen", walk: "overview" }[state.view] ?? state.view;
   const at = state.view === "listen" ? placeOf(currentCard() ?? state.cards.at(-1)) : null;
   source.writePlace({ view, filter: state.filter, autoplay: state.autoplay, at });
 }, 250);
@@ -37,7 +38,8 @@ addEventListener("popstate", ({ state: entry }) => {
   const { view, filter } = JSON.parse(entry?.step ?? '{"view": "overview"}');
   dialog.close();
   Object.assign(state.filter, filter);
-  show(view === "similar" && !state.like ? "listen" : view, entry?.at);
+  const isLost = (view === "similar" && !state.like) || (view === "walk" && !state.walk);
+  show(isLost ? "listen" : view, entry?.at);
 });
 
 function go(view, changes = {}, at = null) {
@@ -53,7 +55,7 @@ async function show(view, at) {
   byId("overview").hidden = view !== "overview";
   byId("listening").hidden = view === "overview";
   for (const tab of document.querySelectorAll(".tabs button")) {
-    tab.ariaCurrent = tab.id === `to-${view === "similar" ? "listen" : view}`;
+    tab.ariaCurrent = tab.id === `to-${["similar", "walk"].includes(view) ? "listen" : view}`;
   }
   markChosenSpecies();
   document.querySelector("main").scrollTop = 0;

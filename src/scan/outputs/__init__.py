@@ -9,18 +9,20 @@ from ...common.file_search import name_from, printable
 from ...common.species import Species, folded, sound_type
 from ...formats.tables import write_table
 from ..detections import FileDetections, Findings, JudgedWindow
-from ..judging import span_of
+from ..methods import methods_text
 from ..origin import zone_name
-from .species import write_occupancy, write_species
+from ..windows import span_of
+from .species import write_effort, write_occupancy, write_species
 
 DETECTIONS = "detections.csv"
 FILES = "files.csv"
+SPECIES = "species.csv"
 UNLIKELY = "unlikely.csv"
 DISAGREEMENTS = "disagreements.csv"
 GONE = "the file is gone, and its results are kept"
 RAVEN_COLUMNS = (
     "Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)", "Common Name",
-    "Species Code", "Confidence", "Begin Path", "Begin File", "File Offset (s)",
+    "Species Code", "Confidence", "Begin Path", "Begin File", "File Offset (s)", "Model",
 )  # fmt: skip
 BIRDNET_COLUMNS = ("Start (s)", "End (s)", "Scientific name", "Common name", "Confidence", "File")
 TABLES_VERSION = 3  # raise it when a table changes, so that a scan with nothing new writes its tables again
@@ -31,6 +33,7 @@ Writer = Callable[[Findings, Path], None]
 
 def write_detections(findings: Findings, path: Path, *, unlikely: bool = False) -> None:
     """Write `detections.csv`, or with `unlikely` the detections that the range model has set aside."""
+    model = findings.settings.model_title
     type_of = cache(lambda column: sound_type(findings.own_species[column]))
 
     def rows(result: FileDetections) -> Iterator[Row]:
@@ -41,12 +44,14 @@ def write_detections(findings: Findings, path: Path, *, unlikely: bool = False) 
             place = (result.site, result.iso_time_at(start_s), zone)
             verdict = "right" if right else ""
             cells = (start_s, end_s, species.code, score, *names, *place, type_of(column), verdict)
-            yield result.file.name, *cells, result.file.content, "yes" if right else ""
+            yield result.file.name, *cells, model, result.file.content, "yes" if right else ""
 
     header = "file,start_s,end_s,species_code,score,common_name,scientific_name,site,time,time_zone,sound_type,verdict"
     # In an edited copy, the last two columns tell `review` a row's recording and whether its `right` was typed in.
     write_table(
-        path, [*header.split(","), "recording", "confirmed"], (row for result in findings for row in rows(result))
+        path,
+        [*header.split(","), "model", "recording", "confirmed"],
+        (row for result in findings for row in rows(result)),
     )
 
 
@@ -103,11 +108,12 @@ def write_kaleidoscope(findings: Findings, path: Path) -> None:
 
 def write_raven_selections(findings: Findings, folder: Path) -> None:
     def rows(result: FileDetections) -> Iterator[Row]:
+        model = findings.settings.model_title
         band = (0.0, findings.model.rate_hz / 2)
         file = (printable(result.file.path), printable(result.file.path.name))
         for number, (start_s, end_s, species, score) in enumerate(_iter_detections(findings, result), 1):
             names = (_common_name(species), species.code)
-            yield number, "Spectrogram 1", 1, start_s, end_s, *band, *names, score, *file, start_s
+            yield number, "Spectrogram 1", 1, start_s, end_s, *band, *names, score, *file, start_s, model
 
     _write_one_per_file(findings, folder, ".selections.txt", RAVEN_COLUMNS, rows)
 
@@ -121,10 +127,14 @@ def write_audacity_labels(findings: Findings, folder: Path) -> None:
     _write_one_per_file(findings, folder, ".txt", (), rows)
 
 
-def write_plots(findings: Findings, folder: Path) -> None:
+def write_methods(findings: Findings, path: Path) -> None:
+    path.write_text(methods_text(findings), "utf-8", "replace")
+
+
+def write_plots(findings: Findings, folder: Path, *, by_site: bool = False) -> None:
     from .plots import draw_plots  # matplotlib is slow to import
 
-    draw_plots(findings, folder)
+    draw_plots(findings, folder, by_site=by_site)
 
 
 def _write_darwin_core(findings: Findings, path: Path) -> None:
@@ -140,15 +150,22 @@ def _write_ebird(findings: Findings, folder: Path) -> None:
 
 
 # Writers by output name, which is a folder if it has no suffix. Every scan writes TABLES, and --format adds FORMATS.
-TABLES: dict[str, Writer] = {FILES: write_files_table, DETECTIONS: write_detections, "species.csv": write_species}
+TABLES: dict[str, Writer] = {
+    FILES: write_files_table,
+    DETECTIONS: write_detections,
+    SPECIES: write_species,
+    "methods.txt": write_methods,
+}
 FORMATS: dict[str, dict[str, Writer]] = {
     "raven": {"raven": write_raven_selections},
     "audacity": {"audacity": write_audacity_labels},
     "birdnet": {"birdnet.csv": write_birdnet, "birdnet": write_birdnet_results},
     "kaleidoscope": {"kaleidoscope.csv": write_kaleidoscope},
     "occupancy": {"occupancy.csv": write_occupancy},
+    "effort": {"effort.csv": write_effort},
     # Not `plots` or `ebird`: a user's own folder of that name would be mistaken for ours.
     "plots": {"survey_plots": write_plots},
+    "site-plots": {"site_plots": partial(write_plots, by_site=True)},
     "darwin-core": {"darwin_core.zip": _write_darwin_core},
     "ebird": {"ebird_import": _write_ebird},
 }

@@ -57,16 +57,24 @@ class Publication:
         self.findings = findings
         self.selection = findings.settings.selection
         self.is_exact = self.selection.exact_coordinates
+        columns = match([Species(code) for code in self.selection.withheld], findings.own_species)
+        self.withheld = [column for column in columns if column is not None]
         self._groups = taxon_groups(findings.settings.model.source)
 
     def detections(self, *, confirmed_only: bool) -> Iterator[tuple[FileDetections, np.ndarray]]:
         """Yield each file with its detections of species that are not withheld."""
-        withheld = match([Species(code) for code in self.selection.withheld], self.findings.own_species)
         for result in self.findings:
             rows = self.findings.of_species(result)
-            rows = rows[~np.isin(rows["species"], [column for column in withheld if column is not None])]
+            rows = rows[~np.isin(rows["species"], self.withheld)]
             if len(rows := rows[rows["right"]] if confirmed_only else rows):
                 yield result, rows
+
+    def public(self, result: FileDetections) -> np.ndarray:
+        """Return a file's detections of species, without any during which a withheld species may be heard."""
+        rows = self.findings.of_species(result)
+        for start_s, end_s in rows[np.isin(rows["species"], self.withheld)][["start_s", "end_s"]].tolist():
+            rows = rows[(rows["end_s"] <= start_s) | (rows["start_s"] >= end_s)]
+        return rows
 
     def position(self, result: FileDetections) -> Position | None:
         """Return a file's coordinates, rounded unless exact ones were asked for."""
@@ -78,12 +86,6 @@ class Publication:
     def name(self, name: str) -> str:
         """Return a site or file name without any coordinates in it, unless exact coordinates were asked for."""
         return name if self.is_exact else without_position(name)
-
-    @property
-    def identified_by(self) -> str:
-        """The model's name. An adapted model also names its base model, as its own name is just a folder's."""
-        settings = self.findings.settings
-        return f"{settings.model.name} adapted as {settings.adapted.name}" if settings.adapted else settings.model.name
 
     def taxon_class(self, column: int) -> str:
         """Return the taxonomic class of a species, such as Aves, or an empty string if it is unknown."""
@@ -159,6 +161,7 @@ def _descriptor() -> bytes:
 def _metadata(publication: Publication) -> bytes:
     """Return `eml.xml`, which describes the dataset in GBIF's EML profile as far as the scan can."""
     root = publication.findings.settings.root
+    model = _archive_cell(publication.findings.settings.model_title)
     namespaces = {
         "xmlns:eml": EML,
         "xmlns:xsi": "http://www.w3.org/2001/XMLSchema-instance",
@@ -174,7 +177,7 @@ def _metadata(publication: Publication) -> bytes:
     SubElement(dataset, "pubDate").text = str(date.today().year)
     SubElement(dataset, "language").text = "en"
     SubElement(SubElement(dataset, "abstract"), "para").text = (
-        f"Species that {_archive_cell(publication.identified_by)} detected in the audio of automated recorders. "
+        f"Species that {model} detected in the audio of automated recorders. "
         f"A record is verified if a listener has confirmed it. {'' if publication.is_exact else f'{ROUNDED}.'}"
     ).strip()
     SubElement(SubElement(dataset, "contact"), "positionName").text = "Owner of the recordings"
@@ -203,7 +206,7 @@ def _occurrences(publication: Publication) -> Iterator[tuple[object, ...]]:
     unnamed: list[Species] = []
     lacking = Counter[str]()
     copies = Counter(map(_audio_id, findings.files))
-    model = _archive_cell(publication.identified_by)
+    model = _archive_cell(publication.findings.settings.model_title)
     for result, rows in publication.detections(confirmed_only=publication.selection.confirmed_only):
         file = result.file
         position = publication.position(result)
@@ -288,7 +291,9 @@ def _checklists(publication: Publication) -> Iterator[bytes]:
         return bird_names
 
     non_birds: list[str] = []
-    about = f"Automated recorder with no observer. Detected by {publication.identified_by} with fieldmark."
+    about = (
+        f"Automated recorder with no observer. Detected by {publication.findings.settings.model_title} with fieldmark."
+    )
     checklists = _group_checklists(publication)
     for (site, day), checklist in sorted(checklists.items()):
         is_rounded = checklist.position and not publication.is_exact

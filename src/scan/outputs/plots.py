@@ -6,8 +6,9 @@ Each cell shows detections per hour recorded, so a recorder that ran for longer 
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta, timezone
 from functools import lru_cache, partial
 from math import ceil
@@ -22,12 +23,13 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.colors import ListedColormap, PowerNorm
 
+from ...common.file_search import portable_name, unique_name
 from ...common.logging import log
 from ...common.plots import Plot, as_text
 from ...common.species import Species
 from ..detections import FileDetections, Findings
+from ..occasions import fill_day_gaps
 from ..origin import Position
-from .species import fill_day_gaps
 
 WIDTH_IN = 7.5  # a page is at most 10.5 inches high, so it fits A4 and Letter
 ROW_IN = 0.16
@@ -37,8 +39,10 @@ MAX_SPECIES = 4 * SPECIES_ON_PAGE
 MAX_SITES = 8 * SITES_ON_PAGE
 MAX_DAYS = 150  # in a longer season, each column is a week
 MIN_EFFORT = 0.1  # the share of the median column's hours that a column needs to set a peak
+FULL_COLOUR = 5  # a cell with fewer detections is paler, however high its rate
 MAX_LABEL = 32  # characters
 COLOURS = ListedColormap(colormaps["YlGnBu"](np.linspace(0.15, 1, 256))).with_extremes(under="white", bad="0.88")
+TICK = "\N{CHECK MARK}"
 HOUR = timedelta(hours=1)
 
 BIN = timedelta(minutes=30)
@@ -62,18 +66,18 @@ class Counts(Generic[Place]):
 class Activity:
     """Effort and detections by site, day, hour and `sun` bin (from BEFORE_SUNRISE, on days with a known sunrise)."""
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self) -> None:
         self.site = Counts[str]()
         self.day = Counts[date]()
         self.hour = Counts[int]()
         self.sun = Counts[int]()
-        for result in findings:
-            if result.live_share:
-                self._add(result)
+        self.confirmed = Counts[str]()  # by site
 
-    def _add(self, result: FileDetections) -> None:
+    def add(self, result: FileDetections, site: str) -> None:
         live = result.live_share
-        self.site.add(result.site, live * result.file.seconds, result.detections["species"])
+        species = result.detections["species"]
+        self.site.add(site, live * result.file.seconds, species)
+        self.confirmed.add(site, 0, species[result.detections["right"]])
         for time, seconds, species in result.hours():
             self.day.add(time.date(), live * seconds, species)
             self.hour.add(time.hour, live * seconds, species)
@@ -94,33 +98,53 @@ class Chart:
     line_at: float | None = None
 
 
-def draw_plots(findings: Findings, folder: Path) -> None:
+def draw_plots(findings: Findings, folder: Path, *, by_site: bool = False) -> None:
     """Draw every chart into `folder`, as a PNG for each page and as one PDF."""
-    activity = Activity(findings)
-    totals = sum(activity.site.detections.values(), Counter[int]())
-    species = [column for column, _ in totals.most_common() if findings.is_species[column]]
-    if not species:
+    taken = set[str]()
+    with ExitStack() as stack:
+        for name, plot in plot_pages(findings, by_site=by_site):
+            if not taken:
+                document = stack.enter_context(PdfPages(folder / "plots.pdf", metadata={"CreationDate": None}))
+            plot.savefig(folder / f"{unique_name(name, taken)}.png", dpi=200)
+            plot.set_layout_engine("none")  # skip a second layout, which takes most of the time
+            document.savefig(plot)
+    if not taken:
         log.warning("no species was found, so there is nothing to plot")
-        return
-    if len(species) > MAX_SPECIES:
-        log.warning(f"the plots show the {MAX_SPECIES} commonest of {len(species):,} species. Choose with --species.")
-    hours = sum(activity.site.seconds.values()) / 3600
-    with warnings.catch_warnings(), PdfPages(folder / "plots.pdf", metadata={"CreationDate": None}) as document:
-        warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
-        for chart in charts(activity):
+
+
+def plot_pages(
+    findings: Findings, *, by_site: bool = False, hidden: Collection[int] = (), site_name: Callable[[str], str] = str
+) -> Iterator[tuple[str, Plot]]:
+    """Yield the name and plot of each page. Each year has its own, and with `by_site` so has each site."""
+    activities = defaultdict[tuple[str, int], Activity](Activity)
+    years = sorted({result.year for result in findings if result.live_share} - {0})
+    for result in findings:
+        if result.live_share:
+            site = site_name(result.site)
+            activities[site if by_site else "", result.year if len(years) > 1 else 0].add(result, site)
+    for (site, year), activity in sorted(activities.items())[: MAX_SITES * max(len(years), 1)]:
+        totals = sum(activity.site.detections.values(), Counter[int]())
+        species = [column for column, _ in totals.most_common() if findings.is_species[column] and column not in hidden]
+        if len(species) > MAX_SPECIES:
+            log.warning(
+                f"the plots show the {MAX_SPECIES} commonest of {len(species):,} species. Choose with --species."
+            )
+        part = [str(label) for label in (site, year or "undated" * (len(years) > 1)) if label]
+        for chart in charts(activity, with_sites=not by_site) if species else ():
+            chart = replace(chart, title=", ".join([chart.title, *map(_shortened, part)]))
             for page, columns in enumerate(_split_evenly(species[:MAX_SPECIES], SPECIES_ON_PAGE), 1):
-                plot = _draw(chart, findings, columns, hours)
-                plot.savefig(folder / f"{chart.name}{f'_page_{page}' if page > 1 else ''}.png", dpi=200)
-                plot.set_layout_engine("none")  # skip a second layout, which takes most of the time
-                document.savefig(plot)
+                name = "_".join([*map(portable_name, part), chart.name, *[f"page_{page}"] * (page > 1)])
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Glyph")  # a letter that the font lacks shows as a box
+                    yield name, _draw(chart, findings, activity, columns)
 
 
-def charts(activity: Activity) -> Iterator[Chart]:
+def charts(activity: Activity, *, with_sites: bool = True) -> Iterator[Chart]:
     """Yield the charts that the data allow: by site, by season, against sunrise and by the clock."""
     sites = sorted(activity.site.seconds)
     if len(sites) > MAX_SITES:
         log.warning(f"the plots show the first {MAX_SITES} of {len(sites):,} sites. Group folders with --sites.")
-    for part, names in enumerate(_split_evenly(sites[:MAX_SITES], SITES_ON_PAGE), 1):
+    for part, names in enumerate(_split_evenly(sites[:MAX_SITES], SITES_ON_PAGE) if with_sites else (), 1):
         ticks = {index + 0.5: _shortened(name) for index, name in enumerate(names)}
         name = "species_by_site" + (f"_{part}" if part > 1 else "")
         yield Chart(name, "Species by site", activity.site, [[site] for site in names], ticks)
@@ -174,12 +198,12 @@ def share_of_peak(hours: np.ndarray, per_hour: np.ndarray) -> np.ndarray:
     return np.minimum(per_hour / peaks.clip(1e-9), 1)
 
 
-def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: float) -> Plot:
+def _draw(chart: Chart, findings: Findings, activity: Activity, species: Sequence[int]) -> Plot:
     """Draw one page of a chart: bars of the hours recorded above a heat map of the species."""
     hours, detections, per_hour = rates(chart, species)
     by_site = chart.name.startswith("species_by_site")
     rows_in = ROW_IN * max(len(species), 6)
-    plot = Plot(WIDTH_IN, rows_in + (3.3 if by_site else 2.6))
+    plot = Plot(WIDTH_IN, rows_in + (3.45 if by_site else 2.75))
     effort, cells = plot.subplots(2, sharex=True, height_ratios=[0.55, rows_in])
     plot.suptitle(chart.title, fontweight="bold")
     effort.bar(np.arange(len(hours)) + 0.5, hours, width=0.85, color="0.45")
@@ -193,20 +217,32 @@ def _draw(chart: Chart, findings: Findings, species: Sequence[int], all_hours: f
         shown = share_of_peak(hours, per_hour)
         scale = "detections for each hour recorded, as a share of the species' peak"
     norm = PowerNorm(0.5 if by_site else 1, 0, max(np.nanmax(shown), 1e-9))
+    shown = np.minimum(shown, norm.inverse(np.minimum(detections / FULL_COLOUR, 1)))
     mesh = cells.pcolormesh(np.where(shown == 0, -1, shown), cmap=COLOURS, norm=norm)
     bar = plot.colorbar(mesh, ax=cells, location="bottom", fraction=0.12 / rows_in, aspect=40, pad=0.1 / rows_in)
     bar.set_label(scale, fontsize=8)
     bar.ax.tick_params(labelsize=7)
+    confirmed = sum(activity.confirmed.detections.values(), Counter[int]())
     names = [
-        f"{_drawable_name(findings.species[column])} ({total:,})"
+        _row_label(findings, column, total, confirmed[column])
         for column, total in zip(species, detections.sum(axis=1), strict=True)
     ]
     _label_axes(cells, chart, names, slanted=by_site)
     for row, column in zip(*detections.nonzero(), strict=True) if by_site else ():
         colour = "white" if norm(shown[row, column]) > 0.55 else "black"
-        cells.text(column + 0.5, row + 0.55, detections[row, column], ha="center", va="center", size=6, color=colour)
-    plot.supxlabel(_caption(chart, findings, all_hours), fontsize=7, color="0.3")
+        is_confirmed = activity.confirmed.detections[str(chart.columns[column][0])][species[row]]
+        label = f"{detections[row, column]}{f' {TICK}' if is_confirmed else ''}"
+        cells.text(column + 0.5, row + 0.55, label, ha="center", va="center", size=6, color=colour)
+    plot.supxlabel(_caption(chart, findings, sum(activity.site.seconds.values()) / 3600), fontsize=7, color="0.3")
     return plot
+
+
+def _row_label(findings: Findings, column: int, detections: int, confirmed: int) -> str:
+    """Label a species with its detections, how many are confirmed, and its threshold if it has its own."""
+    threshold = findings.thresholds[column]
+    parts = [f"{detections:,}", *[f"{confirmed:,} {TICK}"] * bool(confirmed)]
+    parts += [f"from {threshold:g}"] if findings.common_threshold != threshold <= 1 else []
+    return f"{_drawable_name(findings.species[column])} ({', '.join(parts)})"
 
 
 def _label_axes(cells: Axes, chart: Chart, names: Sequence[str], *, slanted: bool) -> None:
@@ -225,8 +261,9 @@ def _caption(chart: Chart, findings: Findings, all_hours: float) -> str:
     hours = sum(chart.counts.seconds.values()) / 3600
     share = f"{hours:,.1f} of {all_hours:,.1f}" if hours < all_hours - 0.05 else f"{hours:,.1f}"
     return as_text(
-        f"{share} hours of audio, identified by {_shortened(findings.model.name, 60)}. Grey: not recorded. "
-        "White: recorded, and not detected.\n"
+        f"{share} hours of audio, identified by {_shortened(findings.settings.model_title, 60)} at a threshold of "
+        f"{findings.common_threshold:g}. {TICK}: confirmed by ear; the rest is unchecked.\n"
+        f"Grey: not recorded. White: recorded, and not detected. A cell with under {FULL_COLOUR} detections is paler.\n"
         "Numbers are detections, which measure how much a species is heard, and not how many birds there are."
     )
 
