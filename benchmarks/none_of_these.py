@@ -1,9 +1,11 @@
 """How often `identify` is sure: of its own species, of other birds, and of photos without a bird.
 
 python benchmarks/none_of_these.py --model RUN --known cub20/test --others ssw_mini --bird-free voc_birds
+    [--left-out cub20]
 
 `--known` has a folder for each species. Of `--others`, in SSW60's layout, every photo is taken whose species the model
-lacks. `--bird-free` holds COCO files, of which the photos without a box are taken.
+lacks. `--bird-free` holds COCO files, of which the photos without a box are taken. With `--left-out`, `photos_laptop`
+is trained without each species of that set in turn, and asked about that species' test photos.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fieldmark import load_config, load_paths, train_audiovisual
 from fieldmark.common.logging import log
 from fieldmark.common.species import match
 from fieldmark.formats.media_sets import Ssw60
@@ -34,10 +37,27 @@ def bird_free(data: Path) -> list[Path]:
     return photos
 
 
+def sure_of_left_out(data: Path) -> dict[str, float]:
+    """Return for each species the share of its test photos that a model without it names for sure."""
+    shares = {}
+    species = sorted(path.name for path in (data / "train").iterdir())
+    for left_out in species:
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            (folder / "photos").mkdir()
+            for name in set(species) - {left_out}:
+                (folder / "photos" / name).symlink_to((data / "train" / name).resolve())
+            train_audiovisual(load_config("photos_laptop"), load_paths(data=folder / "photos"), folder / "run")
+            table = identify_media([data / "test" / left_out], [folder / "run"], folder / "out.csv", top=1)
+            shares[left_out] = (table.identifications["unsure"] == "no").mean()
+    return shares
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--model", "--known", "--others", "--bird-free"):
         parser.add_argument(flag, type=Path, required=True)
+    parser.add_argument("--left-out", type=Path)
     options = parser.parse_args()
     log.setLevel("WARNING")
     sets = {
@@ -54,6 +74,10 @@ def main() -> None:
             f"none of these {(table['none_of_these'] == 'yes').mean():.1%}; "
             f"sure by the score alone {(table['score'] >= 0.6).mean():.1%}"
         )
+    if options.left_out:
+        shares = sure_of_left_out(options.left_out)
+        print(", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share))
+        print(f"a left-out species (at most 20%): sure of a wrong name for {sum(shares.values()) / len(shares):.1%}")
 
 
 if __name__ == "__main__":

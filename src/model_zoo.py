@@ -16,6 +16,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save
 from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
+from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor, nn
 
 from .birdnet_network import BirdNetClassifier
@@ -88,7 +89,9 @@ IN_TIMM = {
     "facebook/dinov2-small": "vit_small_patch14_dinov2.lvd142m",
     "facebook/dinov2-base": "vit_base_patch14_dinov2.lvd142m",
     "facebook/dinov2-large": "vit_large_patch14_dinov2.lvd142m",
+    "imageomics/bioclip-2": "vit_large_patch14_clip_224.laion400m_e32",  # for its shape and its normalisation
 }
+CLIP_WEIGHTS_FILE = "open_clip_model.safetensors"
 RENAMED = {
     r"^(vit|dinov2)\.": "",
     r"^embeddings\.cls_token": "cls_token",
@@ -110,6 +113,8 @@ def as_timm_weights(weights: Weights, backbone: Any) -> Weights:
     """Give a ViT's weights timm's names and resize its position embeddings. Other weights pass unchanged."""
     if any(QUERY in name for name in weights):
         weights = _with_timm_names(weights)
+    if "visual.class_embedding" in weights:  # a whole CLIP, of which this is the image tower
+        weights = checkpoint_filter_fn(weights, backbone)
     table = getattr(backbone, "pos_embed", None)
     if isinstance(table, torch.Tensor) and table.ndim == 3 and weights.get("pos_embed", table).shape != table.shape:
         extra = table.shape[1] - backbone.patch_embed.num_patches
@@ -191,7 +196,7 @@ class Backbone:
         try:
             if self.name not in IN_TIMM:
                 return self._create(pretrained=True).state_dict()
-            path = Path(hf_hub_download(self.name, HUB_WEIGHTS_FILE))
+            path = Path(hf_hub_download(self.name, CLIP_WEIGHTS_FILE if "clip" in self.name else HUB_WEIGHTS_FILE))
         except Exception as error:  # hubs and HTTP clients each have their own errors
             raise UserError(
                 f"The pretrained weights of {self.name} could not be downloaded ({type(error).__name__}). Give a local "
@@ -219,7 +224,8 @@ class Backbone:
 
     def _from_file(self, path: Path) -> Weights:
         """Read a weights file and convert it to this backbone's names, input channels and input size."""
-        path = path / HUB_WEIGHTS_FILE if path.is_dir() else path
+        if path.is_dir():
+            path /= CLIP_WEIGHTS_FILE if (path / CLIP_WEIGHTS_FILE).is_file() else HUB_WEIGHTS_FILE
         backbone = self.build()
         weights = {name.removeprefix("backbone."): tensor for name, tensor in read_weights(path).items()}
         weights = as_timm_weights(weights, backbone)

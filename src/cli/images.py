@@ -8,6 +8,10 @@ from typer import Argument, Option
 from . import options as shared
 from .scanning import Allow, Longitude, degrees, import_quickly
 
+Latitude = Annotated[
+    str | None, Option("--lat", metavar="DEGREES", help="The files' latitude, to set unlikely species aside.")
+]
+
 
 def identify(
     sources: Annotated[list[Path], Argument(metavar="PATH...", help="Photos, videos, recordings, or folders.")],
@@ -22,11 +26,10 @@ def identify(
     sure: Annotated[float, Option(min=0, max=1, help="Mark answers under this score as unsure.")] = 0.6,
     cards: Annotated[Path | None, Option(metavar="DIR", help="Draw a card for each file into this folder.")] = None,
     fusion: shared.Fusion = None,
-    latitude: Annotated[
-        str | None, Option("--lat", metavar="DEGREES", help="The files' latitude, to set unlikely species aside.")
-    ] = None,
+    latitude: Latitude = None,
     longitude: Longitude = None,
     allow: Allow = None,
+    species: shared.SpeciesList = None,
     device: shared.OnDevice = "auto",
 ) -> None:
     """Identify the bird in photos, videos and recordings."""
@@ -44,6 +47,7 @@ def identify(
         latitude=degrees(latitude, "NS"),
         longitude=degrees(longitude, "EW"),
         allow=allow or (),
+        species_list=species,
         device=device,
     )
 
@@ -56,7 +60,7 @@ def detect(
         Option(
             "--model",
             metavar="MODEL",
-            help="A detector's run, export, folder or name; by default DETR. Add a photo run for species.",
+            help="A detector, by default DETR. Add an image model such as bioclip-2 for visits, and an audio model.",
         ),
     ] = None,
     min_score: Annotated[float, Option(min=0, max=1, help="The minimum score of a box.")] = 0.5,
@@ -68,17 +72,33 @@ def detect(
     crops: Annotated[bool, Option("--crops", help="Save each bird as an image.")] = False,
     draw: Annotated[bool, Option(help="Save the images that hold birds, with their boxes.")] = True,
     ids: Annotated[Path | None, Option(metavar="FILE", help="A COCO file whose image ids the results use.")] = None,
+    latitude: Latitude = None,
+    longitude: Longitude = None,
+    allow: Allow = None,
+    species: shared.SpeciesList = None,
+    sites: Annotated[Path | None, Option(metavar="FILE", help="A table of folder, site and time_zone.")] = None,
     size: shared.Size = None,
     device: shared.OnDevice = "auto",
     precision: shared.Precision = "auto",
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Draw boxes around the birds in photos and videos."""
+    """Find the birds in photos and videos, and list their visits."""
     from ..detect import DetectOptions, detect_birds
 
     tile_px = tile_px or (768 if tile else None)
     options = DetectOptions(
-        min_score=min_score, tile_px=tile_px, every_s=every, crops=crops, draw=draw, size_px=size, ids=ids
+        min_score=min_score,
+        tile_px=tile_px,
+        every_s=every,
+        crops=crops,
+        draw=draw,
+        size_px=size,
+        ids=ids,
+        latitude=degrees(latitude, "NS"),
+        longitude=degrees(longitude, "EW"),
+        allow=allow or (),
+        species_list=species,
+        sites=sites,
     )
     detect_birds(sources, models or [], out, options, device=device, precision=precision, overwrite=overwrite)
 

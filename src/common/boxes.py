@@ -14,6 +14,9 @@ Box = tuple[float, float, float, float]
 # Each box is a centre, width and height, as fractions of the image's size.
 Queries = Callable[[np.ndarray], Sequence[np.ndarray]]
 BIRD = "bird"
+DUPLICATE_IOU = 0.5
+NESTED_SHARE = 0.85  # of the smaller box
+LIKE_SIZE = 0.2  # a box with less of another's area may be a small bird in front of a large one
 MAX_BOXES = 100  # the most that COCO's metrics count for one image
 # RT-DETR's published weights spell some COCO classes as PASCAL VOC did.
 SPELLINGS = {
@@ -62,6 +65,22 @@ class Boxes:
             ):
                 kept.append(index)
         return self[np.array(kept, int)]
+
+    def distinct(self) -> "Boxes":
+        """Keep one box for each object. A box within or around a better one of a like size is the same object again."""
+        kept = list[int]()
+        sizes = areas(self.corners)
+        for index in range(len(self)):
+            shared = intersection_areas(self.corners[kept], self.corners[index])
+            smaller, larger = np.minimum(sizes[kept], sizes[index]), np.maximum(sizes[kept], sizes[index])
+            is_nested = (shared > NESTED_SHARE * smaller) & (smaller > LIKE_SIZE * larger)
+            if not np.any(is_nested | (shared > DUPLICATE_IOU * (smaller + larger - shared))):
+                kept.append(index)
+        return self[np.array(kept, int)]
+
+    def people(self, min_score: float) -> "Boxes":
+        are_people = np.array([category_key(name) in ("person", "people", "human") for name in self.categories])
+        return self[are_people[self.labels] & (self.scores >= min_score)]
 
     def weighted_box_fusion(self, max_iou: float) -> "Boxes":
         """Apply NMS, then move each kept box to the weighted mean of itself and its duplicates, to even out errors."""

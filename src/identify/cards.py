@@ -6,18 +6,18 @@ import numpy as np
 
 from ..common.plots import Plot, as_text
 from ..media.numpy_spectrogram import RANGE_DB, sonogram
-from .identifier import BEST_FRAMES, Identification, Identifier
+from .identifier import BEST_FRAMES, SURE, Identification, Identifier
 
 SPECIES_DRAWN = 3
 
 
-def draw_card(title: str, identification: Identification, identifier: Identifier) -> Plot:
+def draw_card(title: str, identification: Identification, identifier: Identifier, sure: float = SURE) -> Plot:
     """Draw one file's best frames, spectrogram, scores over time and top species as a figure."""
     best = identification.ranking[:SPECIES_DRAWN]
     names = [as_text(identifier.name_of(column)) for column in best]
     card = Plot(11, 5.6)
     notes = "".join(f"; {note}" for note in identification.notes)
-    answer = as_text(f"{title}: {identifier.answer(identification)}")
+    answer = as_text(f"{title}: {identifier.answer(identification, sure)}")
     card.suptitle(f"{answer}\nby {identification.decided_by}{as_text(notes)}")
     timed = identification.windows is not None or len(identification.frame_scores) > 1
     top: list[Any] = [f"frame{index}" for index in range(BEST_FRAMES)] + ["sound"] * 2

@@ -2,8 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..common.logging import log
 from ..common.machine import in_order, usable_cores
-from ..common.species import Species, is_species, match, union
+from ..common.species import Species, ebird_names, is_species, match, union
 from ..common.window_scores import sparse, take_columns
 from ..errors import UserError, some
 from ..infer import predict_windows
@@ -26,8 +26,10 @@ from ..models.registry import find_model, open_detector, open_model, task_of
 from ..models.vision.image_model import ImageModel, ImagePrediction
 from ..schema import PURPOSES, Device
 from .fusion import Fusion, rank_frames, read_fusion
+from .places import Places
 
 BEST_FRAMES = 3
+SURE = 0.6
 NONE_OF_THESE = "none of these"
 YES_NO = {True: "yes", False: "no", None: ""}
 Method = Literal["calibrated", "score"]
@@ -36,6 +38,7 @@ Unreadable = UnreadableImage | UnreadableAudio
 
 THUMBNAIL_PX = 320
 MIN_BOX_SCORE = 0.3
+MIN_COUNTED_SCORE = 0.5
 MAX_READERS = 8
 
 Stills = Iterable[tuple[float, Image.Image]]
@@ -46,7 +49,7 @@ class Frame:
     at_s: float
     prediction: ImagePrediction
     thumbnail: Image.Image
-    detected: bool
+    birds: int  # how many the detector found in the image
 
 
 @dataclass
@@ -104,6 +107,8 @@ class Identification:
     fused: np.ndarray = field(default_factory=lambda: np.zeros(0))
     ranking: list[int] = field(default_factory=list)  # the species that may be named, best first
     unknown: bool | None = None  # whether the images are unlike every species; None if no model can tell
+    near_miss: bool = False  # whether they may as well show a relative of the top species
+    excluded: int | None = None  # the species that would have been the answer, if it is not allowed here
     is_heard: bool = False  # whether the audio model has the same top species
     decided_by: str = ""
     notes: list[str] = field(default_factory=list)
@@ -115,6 +120,16 @@ class Identification:
     def none_of_these(self) -> bool:
         """Whether the images resemble no known species and the audio does not confirm the top one."""
         return bool(self.unknown) and not self.is_heard
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the top species is an answer, and not merely the nearest to a bird that is unknown or excluded."""
+        return bool(self.ranking) and not self.none_of_these and (self.excluded is None or self.is_sure(SURE))
+
+    def is_sure(self, min_score: float) -> bool:
+        """Check that the top species scores enough, and that its images are typical of it or it is heard too."""
+        is_doubted = (self.unknown or self.near_miss) and not self.is_heard
+        return bool(self.ranking) and not is_doubted and bool(self.fused.max() >= min_score)
 
 
 @dataclass
@@ -128,16 +143,17 @@ class Identifier:
     likely: Callable[[Path], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
+        self._audio_scores = lru_cache(maxsize=2)(predict_audio)  # for the several birds of one video
         in_images = self.image_model.species if self.image_model else ()
         in_audio = self.audio_model.species if self.audio_model else ()
         species = union([in_images, in_audio])
         self.image_columns = match(species, in_images)
         self.audio_columns = match(species, in_audio)
-        # A photo folder gives a species only one name, so take its other names from the audio model.
+        # A photo folder gives a species only one name, so take its other names from the audio model or from eBird.
         self.species = tuple(
             entry
-            if entry.common_name or column is None
-            else Species(entry.code, in_audio[column].scientific_name, in_audio[column].common_name)
+            if entry.common_name
+            else _with_names(entry, ebird_names(entry) if column is None else in_audio[column])
             for entry, column in zip(species, self.audio_columns, strict=True)
         )
         self._other_sounds = np.array(
@@ -155,29 +171,37 @@ class Identifier:
     def name_of(self, column: int) -> str:
         return self.species[column].common_name or self.species[column].code
 
-    def answer(self, result: Identification) -> str:
-        """Describe the top species and its score in a short phrase for logs and cards."""
+    def answer(self, result: Identification, sure: float = SURE) -> str:
+        """Describe the answer in a short phrase for logs and cards, with its doubts if it does not reach `sure`."""
         if not result.ranking:
             return "no species of the model is likely here"
         best = result.ranking[0]
+        name = self.name_of(best)
         if result.none_of_these:
-            return f"{NONE_OF_THESE} (the nearest is {self.name_of(best)})"
-        return f"{self.name_of(best)} {result.fused[best]:.2f}"
+            return f"{NONE_OF_THESE} (the nearest is {name})"
+        if result.is_sure(sure):
+            return f"{name} {result.fused[best]:.2f}"
+        if result.excluded is not None:
+            return f"{NONE_OF_THESE} (it is most like {self.name_of(result.excluded)}, which is unlikely here)"
+        if result.near_miss and not result.is_heard:
+            kind = self.species[best].common_name.rpartition(" ")[2].lower() or f"relative of {name}"
+            return f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}, or a species that I do not know (nearest: {name})"
+        return f"unsure; perhaps {name} {result.fused[best]:.2f}"
 
     def identify(self, path: Path) -> Identification:
         """Identify the species in one file. Raise UnreadableImage or UnreadableAudio if neither model can use it."""
         (file,) = predict_frames([path], self.image_model, self.detector)
-        return self._identify(file)
+        return self.identify_frames(file)
 
     def identify_all(self, paths: Iterable[Path]) -> Iterator[Identification | Unreadable]:
         """Yield each file's identification in order, or the error that `identify` would raise for it."""
         for file in predict_frames(paths, self.image_model, self.detector):
             try:
-                yield self._identify(file)
+                yield self.identify_frames(file)
             except (UnreadableImage, UnreadableAudio) as error:
                 yield error
 
-    def _identify(self, file: MediaFile) -> Identification:
+    def identify_frames(self, file: MediaFile) -> Identification:
         """Pool a file's frame predictions, score its audio, and fuse the two."""
         result = Identification()
         if file.error:
@@ -188,7 +212,7 @@ class Identifier:
             self._pool_frames(file, result)
         if file.has_sound and self.audio_model:
             try:
-                self._pool_audio(predict_audio(self.audio_model, file.path), result)
+                self._pool_audio(self._audio_scores(self.audio_model, file.path), result)
             except UnreadableAudio as error:
                 if result.image is None:
                     raise
@@ -210,6 +234,7 @@ class Identifier:
             best = int(unfiltered.argmax())
             is_named = decided_by == "sound" or not result.unknown
             if is_named and not likely[best] and unfiltered[best] >= self.fusion.heard_from:
+                result.excluded = best
                 result.notes.append(f"{self.name_of(best)} scores {unfiltered[best]:.2f}, but is unlikely here")
         audio = None if result.audio is None else result.audio * likely
         fused, result.decided_by = self._fuse(result, audio)
@@ -251,12 +276,15 @@ class Identifier:
         """Pool frame scores into `result`, preferring frames with a detected bird, then those of a known species."""
         result.notes.append(file.problem)
         result.frame_scores = [(frame.at_s, self._image_scores(frame.prediction.logits[None])) for frame in file.frames]
-        detected = [frame for frame in file.frames if frame.detected]
+        detected = [frame for frame in file.frames if frame.birds]
         if self.detector and not detected:
             result.notes.append("the detector found no bird")
         frames = detected or file.frames
         frames = [frame for frame in frames if not frame.prediction.unknown] or frames
         result.unknown = frames[0].prediction.unknown
+        result.near_miss = all(frame.prediction.near_miss for frame in frames)
+        if (birds := max(frame.birds for frame in frames)) > 1:
+            result.notes.append(f"it shows {birds} birds, and this is the clearest; `detect` names each")
         if result.unknown:
             result.notes.append("it looks like none of the image model's species")
         logits = np.stack([frame.prediction.logits for frame in frames])
@@ -265,6 +293,10 @@ class Identifier:
 
     def _image_scores(self, logits: np.ndarray) -> np.ndarray:
         return take_columns(self.fusion.image_scores(logits)[None], self.image_columns)[0]
+
+
+def _with_names(species: Species, known: Species | None) -> Species:
+    return Species(species.code, known.scientific_name, known.common_name) if known else species
 
 
 def models_by_kind(models: Sequence[Path | str]) -> dict[str, Path]:
@@ -278,29 +310,29 @@ def models_by_kind(models: Sequence[Path | str]) -> dict[str, Path]:
 
 
 def open_identifier(
-    models: Sequence[Path | str], *, method: Method | None = None, device: Device = "auto"
+    models: Sequence[Path | str], *, method: Method | None = None, device: Device = "auto", places: Places | None = None
 ) -> Identifier:
     """Load models as an `Identifier`. A separate audio model is matched by species and replaces the image run's own."""
+    places = places or Places()
     by_kind = models_by_kind(models)
     image_run = by_kind.get("audiovisual")
     audio_path = by_kind.get("audio")
     if not image_run and ("detector" in by_kind or not audio_path):
-        raise UserError("Name an image model with --model, such as a run of photos_laptop.")
+        raise UserError("Name an image model with --model, such as bioclip-2 or a run of photos_laptop.")
     audio_model = open_model(audio_path, device) if audio_path else None
     detector = open_detector(by_kind["detector"], device) if "detector" in by_kind else None
-    if not image_run:
-        return Identifier(None, audio_model, Fusion())
-    image_model = find_model(image_run).open_image_model(device)
-    if audio_model is None and image_model.settings.has_audio_model:
-        fitted = read_fusion(image_run, method or image_model.settings.fusion)
-        return Identifier(image_model, open_model(image_run / run_folder.SOUND, device), fitted, detector)
-    fitted = read_fusion(image_run, method or ("calibrated" if audio_model else image_model.settings.fusion))
-    return Identifier(
-        image_model,
-        audio_model,
-        replace(Fusion(), method=fitted.method, sight_temperature=fitted.sight_temperature),
-        detector,
-    )
+    image_model = find_model(image_run).among(places.candidates).open_image_model(device) if image_run else None
+    fusion = Fusion(method=method or "calibrated") if image_model else Fusion()
+    if image_model and image_model.has_fusion:
+        settings = image_model.settings
+        fusion = read_fusion(image_model.folder, method or ("calibrated" if audio_model else settings.fusion))
+        if audio_model is None and settings.has_audio_model:
+            audio_model = open_model(image_model.folder / run_folder.SOUND, device)
+        else:
+            fusion = Fusion(method=fusion.method, sight_temperature=fusion.sight_temperature)
+    identifier = Identifier(image_model, audio_model, fusion, detector)
+    identifier.likely = places.expected(identifier.species, find_model(audio_path).source if audio_path else "")
+    return identifier
 
 
 PendingFrame = tuple[MediaFile, float, Image.Image]
@@ -352,15 +384,15 @@ def _until_error(file: MediaFile, images: Stills) -> Stills:
 def _predict_batch(batch: list[PendingFrame], model: ImageModel, detector: Detector | None) -> None:
     """Crop each image to the detector's best bird box, if any, classify it, and add the result to its file."""
     images = [image for _, _, image in batch]
-    detected = [False] * len(batch)
+    counts = [0] * len(batch)
     if detector:
         parts = (images[first : first + detector.batch_size] for first in range(0, len(images), detector.batch_size))
         for row, boxes in enumerate([boxes for part in parts for boxes in detector.find_in_batch(part)]):
-            if birds := boxes.birds(MIN_BOX_SCORE):
+            if birds := boxes.birds(MIN_BOX_SCORE).distinct():
                 images[row] = images[row].crop(squared(birds.corners[0], images[row].size))
-                detected[row] = True
-    for row, prediction in enumerate(model.predict(images, detected)):
+                counts[row] = max(len(birds.birds(MIN_COUNTED_SCORE)), 1)
+    for row, prediction in enumerate(model.predict(images, list(map(bool, counts)))):
         file, at_s, _ = batch[row]
         thumbnail = images[row].crop(prediction.box)
         thumbnail.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
-        file.frames.append(Frame(at_s, prediction, thumbnail, detected[row]))
+        file.frames.append(Frame(at_s, prediction, thumbnail, counts[row]))

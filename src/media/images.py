@@ -152,6 +152,18 @@ def squared(box: Sequence[float], size: tuple[int, int], min_px: float = 16) -> 
     return left, top, right, bottom
 
 
+def without_people(image: Image.Image, people: np.ndarray, birds: np.ndarray) -> Image.Image:
+    """Return the image with the boxes of `people` greyed out, except where those of `birds` lie."""
+    if not len(people):
+        return image
+    covered = image.copy()
+    for box in people.round().astype(int).tolist():
+        covered.paste(BACKDROP_COLOUR, box)
+    for box in birds.round().astype(int).tolist():
+        covered.paste(image.crop(box), box)
+    return covered
+
+
 def with_boxes(image: Image.Image, corners: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
     """Return a copy of the image, at most `LONGEST_PX` long, with the boxes and their captions drawn on it."""
     from matplotlib import font_manager  # slow to import

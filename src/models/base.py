@@ -4,7 +4,7 @@ To add a kind of model, subclass `StoredModel` and list the subclass in `registr
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -244,6 +244,10 @@ class StoredModel(ABC):
 
     def open_audio_model(self, device: Device, threads: int) -> Predictor:
         raise self.wrong_task_error("audio")
+
+    def among(self, candidates: Callable[[], Sequence[Species]]) -> "StoredModel":
+        """Return this model with the species to choose among. Only a model without its own asks for them."""
+        return self
 
     def open_image_model(self, device: Device) -> "ImageModel":
         raise self.wrong_task_error("audiovisual")

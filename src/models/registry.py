@@ -18,6 +18,7 @@ from .onnx_models import OnnxFile
 from .pretrained import PUBLISHED
 from .run_folder import no_run_error
 from .runs import AudioRun, AudiovisualRun, DetectorRun, HubDetector, bundled_folder
+from .vision.bioclip import ClipModel
 
 
 class AdaptedModel(StoredModel):
@@ -148,6 +149,7 @@ KINDS: list[type[StoredModel]] = [
     AudioRun,
     AudiovisualRun,
     DetectorRun,
+    ClipModel,
     HubDetector,
     OnnxFile,
     NamedModel,

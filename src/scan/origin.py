@@ -159,18 +159,18 @@ def read_origin(path: Path) -> Origin:
     wamd = {field: _decode_text(value) for field, value in wamd_fields(chunks.get(b"wamd", b"")).items()}
     stem = stem_of(path.name)
     candidates = (
-        _time_in_header(guano.get("timestamp", "")),
-        _time_in_header(wamd.get(WAMD_TIME, "")),
-        _time_in_header(tags.get("com.apple.quicktime.creationdate", "")),
+        time_in_header(guano.get("timestamp", "")),
+        time_in_header(wamd.get(WAMD_TIME, "")),
+        time_in_header(tags.get("com.apple.quicktime.creationdate", "")),
         _time_in_comment(" ".join([_decode_text(chunks.get(b"LIST", b"")), *tags.values()])),
         _time_in_stem(stem, TIMES_IN_NAME[:1]),
-        _time_in_header(tags.get("recordingstart", "")),
-        _time_in_header(_decode_text(chunks.get(b"bext", b"")[BEXT_TIME])),  # after the name, as editors overwrite it
+        time_in_header(tags.get("recordingstart", "")),
+        time_in_header(_decode_text(chunks.get(b"bext", b"")[BEXT_TIME])),  # after the name, as editors overwrite it
         clock_in_name(path.name),
     )
     times = [time for time in candidates if time and _was_set(time)]
     # This tag is the last resort, as a converter may set it to the time of conversion.
-    times = times or [time for time in [_time_in_header(tags.get("creation_time", ""))] if time and _was_set(time)]
+    times = times or [time for time in [time_in_header(tags.get("creation_time", ""))] if time and _was_set(time)]
     places = (guano.get("loc position", ""), wamd.get(WAMD_POSITION, ""), *(tags.get(tag, "") for tag in PLACE_TAGS))
     return Origin(
         next((time for time in times if time.tzinfo), times[0] if times else None),
@@ -257,7 +257,7 @@ def _time_in_comment(comment: str) -> datetime | None:
     return None
 
 
-def _time_in_header(text: str) -> datetime | None:
+def time_in_header(text: str) -> datetime | None:
     if match := HEADER_TIME.match(text):
         *numbers, fraction, zone = match.groups()
         with suppress(ValueError):

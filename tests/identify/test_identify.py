@@ -13,12 +13,11 @@ from stand_ins import publisher
 
 from fieldmark.common.boxes import Boxes
 from fieldmark.common.species import Species
-from fieldmark.identify import ExpectedSpecies
 from fieldmark.identify.fusion import Fusion
 from fieldmark.identify.identifier import open_identifier
+from fieldmark.identify.places import ExpectedSpecies, Places
 from fieldmark.media.images import UnreadableImage
 from fieldmark.models.vision.image_model import fit_known_photos
-from fieldmark.scan.origin import Position
 
 RED = photo(COLOURS["booming"], (18, 10, 68, 60))
 STRANGER = Image.new("RGB", RED.size, (240, 240, 255))
@@ -51,6 +50,23 @@ def test_the_threshold_keeps_new_photos_of_a_species_and_refuses_others_also_aft
     lenient = fit_known_photos(features, labels, 0.02, videos)
     assert sum(known.unknown(frames).all() for frames in videos) > 10
     assert sum(lenient.unknown(frames).all() for frames in videos) == 1
+
+
+def test_a_relative_of_a_known_species_is_a_near_miss_though_it_is_not_unknown():
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(8, 64))
+    centres[[1, 7]] = centres[[0, 2]] + rng.normal(0, [[0.3], [0.55]], (2, 64))  # of these, only 7 is unknown
+    spread = np.array([0.5, 0.5, 0.3, 0.5, 0.8, 0.5, 0.5, 0.3])
+
+    def photos_of(labels):
+        return centres[labels] + rng.normal(size=(len(labels), 64)) * spread[labels, None]
+
+    labels = np.repeat(range(7), 50)
+    known = fit_known_photos(photos_of(labels), labels, 0.02)
+    relatives = photos_of(np.full(100, 7))
+    assert known.unknown(relatives).mean() < 0.1
+    assert known.near_miss(relatives).mean() > 0.8
+    assert known.near_miss(photos_of(labels)).mean() < 0.15
 
 
 def test_a_stranger_is_none_of_these_and_does_not_hide_a_brief_visit(fused_run, run, refused):
@@ -168,16 +184,16 @@ def test_a_photo_is_judged_by_its_own_date_and_position(tmp_path):
     abroad = save(RED, "abroad.jpg", exif=exif)
     species = [Species(name) for name in ("Eurasian_Blackbird", "American_Robin", "Barn_Swallow", "my_own_bird")]
     with publisher(tmp_path / "publisher"):
-        place = ExpectedSpecies(Position(53, -7.5), species, "", ())
-    assert place.likely(save(RED, "plain.png")).tolist() == [True, False, True, True]
-    assert place.likely(winter).tolist() == [True, False, False, True]
-    assert place.likely(abroad).tolist() == [False, True, False, True]
+        expected = Places(53, -7.5).expected(species, "")
+    assert expected(save(RED, "plain.png")).tolist() == [True, False, True, True]
+    assert expected(winter).tolist() == [True, False, False, True]
+    assert expected(abroad).tolist() == [False, True, False, True]
 
 
 def test_a_file_keeps_its_row_and_card_where_no_species_is_likely(fused_export, run, monkeypatch):
-    monkeypatch.setattr(ExpectedSpecies, "likely", lambda self, path: np.zeros(3, bool))
-    options = ("--allow", "all", "--cards", "cards", "--out", "birds.csv")
-    printed = run("identify", write_video("x.mp4", [RED] * 5), "--model", fused_export, *IRELAND, *options)
+    monkeypatch.setattr(ExpectedSpecies, "__call__", lambda self, path: np.zeros(3, bool))
+    options = ("--species", write("list.txt", "booming\n"), "--cards", "cards", "--out", "birds.csv")
+    printed = run("identify", write_video("x.mp4", [RED] * 5), "--model", fused_export, *options)
     (row,) = rows_of("birds.csv")
     assert (row["species_code"], row["unsure"]) == ("", "yes")
     assert "booming scores" in row["note"]

@@ -36,7 +36,7 @@ LAPTOP = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 360, "height": 680}, "has_touch": True, "is_mobile": True}
 POND = "pond/20240501_053000.wav"
 STARTED = "#overview figure, #cards[aria-busy=false]"
-PATIENCE_MS = int(os.environ.get("PATIENCE_MS", 60_000))
+PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 

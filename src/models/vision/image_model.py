@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ from ..onnx_session import UnusableNetwork, start_session
 NEIGHBOURS = 3
 FOLDS = 5
 CHUNK = 256  # rows of the similarity matrix that are in memory at once
+CAUGHT_SHARE = 0.9  # of the photos of a left-out species, which should not pass for one that stays
+MAX_DOUBTED_SHARE = 0.12  # of the known species' photos
 KNOWN_PHOTOS_FORMAT = Format("known photos")
 
 # Maps uint8 (images, 3, size, size) to attention (images, rows, columns) and patches (images, rows, columns, features).
@@ -32,8 +35,23 @@ ATTENDED = ("attention", "patches")  # outputs that only a network with `zoom` h
 
 @dataclass(frozen=True)
 class KnownPhotos:
+    """The training photos' features, and the least cosine to its mean photo at which each species is named for sure."""
+
     features: np.ndarray  # (photos, features), of unit length
     threshold: float
+    means: np.ndarray | None = None  # (species, features), from the mean of all photos, and of unit length
+    min_cosines: np.ndarray | None = None  # (species,)
+
+    @cached_property
+    def _centre(self) -> np.ndarray:
+        return self.features.mean(axis=0)
+
+    def near_miss(self, features: np.ndarray) -> np.ndarray:
+        """Return for each row whether it is so little like its nearest species that it may be a relative."""
+        if self.means is None or self.min_cosines is None:
+            return np.zeros(len(features), bool)
+        cosines = unit_rows(unit_rows(features) - self._centre) @ self.means.T
+        return cosines.max(axis=1) < self.min_cosines[cosines.argmax(axis=1)]
 
     def unknown(self, features: np.ndarray) -> np.ndarray:
         """Return for each row whether its similarity to the nearest known photos is below the threshold."""
@@ -59,18 +77,47 @@ def fit_known_photos(
     halfway = (np.median(known) + np.median(other_species)) / 2
     best_frames = [_top_k_mean(unit_rows(frames) @ features.T).max() for frames in videos]
     quantiles = [np.quantile(similarities, unknown_share) for similarities in (known, best_frames) if len(similarities)]
-    return KnownPhotos(features, float(min(halfway, *quantiles)))
+    return KnownPhotos(features, float(min(halfway, *quantiles)), *_fit_near_misses(features, labels, folds, videos))
+
+
+def _fit_near_misses(
+    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, videos: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `means` and `min_cosines` of `KnownPhotos`, by leaving out each species in turn.
+
+    Species differ in how much their photos vary, so a cosine counts as a share of what is typical of that species.
+    """
+    centre = features.mean(axis=0)
+    centred = unit_rows(features - centre)
+    _, columns = np.unique(labels, return_inverse=True)
+    members = [np.flatnonzero(columns == column) for column in range(columns.max() + 1)]
+    means = unit_rows(np.stack([centred[rows].mean(axis=0) for rows in members]))
+    held_out = np.zeros(len(labels))
+    for rows in members:
+        others = (folds[rows, None] != folds[rows]) @ centred[rows]
+        held_out[rows] = (unit_rows(others) * centred[rows]).sum(axis=1)
+    typical = np.array([max(np.median(held_out[rows]), 0.01) for rows in members])
+
+    def shares(cosines: np.ndarray) -> np.ndarray:
+        return cosines.max(axis=1) / typical[cosines.argmax(axis=1)]
+
+    left_out = shares(np.where(columns[:, None] == np.arange(len(means)), -1, centred @ means.T))
+    best_frames = [shares(unit_rows(unit_rows(frames) - centre) @ means.T).max() for frames in videos]
+    limits = [
+        np.quantile(known, MAX_DOUBTED_SHARE) for known in (held_out / typical[columns], best_frames) if len(known)
+    ]
+    return means, typical * min(np.quantile(left_out, CAUGHT_SHARE), *limits)
 
 
 def write_known_photos(folder: Path, known: KnownPhotos) -> None:
-    write_arrays(folder / KNOWN_PHOTOS, KNOWN_PHOTOS_FORMAT, features=known.features, threshold=known.threshold)
+    write_arrays(folder / KNOWN_PHOTOS, KNOWN_PHOTOS_FORMAT, **asdict(known))
 
 
 def read_known_photos(folder: Path) -> KnownPhotos:
     if not (folder / KNOWN_PHOTOS).is_file():
         raise UserError(f"{folder} has lost its {KNOWN_PHOTOS}. Copy the whole folder.")
     arrays = read_arrays(folder / KNOWN_PHOTOS, KNOWN_PHOTOS_FORMAT)
-    return KnownPhotos(arrays["features"], float(arrays["threshold"]))
+    return KnownPhotos(arrays["features"], float(arrays["threshold"]), arrays.get("means"), arrays.get("min_cosines"))
 
 
 def _held_out_similarity(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -93,12 +140,14 @@ class ImagePrediction:
     logits: np.ndarray  # (species,)
     box: Box  # the part of the image that was classified
     unknown: bool | None  # whether it is unlike every species; None if the model cannot tell
+    near_miss: bool = False  # whether it is no more typical of its species than a relative may be
 
 
 class ImageModel(ABC):
     """A loaded image classifier. Its `folder` also holds the fusion settings and the audio model, if any."""
 
     batch_size = 1
+    has_fusion = True  # whether one was fitted, and lies in `folder`
 
     def __init__(self, folder: Path, species: tuple[Species, ...], settings: ImageSettings) -> None:
         self.folder = folder
@@ -110,11 +159,15 @@ class ImageModel(ABC):
         """Classify one batch of images. `cropped` marks those that are already cropped to the bird."""
         pixels, boxes = bird_views(images, cropped, self.settings.size_px, self._attend if self.settings.zoom else None)
         logits, features = self._classify(pixels)
-        unknown = self.known_photos.unknown(features).tolist() if self.known_photos else [None] * len(images)
-        return list(map(ImagePrediction, logits, boxes, unknown))
+        if not (known := self.known_photos):
+            return list(map(ImagePrediction, logits, boxes, [None] * len(images)))
+        return list(
+            map(ImagePrediction, logits, boxes, known.unknown(features).tolist(), known.near_miss(features).tolist())
+        )
 
-    @abstractmethod
-    def _attend(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def _attend(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return what `Attend` describes. Only a model with `zoom` needs it."""
+        raise NotImplementedError
 
     @abstractmethod
     def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

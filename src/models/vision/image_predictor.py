@@ -1,5 +1,7 @@
 """A run's image model in torch: its network, the attention that locates the bird for zooming, and its predictor."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,20 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from ...common.hardware import Hardware
-from ...common.logging import log
-from ...errors import UserError
+from ...common.hardware import Hardware, choose_hardware
+from ...common.logging import log, progress
+from ...common.species import Species, ebird_names
+from ...errors import UserError, first_line, needing
+from ...media.images import as_array
 from ...model_zoo import Backbone, load_into, read_weights
-from ...schema import AudiovisualConfig, Sight
+from ...schema import AudiovisualConfig, Device, Sight
 from ..export_folder import ImageSettings
 from ..run_folder import Run, check_weights
-from .image_model import ImageModel, bird_views
+from .image_model import ImageModel, ImagePrediction, bird_views
 
 COSINE_SCALE = 16.0  # unit-length features would need large weights, which Adam is slow to reach
 GPU_BATCH_SIZE = 32
+CLIP_FRAMES = 4
 
 
 class FeatureHead(nn.Module):
@@ -144,3 +149,55 @@ class ImagePredictor(ImageModel):
             with self._hardware.autocast():
                 features = self.network.embed(self.network.on_device(pixels))
             return self.network.head(features).cpu().numpy(), features.cpu().numpy()
+
+
+class ClipPredictor(ImageModel):
+    """A CLIP that compares each image with a sentence for each species. It cannot tell that a bird is none of them."""
+
+    has_fusion = False
+
+    def __init__(self, folder: Path, species: tuple[Species, ...], device: Device) -> None:
+        with needing("open_clip_torch", "vision"):
+            import open_clip
+
+        self._hardware = choose_hardware(device, "auto")
+        try:
+            self._network = open_clip.create_model(f"local-dir:{folder}", device=self._hardware.device).eval()
+        except Exception as error:  # a config can be wrong in many ways
+            raise UserError(f"open_clip cannot open {folder}: {first_line(error)}") from None
+        preprocessing = self._network.visual.preprocess_cfg
+        self._mean, self._deviation = (255 * torch.tensor(preprocessing[key]).view(3, 1, 1) for key in ("mean", "std"))
+        size_px = self._network.visual.image_size[0]
+        settings = ImageSettings(
+            size_px=size_px, zoom=False, tells_unknown=False, frames=CLIP_FRAMES, fusion="calibrated",
+            has_audio_model=False, trained_on=(), pretrained_weights=(folder.name,),
+        )  # fmt: skip
+        super().__init__(folder, species, settings)
+        tokens = open_clip.tokenize(list(map(prompt_for, species)), self._network.context_length)
+        with torch.no_grad():
+            parts = progress(tokens.to(self._hardware.device).split(GPU_BATCH_SIZE), what="Names", unit="batch")
+            names = torch.cat([self._network.encode_text(part, normalize=True) for part in parts])
+            self._names = self._network.logit_scale.exp() * names.T
+        log.info(f"A CLIP on {self._hardware}, choosing among {len(species):,} species")
+
+    def predict(self, images: Sequence[Image.Image], cropped: Sequence[bool]) -> list[ImagePrediction]:
+        """Classify whole images, squeezed into a square as pybioclip does."""
+        size = (self.settings.size_px, self.settings.size_px)
+        logits, _ = self._classify(
+            np.stack([as_array(image, size, None, Image.Resampling.BILINEAR) for image in images])
+        )
+        return [ImagePrediction(row, (0, 0, *image.size), None) for row, image in zip(logits, images, strict=True)]
+
+    @torch.no_grad()
+    def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        images = ((torch.from_numpy(pixels) - self._mean) / self._deviation).to(self._hardware.device)
+        with self._hardware.autocast():
+            features = normalize(self._network.encode_image(images).float(), dim=1)
+        return (features @ self._names).cpu().numpy(), features.cpu().numpy()
+
+
+def prompt_for(species: Species) -> str:
+    """Write a species in one of the forms on which BioCLIP was trained."""
+    known = ebird_names(species) or Species(species.code)
+    names = (species.scientific_name or known.scientific_name, species.common_name or known.common_name)
+    return f"a photo of {' with common name '.join(filter(None, names)) or species.code}."
