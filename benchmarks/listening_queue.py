@@ -22,8 +22,10 @@ from fieldmark.adapt.queue import Suggestion, listening_queue
 from fieldmark.formats.annotations import AnnotatedFile
 from fieldmark.models.registry import AdaptedModel
 from fieldmark.scan import scan_audio
+from fieldmark.scan.settings import ScanModel
 from fieldmark.scan.store import ScanStore, open_store
 from fieldmark.scan.verdicts import Verdict
+from fieldmark.scan.windows import span_of
 
 BATCH_SIZE = 20
 
@@ -40,16 +42,18 @@ def at_random(store: ScanStore, windows: int, seed: int) -> Iterator[Suggestion]
         file, number = places[at]
         scores = store.scores(file)
         score, column = max(scores[scores["window"] == number][["score", "species"]].tolist(), default=(0, 0))
-        start_s = number * model.step_s
-        yield Suggestion(file, start_s, min(start_s + model.window_s, file.seconds), model.species[column], score, "")
+        yield Suggestion(file, number, model.species[column], score, "")
 
 
-def answer(asked: Suggestion, marked: AnnotatedFile, classes: Classes, one_species: bool) -> list[Verdict]:
+def answer(
+    asked: Suggestion, model: ScanModel, marked: AnnotatedFile, classes: Classes, one_species: bool
+) -> list[Verdict]:
+    start_s, end_s = span_of(asked.file, model, asked.window)
     nothing = np.zeros((1, len(classes.species)))
-    labels = window_labels(marked, np.array([asked.start_s]), asked.end_s - asked.start_s, nothing, classes.column_of)
+    labels = window_labels(marked, np.array([start_s]), end_s - start_s, nothing, classes.column_of)
     heard = [classes.species[column] for column in np.flatnonzero(labels[0])]
     others = [species for species in heard if species != asked.species]
-    on = partial(Verdict, asked.file.content, asked.start_s, asked.end_s)
+    on = partial(Verdict, asked.file.content, start_s, end_s)
     if asked.species in heard:
         first = on(asked.species, "right")
     else:
@@ -80,7 +84,11 @@ def main() -> None:
             scan = shutil.copytree(scratch / "unheard", scratch / title)
             with open_store(scan) as store:
                 for asked in choose(store, arguments.windows):
-                    store.verdicts.add(answer(asked, marked[asked.file.name], classes, arguments.one_species))
+                    store.verdicts.add(
+                        answer(
+                            asked, store.read_settings().model, marked[asked.file.name], classes, arguments.one_species
+                        )
+                    )
             adapt_model(arguments.model, scan / "adapted", scans=[scan])
             after = test.cmaps(test.file_scores(AdaptedModel(scan / "adapted").head))
             cells = (f"{cmap:>7.3f} ({gain:+.3f})" for cmap, gain in zip(after, after - before, strict=True))

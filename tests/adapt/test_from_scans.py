@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -95,10 +96,9 @@ def test_published_records_say_who_named_the_species(run, scan, adapted):
     run("tables", scan, "--format", "darwin-core", "--confirmed-only")
     with ZipFile("scan/darwin_core.zip") as archive:
         rows = rows_of(archive.extract("occurrence.csv"))
-    assert [(row["scientificName"], row["identifiedBy"]) for row in rows] == [
-        ("Turdus merula", "bands adapted as adapted"),
-        ("Parus major", "a listener"),
-    ]
+    named_by = {row["scientificName"]: row["identifiedBy"] for row in rows}
+    assert re.fullmatch(r"bands .{8} adapted as adapted \w{8}", named_by.pop("Turdus merula"))
+    assert named_by == {"Parus major": "a listener"}
 
 
 def test_a_language_given_again_reaches_the_new_classes(run, scan, adapted, monkeypatch):
@@ -181,7 +181,7 @@ def test_adapting_from_the_page_builds_on_a_model_that_was_applied(run, scan, ad
 def test_the_queue_spreads_over_species_sounds_and_files(scan):
     first = queue(6)
     assert {each.species for each in first} == {BLACKBIRD, ROBIN, TIT}
-    assert len({each.start_s for each in first}) >= 4
+    assert len({each.window for each in first}) >= 4
     assert len({each.file.name for each in first}) >= 5
     assert first[0].reason == DETECTION
 
@@ -190,14 +190,14 @@ def test_the_queue_never_repeats_and_ends(scan):
     heard = []
     while batch := queue(15):
         for each in batch:
-            judge(each.file.name, each.start_s, each.species, "unsure" if len(heard) % 2 else "wrong")
-            heard.append((each.file.name, each.start_s))
+            judge(each.file.name, each.window, each.species, "unsure" if len(heard) % 2 else "wrong")
+            heard.append((each.file.name, each.window))
     assert len(heard) == len(set(heard)) == 6 * 7  # all but the silence
 
 
 def test_the_queue_learns_where_the_misses_are(scan):
     def misses():
-        return {(each.start_s, each.species) for each in queue(42) if each.reason == LIKELY_MISS}
+        return {(each.window, each.species) for each in queue(42) if each.reason == LIKELY_MISS}
 
     assert not misses()
     judge("site0/0.wav", 3, ROBIN, "right")
@@ -211,13 +211,15 @@ def test_the_queue_keeps_to_a_species_and_to_rules(scan):
     assert BLACKBIRD not in {each.species for each in queue(42)}
     tits = queue(5, species=Species("Parus major"))
     assert {(each.species, each.file.name[:5]) for each in tits} == {(TIT, "site1")}
-    assert tits[0].start_s == 4
+    assert tits[0].window == 4
 
 
 def test_the_queue_passes_over_a_species_out_of_range_until_it_is_confirmed(run, scan, monkeypatch):
     def without_tits(species, source):
         likely = np.array([[each != TIT for each in species]], float)
-        return SimpleNamespace(name="ranges", known=np.ones(len(species), bool), probabilities=lambda *_: likely)
+        return SimpleNamespace(
+            name="ranges", licence="CC0", known=np.ones(len(species), bool), probabilities=lambda *_: likely
+        )
 
     monkeypatch.setattr("fieldmark.scan.detections.open_ranges", without_tits)
     run("tables", scan, "--lat", 53, "--lon", -7)
@@ -231,7 +233,7 @@ def test_the_queue_finds_a_rare_species_outside_its_sample(run, base, monkeypatc
         record(f"audio/{number}.wav", "b-" * 20 + "t" * (number == 1), number)
     run("scan", "audio", "--model", base, "--out", "scan")
     monkeypatch.setattr("fieldmark.adapt.queue.N_SAMPLED_WINDOWS", 6)
-    assert ("1.wav", 40, TIT) in [(each.file.name, each.start_s, each.species) for each in queue(3)]
+    assert ("1.wav", 40, TIT) in [(each.file.name, each.window, each.species) for each in queue(3)]
 
 
 @pytest.mark.parametrize("lengths", [[5] * 4000, [1200] * 500, [100_000], [3, 20_000, 1]])

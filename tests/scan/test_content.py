@@ -13,7 +13,7 @@ from tiny_scans import BIRDS, detected, record, stored_embeddings
 
 from fieldmark.media.audio import Decoder
 from fieldmark.media.audio_file import ReadFailure
-from fieldmark.scan import file_identity, inventory, scan_audio, scoring
+from fieldmark.scan import file_identity, inventory, scan_audio
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere, Verdict
 
@@ -222,7 +222,7 @@ def test_a_passing_read_error_is_tried_again(scan_tones, monkeypatch):
 
     record("drive/x.wav", "b" * 40)
     with monkeypatch.context() as patch:
-        patch.setattr(scoring, "Decoder", Failing)
+        patch.setattr("fieldmark.scan.workers.Decoder", Failing)
         scan_tones("drive")
     assert rows_of("out/files.csv")[0]["status"] == "partial"
     assert 0 < len(detected()) < 40

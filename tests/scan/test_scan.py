@@ -13,7 +13,7 @@ import pytest
 from helpers import RATE_HZ, chorus, rows_of, write, write_sound
 from tiny_scans import stored_embeddings
 
-from fieldmark.scan import scoring, store
+from fieldmark.scan import store
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_only_new_and_changed_files_are_read_again(scan, run, monkeypatch):
     assert "2 scanned before, 2 to scan" in printed
     assert first != rows == scan(out="fresh")[0]
 
-    monkeypatch.delattr(scoring, "Decoder")
+    monkeypatch.delattr("fieldmark.scan.workers.Decoder")
     Path("drive").rename("elsewhere")
     assert heard(scan(source="elsewhere")[0], "b.wav") == heard(rows, "b.wav")
     shutil.rmtree("elsewhere")
