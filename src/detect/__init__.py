@@ -208,7 +208,7 @@ def detect_birds(
         f"{len(files) - len(counts):,} skipped. Wrote {out}"
     )
     if search.visits and search.visits.rows:
-        visits = Counter(row["common_name"] or row["species_code"] for row in search.visits.rows)
+        visits = Counter(map(_visitor, search.visits.rows))
         names = some(f"{name} ({count:,})" for name, count in visits.most_common())
         log.info(f"{plural(visits.total(), 'visit')}: {names}. See {out / PAGE}")
         if undated := sum(place.began is None for place in taken.values()):
@@ -218,6 +218,11 @@ def detect_birds(
     if counts and not any(counts):
         log.info(f"The highest score was {search.highest_score:.2f}. Try a lower --min-score, or --tile.")
     return DetectResult(out)
+
+
+def _visitor(visit: dict[str, object]) -> str:
+    doubt = "perhaps " if visit["species_code"] and visit["unsure"] == "yes" else ""
+    return f"{doubt}{visit['common_name'] or visit['species_code']}"
 
 
 def _order(name: str, taken: Taken) -> tuple[object, ...]:
