@@ -12,6 +12,9 @@ from helpers import rows_of, write
 from safetensors.torch import save_file
 from torchvision.transforms import Compose, Normalize, Resize, ToTensor
 
+from fieldmark.model_zoo import Backbone
+from fieldmark.schema import Sight
+
 SHAPE = {
     "embed_dim": 16,
     "vision_cfg": {"image_size": 32, "layers": 1, "width": 64, "patch_size": 16},
@@ -42,6 +45,16 @@ def test_the_scores_are_those_of_open_clip(clip, run, fp32):
         logits, _ = clip.get_logits(pixels[None], open_clip.tokenize(list(PROMPTS.values())))
     scores = {row["common_name"]: float(row["score"]) for row in rows_of("birds.csv")}
     assert np.allclose([scores[name] for name in PROMPTS], logits.softmax(1)[0], atol=0.005)
+
+
+def test_its_image_tower_is_a_backbone(clip):
+    shape = {"patch_size": 16, "embed_dim": 64, "depth": 1, "num_heads": 1}
+    backbone = Backbone("imageomics/bioclip-2", 3, (32, 32), options=shape)
+    network = backbone.build().eval()
+    network.load_state_dict(backbone.starting_weights(Sight(weights="clip")))
+    pixels = torch.randn(2, 3, 32, 32)
+    with torch.no_grad():
+        assert torch.allclose(network(pixels) @ clip.visual.proj, clip.encode_image(pixels), atol=1e-4)
 
 
 def test_it_needs_species_and_safe_weights(clip, refused):
