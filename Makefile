@@ -34,12 +34,12 @@ demo: .venv/installed
 notebooks: .venv/installed
 	$(BIN)/python tests/remake_notebooks.py
 
-# The scan-only install must resolve to wheels on other systems too.
+# The scan-only install must need no compiler on other systems either. trackpy has no wheel, but is plain Python.
 # mypy and import-linter cannot follow the editable install, so they read src through a link with the package's name.
 test: .venv/installed-dev .venv/installed-birdnet install-scan
 	for system in aarch64-manylinux_2_34 aarch64-apple-darwin x86_64-pc-windows-msvc; do \
-		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --only-binary :all: --python-version 3.12 \
-		--python-platform $$system requirements-scan.txt | grep -q ai-edge-litert== || exit 1; done
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --only-binary :all: --no-binary trackpy \
+		--python-version 3.12 --python-platform $$system requirements-scan.txt | grep -q ai-edge-litert== || exit 1; done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/linked && ln -sfn ../../src .venv/linked/fieldmark
