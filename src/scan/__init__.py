@@ -129,7 +129,7 @@ def scan_audio(
     Example:
         import fieldmark
 
-        options = fieldmark.TableOptions(latitude=53, longitude=-7.5, formats=["occupancy"])
+        options = fieldmark.TableOptions(latitude=53, longitude=-7.5, formats=["occupancy", "birdnet"])
         scan = fieldmark.scan_audio(["recorders"], "birdnet-3", "season", options)
         print(scan.detections.groupby("common_name")["score"].max())
     """

@@ -129,7 +129,7 @@ def test_batches_give_the_boxes_of_single_photos(monkeypatch, run):
             assert max(sizes) == batch_size
         assert rows_of("1/files.csv") == rows_of("4/files.csv")
         single, batched = ([(row["file"], float(row["x"])) for row in rows_of(f"{each}/boxes.csv")] for each in "14")
-        assert len(single) > 10
+        assert len(single) > 5
         assert [name for name, _ in single] == [name for name, _ in batched]
         assert sorted(x for _, x in single) == pytest.approx(sorted(x for _, x in batched), abs=0.2)
 

@@ -1,5 +1,6 @@
 import zipfile
 from datetime import date
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -48,8 +49,10 @@ def test_any_species_list_is_judged_by_place_and_week(source, mirror):
 
 def test_the_geomodel_joins_by_id_and_its_year_is_the_best_week(mirror):
     renamed = [("BN3", "Cecropis olim", "Old Swallow", "", ""), *stand_ins.RANGED[1:]]
-    (mirror.folder / "SHA256SUMS").write_text((mirror.folder / "SHA256SUMS").read_text().replace(GEOMODEL.name, "x"))
-    mirror.file(GEOMODEL).write_bytes(stand_ins.geomodel_zip(renamed))
+    file, sums = mirror.file(GEOMODEL), mirror.folder / "SHA256SUMS"
+    old_sum = sha256(file.read_bytes()).hexdigest()
+    file.write_bytes(stand_ins.geomodel_zip(renamed))
+    sums.write_text(sums.read_text().replace(old_sum, sha256(file.read_bytes()).hexdigest()))
     ranges = open_ranges(open_model("birdnet-3").species, "birdnet-3")
     assert ranges.probabilities(53, -7.5, [1, ALL_YEAR])[:, 2] == pytest.approx([0, 1], abs=1e-5)
 

@@ -34,4 +34,7 @@ def assert_same_rows(found, expected, tolerance=0):
 
 
 def assert_same_table(found, expected, tolerance=0):
-    assert_same_rows(read_rows(found), read_rows(expected), tolerance)
+    tables = [read_rows(found), read_rows(expected)]
+    if Path(found).name == "species.csv":  # its rows are now in order of evidence
+        tables = [sorted(rows, key=lambda row: (row.get("site"), row["species_code"])) for rows in tables]
+    assert_same_rows(*tables, tolerance)

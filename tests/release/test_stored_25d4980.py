@@ -16,6 +16,7 @@ from release_stand_in import inaturalist
 from release_tables import assert_same_rows, assert_same_table, read_json, read_rows
 from safetensors.numpy import load_file
 
+from fieldmark.common.boxes import Boxes
 from fieldmark.confidence import compute_confidence
 from fieldmark.evaluate_media import evaluate_media
 from fieldmark.kernel import run_kernel
@@ -136,7 +137,8 @@ def test_the_export_of_an_audiovisual_run_identifies_the_same(run):
 
 
 @pytest.mark.parametrize(("model", "tolerance", "pixels"), [("detector_run", FP32, 0.3), ("detector_export", INT8, 2)])
-def test_a_detector_finds_the_same_boxes(model, tolerance, pixels, run):
+def test_a_detector_finds_the_same_boxes(model, tolerance, pixels, monkeypatch, run):
+    monkeypatch.setattr(Boxes, "distinct", lambda boxes: boxes)  # that release listed every box of a bird
     run("detect", "photos", "--model", model, "--min-score", 0.25, "--out", "boxes")
     found, expected = (
         sorted(read_rows(table), key=lambda row: (row["file"], float(row["x"]) + float(row["y"])))
@@ -196,7 +198,14 @@ def test_a_scan_grows_by_a_new_file_with_scores_like_its_stored_ones(run):
     assert "5 scanned before, 1 to scan" in run(*SCAN, *EVERY_SCORE, "--out", "scan")
     stored = read_rows("expected/every_score.csv")
     alike = [row | {"file": "new.wav"} for row in stored if row["file"] == "étang/no clock.wav"]
-    assert scores_of(read_rows("scan/detections.csv")) == pytest.approx(scores_of(stored + alike), abs=INT8)
+    found = read_rows("scan/detections.csv")
+    # The new file's last window ends with the file, where the stored one was padded.
+    found, expected = (
+        [row for row in rows if row["file"] != "new.wav" or float(row["end_s"]) < len(samples) / rate_hz - 0.01]
+        for rows in (found, stored + alike)
+    )
+    assert any(row["file"] == "new.wav" for row in found)
+    assert scores_of(found) == pytest.approx(scores_of(expected), abs=INT8)
 
 
 def test_shards_merge_into_the_whole_scan(released, run):
