@@ -18,15 +18,11 @@ install: .venv/installed
 	$(BIN)/python -m pip install --no-deps birdnetlib==0.18.1
 	touch $@
 
-.venv-scan/installed: requirements-scan.txt
+# An earlier build would bring back files that src no longer has.
+install-scan:
+	rm -rf build
 	$(PYTHON) -m venv .venv-scan
 	.venv-scan/bin/python -m pip install -r requirements-scan.txt
-	touch $@
-
-# An earlier build would bring back files that src no longer has.
-install-scan: .venv-scan/installed
-	rm -rf build
-	.venv-scan/bin/python -m pip install --no-deps .
 
 demo: .venv/installed
 	$(BIN)/python src/main.py demo
@@ -39,7 +35,7 @@ notebooks: .venv/installed
 test: .venv/installed-dev .venv/installed-birdnet install-scan
 	for system in aarch64-manylinux_2_34 aarch64-apple-darwin x86_64-pc-windows-msvc; do \
 		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --only-binary :all: --no-binary trackpy \
-		--python-version 3.12 --python-platform $$system requirements-scan.txt | grep -q ai-edge-litert== || exit 1; done
+		--python-version 3.12 --python-platform $$system pyproject.toml | grep -q ai-edge-litert== || exit 1; done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/linked && ln -sfn ../../src .venv/linked/fieldmark

@@ -20,6 +20,7 @@ BUNDLE_MANIFEST = "fieldmark_bundle.json"
 BUNDLE_FORMAT = Format("bundle")
 MODELS = "models"
 NOTEBOOK = "kaggle_kernel.ipynb"
+NOTICE = "NOTICE.txt"
 FOR_WEIGHTS = (OUT_OF_FOLD, OUT_OF_FOLD_SOUNDSCAPES, FOLDS)
 WHEELS = "wheels"
 KAGGLE_PYTHONS = ("3.12", "3.13")
@@ -73,6 +74,7 @@ def write_bundle(
                 (copy := draft / MODELS / names[-1] / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
         shutil.copyfile(shipped(f"notebooks/{NOTEBOOK}"), draft / NOTEBOOK)
+        _write_notice(draft / NOTICE, dict(zip(names, sources, strict=True)))
         write_json(draft / BUNDLE_MANIFEST, BUNDLE_FORMAT, {"models": names})
     size_mb = sum(file.stat().st_size for file in out.rglob("*") if file.is_file()) / 1e6
     log.info(f"Wrote {out} ({size_mb:,.0f} MB) with {plural(len(names), 'model')}: {', '.join(names)}")
@@ -80,6 +82,15 @@ def write_bundle(
         f"Upload it as a Kaggle data set, import {NOTEBOOK} as a notebook, and attach both it and the competition."
     )
     return out
+
+
+def _write_notice(path: Path, models: dict[str, Path]) -> None:
+    """Write the package's notice of third-party data, followed by the licence of each bundled model."""
+    licences = {name: find_model(source).describe().licence for name, source in models.items()}
+    unstated = "none is recorded; those of its pretrained weights and training data apply"
+    lines = "".join(f"  - {name}: {licence or unstated}\n" for name, licence in licences.items())
+    notice = Path(__file__).with_name(NOTICE).read_text("utf-8")
+    write_text(path, f"{notice}\nLicences of the models in this bundle:\n\n{lines}")
 
 
 def _pack_package(folder: Path) -> None:

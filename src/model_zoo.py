@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import resnest.torch
 import timm
@@ -26,7 +26,7 @@ from .common.storage import replacing
 from .errors import UserError, did_you_mean, first_line, some
 from .hooks import trying
 from .project import load_user_callable
-from .schema import BIRDNET_BACKBONE, HEADS, AudioConfig
+from .schema import BIRDNET_BACKBONE, HEADS, AudioConfig, Sight
 
 # --- Reading and writing weights
 
@@ -80,15 +80,18 @@ def write_weights(path: Path, module: nn.Module) -> None:
         draft.write_bytes(save(tensors))
 
 
-# --- Converting vision transformers from the layout of `transformers` to that of timm
+# --- Converting weights from the layout of `transformers` to that of timm
 
 
 HUB_WEIGHTS_FILE = "model.safetensors"
+DETR = "facebook/detr-resnet-50"
+IN_DETR = re.compile(r"model\.backbone\.(conv_encoder\.)?model\.(.*)")
 IN_TIMM = {
     "google/vit-base-patch16-224": "vit_base_patch16_224.orig_in21k_ft_in1k",
     "facebook/dinov2-small": "vit_small_patch14_dinov2.lvd142m",
     "facebook/dinov2-base": "vit_base_patch14_dinov2.lvd142m",
     "facebook/dinov2-large": "vit_large_patch14_dinov2.lvd142m",
+    DETR: "resnet50.tv_in1k",  # its backbone, which has learnt to find birds on COCO
     "imageomics/bioclip-2": "vit_large_patch14_clip_224.laion400m_e32",  # for its shape and its normalisation
 }
 CLIP_WEIGHTS_FILE = "open_clip_model.safetensors"
@@ -110,7 +113,8 @@ QUERY = "attention.attention.query"
 
 
 def as_timm_weights(weights: Weights, backbone: Any) -> Weights:
-    """Give a ViT's weights timm's names and resize its position embeddings. Other weights pass unchanged."""
+    """Give a ViT's weights or DETR's backbone timm's names, and resize any position embeddings."""
+    weights = {found[2]: tensor for name, tensor in weights.items() if (found := IN_DETR.match(name))} or weights
     if any(QUERY in name for name in weights):
         weights = _with_timm_names(weights)
     if "visual.class_embedding" in weights:  # a whole CLIP, of which this is the image tower
@@ -149,18 +153,7 @@ RESNEST_WEIGHTS = (
 logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
-class Start(Protocol):
-    """The fields of a config that choose a network's initial weights."""
-
-    @property
-    def backbone(self) -> str: ...
-    @property
-    def pretrained(self) -> bool: ...
-    @property
-    def weights(self) -> str | None: ...
-
-
-def describe_start(start: Start) -> tuple[str, ...]:
+def describe_start(start: AudioConfig | Sight) -> tuple[str, ...]:
     """Name the pretrained weights that a network starts from. Return an empty tuple for random weights."""
     origin = f", from {Path(start.weights).name}" if start.weights else ""
     return (start.backbone + origin,) if start.pretrained else ()
@@ -187,12 +180,12 @@ class Backbone:
             how = f"with backbone_options {dict(self.options)}" if self.options else "for inputs of this size"
             raise UserError(f"{self.name} cannot be built {how}: {first_line(error)}") from None
 
-    def starting_weights(self, start: Start, *, option: str = "weights") -> Weights | None:
-        """Load pretrained weights from the file that `start` names, or download them. Return None if not wanted."""
-        if not start.pretrained:
+    def starting_weights(self, pretrained: bool, weights: str | None, *, option: str = "weights") -> Weights | None:
+        """Load pretrained weights from the file `weights`, or download them. Return None if not wanted."""
+        if not pretrained:
             return None
-        if start.weights:
-            return self._from_file(Path(start.weights).expanduser())
+        if weights:
+            return self._from_file(Path(weights).expanduser())
         try:
             if self.name not in IN_TIMM:
                 return self._create(pretrained=True).state_dict()
@@ -433,7 +426,7 @@ def starting_weights(config: AudioConfig, prefix: str = "") -> Weights | None:
         if {"backbone", "head"} <= {name.partition(".")[0] for name in weights}:
             log.warning(f"{path} does not name its species, so the head starts anew. init_from=RUN keeps the head.")
             return inherited(AudioNetwork(config, 1), weights, path)
-    return _backbone(config, prefix).starting_weights(config)
+    return _backbone(config, prefix).starting_weights(config.pretrained, config.weights)
 
 
 def inherited(

@@ -21,7 +21,7 @@ def smooth(values: np.ndarray, settings: PostProcess) -> np.ndarray:
     """Mix each window's scores with those of its neighbours and its file. The published settings change nothing.
 
     `smoothing` is the weight of the mean of a window's neighbours. `file_context` is the weight of the species' best
-    window in the file. That mean is geometric, so that it cannot lift a window with nothing in it.
+    window in the file. The mix with the best window is geometric, so that it cannot lift a window with nothing in it.
     """
     if settings.smoothing and len(values) > 1:
         neighbours = sum_of_neighbours(values) / sum_of_neighbours(np.ones_like(values[:, :1]))

@@ -351,16 +351,12 @@ def log_start(run: Run, corpus: Corpus, soundscapes: SoundscapeCorpus, hardware:
         log.warning(
             f"{plural(len(corpus.negatives), 'negative')} not used: those need a config with scenes, such as laptop"
         )
-    if config.scenes and corpus.recordings and not corpus.noise and not soundscapes.tracks:
+    stand_in = config.scenes and corpus.recordings and not soundscapes.tracks
+    if not corpus.noise and (stand_in or (config.recipe == "crops" and config.augment.background_p)):
+        effect = "the quiet parts of the recordings stand in for them" if stand_in else "no background noise is added"
         log.warning(
-            "there are no noise clips, so the quiet parts of the recordings stand in for them. Expect more false "
-            "alarms on sounds that the recordings lack. To avoid them, put a few minutes of bird-free audio from your "
-            "recorders in a folder called background."
-        )
-    if config.recipe == "crops" and config.augment.background_p and not corpus.noise:
-        log.warning(
-            "there are no noise clips, so no background noise is added. Expect more false alarms. To avoid them, put a "
-            "few minutes of bird-free audio from your recorders in a folder called background."
+            f"there are no noise clips, so {effect}. Expect more false alarms. To avoid them, put a few minutes of "
+            "bird-free audio from your recorders in a folder called background."
         )
     if (
         config.front_end.window_s >= 2 * ROW_S

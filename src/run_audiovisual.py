@@ -98,7 +98,7 @@ def train_audiovisual(
     torch.manual_seed(Seed(config.seed, None).rng(START).integers(2**32))
     network = ImageNetwork(config.sight, len(media.species))
     with distributed.rank_zero_first():
-        if start := backbone_of(config.sight).starting_weights(config.sight):
+        if start := backbone_of(config.sight).starting_weights(config.sight.pretrained, config.sight.weights):
             network.backbone.load_state_dict(start)
         if config.sound:  # check the audio backbone before the hours of image training
             AudioNetwork(config.sound, 1)
@@ -168,7 +168,7 @@ class _Stages:
             self._train_image_model(
                 "trial", sorted(set(media.photos) - set(unseen), key=lambda photo: photo.name), unseen
             )
-            self._fit_fusion(unseen, None, "photos held out of a trial")
+            self._fit_fusion(unseen, None, "held-out photos")
         self._train_image_model("photos", media.photos, media.validation)
         sound = self._train_audio_model(None) if config.sound else None
         self._fit_fusion(unseen, sound, fitted_on)

@@ -13,8 +13,9 @@ from .common.machine import in_order, usable_cores
 from .common.recordings import NOCALL, Soundscape
 from .common.storage import check_writable
 from .errors import UserError, plural
+from .formats import birdclef, cornell
 from .formats.competition import Competition, read_competition
-from .formats.training_data import listed_species
+from .formats.training_data import EXTRA_TABLE, MAIN_TABLES, listed_species
 from .infer import Blended, Blending, Ensemble, FileScores, open_ensemble
 from .media.audio_file import stated_seconds
 from .models.base import Predictor
@@ -170,15 +171,8 @@ def write_answers(out: Path, competition: Competition, ensemble: Ensemble, answe
 
 def check_outputs(outputs: Sequence[Path], data: Path) -> None:
     """Check that each output is writable, and would replace neither a table of the data nor another output."""
-    inputs = (
-        "test.csv",
-        "train.csv",
-        "train_extended.csv",
-        "train_metadata.csv",
-        "solution.csv",
-        "sample_submission.csv",
-    )
-    taken = {(data / name).resolve() for name in inputs}
+    inputs = (*MAIN_TABLES, EXTRA_TABLE, cornell.TEST_TABLE, cornell.SOLUTION, "taxonomy.csv", birdclef.SAMPLE)
+    taken = {(data / name).resolve() for name in (*inputs, birdclef.LABELS, birdclef.LABELS_OF_2021)}
     for path in outputs:
         if path.resolve() in taken:
             raise UserError(

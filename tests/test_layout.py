@@ -73,7 +73,25 @@ def test_the_docs_name_every_field_and_command():
     assert [each.name for group in groups for each in fields(group) if f"`{each.name}`" not in configs] == []
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     names = [each.name for each in cli.app.registered_commands]
-    assert [name for name in names if f"| `{name}" not in reference] == []
+    assert [name for name in names if f"`{name}`" not in reference.split("## Python")[0]] == []
+
+
+def test_help_groups_the_commands_by_use(run):
+    groups = dict(block.split(":\n", 1) for block in run("--help").split("\n\n") if ":\n" in block)
+    assert "\n  bundle " in groups["Compete on Kaggle, or train a model"]
+    assert groups["Survey with recorders"].startswith("  scan ")
+    assert groups["Watch a feeder"].startswith("  detect ")
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "input/README.md", ROOT / "output/README.md"):
+        for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
 def test_one_import_offers_the_names_in_the_docs():
@@ -91,8 +109,6 @@ def test_evaluate_media_is_both_a_function_and_its_released_module():
 
 
 def test_the_scan_only_install_is_the_full_one_without_what_its_message_names():
-    full = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
-    light = [line for line in (ROOT / "requirements-scan.txt").read_text("utf-8").splitlines() if line[0] != "#"]
-    assert set(light) <= set(full)
-    left_out = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in set(full) - set(light)}
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    left_out = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in extras["train"]}
     assert left_out == set(FULL_INSTALL_ONLY)

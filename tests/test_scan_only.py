@@ -58,5 +58,5 @@ def test_it_identifies_and_evaluates_with_an_export(fused_export, ssw60):
 def test_training_there_says_what_to_install():
     result = fieldmark("demo")
     assert result.returncode
-    assert "pip install -r requirements.txt" in result.stderr
+    assert 'pip install "fieldmark[train,vision]"' in result.stderr
     assert "Traceback" not in result.stderr

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, isfinite
 from pathlib import Path
@@ -223,7 +223,7 @@ def _check_out(out: Path) -> None:
 def _table_rows(store: ScanStore, matches: Sequence[Match]) -> list[tuple[Any, ...]]:
     """Return a table row for each match, with the scan's highest-scoring detection in that window, if any."""
     settings = store.read_settings()
-    findings = Findings(store, replace(settings, selection=replace(settings.selection, merge=False)))
+    findings = Findings(store, settings.unmerged())
     by_file = defaultdict[ScannedFile, list[int]](list)
     for index, match in enumerate(matches):
         by_file[match.file].append(index)
@@ -234,8 +234,7 @@ def _table_rows(store: ScanStore, matches: Sequence[Match]) -> list[tuple[Any, .
         best = {start_s: (findings.species[column], score) for start_s, column, score in scores}
         for index in indices:
             match = matches[index]
-            time = result.time_at(match.start_s)
-            place = (result.site, time.isoformat(timespec="seconds") if time else "")
+            place = (result.site, result.iso_time_at(match.start_s))
             species, score = best.get(match.start_s, (Species(""), ""))
             names = (species.code, species.common_name)
             rows[index] = (file.name, match.start_s, match.end_s, match.similarity, *place, *names, score)

@@ -2,29 +2,56 @@
 
 import io
 import sys
+from collections.abc import Callable
 from copy import copy
+from itertools import chain
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from ..errors import UserError, first_line
 from . import images, scanning, scoring, training
 
+GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Compete on Kaggle, or train a model": (
+        training.demo, training.init, training.download, training.train, training.runs, training.confidence,
+        training.pseudo_label, scoring.evaluate, scoring.tune, scoring.submit, scoring.score, scoring.bundle,
+        training.import_,
+    ),
+    "Survey with recorders": (
+        scanning.scan, scanning.open_, scanning.tables, scanning.clips, scanning.report, scanning.review,
+        scanning.adapt, scanning.apply, scanning.search, scanning.import_results, scanning.merge,
+    ),
+    "Watch a feeder": (images.detect, images.identify),
+    "For all three": (scanning.models, training.info, training.export),
+}  # fmt: skip
+
+
+class _GroupedHelp(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(_name_of(command).ljust(width), command.__doc__) for command in commands])
+
+
+def _name_of(command: Callable[..., None]) -> str:
+    return command.__name__.strip("_").replace("_", "-")
+
+
 app = typer.Typer(
-    help="Identify birds in field recordings, photos and video. Start with `fieldmark demo`. `train` may be left out.",
+    cls=_GroupedHelp,
+    help="Identify birds in field recordings, photos and video. `fieldmark COMMAND --help` lists a command's flags.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+for command in chain(*GROUPS.values()):
+    app.command(_name_of(command))(command)
 
-for command in (
-    *training.COMMANDS,
-    *scanning.COMMANDS,
-    *images.COMMANDS,
-    *scoring.COMMANDS,
-):
-    app.command(command.__name__.strip("_").replace("_", "-"))(command)
 IN_USE = (5, 32, 33)  # Windows' codes for a file that another program has open
 FULL_INSTALL_ONLY = (
     "accelerate", "audiomentations", "huggingface_hub", "librosa", "resnest", "safetensors", "tensorboard", "timm",
@@ -59,8 +86,8 @@ def main() -> None:
         if (package := (error.name or "").partition(".")[0]) not in FULL_INSTALL_ONLY:
             raise
         sys.exit(
-            f"Error: this needs {package}, which the scan-only install lacks. For the full install, run "
-            "`pip install -r requirements.txt` in the checkout. Or export the run on a full install first."
+            f"Error: this needs {package}, which the scan-only install lacks. To add it, run: pip install "
+            '"fieldmark[train,vision]". To use a run without it, export the run on a full install first.'
         )
     except OSError as error:  # a full disk, a folder without permission
         where = f": {error.filename2 or error.filename}" if error.filename else ""

@@ -101,6 +101,3 @@ def detect(
         sites=sites,
     )
     detect_birds(sources, models or [], out, options, device=device, precision=precision, overwrite=overwrite)
-
-
-COMMANDS = (identify, detect)

@@ -149,11 +149,7 @@ def scan(
 
 
 @shared.with_flags(options=_table_flags)
-def tables(
-    scan: Scan,
-    *,
-    options: "TableOptions",
-) -> None:
+def tables(scan: Scan, *, options: "TableOptions") -> None:
     """Rewrite a scan's tables from its stored scores."""
     from ..scan.tables import rebuild_tables
 
@@ -211,7 +207,7 @@ def degrees(text: str | None, sides: str) -> float | None:
 
 
 def clips(
-    scan: Annotated[Path, Argument(metavar="SCAN", help="The folder that scan wrote.")],
+    scan: Scan,
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: a folder in SCAN.")] = None,
     per_species: Annotated[int, Option(min=1, max=1000, help="How many clips per species and site.")] = 3,
     unlikely: Annotated[bool, Option("--unlikely", help="Cut from unlikely.csv, to check for rarities.")] = False,
@@ -384,6 +380,3 @@ def _format_model_table() -> str:
             f"The cache is {cache_folder()}; set {CACHE_VARIABLE} to move it.",
         ]
     )
-
-
-COMMANDS = (scan, tables, merge, import_results, open_, report, review, clips, models, adapt, apply, search)

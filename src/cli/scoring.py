@@ -183,6 +183,3 @@ def bundle(
     from ..bundle import write_bundle
 
     write_bundle(models, out, wheels=not skip_wheels, overwrite=overwrite)
-
-
-COMMANDS = (evaluate, tune, submit, score, bundle)

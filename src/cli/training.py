@@ -18,7 +18,7 @@ def train(
     more_changes: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Train a model from a config, or resume its training."""
+    """Train or resume a config. The word `train` may be left out."""
     from ..project import load_config, load_paths
 
     changes = [*(changes or []), *(more_changes or [])]
@@ -188,6 +188,3 @@ def runs(
     from .info import side_by_side
 
     print(side_by_side(folders or [load_paths().output]))
-
-
-COMMANDS = (demo, init, download, train, info, runs, export, confidence, pseudo_label, import_)

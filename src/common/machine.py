@@ -1,10 +1,10 @@
-"""Control of this process's cores, threads and memory allocator, and a thread pool that keeps results in order."""
+"""Control of this process's cores, threads and memory allocator, and ordered mapping and grouping of items."""
 
 import ctypes
 import os
 import platform
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -57,3 +57,11 @@ def in_order(work: Callable[[Item], Result], items: Iterable[Item], threads: int
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Result]) -> defaultdict[Result, list[Item]]:
+    """Collect the items in a list for each key, in their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups

@@ -249,9 +249,9 @@ def files_named(folder: Path, wanted: Iterable[str | re.Pattern[str]]) -> list[s
     return [name for name in files_in(folder) if name in wanted or any(pattern.fullmatch(name) for pattern in patterns)]
 
 
-def free_name(path: Path) -> Path:
-    """Return the first path of the form `NAME-kept-N.EXT` beside `path` that does not exist."""
-    candidates = (path.with_stem(f"{path.stem}-kept-{number}") for number in count(1))
+def free_name(path: Path, word: str = "kept") -> Path:
+    """Return the first path of the form `NAME-word-N.EXT` beside `path` that does not exist."""
+    candidates = (path.with_stem(f"{path.stem}-{word}-{number}") for number in count(1))
     return next(candidate for candidate in candidates if not os.path.lexists(candidate))
 
 

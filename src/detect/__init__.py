@@ -37,6 +37,7 @@ from ..media.video import MIN_PHOTO_PX, VIDEO_SUFFIXES, Frames, evenly, is_video
 from ..models.base import DEFAULT_DETECTOR, Detector
 from ..models.registry import open_detector
 from ..models.vision.image_model import ImagePrediction
+from ..scan.origin import iso_seconds
 from ..schema import Device, Precision
 from .visits import PAGE, VISITS, Moment, Sighting, VisitLog
 
@@ -50,20 +51,9 @@ RESULTS = "coco_results.json"
 DRAWN = "drawn"
 CROPS = "crops"
 COLUMNS = (
-    "file",
-    "x",
-    "y",
-    "width",
-    "height",
-    "score",
-    "category",
-    "time_s",
-    "species_code",
-    "species_score",
-    "common_name",
-    "none_of_these",
-    "time",
-)
+    "file", "x", "y", "width", "height", "score", "category", "time_s", "species_code", "species_score", "common_name",
+    "none_of_these", "time",
+)  # fmt: skip
 DETECT_FORMAT = Format("detect")
 
 OVERLAP = 0.25  # of a tile's side. Tile sizes double, so every bird lies whole in a tile of a suitable size.
@@ -189,7 +179,7 @@ def detect_birds(
         search = _Search(detector, VisitLog(classifier, draft) if classifier else None, options, draft, ids, taken)
         write_table(draft / BOXES, COLUMNS, search.rows(progress(files.items(), what="Detecting", unit="file")))
         statuses = [
-            (name, status, search.counts[name], problem, taken[name].site, _iso_time(taken[name].began))
+            (name, status, search.counts[name], problem, taken[name].site, iso_seconds(taken[name].began))
             for name, status, problem in search.files
         ]
         write_table(draft / FILES, ("file", "status", "boxes", "message", "site", "time"), statuses)
@@ -227,10 +217,6 @@ def _visitor(visit: dict[str, object]) -> str:
 
 def _order(name: str, taken: Taken) -> tuple[object, ...]:
     return taken.site, taken.began.replace(tzinfo=None) if taken.began else datetime.max, name
-
-
-def _iso_time(time: datetime | None) -> str:
-    return time.isoformat(timespec="seconds") if time else ""
 
 
 def _output_stem(name: str, at_s: float | None) -> str:
@@ -392,7 +378,15 @@ class _Search:
                 self.results.append(
                     {"image_id": self.ids[name], "category_id": coco.BIRD_ID, "bbox": box, "score": score}
                 )
-            yield name, *box, score, category, "" if at_s is None else round(at_s, 2), *species, _iso_time(moment.time)
+            yield (
+                name,
+                *box,
+                score,
+                category,
+                "" if at_s is None else round(at_s, 2),
+                *species,
+                iso_seconds(moment.time),
+            )
         if self.options.draw:
             self._save(with_boxes(image, boxes.corners, captions), f"{DRAWN}/{stem}.jpg")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import log as ln
 from pathlib import Path
 from typing import Any
@@ -16,40 +16,33 @@ from torch import nn
 from ..common.boxes import category_key
 from ..common.logging import log
 from ..errors import UserError, first_line, some
-from ..model_zoo import HUB_WEIGHTS_FILE, Backbone, check_backbone, read_weights, timm_name
+from ..model_zoo import DETR, HUB_WEIGHTS_FILE, Backbone, check_backbone, read_weights, timm_name
 from ..models.vision.detector import IMAGENET_DEVIATION, IMAGENET_MEAN, PREPROCESSOR, DetectorNetwork, load_detector
 from ..schema import DetectorConfig
 
 PRIOR_PROBABILITY = 0.01  # a query's class probability before training
 PRIOR_LOGIT = ln(PRIOR_PROBABILITY / (1 - PRIOR_PROBABILITY))
 DINOV2 = "facebook/dinov2-"
-RELEASED_BACKBONE = "timm/resnet18.a1_in1k"
+BACKBONE_BY_TENSOR = {"embeddings.cls_token": f"{DINOV2}small", "layer1.0.conv1.weight": "timm/resnet18.a1_in1k"}
 PATCH_PX = 16  # DINOv2's own 14 would not divide the sizes that an RT-DETR takes
 STAGES = 4
 CLASS_HEADS = re.compile(r"(class_embed\.\d+|enc_score_head)$")  # sigmoid heads only; DETR's uses a softmax
 LOSS_FIXED_IN = Version("5.18")  # earlier transformers count the denoising queries in RT-DETR's main loss
 
 
-@dataclass(frozen=True)
-class _BackboneStart:
-    backbone: str
-    pretrained: bool
-    weights: str | None
-
-
 def match_backbone_to_weights(config: DetectorConfig) -> DetectorConfig:
-    """Switch a DINOv2 config to ResNet-18 if its `backbone_weights` hold a ResNet.
-
-    `rtdetr_laptop` was released with ResNet-18, so existing commands pass those weights without naming a backbone.
-    """
-    if config.weights or not config.backbone_weights or not config.backbone.startswith(DINOV2):
+    """Switch to the backbone that `backbone_weights` hold, if those are of another family than the config's."""
+    is_hub_model = config.backbone == DETR or config.backbone.startswith(DINOV2)
+    if config.weights or not config.backbone_weights or not is_hub_model:
         return config
     path = Path(config.backbone_weights).expanduser()
     file = path / HUB_WEIGHTS_FILE if path.is_dir() else path
-    if not file.is_file() or "layer1.0.conv1.weight" not in read_weights(file):
+    tensors = read_weights(file) if file.is_file() else {}
+    held = next((backbone for name, backbone in BACKBONE_BY_TENSOR.items() if name in tensors), config.backbone)
+    if held.partition("-")[0] == config.backbone.partition("-")[0]:
         return config
-    log.warning(f"{path} holds a ResNet, so that is the backbone. {config.backbone} would find more birds.")
-    return replace(config, backbone=RELEASED_BACKBONE)
+    log.warning(f"{path} holds the weights of {held}, so that is the backbone. {DETR} would find more birds.")
+    return replace(config, backbone=held)
 
 
 def starting_network(config: DetectorConfig, categories: Sequence[str]) -> DetectorNetwork:
@@ -126,8 +119,7 @@ def _rt_detr_on_timm(config: DetectorConfig, categories: Sequence[str]) -> Any:
     detector = _rt_detr(config, categories, settings, strides=[8, 16, 32])
     features = detector.model.backbone.model._backbone
     backbone = Backbone(config.backbone, 3, (config.size_px, config.size_px))
-    start = _BackboneStart(config.backbone, config.pretrained, config.backbone_weights)
-    if weights := backbone.starting_weights(start, option="backbone_weights"):
+    if weights := backbone.starting_weights(config.pretrained, config.backbone_weights, option="backbone_weights"):
         # timm's feature extractor flattens `stages.0` to `stages_0`.
         by_name = {name.replace("_", "."): tensor for name, tensor in weights.items()}
         features.load_state_dict({name: by_name[name.replace("_", ".")] for name in features.state_dict()})
@@ -189,7 +181,7 @@ def _rt_detr(config: DetectorConfig, categories: Sequence[str], backbone: Any, s
     levels = len(strides)
     settings = transformers.RTDetrConfig(
         backbone_config=backbone,
-        freeze_backbone_batch_norms=False,
+        freeze_backbone_batch_norms=config.backbone == DETR and config.pretrained,  # as DETR trained it
         feat_strides=strides,
         num_feature_levels=levels,
         encode_proj_layers=[levels - 1],

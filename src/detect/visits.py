@@ -16,7 +16,7 @@ from ..identify.identifier import SURE, YES_NO, Frame, Identification, Identifie
 from ..identify.places import Taken
 from ..media.images import UnreadableImage
 from ..media.video import is_video, tracks
-from ..scan.origin import later
+from ..scan.origin import iso_seconds, later
 
 VISITS = "visits.csv"
 PAGE = "visits.html"
@@ -175,9 +175,7 @@ class VisitLog:
             species = self.identifier.species[visit.column]
             code, common_name, scientific_name = species.code, species.common_name, species.scientific_name
             score = f"{result.fused[visit.column]:.4f}"
-        start, end = (
-            time.isoformat(timespec="seconds") if time else "" for time in (visit.first.time, visit.last.time)
-        )
+        start, end = iso_seconds(visit.first.time), iso_seconds(visit.last.time)
         cells = (
             code, common_name, start, end, max([visit.most_birds, *visit.at_once.values()]), score, picture,
             scientific_name, visit.first.taken.site, YES_NO[not result.is_sure(SURE)], self.identifier.answer(result),

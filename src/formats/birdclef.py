@@ -91,8 +91,8 @@ def read_labels(path: Path) -> dict[str, frozenset[str]]:
     labels: dict[str, frozenset[str]] = {}
     columns = (table.filled("filename"), table.filled("start"), table.filled("end"), table.optional(CODE_COLUMN))
     for row, (filename, start, end, cell) in enumerate(zip(*columns, strict=True)):
-        start_s = _parse_seconds(table, row, start)
-        end_s = _parse_seconds(table, row, end)
+        start_s = table.seconds(row, start)
+        end_s = table.seconds(row, end)
         if abs(end_s - start_s - ROW_S) > 1e-3:
             raise table.error(row, f"{start} to {end} is not a window of {ROW_S:g} s")
         row_id = row_of(stem_of(filename), end_s).row_id
@@ -125,8 +125,3 @@ def _class_columns(table: Table) -> list[str]:
 def _check_classes(path: Path, classes: Sequence[str]) -> None:
     if not classes or len(set(classes)) < len(classes):
         raise UserError(f"{path} needs row_id and exactly one column for each class.")
-
-
-def _parse_seconds(table: Table, row: int, cell: str) -> float:
-    """Convert a time such as `00:01:05`, `1:05` or `65` to seconds."""
-    return sum(table.number(row, part) * 60**power for power, part in enumerate(reversed(cell.split(":"))))

@@ -21,7 +21,7 @@ PSEUDO_CLIPS = "clips"
 PSEUDO_COLUMNS = (*NAMES, "score", "also_heard", "file", "start_s")
 REVIEW_TABLE = "clips.csv"
 REVIEW_MANIFEST = "review.json"
-REVIEW_COLUMNS = (*NAMES, "verdict", "file", "start_s")
+REVIEW_COLUMNS = (*NAMES, "verdict", "file", "start_s", "path")
 ALSO_SEPARATOR = "|"
 PSEUDO_FORMAT = Format("pseudo-labels")
 REVIEW_FORMAT = Format("review")
@@ -78,7 +78,7 @@ def _clips_in(table: Table, collection: Collection, kind: str) -> list[tuple[int
     positions = match(labels, collection.species)
     if others := sorted({label.code for label, index in zip(labels, positions, strict=True) if index is None}):
         log.warning(f"{kind} clips of species that the data lacks are left out: {some(others)}")
-    sources = table.optional("file")
+    sources = table.optional("path", "file")
     clips = []
     for row, (clip, index) in enumerate(zip(table.unique("clip"), positions, strict=True)):
         if index is not None:

@@ -95,9 +95,9 @@ def _parse_rows(
         if species is None:
             yield ResultRow(file or own_recording)
             continue
-        start_s = _seconds(table, row, start)
-        length_s = _seconds(table, row, end) - (0 if columns == KALEIDOSCOPE else start_s)
-        start_s = _seconds(table, row, offset) if offset else start_s  # a combined Raven table counts on through files
+        start_s = table.seconds(row, start)
+        length_s = table.seconds(row, end) - (0 if columns == KALEIDOSCOPE else start_s)
+        start_s = table.seconds(row, offset) if offset else start_s  # a combined Raven table counts on through files
         if start_s < 0 or length_s < 1e-3:
             raise table.error(row, f"a detection cannot run from {start_s:g} to {start_s + length_s:g} s")
         score = table.number(row, value.removesuffix("%")) / (100 if value.endswith("%") else 1)
@@ -118,13 +118,6 @@ def _recordings(table: Table, columns: tuple[str, ...]) -> list[str]:
     else:
         paths = raven.file_names(table, "Begin") if raven.BEGIN in columns else table.optional(*FILE_COLUMNS)
     return [path.replace("\\", "/") for path in paths]
-
-
-def _seconds(table: Table, row: int, cell: str) -> float:
-    """Parse seconds, or a time such as 00:01:03.00."""
-    if ":" not in cell:
-        return table.number(row, cell)
-    return sum(table.number(row, part) * 60**place for place, part in enumerate(reversed(cell.split(":"))))
 
 
 @lru_cache(maxsize=2**14)

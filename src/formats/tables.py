@@ -85,6 +85,12 @@ class Table:
             raise self.error(row, f"'{cell}' is not a number")
         return value
 
+    def seconds(self, row: int, cell: str) -> float:
+        """Parse a time such as `00:01:05`, `1:05` or `65` as seconds."""
+        if ":" not in cell:
+            return self.number(row, cell)
+        return sum(self.number(row, part) * 60**place for place, part in enumerate(reversed(cell.split(":"))))
+
     def warn_of_unknown(self, *known: str) -> None:
         """Warn about columns that are not among `known`, because a mistyped column would silently have no effect."""
         read = set(map(plain_title, known))

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from ..common.file_search import is_result, name_files
 from ..common.logging import log, progress
-from ..common.storage import check_writable, fingerprints_in, read_file_list, write_file_list
+from ..common.storage import check_writable, fingerprints_in, read_file_list, set_aside, write_file_list
 from ..errors import UserError, plural
 from ..formats.tables import has_columns, read_results, write_table
 from ..media.audio import AUDIO_SUFFIXES
 from ..media.images import PHOTO_SUFFIXES
 from ..media.video import VIDEO_SUFFIXES
+from ..scan.origin import iso_seconds
 from ..schema import Device
 from .identifier import NONE_OF_THESE, SURE, YES_NO, Identification, Identifier, Method, open_identifier
 from .places import Places
@@ -116,11 +117,13 @@ def identify_media(
 
                 draw_card(name, result, identifier, sure).save(cards / f"{name}.png")
             taken = places.taken(root, name, files[name])
-            time = taken.began.isoformat(timespec="seconds") if taken.began else ""
+            time = iso_seconds(taken.began)
             yield from ((*row, taken.site, time) for row in _result_rows(name, result, identifier, top, doubtful))
 
     write_table(out, COLUMNS, rows())
     listing = out.with_name(f"{out.stem}.skipped.csv")
+    if listing.is_file() and not has_columns(listing, "file", "status", "message"):
+        set_aside(listing, "was not written by identify")
     if skipped:
         write_table(listing, ("file", "status", "message"), ((name, "skipped", why) for name, why in skipped.items()))
     else:

@@ -369,7 +369,7 @@ def one_channel(channels: np.ndarray, channel: int) -> np.ndarray:
     return channels[channel - 1 : channel]
 
 
-def to_mono(channels: np.ndarray, rate_hz: int = 32_000) -> np.ndarray:
+def to_mono(channels: np.ndarray, rate_hz: int) -> np.ndarray:
     """Convert (channels, samples) to mono: the mean or, if averaging would lose signal, the channel with the birds."""
     if len(channels) == 1 or channels.shape[1] < 2:
         return channels[0]
@@ -412,7 +412,7 @@ def _channel_with_birds(channels: np.ndarray, loudest: int, rate_hz: int) -> int
 
 
 def _band_powers(samples: np.ndarray, frame: int, rate_hz: int) -> np.ndarray:
-    """Return the power in (time cells, bands). For speed, skip every other frame and, at high rates, sample."""
+    """Return the power in (time cells, bands). For speed, use half of the frames, and of a high rate's samples."""
     cells = len(samples) // (frame * FRAMES_PER_CELL)
     step = 2 if rate_hz >= 44_100 else 1
     frames = samples[: cells * FRAMES_PER_CELL * frame].reshape(cells, FRAMES_PER_CELL, frame)[:, ::2, ::step]

@@ -281,6 +281,8 @@ class AudioStore:
             layout = read_layout(file) if file.read(4) == b"RIFF" else None
             if layout is None or layout.uncounted or (wav == source and is_triggered(wav, layout)):
                 return None
+            if layout.pcm and layout.pcm.rate_hz != self.rate_hz:  # a time-expanded file's header states another
+                return None
         try:
             with soundfile.SoundFile(wav) as sound:
                 if sound.samplerate == self.rate_hz and sound.frames and sound.subtype.startswith(("PCM", "FLOAT")):

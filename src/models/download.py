@@ -180,9 +180,9 @@ def cache_path(download: Download) -> Path:
     return cache_folder() / download.model / download.name
 
 
-def address_of(download: Download) -> str:
-    """Return the file's URL at its publisher, ignoring any mirror."""
-    return _address(download, download.publisher.address)
+def address_of(download: Download, mirror: str = "") -> str:
+    """Return the file's URL at `mirror`, or else at its publisher."""
+    return f"{mirror or download.publisher.address}/{download.folder}/{download.name}"
 
 
 def is_cached(download: Download) -> bool:
@@ -231,7 +231,7 @@ def _fetch_missing(missing: Sequence[Download], what: str, way_out: str) -> None
             f"{path} is cut short, damaged or not the publisher's file, so it is not used. "
             f"To use it anyway, give its path as the model, or list it in {folder / CHECKSUMS}."
         )
-    host = urlsplit(_base_address(first)).hostname
+    host = urlsplit(address_of(first, _mirror(first))).hostname
     if _may_download(first):
         licence = first.licence or PUBLISHED[first.model].licence
         log.info(f"Fetching {what} ({megabytes(missing)}, {licence}) from {host} into {folder}")
@@ -308,7 +308,7 @@ def _transfer(session: Any, download: Download, part: Path) -> None:
         while failures < TRIES:
             stored = part.stat().st_size if part.exists() else 0
             headers = {"Range": f"bytes={stored}-"} if stored else {}
-            address = _address(download, _base_address(download))
+            address = address_of(download, _mirror(download))
             with session.get(address, headers=headers, stream=True, timeout=TIMEOUTS_S) as response:
                 if stored and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     return
@@ -347,14 +347,6 @@ def _mirror(download: Download) -> str:
 
 def _may_download(download: Download) -> bool:
     return bool(_mirror(download)) or os.environ.get(OFFLINE_VARIABLE, "").lower() not in ("1", "true", "yes", "on")
-
-
-def _base_address(download: Download) -> str:
-    return _mirror(download) or download.publisher.address
-
-
-def _address(download: Download, base: str) -> str:
-    return f"{base}/{download.folder}/{download.name}"
 
 
 def _mirror_checksums(session: Any, mirror: str) -> dict[str, str]:

@@ -147,14 +147,11 @@ class OnnxFile(StoredModel):
         )
 
     def _open(self, device: Device, threads: int) -> _OnnxPredictor:
-        from .onnx_session import CPU, UnusableNetwork, choose_providers, device_name, start_session
+        from .onnx_session import CPU, choose_providers, device_name, open_session
 
         labels = find_labels(self.path)
         providers = choose_providers(device)
-        try:
-            session = start_session(self.path, threads, providers)
-        except UnusableNetwork as error:
-            raise UserError(f"{self.path} is not a model that ONNX Runtime can open: {error}") from None
+        session = open_session(self.path, threads, providers, by_path=True)
         is_perch = set(PERCH_OUTPUTS) <= {output.name for output in session.get_outputs()}
         batch_size = CPU_BATCH_SIZE if providers[0] == CPU else GPU_BATCH_SIZE
         model = (Perch if is_perch else BirdNetPlus)(self.path, labels, session, batch_size)

@@ -58,12 +58,12 @@ def device_name(providers: Sequence[str]) -> str:
     return "CPU" if providers[0] == CPU else "GPU"
 
 
-def open_session(path: Path, threads: int = 0, providers: Sequence[str] = (CPU,)) -> Any:
-    """Start a session for an export's network, or raise a UserError. With `threads` 0, a call uses every core."""
+def open_session(path: Path, threads: int = 0, providers: Sequence[str] = (CPU,), *, by_path: bool = False) -> Any:
+    """Start a session, or raise a UserError. With `threads` 0, a call uses every core. Load large files `by_path`."""
     try:
-        return start_session(path.read_bytes(), threads, providers)
+        return start_session(path if by_path else path.read_bytes(), threads, providers)
     except UnusableNetwork as error:
-        raise UserError(f"{path} is damaged ({error}). Export or download it again.") from None
+        raise UserError(f"{path} is damaged, or is no ONNX model ({error}). Export or download it again.") from None
 
 
 class UnusableNetwork(Exception):

@@ -1,6 +1,7 @@
 """The published models that can be given by name, with the addresses and checksums of their files."""
 
 from dataclasses import dataclass
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -45,26 +46,18 @@ PERCH_2 = "perch-2"
 DEFAULT_MODEL = BIRDNET_3
 
 GEOMODEL_STEM = "BirdNET+_Geomodel_V3.0.5_Global_14K"
-GEOMODEL = Download(
-    model=BIRDNET_3,
-    publisher=ZENODO,
-    folder="records/24362980/files",
+_of_birdnet_3 = partial(Download, model=BIRDNET_3, publisher=ZENODO, folder="records/24362980/files")
+GEOMODEL = _of_birdnet_3(
     name=f"{GEOMODEL_STEM}.zip",
     size_bytes=111_000_000,
     checksum="md5:d30b7f51ad301889ab193a384c72f1a1",
 )
-BIRDNET_3_NETWORK = Download(
-    model=BIRDNET_3,
-    publisher=ZENODO,
-    folder="records/24362980/files",
+BIRDNET_3_NETWORK = _of_birdnet_3(
     name="BirdNET+_V3.0_Global_12K_FP16.onnx",
     size_bytes=173_871_766,
     checksum="sha256:ae9c42ae50e39f4d70fb1e5a90549456f8357a183450b60afb88d3f1061f8928",
 )
-BIRDNET_3_LABELS = Download(
-    model=BIRDNET_3,
-    publisher=ZENODO,
-    folder="records/24362980/files",
+BIRDNET_3_LABELS = _of_birdnet_3(
     name="BirdNET+_V3.0_Global_12K_Labels.csv",
     size_bytes=8_007_144,
     checksum="sha256:88d976477fac81127ac8ac4c215c37749d0a6537944112ea606d321317cb7640",

@@ -78,7 +78,7 @@ def open_ranges(species: Sequence[Species], source: str = "") -> Ranges:
 
 
 def _local_range_model(companions: Companions) -> RangeModel | None:
-    """Open the range model of the same BirdNET version next to an audio model, if any. Only V3.0 sets `labels`."""
+    """Open any range model of the same BirdNET version beside an audio model. Only .onnx models set `labels`."""
     if companions.folder is None:
         return None
     patterns = GEOMODEL_FILES if companions.labels else META_MODEL_FILES
@@ -123,7 +123,7 @@ def _open_meta_model(path: Path) -> RangeModel:
 
 
 def _open_geomodel(path: Path, audio_labels: Path | None) -> RangeModel:
-    from .onnx_session import UnusableNetwork, start_session
+    from .onnx_session import open_session
 
     def predict(latitude: float, longitude: float, week: int) -> np.ndarray:
         weeks = range(1, WEEKS + 1) if week == ALL_YEAR else [week]
@@ -134,10 +134,7 @@ def _open_geomodel(path: Path, audio_labels: Path | None) -> RangeModel:
         folder = unpacked(path, ("*_FP16.onnx", "*_Labels.csv"))
         path = next(folder.glob("*.onnx"), path)
     labels = onnx_models.find_labels(path)
-    try:
-        session = start_session(path, 1)
-    except UnusableNetwork as error:
-        raise UserError(f"{path} is not a model that ONNX Runtime can open: {error}") from None
+    session = open_session(path, 1, by_path=True)
     model = RangeModel(GEOMODEL_NAME, PUBLISHED[BIRDNET_3].licence, _geomodel_species(labels, audio_labels), predict)
     return _check_range_model(model, path, labels)
 

@@ -3,7 +3,6 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import replace
 from itertools import count
 from math import ceil
 from pathlib import Path
@@ -88,7 +87,7 @@ def write_clips(
         check_folder_free(out, INDEX, overwrite=True)
         settings = store.read_settings()
         warn_if_unfinished(store, settings)
-        findings = Findings(store, replace(settings, selection=replace(settings.selection, merge=False)))
+        findings = Findings(store, settings.unmerged())
         if each:
             candidates = target_candidates(store, each, per_species + SPARES // 4)
         else:
@@ -129,8 +128,7 @@ def target_candidates(store: ScanStore, each: str, top_k: int, *, judged: bool =
         raise UserError(
             f"First name up to {MAX_TARGETS} target species: fieldmark tables {store.folder} --species FILE"
         )
-    selection = replace(settings.selection, merge=False, min_score=FAINT_FLOOR, thresholds={})
-    findings = Findings(store, replace(settings, selection=selection), judged=judged, ranged=False)
+    findings = Findings(store, settings.unmerged(FAINT_FLOOR), judged=judged, ranged=False)
     occasions = Occasions.parse(each)
     return top_candidates(
         findings,

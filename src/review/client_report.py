@@ -3,7 +3,7 @@
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import date, timedelta
 from io import BytesIO
 from itertools import pairwise
@@ -175,8 +175,7 @@ class _Report:
         """Cut each chosen record's best clip, a confirmed one if possible, without speech or a withheld species."""
         findings = self.findings
         if findings.settings.selection.merge:  # a merged detection does not say which of its windows is the best
-            selection = replace(findings.settings.selection, merge=False)
-            findings = Findings(findings.store, replace(findings.settings, selection=selection))
+            findings = Findings(findings.store, findings.settings.unmerged())
         chosen = self._chosen_records()
         candidates = top_candidates(findings, SPARES, lambda found: [(found.year, self.publication.public(found))])
         clips = {}

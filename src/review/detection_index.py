@@ -18,7 +18,6 @@ from ..scan.detections import FileDetections, Findings
 from ..scan.judging import Judge, Outcome, Outcomes, ScoreOf, Spot, anchor_rule, rules_in_force
 from ..scan.occasions import fill_day_gaps
 from ..scan.records import ScannedFile
-from ..scan.settings import ScanSettings
 from ..scan.store import ScanStore
 from ..scan.verdicts import NeverHere
 from ..scan.windows import span_of, window_numbers
@@ -57,7 +56,7 @@ class DetectionIndex:
 
     def __init__(self, store: ScanStore, *, min_score: float | None = None) -> None:
         self.stored_settings = store.read_settings()
-        self._findings = Findings(store, _unmerged_settings(self.stored_settings, min_score), judged=False, ranged=True)
+        self._findings = Findings(store, self.stored_settings.unmerged(min_score), judged=False, ranged=True)
         self.model = self._findings.model
         self.judge = Judge(self.model)
         self.thresholds = self._findings.thresholds
@@ -262,13 +261,6 @@ class DetectionIndex:
             rows = np.flatnonzero(np.asarray(never.any(axis=1))[self.columns["species"]])
             site_of_cell = self.cell_table()[0].astype(int)
             self.ruled_out[rows] = never[self.columns["species"][rows], site_of_cell[self.columns["cell"][rows]]]
-
-
-def _unmerged_settings(settings: ScanSettings, min_score: float | None) -> ScanSettings:
-    selection = replace(settings.selection, merge=False)  # a verdict is about one window
-    if min_score:
-        selection = replace(selection, min_score=min_score, thresholds={})
-    return replace(settings, selection=selection)
 
 
 def _concatenate(parts: Sequence[Columns]) -> Columns:

@@ -143,7 +143,6 @@ def card_of(index: DetectionIndex, number: int, spot: Spot, score: float) -> Jso
     result = index.results[number]
     window, column = spot
     start_s, end_s = index.span(result.file, window)
-    time = result.time_at(start_s)
     return {
         "file": result.file.name,
         "recording": result.file.content,
@@ -153,7 +152,7 @@ def card_of(index: DetectionIndex, number: int, spot: Spot, score: float) -> Jso
         "species": index.names(column),
         "score": score,
         "site": result.site,
-        "time": time.isoformat(timespec="seconds") if time else "",
+        "time": result.iso_time_at(start_s),
         "said": outcome_json(index, index.outcome(result.file, spot)),
     }
 

@@ -4,12 +4,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..common.file_search import printable
 from ..common.logging import log, progress
 from ..common.species import Species
 from ..common.storage import check_folder_free, read_json, replacing_folder, write_json
@@ -166,7 +167,7 @@ def _write_clips(
                 clip = f"{word}/reviewed_{number:06d}.flac"
                 (folder / word).mkdir(exist_ok=True)
                 write_clip(folder / clip, cut[start_s], RATE_HZ)
-                yield clip, species.code, species.scientific_name, species.common_name, word, file.name, start_s
+                yield clip, *astuple(species), word, file.name, start_s, printable(file.path)
     cutter.warn_of_lost()
     if from_tests:
         log.warning(f"training on clips of test soundscapes invalidates their scores: {some(from_tests, 3)}")

@@ -1,20 +1,19 @@
 """The format of verdict tables, and the import of verdicts from such tables or from another scan."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from math import isnan, nan, remainder
 from pathlib import Path
-from typing import TypeVar
 from warnings import catch_warnings
 
 from dateutil.parser import parse as parse_time
 
 from ..common.file_search import find_files, printable
 from ..common.logging import log
+from ..common.machine import group_by
 from ..common.species import Species, describe_missing, folded, from_label, is_unnamed, lacking, match, union
 from ..common.storage import Format, digest
 from ..errors import UserError, plural, some
@@ -50,8 +49,6 @@ CONFIRMED = "confirmed"  # marks the rows of that table whose `right` the scan i
 LONG_AGO = datetime(1971, 1, 1)
 
 SAME_SCORE = 1e-4
-Item = TypeVar("Item")
-Key = TypeVar("Key")
 
 
 def _with_optional_columns(table: Table) -> Table:
@@ -234,8 +231,8 @@ class _FileMatcher:
         files = [file for file in (*findings.store.files(listed=False), *findings.files) if file.windows]
         self._by_content = {file.content: file for file in files}
         self._by_name = {file.name: file for file in files}
-        self._by_probe = _group_by(self._by_content.values(), lambda file: (file.size, file.probe))
-        self._by_basename = _group_by(self._by_name.values(), lambda file: stem_of(_path_parts(file.name)[-1]))
+        self._by_probe = group_by(self._by_content.values(), lambda file: (file.size, file.probe))
+        self._by_basename = group_by(self._by_name.values(), lambda file: stem_of(_path_parts(file.name)[-1]))
 
     def verdicts_of(self, other: ScanStore) -> Iterator[Verdict]:
         """Yield another scan's verdicts on our recordings, even withdrawn ones, so a repeat import changes nothing."""
@@ -254,7 +251,7 @@ class _FileMatcher:
         on_grid = all(abs(remainder(row.verdict.start_s, model.window_s)) < SAME_S for row in rows)
         step_s = 0.0 if on_grid else overlap_step_s(model)
         matched = []
-        for (name, content), file_rows in _group_by(rows, lambda row: (row.file, row.verdict.content)).items():
+        for (name, content), file_rows in group_by(rows, lambda row: (row.file, row.verdict.content)).items():
             file = self._by_content.get(content) or self._match_by_name(name, content, file_rows)
             for row in file_rows:
                 if file is None:
@@ -319,13 +316,6 @@ class _FileMatcher:
             yield [score_of((window, column)) for window, span in spans if start_s - SAME_S <= span[0] < end_s - SAME_S]
 
 
-def _group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
 def _path_parts(name: str) -> list[str]:
     """Split a path into parts, ignoring case, spacing and separators that a system or spreadsheet may have changed."""
     return [" ".join(part.split()) for part in folded(name).replace("\\", "/").removeprefix("./").split("/")]
@@ -341,7 +331,7 @@ def _drop_copied_confirmations(rows: Sequence[TableRow], judge: Judge) -> list[V
     @cache
     def confirmations(content: str) -> dict[int, list[Verdict]]:
         verdicts = [verdict for verdict in judge.history(content) if verdict.confirmed]
-        return _group_by(verdicts, lambda verdict: judge.columns([verdict.confirmed or verdict.species])[0])
+        return group_by(verdicts, lambda verdict: judge.columns([verdict.confirmed or verdict.species])[0])
 
     def is_copied(row: TableRow) -> bool:
         given = row.verdict
@@ -371,7 +361,7 @@ def _resolve_listener(verdicts: Sequence[Verdict], source: Path, judge: Judge) -
     def rows(verdicts: Iterable[Verdict]) -> set[tuple[object, ...]]:
         return {(item.content, item.start_s, item.verdict, item.saved) for item in verdicts}
 
-    for name, earlier in _group_by(history, lambda verdict: verdict.who).items():
+    for name, earlier in group_by(history, lambda verdict: verdict.who).items():
         if name.startswith(f"{source.name} (") and rows(unsigned) <= rows(earlier):
             return [replace(verdict, who=name) if verdict.who == who else verdict for verdict in verdicts]
     clips = [verdict for content in {verdict.content for verdict in unsigned} for verdict in judge.latest(content)]

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..common.file_search import Listing, common_folder, list_sources, name_from, printable
 from ..common.logging import hours_bar, log
@@ -84,12 +84,6 @@ class ScanResult:
             tables = sorted(file.stem for file in self.folder.glob("*.csv"))
             raise UserError(f"{self.folder} has no table '{name}'. It has: {some(tables)}.")
         return read_results(path, numbers=NUMBERS)
-
-
-class _Hardware(NamedTuple):
-    threads: int
-    device: Device
-    cluster: str | None
 
 
 def scan_audio(
@@ -170,7 +164,7 @@ def scan_audio(
             check_same_scoring(store.read_settings(), settings, out)
         if earlier and part and not only_these and set(earlier.probes).isdisjoint(settings.probes):
             check_same_card(store, [*listing.files, *(of_other_shards or ())])
-        stored_settings = replace(settings, embeddings=earlier.embeddings if earlier else True)
+        stored_settings = replace(settings, embeddings=earlier.embeddings if earlier else settings.embeddings)
         store.write_settings(stored_settings)
         to_scan = plan(
             store,
@@ -192,8 +186,7 @@ def scan_audio(
         n_scanned = len(listing.files) - len(to_scan)
         log.info(f"{plural(len(listing.files), 'file')}: {n_scanned:,} scanned before, {len(to_scan):,} to scan")
         if to_scan:
-            hardware = _Hardware(threads or usable_cores(), device, cluster)
-            with _open_workers(store, settings, to_scan, base, hardware) as workers:
+            with _open_workers(store, settings, to_scan, base, threads or usable_cores(), device, cluster) as workers:
                 _score_files(store, settings, to_scan, workers)
         if settings.adapted and not adapted and _lacks_adapted_scores(store, settings):
             adapted = open_adapted(settings, out)
@@ -333,26 +326,32 @@ def _lacks_adapted_scores(store: ScanStore, settings: ScanSettings) -> bool:
 
 @contextmanager
 def _open_workers(
-    store: ScanStore, settings: ScanSettings, files: Sequence[FileEntry], predictor: Predictor, place: _Hardware
+    store: ScanStore,
+    settings: ScanSettings,
+    files: Sequence[FileEntry],
+    predictor: Predictor,
+    threads: int,
+    device: Device,
+    cluster: str | None,
 ) -> Iterator[Workers]:
     """Yield the workers of the cluster, or else this computer's threads."""
-    if place.cluster:
+    if cluster:
         from .cluster import connect
 
-        with connect(place.cluster, predictor, settings.model, place.device) as workers:
+        with connect(cluster, predictor, settings.model, device) as workers:
             yield workers
         return
     keep_freed_memory()
     with ExitStack() as stack:
         stack.enter_context(one_thread_for_each_call())
         sizes = [(file.path, file.stamp.size) for file in files]
-        log_time_estimate(sizes, predictor, settings.model.step_s, place.threads)
+        log_time_estimate(sizes, predictor, settings.model.step_s, threads)
         scratch = None
         if any(isinstance(file.path, RemotePath) for file in files):
             clear_drafts(store.folder)
             scratch = Path(stack.enter_context(TemporaryDirectory(prefix=DRAFT, dir=store.folder)))
             stack.callback(forget_copies)
-        yield Workers(predictor, place.threads, scratch)
+        yield Workers(predictor, threads, scratch)
 
 
 def _score_files(store: ScanStore, settings: ScanSettings, files: Sequence[FileEntry], workers: Workers) -> None:

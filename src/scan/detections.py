@@ -16,7 +16,7 @@ from ..formats.annotations import Annotation
 from ..media.audio_file import elapsed_s, file_s, gaps_from_bytes
 from ..models.ranges import ALL_YEAR, MIN_PROBABILITY, open_ranges, week_of
 from .judging import EVERYWHERE, Judge, Outcome, ScoreOf, Spot, rules_in_force
-from .origin import Origin, Position, later, read_origin
+from .origin import Origin, Position, iso_seconds, later, read_origin
 from .records import FileEntry, ScannedFile
 from .settings import EVERY_SPECIES, ScanModel, ScanSettings
 from .sites import Site, Sites
@@ -170,8 +170,7 @@ class FileDetections:
         )
 
     def iso_time_at(self, second: float) -> str:
-        time = self.time_at(second)
-        return time.isoformat(timespec="seconds") if time else ""
+        return iso_seconds(self.time_at(second))
 
     def weeks(self) -> np.ndarray:
         """Return the range model's week for each detection, or a single week if it is the same for all."""

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ..common.file_search import Listing, common_folder, name_from, printable, site_folder, site_name
 from ..common.logging import log, progress
+from ..common.machine import group_by
 from ..errors import UserError, plural, some
 from ..media.audio import stem_of
 from ..media.audio_file import UnreadableAudio, read_gaps, stated_seconds
@@ -75,8 +76,8 @@ class FileMatcher:
         if not roots:
             return _assign_names([(Root(common_folder(self._sources)), present)], [])
         drive_of = self._drive_finder(roots, present)
-        now = _group_by_drive(present, drive_of)
-        before = _group_by_drive(inside, drive_of)
+        now = group_by(present, lambda file: drive_of(file.path.parent))
+        before = group_by(inside, lambda file: drive_of(file.path.parent))
         groups = []
         unplaced = list[Path]()
         for drive in sorted(now.keys() | before.keys()):
@@ -305,18 +306,8 @@ def is_there(file: FileEntry) -> bool:
     return stamp is not None and stamp[:2] == file.stamp[:2] and (not file.stamp.is_unique or stamp == file.stamp)
 
 
-def _group_by_drive(files: Iterable[FileEntry], drive_of: Callable[[Path], Path]) -> dict[Path, list[FileEntry]]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[drive_of(file.path.parent)].append(file)
-    return groups
-
-
 def _group_by_root(files: Iterable[FileEntry]) -> dict[Root, list[FileEntry]]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[file.root].append(file)
-    return groups
+    return group_by(files, lambda file: file.root)
 
 
 def _name_in_tables(root: Root, path: Path) -> str:

@@ -158,7 +158,7 @@ def check_min_score(min_score: float | None) -> None:
 
 def _in_language(selection: TableSettings, language: str | None, settings: ScanSettings) -> TableSettings:
     """Return `selection` with the common names in `language`, which are looked up only if they may have changed."""
-    # An adapted model may have brought new classes since the names were looked up.
+    # Look the names up only for a new language, or for an adapted model, which may have new classes.
     if not language or (language == selection.language and not settings.adapted):
         return selection if selection.language else replace(selection, common_names={})
     species = settings.shown.species

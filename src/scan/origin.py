@@ -233,6 +233,10 @@ def later(start: datetime, seconds: float) -> datetime:
     return (start.astimezone(UTC) + timedelta(seconds=seconds)).astimezone(start.tzinfo)
 
 
+def iso_seconds(time: datetime | None) -> str:
+    return time.isoformat(timespec="seconds") if time else ""
+
+
 def zone_name(time: datetime | None) -> str:
     return "" if time is None else str(time.tzinfo or "unknown")
 

@@ -1,6 +1,7 @@
 """The settings that a scan stores between commands. A new field with a default needs no migration."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..common.species import Species
 from ..common.window_scores import FAINT_FLOOR
@@ -97,6 +98,11 @@ class ScanSettings:
     layer: int = BASE
     sites: tuple[Site, ...] = ()
     selection: TableSettings = TableSettings()
+
+    def unmerged(self, min_score: float | None = None) -> "ScanSettings":
+        """Return these settings with a detection for each window, and with `min_score` for all species if given."""
+        changes: dict[str, Any] = {"min_score": min_score, "thresholds": {}} if min_score else {}
+        return replace(self, selection=replace(self.selection, merge=False, **changes))
 
     @property
     def shown(self) -> ScanModel:

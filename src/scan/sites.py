@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from ..common.file_search import printable, site_folder, site_name
 from ..common.logging import log
 from ..common.species import folded
-from ..errors import UserError, plural, some
+from ..errors import UserError
 from ..formats.tables import read_table
 from .origin import Position, checked_position, clock_in_name, parse_day, parse_degrees, parse_zone, zone_at
 from .records import FileEntry, Root, ScannedFile
@@ -48,11 +48,12 @@ class Site:
     def is_dated(self) -> bool:
         return bool(self.first or self.last)
 
-    def holds_for(self, file: ScannedFile | FileEntry) -> bool:
-        """Check whether a file starts within the row's dates, if it has any."""
+    def holds_for(self, file: ScannedFile | FileEntry, default: Position | None) -> bool:
+        """Check whether a file starts within the row's dates, if it has any. Those are in the site's local time."""
         if not self.is_dated or not file.clock:
             return not self.is_dated
-        zone = self.time_zone or (zone_at(self.position) if self.position else "")
+        place = self.position or (file.position and Position(*file.position)) or default
+        zone = self.time_zone or (zone_at(place) if place else "")
         began = replace(self, time_zone=zone).local(datetime.fromisoformat(file.clock), file.name).isoformat()
         return self.first <= began and (began < self.last if "T" in self.last else began[: len(self.last)] <= self.last)
 
@@ -77,15 +78,6 @@ class Site:
         # A header in UTC beside a name in local time: both are right.
         named = clock_in_name(name)
         return not named or abs(named.replace(tzinfo=None) - on_that_clock.replace(tzinfo=None)).total_seconds() > 60
-
-
-def overruled_warning(names: Sequence[str]) -> str:
-    """Return the warning for files whose own time zone was overridden by `clock_zone`."""
-    files = plural(len(names), "file states", "files state")
-    return (
-        f"{files} another zone in the header or name, but clock_zone from the sites table was used: "
-        f"{some(names, 3)}. If the files are right, leave clock_zone empty."
-    )
 
 
 def read_sites(path: Path) -> tuple[Site, ...]:
@@ -139,7 +131,9 @@ class Sites:
             return None
 
         def row_of(folder: object) -> Site | None:
-            return next((row for row in self._rows.get(_key(str(folder)), ()) if row.holds_for(file)), None)
+            return next(
+                (row for row in self._rows.get(_key(str(folder)), ()) if row.holds_for(file, self._default)), None
+            )
 
         root = file.root
         name = file.name

@@ -249,15 +249,15 @@ class ScanStore:
 
     @contextmanager
     def _checking_scores(self, file: ScannedFile) -> Iterator[None]:
-        """Turn decoding errors into DamagedScores. If the store is exclusive, also discard the file's scores."""
+        """Turn decoding errors into DamagedScores. If the store is exclusive, discard what can be scanned again."""
         try:
             yield
         except (ValueError, TypeError, IndexError):
             message = "its stored scores were damaged; run scan, and it is read again"
-            if self.exclusive:
+            if self.exclusive and file.path.exists():
                 self.discard_scores(file.recording, message)
             else:
-                message = "its stored scores are damaged; run tables and then scan, and it is read again"
+                message = "its stored scores are damaged; with its audio in place, run tables and then scan"
             raise DamagedScores(f"{file.name}: {message}") from None
 
 

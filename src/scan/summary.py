@@ -13,7 +13,6 @@ from .detections import Findings
 from .grading import STATUSES, species_list
 from .outputs import DISAGREEMENTS, FILES, SPECIES, UNLIKELY
 from .settings import BASE, EVERY_SPECIES
-from .sites import overruled_warning
 
 MAX_SHOWN = 10
 Line = tuple[int, str]  # a log level and the text
@@ -73,7 +72,10 @@ def _warnings(findings: Findings) -> Iterator[str]:
             "follow summer time, so give clock_zone in --sites as a fixed offset, such as UTC-5."
         )
     if overruled:
-        yield overruled_warning(overruled)
+        yield (
+            f"{plural(len(overruled), 'file states', 'files state')} another zone in the header or name, but "
+            f"clock_zone from the sites table was used: {some(overruled, 3)}. If the files are right, leave it empty."
+        )
     if findings.disputes:
         yield (
             f"listeners differ on {plural(len(findings.disputes), 'clip')}. Such a clip counts as unjudged: "

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from logging import WARNING
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ..common.storage import (
     files_in,
     fingerprint,
     fingerprints_in,
+    free_name,
     is_unedited,
     read_file_list,
     replacing,
@@ -133,8 +133,7 @@ def _replacing_unless_edited(path: Path) -> Iterator[Path]:
         yield draft
         new = _fingerprint_file_or_folder(draft)
         if path.exists() and not _is_unedited(path) and _fingerprint_file_or_folder(path) != new:
-            places = (path.with_stem(f"{path.stem}-edited-{number}") for number in count(1))
-            aside = path.rename(next(place for place in places if not place.exists()))
+            aside = path.rename(free_name(path, "edited"))
             log.warning(f"{path} was edited, so it is kept as {aside}")
     if path.suffix:
         write_file_list(path.parent, read_file_list(path.parent) | {path.name: fingerprint([path])})

@@ -26,7 +26,7 @@ Identified = tuple[FileEntry, str, Probe]
 
 @dataclass(frozen=True)
 class Job:
-    """What to score of one file: its windows from number `first` on. `move_last` is as `windows` takes it."""
+    """What to score of one file: its windows from number `first` on. `move_last` ends the last with the file."""
 
     path: Path
     first: int

@@ -92,7 +92,7 @@ def _unlabelled_files(sources: Sequence[Path], out: Path) -> list[Path]:
     for source in sources:
         if not source.exists():
             raise UserError(f"There is no {source}.")
-        files += find_audio(source) if source.is_dir() else [source]
+        files += find_audio(source.absolute()) if source.is_dir() else [source.absolute()]
     files = [file for file in dict.fromkeys(files) if not file.resolve().is_relative_to(out.resolve())]
     if test := next(filter(is_test_audio, files), None):
         raise UserError(

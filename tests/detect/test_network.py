@@ -90,7 +90,20 @@ def test_a_run_on_dinov2_opens_without_it_and_exports_in_int8(dinov2, discs, run
     assert found.scores[0] == pytest.approx(expected.scores[0], rel=0.1)
 
 
-def test_commands_for_the_released_resnet_still_train(discs, run):
+def test_detrs_backbone_is_taken_with_its_batch_norms_frozen():
+    weights = timm.create_model("resnet50", num_classes=0).state_dict()
+    weights["layer4.0.bn1.running_mean"] += 1
+    stored = {f"model.backbone.conv_encoder.model.{name}": tensor for name, tensor in weights.items()}
+    torch.save(stored | {"bbox_predictor.layers.0.bias": torch.zeros(4)}, "detr.pt")
+    config = replace(SMALL, backbone="facebook/detr-resnet-50", pretrained=True, backbone_weights="detr.pt")
+    network = starting_network(config, ["bird"])
+    network(IMAGES)
+    block = network.detector.model.backbone.model._backbone.layer4[0]
+    assert torch.equal(block.conv1.weight, weights["layer4.0.conv1.weight"])
+    assert (block.bn1.running_mean == 1).all()
+
+
+def test_the_weights_of_a_resnet_choose_that_backbone(discs, run):
     torch.save(timm.create_model("resnet18").state_dict(), "resnet.pt")
     command = ("--config", "rtdetr_laptop", "--data", discs, "--set", "size_px=64", "epochs=1", "per_epoch=8")
     assert "so that is the backbone" in run(*command, "backbone_weights=resnet.pt")

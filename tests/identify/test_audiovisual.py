@@ -17,7 +17,6 @@ from fieldmark.identify.fusion import Fusion, fit_fusion
 from fieldmark.media.images import bird_box, squared
 from fieldmark.model_zoo import Backbone
 from fieldmark.models.run_folder import kind_of
-from fieldmark.schema import Sight
 
 TRAIN = ("--config", "ssw60_laptop", *SMALL_SIGHT, *SMALL_SOUND)
 
@@ -127,7 +126,7 @@ def test_hub_weights_give_the_same_features_in_timm(name, monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda *a, **k: create(*a, **k, embed_dim=24, depth=2, num_heads=2))
     backbone, pictures = Backbone(name, 3, (112, 112)), torch.randn(2, 3, 112, 112)
-    (ours := backbone.build().eval()).load_state_dict(backbone.starting_weights(Sight(backbone=name, weights="hub")))
+    (ours := backbone.build().eval()).load_state_dict(backbone.starting_weights(True, "hub"))
     assert torch.allclose(ours(pictures), theirs(pictures).last_hidden_state[:, 0], atol=1e-4)
 
 

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torchvision.transforms import Compose, Normalize, Resize, ToTensor
 
 from fieldmark.model_zoo import Backbone
-from fieldmark.schema import Sight
 
 SHAPE = {
     "embed_dim": 16,
@@ -51,7 +50,7 @@ def test_its_image_tower_is_a_backbone(clip):
     shape = {"patch_size": 16, "embed_dim": 64, "depth": 1, "num_heads": 1}
     backbone = Backbone("imageomics/bioclip-2", 3, (32, 32), options=shape)
     network = backbone.build().eval()
-    network.load_state_dict(backbone.starting_weights(Sight(weights="clip")))
+    network.load_state_dict(backbone.starting_weights(True, "clip"))
     pixels = torch.randn(2, 3, 32, 32)
     with torch.no_grad():
         assert torch.allclose(network(pixels) @ clip.visual.proj, clip.encode_image(pixels), atol=1e-4)

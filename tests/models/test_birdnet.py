@@ -72,6 +72,13 @@ def test_a_graph_that_is_not_recognised_runs_on_litert_with_a_note(folder, capsy
     assert not list(Path("cache").rglob("*.onnx"))
 
 
+def test_a_classifier_that_ends_in_a_sigmoid_does_not_get_a_second(folder):
+    edit = Editor(file := folder / "audio-model.tflite")
+    edit.graph.outputs = [edit.add("LOGISTIC", [edit.graph.outputs[0]])]
+    expected = litert_results(edit.save(file), NOISE)[0]
+    np.testing.assert_allclose(open_model(folder).predict(NOISE).probabilities, expected, atol=1e-4)
+
+
 def test_a_retrained_species_is_scored_once_by_its_better_output(folder):
     append_head(edit := tiny_birdnet(144_000))
     labels = (folder / "labels/en_us.txt").read_text().splitlines()

@@ -14,6 +14,7 @@ from tiny_scans import ToneModel, add_file, detected, record, use_model
 
 from fieldmark.common.species import Species
 from fieldmark.common.window_scores import sparse
+from fieldmark.corpus.folds import identity, soundscapes_of
 from fieldmark.review import report
 from fieldmark.scan.store import open_store
 from fieldmark.scan.verdicts import NeverHere
@@ -277,6 +278,7 @@ def test_verdicts_become_thresholds_and_training_clips(demo_export, data, run, r
     monkeypatch.setattr(scenes.SceneDataset, "__getitem__", lambda *key: examples.append(compose(*key)) or examples[-1])
     changes = ("reviewed=review", "scenes.negative_p=1", "scenes.decoy_p=0")
     assert f"{wrong} are negatives" in run("--config", "laptop", "--data", data, *SMALL_SCENES, *changes)
+    assert soundscapes_of(Path("output/laptop")) == {identity(Path("drive/=dawn.wav"))}  # so that `evaluate` can warn
     column = [row["species_code"] for row in rows_of("output/laptop/species.csv")].index(clip["species_code"])
     absent = np.array([(example["known"] > 0) & (example["target"] == 0) for example in examples])
     assert absent.any(axis=0).nonzero()[0].tolist() == [column]

@@ -121,6 +121,10 @@ def test_damage_has_a_way_out(scan_tones, run, refused):
     assert not list(Path("out").glob("*edited*"))
     with closing(sqlite3.connect("out/scan.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE scores SET data = x'0102030405060708090a0b' WHERE recording = 1")
+        Path("drive").rename("unplugged")
+        assert "scores are damaged" in run("tables", "out")
+        assert database.execute("SELECT count(*) FROM scores WHERE recording = 1").fetchone()[0]
+        Path("unplugged").rename("drive")
         assert "scores were damaged" in run("tables", "out")
         assert len(codes()) == 1
         assert "1 to scan" in scan_tones("drive")

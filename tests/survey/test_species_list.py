@@ -19,7 +19,9 @@ from fieldmark.review.detection_index import DetectionIndex
 from fieldmark.review.verification import grid
 from fieldmark.scan.grading import grade
 from fieldmark.scan.occasions import Occasions
-from fieldmark.scan.origin import parse_day
+from fieldmark.scan.origin import Position, parse_day
+from fieldmark.scan.records import FileEntry, Root, Stamp
+from fieldmark.scan.sites import Site, Sites
 from fieldmark.scan.store import open_store
 
 MAY_1 = "pond/20240501_050000.wav"
@@ -142,6 +144,12 @@ def test_a_recorder_that_is_moved_has_a_row_for_each_place(seasons, run, refused
     assert "line 3: the folder 'pond' is listed twice for the same days" in refused(
         "tables", "out", "--sites", "sites.csv"
     )
+
+
+def test_a_row_s_dates_are_local_where_only_the_coordinates_give_the_zone():
+    rows = [Site("pond", "Marsh", last="2024-05-02"), Site("pond", "Wood", first="2024-05-03")]
+    file = FileEntry("pond/a.wav", Path("pond/a.wav"), Root(Path()), Stamp(), clock="2024-05-02T18:00:00+00:00")
+    assert Sites(rows, Position(-41.3, 174.8))(file).name == "Wood"  # it is the 3rd in New Zealand
 
 
 def test_a_warning_is_given_once_and_info_keeps_it_with_the_method(seasons, run):

@@ -258,6 +258,8 @@ def test_its_export_is_bundled_and_adapted(field_export, run):
     run("adapt", "--model", field_export, "--data", write_sites(Path("sites")), "--out", "adapted")
     run("bundle", "--model", "adapted", "--out", "bundle", "--skip-wheels")
     shutil.rmtree("adapted")
+    assert "AviList" in (notice := Path("bundle/NOTICE.txt").read_text())
+    assert "CC BY-NC-SA" in notice.partition("  - adapted: ")[2]
     assert len(open_model("bundle/models/adapted").predict(windows()).probabilities[0]) == 6523
 
 

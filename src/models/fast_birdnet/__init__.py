@@ -11,7 +11,7 @@ import numpy as np
 from ..export_folder import EARLY_FILE, LATE_FILE
 from ..onnx_session import CPU, start_session
 
-FORMAT_VERSION = 1  # in the cache folder's name; raise it when the conversion changes
+FORMAT_VERSION = 2  # in the cache folder's name; raise it when the conversion changes
 MAX_BATCH_SIZE = 16  # larger batches are no faster
 
 

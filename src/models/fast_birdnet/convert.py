@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 
 from ...errors import first_line
+from ..base import sigmoid
+from ..birdnet_litert import LiteRtNetwork
 from ..export_folder import EARLY_FILE, LATE_FILE
 from ..onnx_session import UnusableNetwork
 from . import BirdNetNetwork
@@ -47,7 +48,7 @@ def check(model: Path, folder: Path) -> float:
     require(logits.shape == expected.shape, "the converted network has a different number of classes")
     logit_error = np.abs(logits - expected).max()
     require(logit_error <= MAX_LOGIT_ERROR, f"the converted logits differ from LiteRT's by {logit_error:.2g}")
-    score_error = float(np.abs(_sigmoid(logits) - _sigmoid(expected)).max())
+    score_error = float(np.abs(sigmoid(logits) - sigmoid(expected)).max())
     require(score_error <= MAX_SCORE_ERROR, f"the converted scores differ from LiteRT's by {score_error:.2g}")
     return score_error
 
@@ -61,25 +62,11 @@ def check_audio(samples: int) -> np.ndarray:
     return np.array([sweep, sweep / 1000, np.clip(sweep * 20, -1, 1), cut_short, noise, np.zeros(samples)], np.float32)
 
 
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(logits / 2)) / 2
-
-
 def _litert_results(model: Path) -> tuple[np.ndarray, np.ndarray]:
     """Return test windows and LiteRT's logits for them. LiteRT is freed before the converted network is loaded."""
-    logits = []
-    try:
-        interpreter = Interpreter(model_content=model.read_bytes(), num_threads=1)
-        interpreter.allocate_tensors()
-        audio = interpreter.get_input_details()[0]
-        windows = check_audio(audio["shape"][1])
-        for window in windows:
-            interpreter.set_tensor(audio["index"], window[None])
-            interpreter.invoke()
-            logits.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"])[0])
-    except (ValueError, RuntimeError) as error:
-        raise UnrecognisedGraph(f"LiteRT cannot run it ({first_line(error)})") from error
-    return windows, np.array(logits)
+    network = LiteRtNetwork(model)
+    windows = check_audio(network.window_samples)
+    return windows, network(windows)[0]
 
 
 def spectrogram_stack(graph: TfliteGraph) -> Operation:

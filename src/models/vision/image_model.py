@@ -17,12 +17,12 @@ from ...errors import UserError
 from ...media.images import as_array, bird_box, centre_box
 from ..base import unit_rows
 from ..export_folder import KNOWN_PHOTOS, Export, ImageSettings
-from ..onnx_session import UnusableNetwork, start_session
+from ..onnx_session import open_session
 
 NEIGHBOURS = 3
 FOLDS = 5
 CHUNK = 256  # rows of the similarity matrix that are in memory at once
-CAUGHT_SHARE = 0.9  # of the photos of a left-out species, which should not pass for one that stays
+CAUGHT_SHARE = 0.9  # the share of an unknown species' photos that `near_miss` should flag
 MAX_DOUBTED_SHARE = 0.12  # of the known species' photos
 KNOWN_PHOTOS_FORMAT = Format("known photos")
 
@@ -35,7 +35,7 @@ ATTENDED = ("attention", "patches")  # outputs that only a network with `zoom` h
 
 @dataclass(frozen=True)
 class KnownPhotos:
-    """The training photos' features, and the least cosine to its mean photo at which each species is named for sure."""
+    """The training photos' features, and how similar a photo must be to a species' average for a sure answer."""
 
     features: np.ndarray  # (photos, features), of unit length
     threshold: float
@@ -140,14 +140,14 @@ class ImagePrediction:
     logits: np.ndarray  # (species,)
     box: Box  # the part of the image that was classified
     unknown: bool | None  # whether it is unlike every species; None if the model cannot tell
-    near_miss: bool = False  # whether it is no more typical of its species than a relative may be
+    near_miss: bool = False  # whether it may be a similar species that the model does not know
 
 
 class ImageModel(ABC):
     """A loaded image classifier. Its `folder` also holds the fusion settings and the audio model, if any."""
 
     batch_size = 1
-    has_fusion = True  # whether one was fitted, and lies in `folder`
+    has_fusion = True  # whether `folder` holds fitted settings for combining sight and sound
 
     def __init__(self, folder: Path, species: tuple[Species, ...], settings: ImageSettings) -> None:
         self.folder = folder
@@ -198,10 +198,7 @@ class ExportImageModel(ImageModel):
     def __init__(self, export: Export) -> None:
         assert export.image
         super().__init__(export.folder, export.species, export.image)
-        try:
-            self._session = start_session(export.network_files[0], 0)  # by its path, which loads twice as fast
-        except UnusableNetwork as error:
-            raise UserError(f"{export.network_files[0]} cannot be opened ({error}). Export the run again.") from None
+        self._session = open_session(export.network_files[0], by_path=True)
         log.info(f"{export.name}: {export.number_type} ONNX on the CPU")
 
     def _attend(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -163,6 +163,7 @@ class ClipPredictor(ImageModel):
         self._hardware = choose_hardware(device, "auto")
         try:
             self._network = open_clip.create_model(f"local-dir:{folder}", device=self._hardware.device).eval()
+            tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
         except Exception as error:  # a config can be wrong in many ways
             raise UserError(f"open_clip cannot open {folder}: {first_line(error)}") from None
         preprocessing = self._network.visual.preprocess_cfg
@@ -173,7 +174,7 @@ class ClipPredictor(ImageModel):
             has_audio_model=False, trained_on=(), pretrained_weights=(folder.name,),
         )  # fmt: skip
         super().__init__(folder, species, settings)
-        tokens = open_clip.tokenize(list(map(prompt_for, species)), self._network.context_length)
+        tokens = tokenizer(list(map(prompt_for, species)))
         with torch.no_grad():
             parts = progress(tokens.to(self._hardware.device).split(GPU_BATCH_SIZE), what="Names", unit="batch")
             names = torch.cat([self._network.encode_text(part, normalize=True) for part in parts])

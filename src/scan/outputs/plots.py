@@ -122,6 +122,8 @@ def plot_pages(
         if result.live_share:
             site = site_name(result.site)
             activities[site if by_site else "", result.year if len(years) > 1 else 0].add(result, site)
+    if (sites := len({site for activity in activities.values() for site in activity.site.seconds})) > MAX_SITES:
+        log.warning(f"the plots show the first {MAX_SITES} of {sites:,} sites. Group folders with --sites.")
     for (site, year), activity in sorted(activities.items())[: MAX_SITES * max(len(years), 1)]:
         totals = sum(activity.site.detections.values(), Counter[int]())
         species = [column for column, _ in totals.most_common() if findings.is_species[column] and column not in hidden]
@@ -142,8 +144,6 @@ def plot_pages(
 def charts(activity: Activity, *, with_sites: bool = True) -> Iterator[Chart]:
     """Yield the charts that the data allow: by site, by season, against sunrise and by the clock."""
     sites = sorted(activity.site.seconds)
-    if len(sites) > MAX_SITES:
-        log.warning(f"the plots show the first {MAX_SITES} of {len(sites):,} sites. Group folders with --sites.")
     for part, names in enumerate(_split_evenly(sites[:MAX_SITES], SITES_ON_PAGE) if with_sites else (), 1):
         ticks = {index + 0.5: _shortened(name) for index, name in enumerate(names)}
         name = "species_by_site" + (f"_{part}" if part > 1 else "")
