@@ -185,17 +185,16 @@ ssw60_laptop = replace(
 # The published detector: RT-DETR with ResNet-50 from its COCO weights, with blur and branch augmentation.
 rtdetr_r50_field = DetectorConfig()
 
-# A narrow RT-DETR for a CPU, on the first ten blocks of DINOv2.
+# A narrow RT-DETR for a CPU, on the frozen backbone of DETR, which has learnt to find birds on COCO.
 rtdetr_laptop = DetectorConfig(
     weights=None,
-    backbone="facebook/dinov2-small",
-    backbone_blocks=10,
+    backbone="facebook/detr-resnet-50",
     width=128,
     decoder_layers=2,
     queries=30,
     inference_queries=100,
-    frozen_stages=2,
-    size_px=224,
+    frozen_stages=4,
+    size_px=320,
     matching="many",
     flip_tta=False,
     epochs=10,
