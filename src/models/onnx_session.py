@@ -63,7 +63,7 @@ def open_session(path: Path, threads: int = 0, providers: Sequence[str] = (CPU,)
     try:
         return start_session(path if by_path else path.read_bytes(), threads, providers)
     except UnusableNetwork as error:
-        raise UserError(f"{path} is damaged, or is no ONNX model ({error}). Export or download it again.") from None
+        raise UserError(f"{path} is not a model that ONNX Runtime can open ({error}). Get a new copy.") from None
 
 
 class UnusableNetwork(Exception):
