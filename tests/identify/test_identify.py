@@ -69,6 +69,19 @@ def test_a_relative_of_a_known_species_is_a_near_miss_though_it_is_not_unknown()
     assert known.near_miss(photos_of(labels)).mean() < 0.15
 
 
+def test_a_model_without_two_relatives_doubts_a_relative_too():
+    rng = np.random.default_rng(0)
+    looks = rng.normal(size=(6, 200))
+    labels = np.repeat(np.arange(6), 30)
+
+    def photos_of(birds):
+        return birds[labels] + rng.normal(0, 0.5, (len(labels), 200))
+
+    known = fit_known_photos(photos_of(looks), labels, 0.02)
+    assert known.near_miss(photos_of(looks + rng.normal(0, 1.4, looks.shape))).mean() > 0.8
+    assert known.near_miss(photos_of(looks)).mean() < 0.05
+
+
 def test_a_stranger_is_none_of_these_and_does_not_hide_a_brief_visit(fused_run, run, refused):
     save(RED, "feeder/known.jpg")
     save(STRANGER, "feeder/stranger.jpg")

@@ -24,6 +24,8 @@ FOLDS = 5
 CHUNK = 256  # rows of the similarity matrix that are in memory at once
 CAUGHT_SHARE = 0.9  # the share of an unknown species' photos that `near_miss` should flag
 MAX_DOUBTED_SHARE = 0.12  # of the known species' photos
+# A model without two relatives learns nothing from leaving a species out. This limit suits CUB's training photos.
+MIN_NEAR_MISS_LIMIT = 0.75
 KNOWN_PHOTOS_FORMAT = Format("known photos")
 
 # Maps uint8 (images, 3, size, size) to attention (images, rows, columns) and patches (images, rows, columns, features).
@@ -106,7 +108,7 @@ def _fit_near_misses(
     limits = [
         np.quantile(known, MAX_DOUBTED_SHARE) for known in (held_out / typical[columns], best_frames) if len(known)
     ]
-    return means, typical * min(np.quantile(left_out, CAUGHT_SHARE), *limits)
+    return means, typical * min(max(np.quantile(left_out, CAUGHT_SHARE), MIN_NEAR_MISS_LIMIT), *limits)
 
 
 def write_known_photos(folder: Path, known: KnownPhotos) -> None:
