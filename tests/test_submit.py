@@ -78,6 +78,7 @@ def test_a_species_list_cuts_the_answers_and_names_what_the_model_lacks(demo_run
 def test_mistakes_get_a_message(demo_run, copy, refused):
     command = ("submit", "--model", demo_run, "--data", copy)
     assert "replace" in refused(*command, "--out", copy / "test.csv")
+    assert "replace" in refused(*command, "--out", copy / "train_soundscapes_labels.csv")
     assert "is a folder" in refused(*command, "--out", copy)
     assert "threshold cannot be 50" in refused(*command, "--threshold", 50)
     assert "same weights" in refused(*command, "--model", demo_run)

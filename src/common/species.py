@@ -289,7 +289,7 @@ def _positions(names: Iterable[str]) -> dict[str, int]:
     return {name: position for position, name in reversed(list(enumerate(names))) if name}
 
 
-# --- The names that each bird has had in recent checklists. docs/names.md has the sources and the rules
+# --- The names that each bird has had in recent checklists. NOTICE.txt has the sources, docs/names.md the rules
 
 
 def plain_name(name: str) -> str:

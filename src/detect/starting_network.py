@@ -98,6 +98,8 @@ def _new_rt_detr(config: DetectorConfig, categories: Sequence[str]) -> DetectorN
         detector = _rt_detr_on_dinov2(config, categories)
         mean, deviation = IMAGENET_MEAN, IMAGENET_DEVIATION
     else:
+        if config.backbone_blocks:
+            log.warning(f"backbone_blocks has no effect, as {config.backbone} is not a DINOv2")
         detector = _rt_detr_on_timm(config, categories)
         published = detector.model.backbone.model._backbone.pretrained_cfg
         mean, deviation = list(published["mean"]), list(published["std"])

@@ -96,6 +96,9 @@ def test_identify_joins_runs_that_were_trained_apart(demo_export, run, refused):
     assert best["mute.mp4"]["score"] == best["mute.mp4"]["sight_score"]
     assert [row["file"] for row in rows_of("i.skipped.csv")] == ["broken.mp4"]
     assert Image.open("cards/sings.mp4.png").width > 500
+    Path("i.skipped.csv").write_text("my own notes")
+    run("identify", "cards", "--model", "sight", "--out", "i.csv")
+    assert Path("i.skipped-kept-1.csv").read_text() == "my own notes"
     assert "would be lost" in refused("identify", "mix", "--model", "sight", "--out", write("mine.csv", "a,b\n"))
     assert "for photos and videos" in refused("scan", "mix", "--model", "sight", "--out", "scan")
     assert kind_of(Path("sight")) == "audiovisual"

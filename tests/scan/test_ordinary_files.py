@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from helpers import rows_of, write, write_sound
+from helpers import prepared, rows_of, write, write_sound
 from tiny_scans import RATE_HZ, detected, record, song
 
 from fieldmark.common.species import Species
@@ -28,6 +28,12 @@ def encode(path, codec, metadata=(), **options):
         frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
         frame.sample_rate, frame.pts, frame.time_base = 32_000, 0, Fraction(1, 32_000)
         file.mux(track.encode(frame) + track.encode(None))
+
+
+def test_a_time_expanded_file_is_trained_on_at_its_true_speed():
+    path = write_sound("x.wav", np.full(64_000, 0.1), 32_000)
+    with_chunk(path, b"guan", b"GUANO|Version: 1.0\nTE: 4\nSamplerate: 128000")
+    assert prepared([path], 32_000, "cache")[0][path].samples == 16_000
 
 
 @pytest.mark.parametrize(

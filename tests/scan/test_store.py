@@ -153,6 +153,20 @@ def test_a_damaged_row_is_named_and_the_tables_stay(scan_tones, refused, change)
     assert codes() == ["eurbla"]
 
 
+def test_an_interrupted_first_scan_remembers_to_leave_embeddings_out(scan_tones, model, refused, monkeypatch):
+    def unplug(*_, **__):
+        raise OSError("unplugged")
+
+    record("drive/x.wav", "b")
+    with monkeypatch.context() as patch:
+        patch.setattr("fieldmark.scan.write_tables", unplug)
+        refused("scan", "drive", "--no-embeddings", "--model", model.name, "--out", "out")
+    record("drive/y.wav", "r")
+    scan_tones("drive")
+    with open_store(Path("out")) as store:
+        assert [file.embedded for file in store.files()] == [False, False]
+
+
 def test_embeddings_are_kept_left_out_or_added_later(scan_tones):
     record("drive/x.wav", "b R")
     scan_tones("drive", "--no-embeddings")
