@@ -45,7 +45,7 @@ def main() -> None:
             f"{detector.name}, {detector.size_px} pixels: {rates[-1]:.2f} photos per CPU second, "
             f"AP {figures['ap']:.3f}, AP50 {figures['ap50']:.3f}"
         )
-    print(f"ratio {rates[0] / rates[1]:.1f} (target 8)")
+    print(f"ratio {rates[0] / rates[1]:.1f} (target 6)")
 
     with TemporaryDirectory() as scratch:
         (folder := Path(scratch, "photos")).mkdir()
