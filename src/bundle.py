@@ -50,7 +50,8 @@ def write_bundle(
     out = Path(out)
     sources = [Path(model).expanduser() for model in models]
     check_folder_free(out, BUNDLE_MANIFEST, overwrite=overwrite)
-    contents = [find_model(source).bundled() for source in sources]
+    stored = list(map(find_model, sources))
+    contents = [model.bundled() for model in stored]
     for warning in dict.fromkeys(model.warning for model in contents if model.warning):
         log.warning(warning)
     if inside := [source for source in sources if source.resolve().is_relative_to(out.resolve())]:
@@ -74,7 +75,9 @@ def write_bundle(
                 (copy := draft / MODELS / names[-1] / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
         shutil.copyfile(shipped(f"notebooks/{NOTEBOOK}"), draft / NOTEBOOK)
-        _write_notice(draft / NOTICE, dict(zip(names, sources, strict=True)))
+        _write_notice(
+            draft / NOTICE, {name: model.describe().licence for name, model in zip(names, stored, strict=True)}
+        )
         write_json(draft / BUNDLE_MANIFEST, BUNDLE_FORMAT, {"models": names})
     size_mb = sum(file.stat().st_size for file in out.rglob("*") if file.is_file()) / 1e6
     log.info(f"Wrote {out} ({size_mb:,.0f} MB) with {plural(len(names), 'model')}: {', '.join(names)}")
@@ -84,9 +87,8 @@ def write_bundle(
     return out
 
 
-def _write_notice(path: Path, models: dict[str, Path]) -> None:
+def _write_notice(path: Path, licences: dict[str, str]) -> None:
     """Write the package's notice of third-party data, followed by the licence of each bundled model."""
-    licences = {name: find_model(source).describe().licence for name, source in models.items()}
     unstated = "none is recorded; those of its pretrained weights and training data apply"
     lines = "".join(f"  - {name}: {licence or unstated}\n" for name, licence in licences.items())
     notice = Path(__file__).with_name(NOTICE).read_text("utf-8")

@@ -113,7 +113,7 @@ QUERY = "attention.attention.query"
 
 
 def as_timm_weights(weights: Weights, backbone: Any) -> Weights:
-    """Give a ViT's weights or DETR's backbone timm's names, and resize any position embeddings."""
+    """Rename the weights of a ViT or of DETR's backbone as timm names them, and resize any position embeddings."""
     weights = {found[2]: tensor for name, tensor in weights.items() if (found := IN_DETR.match(name))} or weights
     if any(QUERY in name for name in weights):
         weights = _with_timm_names(weights)

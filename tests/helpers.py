@@ -29,6 +29,18 @@ def write(path, text, encoding="utf-8"):
     return path
 
 
+def write_small_configs(**changes):
+    """Write a configs.py that has shipped configs under their own names, each with a list of changes."""
+    lines = [
+        "import runpy",
+        "from fieldmark.common.settings import override",
+        "from fieldmark.project import shipped",
+        "full = runpy.run_path(str(shipped('configs.py')))",
+        *(f"{name} = override(full['{name}'], {fields})" for name, fields in changes.items()),
+    ]
+    write("configs.py", "\n".join(lines))
+
+
 def tone(seconds, hz=1000, rate_hz=32_000):
     return (0.5 * np.sin(2 * np.pi * hz * np.arange(round(seconds * rate_hz)) / rate_hz)).astype(np.float32)
 

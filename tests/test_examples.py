@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import generated_media as media
-from helpers import ROOT, SMALL_SCENES, rows_of, tone, write, write_sound
+from helpers import ROOT, SMALL_SCENES, rows_of, tone, write_small_configs, write_sound
 from stand_ins import publisher
 
 import fieldmark
@@ -16,17 +16,6 @@ REFERENCE = (ROOT / "docs/reference.md").read_text("utf-8")
 FUNCTIONS = [
     getattr(fieldmark, name) for name in dict.fromkeys(re.findall(r"`(\w+)\(", REFERENCE)) if name in fieldmark.__all__
 ]
-# The shipped configs in miniature, under their own names.
-CONFIGS = f"""
-import runpy
-from fieldmark.common.settings import override
-from fieldmark.project import shipped
-
-full = runpy.run_path(str(shipped("configs.py")))
-laptop = override(full["laptop"], {SMALL_SCENES[1:]})
-photos_laptop = override(full["photos_laptop"], {media.SMALL_SIGHT[1:]})
-rtdetr_laptop = override(full["rtdetr_laptop"], {[*media.SMALL_DETECTOR[1:], "epochs=1", "per_epoch=8"]})
-"""
 
 
 def _doc(function):
@@ -46,7 +35,11 @@ def test_every_example_runs(tmp_path, data, demo_run, fused_run, detector_run, s
     }
     for name, source in folders.items():
         shutil.copytree(source, name)
-    write("configs.py", CONFIGS)
+    write_small_configs(
+        laptop=SMALL_SCENES[1:],
+        photos_laptop=media.SMALL_SIGHT[1:],
+        rtdetr_laptop=[*media.SMALL_DETECTOR[1:], "epochs=1", "per_epoch=8"],
+    )
     media.save(media.photo(media.COLOURS["booming"]), "feeder/bird.png")
     for name in ("song.wav", "recorders/pond/20240501_053000.wav"):
         write_sound(name, tone(6, 1000))

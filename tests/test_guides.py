@@ -8,7 +8,7 @@ from pathlib import Path
 import generated_media as media
 import pytest
 from download.test_download import server  # noqa: F401
-from helpers import ROOT, rows_of, tone, write, write_sound
+from helpers import ROOT, rows_of, tone, write, write_small_configs, write_sound
 from stand_ins import publisher
 
 
@@ -23,21 +23,10 @@ def follow(run):
     return following
 
 
-def shrink(name, changes):
-    """Write a configs.py in which the shipped config `name` is smaller."""
-    lines = (
-        "import runpy",
-        "from fieldmark.common.settings import override",
-        "from fieldmark.project import shipped",
-        f"{name} = override(runpy.run_path(str(shipped('configs.py')))['{name}'], {changes})",
-    )
-    write("configs.py", "\n".join(lines))
-
-
 def test_the_kaggle_guide(follow, demo_run, data, monkeypatch):
     shutil.copytree(demo_run, "output/demo")
     shutil.copytree(data, "output/demo_data")
-    shrink("demo", ["epochs=1"])
+    write_small_configs(demo=["epochs=1"])
     monkeypatch.setattr("fieldmark.bundle._download", lambda *_: None)
     printed = follow("kaggle")
     for line in ("seed=1", "Wrote curves for 78 of 78", "50 Cornell Birdcall rows", "with 1 model: demo_export"):
@@ -69,7 +58,7 @@ def test_the_feeder_guide(follow):
             media.save(photo, f"my_photos/{'train' if number else 'test'}/{name}/{number}.jpg")
     media.save(media.photo(media.COLOURS["falling"]), "feeder/20260514_073200.jpg")
     media.write_detector("facebook/detr-resnet-50", "detr")
-    shrink("photos_laptop", media.SMALL_SIGHT[1:])
+    write_small_configs(photos_laptop=media.SMALL_SIGHT[1:])
     follow("feeder")
     assert Path("visits/visits.html").is_file()
     assert [rows_of("birds.csv")[0][name] for name in ("species_code", "time")] == ["falling", "2026-05-14T07:32:00"]

@@ -18,7 +18,7 @@ def train(
     more_changes: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Train or resume a config. The word `train` may be left out."""
+    """Train a model, or resume its training. `train` may be left out."""
     from ..project import load_config, load_paths
 
     changes = [*(changes or []), *(more_changes or [])]

@@ -31,7 +31,7 @@ LOSS_FIXED_IN = Version("5.18")  # earlier transformers count the denoising quer
 
 
 def match_backbone_to_weights(config: DetectorConfig) -> DetectorConfig:
-    """Switch to the backbone that `backbone_weights` hold, if those are of another family than the config's."""
+    """Change the config's backbone to DINOv2 or ResNet-18 if `backbone_weights` holds that architecture."""
     is_hub_model = config.backbone == DETR or config.backbone.startswith(DINOV2)
     if config.weights or not config.backbone_weights or not is_hub_model:
         return config
@@ -39,7 +39,8 @@ def match_backbone_to_weights(config: DetectorConfig) -> DetectorConfig:
     file = path / HUB_WEIGHTS_FILE if path.is_dir() else path
     tensors = read_weights(file) if file.is_file() else {}
     held = next((backbone for name, backbone in BACKBONE_BY_TENSOR.items() if name in tensors), config.backbone)
-    if held.partition("-")[0] == config.backbone.partition("-")[0]:
+    # The tensors' names do not tell the sizes of DINOv2 apart, so the config's size stands.
+    if held == config.backbone or (held.startswith(DINOV2) and config.backbone.startswith(DINOV2)):
         return config
     log.warning(f"{path} holds the weights of {held}, so that is the backbone. {DETR} would find more birds.")
     return replace(config, backbone=held)

@@ -412,7 +412,10 @@ def _channel_with_birds(channels: np.ndarray, loudest: int, rate_hz: int) -> int
 
 
 def _band_powers(samples: np.ndarray, frame: int, rate_hz: int) -> np.ndarray:
-    """Return the power in (time cells, bands). For speed, use half of the frames, and of a high rate's samples."""
+    """Return the power in (time cells, bands).
+
+    For speed, it uses every second frame and, at high sample rates, every second sample.
+    """
     cells = len(samples) // (frame * FRAMES_PER_CELL)
     step = 2 if rate_hz >= 44_100 else 1
     frames = samples[: cells * FRAMES_PER_CELL * frame].reshape(cells, FRAMES_PER_CELL, frame)[:, ::2, ::step]

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..media.audio_file import elapsed_s, gaps_from_bytes
 from .detections import FileDetections, Findings
-from .origin import later
+from .origin import iso_seconds, later
 
 Status = Literal["confirmed", "probable", "possible", "unexpected"]
 STATUSES: dict[Status, str] = {
@@ -159,4 +159,4 @@ def species_list(findings: Findings) -> SpeciesList:
 
 
 def iso_time(moment: Moment | None) -> str:
-    return later(*moment[1:]).isoformat(timespec="seconds") if moment else ""
+    return iso_seconds(later(*moment[1:]) if moment else None)

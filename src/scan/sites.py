@@ -48,13 +48,18 @@ class Site:
     def is_dated(self) -> bool:
         return bool(self.first or self.last)
 
+    def located(self, file: ScannedFile | FileEntry, default: Position | None) -> "Site":
+        """Fill in missing coordinates from the file, or else from `default`, and a missing time zone from those."""
+        if not (place := self.position or (file.position and Position(*file.position)) or default):
+            return self
+        time_zone = self.time_zone or zone_at(place)
+        return replace(self, time_zone=time_zone, latitude=place.latitude, longitude=place.longitude)
+
     def holds_for(self, file: ScannedFile | FileEntry, default: Position | None) -> bool:
         """Check whether a file starts within the row's dates, if it has any. Those are in the site's local time."""
         if not self.is_dated or not file.clock:
             return not self.is_dated
-        place = self.position or (file.position and Position(*file.position)) or default
-        zone = self.time_zone or (zone_at(place) if place else "")
-        began = replace(self, time_zone=zone).local(datetime.fromisoformat(file.clock), file.name).isoformat()
+        began = self.located(file, default).local(datetime.fromisoformat(file.clock), file.name).isoformat()
         return self.first <= began and (began < self.last if "T" in self.last else began[: len(self.last)] <= self.last)
 
     def local(self, clock: datetime, name: str = "") -> datetime:
@@ -120,10 +125,7 @@ class Sites:
         if row := self._row(file):
             self.unused.discard(row.folder)
             site = replace(row, name=row.name or default_name)
-        if place := site.position or (file.position and Position(*file.position)) or self._default:
-            time_zone = site.time_zone or zone_at(place)
-            return replace(site, time_zone=time_zone, latitude=place.latitude, longitude=place.longitude)
-        return site
+        return site.located(file, self._default)
 
     def _row(self, file: ScannedFile | FileEntry) -> Site | None:
         """Find the row of the sites table for a file, trying its nearest folder first and the folder `*` last."""

@@ -249,7 +249,7 @@ class ScanStore:
 
     @contextmanager
     def _checking_scores(self, file: ScannedFile) -> Iterator[None]:
-        """Turn decoding errors into DamagedScores. If the store is exclusive, discard what can be scanned again."""
+        """Turn decoding errors into DamagedScores. An exclusive store also drops the scores if the audio exists."""
         try:
             yield
         except (ValueError, TypeError, IndexError):
@@ -257,7 +257,7 @@ class ScanStore:
             if self.exclusive and file.path.exists():
                 self.discard_scores(file.recording, message)
             else:
-                message = "its stored scores are damaged; with its audio in place, run tables and then scan"
+                message = "its stored scores are damaged; plug its drive in, then run tables and scan again"
             raise DamagedScores(f"{file.name}: {message}") from None
 
 

@@ -26,7 +26,10 @@ Identified = tuple[FileEntry, str, Probe]
 
 @dataclass(frozen=True)
 class Job:
-    """What to score of one file: its windows from number `first` on. `move_last` ends the last with the file."""
+    """What to score of one file: its windows from number `first` on.
+
+    With `move_last`, the last window is moved back so that it ends where the file ends.
+    """
 
     path: Path
     first: int

@@ -24,7 +24,7 @@ FOLDS = 5
 CHUNK = 256  # rows of the similarity matrix that are in memory at once
 CAUGHT_SHARE = 0.9  # the share of an unknown species' photos that `near_miss` should flag
 MAX_DOUBTED_SHARE = 0.12  # of the known species' photos
-# A model without two relatives learns nothing from leaving a species out. This limit suits CUB's training photos.
+# If no two known species are alike, leaving one out gives too low a limit. This floor was chosen on training photos.
 MIN_NEAR_MISS_LIMIT = 0.75
 KNOWN_PHOTOS_FORMAT = Format("known photos")
 
